@@ -1,0 +1,13 @@
+# One library a folder. Each depends only on those above it.
+baton_library(base base PkgConfig::jansson PkgConfig::crypto Threads::Threads m)
+baton_library(options options baton_base)
+baton_library(hub hub baton_base)
+baton_library(checkpoint checkpoint baton_base)
+baton_library(tokenizer tokenizer baton_base PkgConfig::pcre2 PkgConfig::utf8proc)
+baton_library(rpc rpc baton_base baton_proto PkgConfig::nanomsg)
+baton_library(cache cache baton_base)
+add_subdirectory(backend)
+baton_library(transfer transfer baton_backend PkgConfig::ucx)
+baton_library(model model baton_backend baton_checkpoint)
+baton_library(engine engine baton_model baton_cache)
+baton_library(worker worker baton_engine baton_transfer baton_rpc baton_options baton_hub)

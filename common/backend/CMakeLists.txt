@@ -1,0 +1,3 @@
+add_subdirectory(cpu)
+baton_library(backend . baton_cpu ${CMAKE_DL_LIBS})
+add_subdirectory(cuda)

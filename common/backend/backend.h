@@ -1,0 +1,100 @@
+/* A device that computes: a table of operations, which CPU and CUDA each fill in.
+ *
+ * One thread, the one that opened it, makes all calls but those marked "any thread". Work is queued in
+ * order and may run later. A failure in queued work is kept, and `finish` reports it. */
+#pragma once
+
+#include "backend/ops.h"
+#include "base/error.h"
+
+typedef struct backend backend;
+typedef struct backend_graph backend_graph;
+
+/* The largest operations that will be asked for, so that all scratch memory is taken at start-up. */
+typedef struct {
+    int max_rows;        /* in any operation */
+    int max_decode_rows; /* in decode attention and sampling */
+    int max_context, vocab, width;
+    int n_heads, n_kv_heads, qk_dim, v_dim;        /* as prefill attention sees them */
+    int latent_rank, rope_dim;                     /* 0 without MLA */
+    int n_experts, n_chosen_experts, expert_width; /* 0 without MoE */
+} backend_limits;
+
+struct backend {
+    char name[96];          /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
+    char numeric_class[96]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
+    bool is_gpu;
+
+    void (*close)(backend *b);
+
+    /* Once, before any operation from `embed` on. Fails, naming the size, if it has no kernel for it. */
+    bool (*prepare)(backend *b, const backend_limits *limits, error *err);
+
+    /* Waits for all queued work. */
+    bool (*finish)(backend *b, error *err);
+
+    void (*memory)(backend *b, size_t *free_bytes, size_t *total_bytes);
+
+    /* Zeroed and aligned to 256 bytes; NULL when memory is short. A CPU commits it only when touched. Host
+     * memory is pinned, and kernels can reach it. Any thread. Releasing accepts NULL. */
+    void *(*alloc)(backend *b, size_t bytes);
+    void (*release)(backend *b, void *memory);
+    void *(*alloc_host)(backend *b, size_t bytes);
+    void (*release_host)(backend *b, void *memory);
+
+    /* Queued. Memory from `alloc_host` must stay as it is until `finish`; other host memory may be reused
+     * once `upload` returns. */
+    void (*upload)(backend *b, void *device, const void *host, size_t bytes);
+    void (*download)(backend *b, void *host, const void *device, size_t bytes);
+
+    /* Sets `data` of a matrix whose sizes are filled in. It starts as zeros. False when memory is short. */
+    bool (*matrix_alloc)(backend *b, matrix *m);
+    void (*matrix_release)(backend *b, matrix *m);
+    void (*matrix_load)(backend *b, matrix *m, const matrix_rows *rows);
+    void (*matrix_randomize)(backend *b, matrix *m, uint64_t seed, float bound);
+
+    /* At start-up, after `prepare`, once for each shape of product (`n_rows` is the most it will have; the
+     * buffers are real, and may be overwritten). Picks kernels that keep the promise at every row count. */
+    bool (*matmul_prepare)(backend *b, const matmul_op *op, error *err);
+
+    void (*embed)(backend *b, const embed_op *op);
+    void (*norm)(backend *b, const norm_op *op);
+    void (*matmul)(backend *b, const matmul_op *op);
+    void (*add_bias)(backend *b, const bias_op *op);
+    void (*swiglu)(backend *b, const swiglu_op *op);
+    void (*copy_rows)(backend *b, const copy_rows_op *op);
+    void (*rope_angles)(backend *b, const rope_angles_op *op);
+    void (*kv_write)(backend *b, const kv_write_op *op);
+    void (*gqa_prefill)(backend *b, const attention_op *op);
+    void (*gqa_decode)(backend *b, const attention_op *op);
+    void (*mla_prefill)(backend *b, const attention_op *op);
+    void (*mla_decode)(backend *b, const attention_op *op);
+    void (*moe_route)(backend *b, const moe_route_op *op);
+    void (*moe_experts)(backend *b, const moe_experts_op *op);
+    void (*sample)(backend *b, const sample_op *op);
+    void (*draft_accept)(backend *b, const draft_accept_op *op);
+
+    /* NULL on a backend without graphs. Between `graph_begin` and `graph_end`, operations are recorded and
+     * not run; a replay sees whatever their device buffers then hold. */
+    void (*graph_begin)(backend *b);
+    backend_graph *(*graph_end)(backend *b, error *err);
+    void (*graph_launch)(backend *b, backend_graph *graph);
+    void (*graph_release)(backend *b, backend_graph *graph);
+
+    /* For the transfer thread. They run beside queued work, never wait for it, and are done on return.
+     * `attach_thread` comes first, and makes the device current on that thread. */
+    void (*attach_thread)(backend *b);
+    bool (*pages_gather)(backend *b, const page_copy_op *op, uint64_t *checksum, error *err);
+    bool (*pages_scatter)(backend *b, const page_copy_op *op, error *err);
+    bool (*checksum)(backend *b, const void *staging, size_t bytes, uint64_t *checksum, error *err);
+};
+
+/* `device` is "auto", "cpu", "cuda" or "cuda:N". `n_threads` 0 means every core this process may use. */
+backend *backend_open(const char *device, int n_threads, error *err);
+
+/* `kernel_set` is "avx512", "avx2", "plain", or NULL for BATON_CPU_KERNELS or else the best one that this
+ * processor has. */
+backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err);
+
+/* Loads the CUDA module, so that programs start on machines with no GPU, driver or CUDA library. */
+backend *backend_open_cuda(int index, error *err);

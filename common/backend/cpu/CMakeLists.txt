@@ -1,0 +1,1 @@
+baton_library(cpu . baton_base)

@@ -1,0 +1,317 @@
+/* The parameters of every operation that a backend provides.
+ *
+ * Pointers are device pointers unless marked "host". Activations are BF16, sums are F32. Strides count
+ * items. Widths and strides of BF16 rows are multiples of 8, and those rows start on 16 bytes. `n_rows`
+ * may be 0.
+ *
+ * The promise: a row's result depends on that row's own inputs alone. It never depends on the number of
+ * rows, the row's place among them, their contents (NaN included), the thread count or where pages lie. */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+#include "base/random.h"
+#include "cache/page.h"
+
+enum {
+    WIDTH_ALIGN = 8,
+    NO_POSITION = -1,   /* marks a padding row */
+    MAX_GROUP_ROWS = 5, /* a token and four drafts */
+    MAX_TOP_LOGPROBS = 20,
+    MAX_KV_SPANS = 3,
+    MAX_HEAD_DIM = 256,
+    MAX_LATENT_RANK = 512,
+    MAX_LATENT_ROPE = 64,
+    MAX_EXPERTS = 512,
+    MAX_CHOSEN_EXPERTS = 16,
+};
+
+/* `count` BF16 weight matrices, each [n_out, n_in], in a layout that belongs to the backend. */
+typedef struct {
+    int count, n_out, n_in; /* n_out and n_in are multiples of WIDTH_ALIGN */
+    void *data;
+} matrix;
+
+/* Fills rows [first_row, first_row + n_rows) of one matrix, rounding to BF16. Columns past `n_cols` stay
+ * zero. `first_row` is a multiple of WIDTH_ALIGN. */
+typedef struct {
+    int index, first_row, n_rows, n_cols;
+    const void *source; /* host, [n_rows, n_cols], perhaps unaligned, read only during the call */
+    dtype type;
+} matrix_rows;
+
+/* Item `index` (row-major over the whole stack) of a matrix filled by `matrix_randomize`. */
+PORTABLE bf16 matrix_random_item(uint64_t seed, uint64_t index, float bound)
+{
+    return bf16_from_float((random_unit(random_at(seed, index)) - 0.5f) * (2 * bound));
+}
+
+typedef struct {
+    const matrix *table;
+    const int32_t *tokens; /* [n_rows], each below table->n_out */
+    bf16 *out;             /* [n_rows, table->n_in] */
+    int n_rows;
+} embed_op;
+
+/* x = in, or with `residual`: x = residual = (first ? 0 : residual) + in. Then
+ * out = weight * x / sqrt(mean(x²) + eps), rounded once. `out` may be `in`. */
+typedef struct {
+    const bf16 *in;
+    float *residual; /* [n_rows, width] or NULL */
+    bool first;
+    const float *weight; /* [width] */
+    bf16 *out;
+    int n_rows, width, in_stride, out_stride;
+    float eps;
+} norm_op;
+
+/* out = in · weightsᵀ. With several matrices (one a head), matrix i reads the columns from
+ * i * in_step and writes the columns from i * out_step. */
+typedef struct {
+    const matrix *weights;
+    const bf16 *in;
+    void *out;
+    bool f32_out; /* else BF16; single matrices only */
+    int n_rows, in_stride, out_stride, in_step, out_step;
+} matmul_op;
+
+typedef struct {
+    bf16 *rows;
+    const float *bias; /* [width] */
+    int n_rows, width, stride;
+} bias_op;
+
+/* out = silu(gate) * up, rounded once. */
+typedef struct {
+    const bf16 *gate_up; /* [n_rows, gate: width | up: width] */
+    bf16 *out;           /* [n_rows, width] */
+    int n_rows, width;
+} swiglu_op;
+
+/* out[to[i]] = in[from[i]] for i below n_rows. A NULL list stands for i itself; a negative entry skips i. */
+typedef struct {
+    const void *in;
+    void *out;
+    const int32_t *from, *to;
+    int n_rows, row_bytes; /* row_bytes is a multiple of 4 */
+} copy_rows_op;
+
+/* The cosine and sine of (float)position * frequency, times `scale`. */
+typedef struct {
+    const int32_t *positions; /* [n_rows]; padding rows count as position 0 */
+    const float *frequencies; /* [n_pairs] */
+    float *out;               /* [n_rows, cos: n_pairs | sin: n_pairs] */
+    int n_rows, n_pairs;
+    float scale;
+} rope_angles_op;
+
+/* One layer's pages, and where each row of a batch stands in them. Position p of row r's sequence is
+ * cache row pages[tables[r] + p / PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS. Cache rows that a
+ * sequence has not written may hold anything, NaN included. */
+typedef struct {
+    bf16 *cache; /* [n_pages, PAGE_TOKENS, row_width] */
+    int row_width;
+    const int32_t *positions; /* [n_rows] */
+    const int32_t *tables;    /* [n_rows] */
+    const int32_t *pages;
+} paged_kv;
+
+enum { NOT_ROTATED = -1, NOT_CACHED = -1 };
+
+/* `n_heads` adjacent heads in each row. Each is normalised, then rotated, then rounded once. */
+typedef struct {
+    bf16 *rows;
+    int stride, n_heads, head_dim; /* head_dim is at most MAX_LATENT_RANK */
+    const float *norm;             /* [head_dim] RMS weights, or NULL */
+    int rotate_from;               /* first of the 2 * n_pairs rotary channels, or NOT_ROTATED */
+    int cache_column; /* where the heads go in the cache row; NOT_CACHED rewrites them in place */
+} kv_span;
+
+/* The one operation that writes KV. It prepares queries in the same pass. Padding rows write no KV. */
+typedef struct {
+    paged_kv kv;
+    kv_span spans[MAX_KV_SPANS];
+    int n_spans, n_rows;
+    const float *angles; /* from rope_angles_op */
+    int n_pairs;
+    bool adjacent_pairs; /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
+    float eps;
+} kv_write_op;
+
+/* Consecutive rows that hold consecutive prompt tokens of one sequence. */
+typedef struct {
+    int32_t first_row, n_rows, first_position, table;
+} prompt_chunk;
+
+/* Causal attention of each row over positions 0 to its own, all read from the pages. A row's bits do not
+ * depend on how its prompt was cut into chunks (at any position), nor on `group_rows`.
+ *
+ * Prefill operations take `chunks`, which cover the rows in order. Decode operations take groups of
+ * `group_rows` rows of one sequence, at consecutive positions; a group may end in, or consist of, padding
+ * rows, whose output is zero. Several groups may belong to one sequence. Only decode runs in graphs.
+ *
+ *                     q per head         cache row                          out per head
+ *   gqa_*             qk_dim             [K heads | V heads]                v_dim (= qk_dim)
+ *   mla_prefill       [nope | rope]      [latent: rank | rope: rope_dim]    v_dim
+ *   mla_decode        rank, and q_rope   the same                           v_dim (= rank) */
+typedef struct {
+    paged_kv kv;
+    const bf16 *q; /* [n_rows, n_heads, qk_dim], rows `q_stride` apart */
+    bf16 *out;     /* [n_rows, n_heads, v_dim] */
+    int n_rows, q_stride, n_heads, n_kv_heads, qk_dim, v_dim;
+    float scale;
+
+    const prompt_chunk *chunks, *host_chunks; /* the same list, on the device and on the host */
+    int n_chunks;
+    int group_rows;
+
+    int rope_dim; /* MLA; rank = kv.row_width - rope_dim */
+    const matrix
+        *expand;        /* mla_prefill: [n_heads * (nope | v_dim), rank]; its products are rounded to BF16 */
+    const bf16 *q_rope; /* mla_decode: each head's rotary channels */
+    int q_rope_stride, q_rope_step; /* between rows, and between heads */
+} attention_op;
+
+typedef enum {
+    ROUTE_SOFTMAX, /* groups rank by their best score */
+    ROUTE_SIGMOID, /* groups rank by the sum of their two best */
+} route_scoring;
+
+/* Chooses experts in F32. Groups and experts rank by score + bias, and ties go to the lower index. Weights
+ * are the unbiased scores, divided by (their sum + 1e-20) if `normalize`, times `scale`. Ids are valid and
+ * distinct even when the input is NaN. */
+typedef struct {
+    const bf16 *in;    /* [n_rows, width] */
+    const float *gate; /* [n_experts, width] */
+    const float *bias; /* [n_experts] or NULL */
+    int32_t *ids;      /* [n_rows, n_chosen], best first */
+    float *weights;    /* [n_rows, n_chosen] */
+    int n_rows, width, n_experts, n_chosen, n_groups, n_kept_groups;
+    route_scoring scoring;
+    bool normalize;
+    float scale;
+} moe_route_op;
+
+/* out = shared + the sum, in order of choice, of weight * down(swiglu(gate_up(in))). */
+typedef struct {
+    const bf16 *in;        /* [n_rows, width] */
+    const matrix *gate_up; /* n_experts of [gate | up, width] */
+    const matrix *down;    /* n_experts of [width, expert width] */
+    const int32_t *ids;
+    const float *weights;
+    const bf16 *shared; /* [n_rows, width] or NULL; may be `out` */
+    bf16 *out;
+    int n_rows, n_chosen;
+} moe_experts_op;
+
+/* What penalties and biases do to one token's logit. */
+typedef struct {
+    int32_t token;
+    float bias, repetition, penalty;
+} logit_edit;
+
+PORTABLE float logit_edit_apply(const logit_edit *edit, float logit)
+{
+    logit += edit->bias;
+    return (logit > 0 ? logit / edit->repetition : logit * edit->repetition) - edit->penalty;
+}
+
+/* Edits apply first. At temperature 0 the largest logit wins. Otherwise, with z = (logit - largest) /
+ * temperature, three filters apply in turn, each keeping all that tie with its last survivor: exp(z) at
+ * least min_p; the top_k largest; the fewest largest that hold top_p of the mass that is left. The survivor
+ * with the largest z + sample_noise() wins. Ties go to the lower token. */
+typedef struct {
+    uint64_t seed;
+    float temperature, top_p, min_p; /* top_p 1 and min_p 0 filter nothing */
+    int32_t top_k;                   /* 0 filters nothing */
+    int32_t first_edit, n_edits;     /* each token at most once */
+    int32_t n_top_logprobs;          /* -1 asks for no scores at all */
+} sample_rule;
+
+/* Gumbel noise for drawing the token that will stand at `position`. */
+PORTABLE uint64_t sample_stream(uint64_t seed, int32_t position)
+{
+    return random_at(random_mix(seed), (uint64_t)position);
+}
+
+PORTABLE float sample_noise(uint64_t stream, int32_t token)
+{
+    /* An exponential draw from 63 bits: near zero, where rare tokens win, 24 would be too coarse. */
+    float u = ((float)(int64_t)(random_at(stream, (uint64_t)token) >> 1) + 1.0f) * 0x1.fffffep-64f;
+    return -logf(-log1pf(-u));
+}
+
+/* Log-probabilities of the unedited logits at temperature 1. */
+typedef struct {
+    float logprob;
+    int32_t finite; /* 0 if a logit was NaN or +inf; always set, and the token is still in range */
+    int32_t top_tokens[MAX_TOP_LOGPROBS]; /* best first; ties go to the lower token */
+    float top_logprobs[MAX_TOP_LOGPROBS];
+} token_scores;
+
+/* A padding row draws token 0. The logits may be overwritten. */
+typedef struct {
+    float *logits; /* [n_rows, vocab], rows `stride` apart */
+    const sample_rule *rules;
+    const int32_t *rule_of_row; /* [n_rows], or NULL for the row's own index */
+    const logit_edit *edits;
+    const int32_t *positions; /* [n_rows] */
+    int position_offset;      /* the token drawn will stand at positions[row] + position_offset */
+    int32_t *tokens;          /* [n_rows] */
+    token_scores *scores;     /* [n_rows] or NULL */
+    int n_rows, vocab, stride;
+} sample_op;
+
+/* Finds where each group's drafts stop agreeing with the main model, and sets up the next drafts. */
+typedef struct {
+    const int32_t *tokens, *sampled, *positions; /* [n_groups * group_rows] */
+    int32_t *next_tokens;                        /* the same; negative entries become the sampled token */
+    const int32_t *limits;                       /* [n_groups] first position that drafting may not write */
+    int32_t *last_rows, *last_tokens;            /* [n_groups] the last accepted row, and its draw */
+    int32_t *draft_positions;                    /* [n_drafts, n_groups] */
+    int n_groups, group_rows, n_drafts;
+} draft_accept_op;
+
+/* The whole of draft_accept_op for one group. */
+PORTABLE void draft_accept_group(const draft_accept_op *op, int group)
+{
+    int last = group * op->group_rows, end = last + op->group_rows;
+    for (int row = last; row < end; row++)
+        if (op->next_tokens[row] < 0)
+            op->next_tokens[row] = op->sampled[row];
+    while (last + 1 < end && op->positions[last + 1] != NO_POSITION &&
+           op->tokens[last + 1] == op->sampled[last])
+        last++;
+    op->last_rows[group] = last;
+    op->last_tokens[group] = op->sampled[last];
+    for (int i = 0; i < op->n_drafts; i++) {
+        int position = op->positions[last] + i;
+        bool fits = op->positions[last] != NO_POSITION && position < op->limits[group];
+        op->draft_positions[i * op->n_groups + group] = fits ? position : NO_POSITION;
+    }
+}
+
+/* A pool as the transfer sees it: sizes only. */
+typedef struct {
+    void *base; /* [n_layers, n_pages, layer_page_bytes] */
+    int n_layers, n_pages;
+    size_t layer_page_bytes; /* a multiple of 16 */
+} page_store;
+
+/* Moves whole pages between a pool and a staging buffer. */
+typedef struct {
+    page_store store;
+    const int32_t *pages; /* host, [n_pages] */
+    int n_pages;
+    void *staging; /* device or pinned host memory, [n_pages, n_layers, layer_page_bytes] */
+} page_copy_op;
+
+/* A buffer's checksum is the wrapping sum of this over its 64-bit words, so any order of summation agrees. */
+PORTABLE uint64_t checksum_word(uint64_t word, uint64_t index)
+{
+    return random_at(word, index);
+}

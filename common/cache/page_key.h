@@ -1,0 +1,23 @@
+/* Names for prompt pages: equal keys mean equal KV. Routers and workers use these same functions. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/sha256.h"
+#include "cache/page.h"
+
+/* The pages of a prompt that may be shared. The one with the last token never is: its hidden state must be
+ * computed, and its draft row depends on a generated token. */
+static inline size_t page_key_count(size_t n_prompt_tokens)
+{
+    return n_prompt_tokens ? (n_prompt_tokens - 1) / PAGE_TOKENS : 0;
+}
+
+/* Where a prompt's chain starts. `foreign_class` is empty, or the numeric class of another worker that
+ * computes these pages, whose bits differ from those of the worker that holds them. */
+digest page_key_root(sha256 *hash, const char *salt, size_t salt_length, const char *foreign_class);
+
+/* Writes page_key_count(n_tokens) keys. With `drafting`, a key also covers the token after its page, as
+ * the page's last draft row does. */
+void page_key_chain(sha256 *hash, const digest *root, const int32_t *tokens, size_t n_tokens, bool drafting,
+                    digest *keys);

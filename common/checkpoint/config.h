@@ -1,0 +1,67 @@
+/* What config.json and generation_config.json say about a model, validated and in one spelling. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+enum { MAX_EOS_TOKENS = 16 };
+
+typedef enum { FAMILY_LLAMA, FAMILY_QWEN3, FAMILY_DEEPSEEK_V2, FAMILY_DEEPSEEK_V3 } model_family;
+
+typedef struct {
+    enum { ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } type;
+    int n_pairs;
+    bool adjacent_pairs; /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
+    double theta, factor;
+    int original_context;
+    double low_freq_factor, high_freq_factor; /* llama3 */
+    double beta_fast, beta_slow;              /* YaRN */
+    bool truncate;                            /* YaRN: round the ramp's ends */
+    float angle_scale;                        /* multiplies cosines and sines */
+} rope_config;
+
+typedef struct {
+    int n_experts; /* 0 in a dense model */
+    int n_chosen, n_shared, width;
+    int n_groups, n_kept_groups; /* 1 and 1 without group limits */
+    int first_layer, layer_period;
+    bool sigmoid; /* with a selection bias; else softmax */
+    bool normalize;
+    float scale;
+} moe_config;
+
+/* What a request gets when it does not say. */
+typedef struct {
+    float temperature, top_p, min_p, repetition_penalty;
+    int top_k; /* 0 filters nothing */
+} sampling_defaults;
+
+typedef struct {
+    model_family family;
+    const char *family_name; /* its model_type */
+    int vocab, width, ffn_width, n_layers, max_context;
+    int n_draft_layers; /* MTP layers that the config declares */
+    float norm_eps;
+    bool tied_embeddings, attention_bias, mlp_bias;
+
+    int n_heads, n_kv_heads;
+    int qk_dim, v_dim;     /* per head; under MLA qk_dim is nope + rope */
+    int q_rank, kv_rank;   /* kv_rank is 0 without MLA; q_rank is 0 without a query latent */
+    float attention_scale; /* multiplies scores; includes YaRN's correction */
+    rope_config rope;
+    moe_config moe;
+
+    int32_t eos_tokens[MAX_EOS_TOKENS]; /* from both files */
+    int n_eos_tokens;
+    sampling_defaults sampling;
+} model_config;
+
+/* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows,
+ * quantisation, and a hidden, head, rank or rotary size that is no multiple of 8. */
+bool model_config_load(const char *model_dir, model_config *config, error *err);
+
+bool model_config_is_moe_layer(const model_config *config, int layer);
+
+/* Writes rope->n_pairs frequencies, in radians per position. */
+void rope_frequencies(const rope_config *rope, float *out);

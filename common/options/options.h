@@ -1,0 +1,55 @@
+/* The flags of `baton up` and the three roles: one table for parsing, BATON_* variables and --help. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_DECODE = 8 } program;
+
+typedef enum { SPLIT_AUTO, SPLIT_ALWAYS, SPLIT_NEVER } split_mode;
+typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
+typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16 } kv_dtype;
+typedef enum { TRANSPORT_UCX } transport_kind;
+
+enum { DRAFT_TOKENS_AUTO = -1 };
+
+/* Strings point into argv or the environment, and are NULL when not given and without a default. */
+typedef struct {
+    /* Every role */
+    const char *model;
+    load_format load_format;
+    const char *control_host; /* the address that other roles reach this one at; 127.0.0.1 */
+
+    /* Router */
+    const char *host;
+    int port;
+    int control_port; /* where workers dial in; 8100 */
+    const char *served_model_name;
+    const char *chat_template; /* a file that replaces the checkpoint's */
+    const char *api_key;
+    int max_requests;
+    split_mode split;
+
+    /* Workers */
+    const char *router; /* HOST:PORT[,...]; 127.0.0.1:8100 */
+    const char *device;
+    int threads;         /* 0: every core */
+    int kv_tokens;       /* 0: from free memory */
+    double memory_share; /* the part of the device's memory that this worker may fill; 0.9 */
+    kv_dtype kv_dtype;
+    int max_context;  /* 0: the lesser of the model's limit and the pool */
+    int chunk_tokens; /* prompt tokens in one step; 0: the device's default */
+    int max_batch;    /* sequences in one step; 0: the device's default */
+    bool prefix_cache, graphs;
+    int draft_tokens; /* 0 to 4, or DRAFT_TOKENS_AUTO */
+    transport_kind transport;
+
+    /* baton up */
+    int n_prefill, n_decode;
+} options;
+
+typedef enum { OPTIONS_RUN, OPTIONS_ANSWERED, OPTIONS_INVALID } options_result;
+
+/* Defaults, then the environment, then argv[1...]. OPTIONS_ANSWERED: --help or --version was printed. */
+options_result options_parse(program which, int argc, char **argv, options *out, error *err);

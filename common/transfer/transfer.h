@@ -1,0 +1,64 @@
+/* Moves KV pages from one worker's pool to another's, on a thread of its own.
+ *
+ * The sender gathers pages into a staging buffer, checksumming them in the same pass. The receiver takes
+ * them into its own staging buffer, checks id, length and checksum, and only then scatters. No peer ever
+ * holds an address inside a pool, so a late write cannot reach live KV.
+ *
+ * Calls come from one thread and never block. Each transfer that was begun ends with exactly one event,
+ * whatever happens; the caller keeps its pages referenced until then, and after it they are not touched. */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/mailbox.h"
+#include "base/sha256.h"
+
+typedef struct transfer transfer;
+
+typedef struct {
+    backend *backend;
+    page_store store;
+    digest layout;    /* peers must have the same */
+    const char *host; /* the address that peers reach this process at */
+    bool receives;    /* else it sends */
+} transfer_config;
+
+typedef enum { TRANSFER_DONE, TRANSFER_FAILED, TRANSFER_CANCELLED } transfer_outcome;
+
+typedef struct {
+    uint64_t id;
+    transfer_outcome outcome; /* a sender's DONE means that the receiver has checked and stored it all */
+    error cause;              /* when FAILED */
+    void *record;             /* a receiver's DONE: what transfer_send_last was given; the reader frees it */
+    size_t record_bytes;
+} transfer_event;
+
+typedef struct {
+    uint64_t bytes, busy_us;
+} transfer_totals;
+
+transfer *transfer_open(const transfer_config *config, error *err);
+void transfer_close(transfer *t);
+
+/* Holds transfer_event items. */
+mailbox *transfer_events(transfer *t);
+
+/* These three may be called from any thread. */
+const void *transfer_address(const transfer *t, size_t *length);
+const char *transfer_describe(const transfer *t); /* "ucx 1.22, GPU memory" */
+transfer_totals transfer_get_totals(const transfer *t);
+
+/* Receiver: the transfer `id` will fill these pages, in order. The list is copied. Data for any other id is
+ * refused. There is no deadline before the first byte, since the sender may be queueing. */
+void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+
+/* Sender: begins a transfer to the process `peer`; connections are kept and reused. */
+void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length);
+
+/* The next pages, whose contents are final. Lists are copied. Calls for an id that has ended are ignored. */
+void transfer_send(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
+                        size_t record_bytes);
+
+/* Either side. The transfer's one event follows promptly, even if the peer is frozen, unless it was already
+ * posted. */
+void transfer_cancel(transfer *t, uint64_t id);

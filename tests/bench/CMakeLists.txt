@@ -1,0 +1,1 @@
+# Benchmarks of single parts. They print figures, and are not tests.
