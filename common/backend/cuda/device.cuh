@@ -1,0 +1,157 @@
+/* What CUDA kernels share: launching, reductions, BF16 vectors and tensor-core instructions. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "backend/backend.h"
+#include "base/macros.h"
+}
+
+#define DEVICE static __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+static inline int device_attribute(cudaDeviceAttr attribute)
+{
+    int device = 0, value = 0;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&value, attribute, device);
+    return value;
+}
+
+/* Queues a kernel; an empty grid queues nothing. A failure stays in cudaGetLastError for `finish`.
+ *
+ * From compute capability 9.0 the kernel may start while the one before it still runs, so every thread must
+ * call `await_inputs` before it writes global memory, reads what a kernel wrote, or returns. Do not read such
+ * memory through __restrict__ or __ldg: the compiler may move those loads above the wait. */
+template <typename... Parameters, typename... Arguments>
+static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+                   cudaStream_t stream, Arguments... arguments)
+{
+    if (grid.x == 0 || grid.y == 0 || grid.z == 0)
+        return;
+    if (shared_bytes > 32 * 1024) /* With its static part, it may pass the default limit of 48 KB. */
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    unsigned n_attributes = device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, &overlap, n_attributes};
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+/* Waits until earlier kernels are done, then lets the next one start as far as its own wait. */
+DEVICE void await_inputs()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/* Reductions over each aligned group of LANES lanes. The whole warp takes part, and all get the result. */
+template <int LANES = WARP, typename T> DEVICE T warp_sum(T value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+template <int LANES = WARP, typename T> DEVICE T warp_max(T value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+DEVICE uint32_t pack_bf16(float low, float high)
+{
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE float2 unpack_bf16(uint32_t pair)
+{
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+
+/* Eight items, which start on 16 bytes. */
+DEVICE void load8(float (&to)[8], const bf16 *from)
+{
+    uint4 bits = *reinterpret_cast<const uint4 *>(from);
+    float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z), d = unpack_bf16(bits.w);
+    to[0] = a.x, to[1] = a.y, to[2] = b.x, to[3] = b.y, to[4] = c.x, to[5] = c.y, to[6] = d.x, to[7] = d.y;
+}
+
+DEVICE void load8(float (&to)[8], const float *from)
+{
+    float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
+    to[0] = a.x, to[1] = a.y, to[2] = a.z, to[3] = a.w, to[4] = b.x, to[5] = b.y, to[6] = b.z, to[7] = b.w;
+}
+
+DEVICE void store8(bf16 *to, const float (&from)[8])
+{
+    *reinterpret_cast<uint4 *>(to) = {pack_bf16(from[0], from[1]), pack_bf16(from[2], from[3]),
+                                      pack_bf16(from[4], from[5]), pack_bf16(from[6], from[7])};
+}
+
+DEVICE void store8(float *to, const float (&from)[8])
+{
+    reinterpret_cast<float4 *>(to)[0] = {from[0], from[1], from[2], from[3]};
+    reinterpret_cast<float4 *>(to)[1] = {from[4], from[5], from[6], from[7]};
+}
+
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes to shared memory. If not `present`, reads nothing and writes zeros. */
+DEVICE void copy_async(uint32_t to, const void *from, bool present = true)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_commit()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until at most PENDING of this thread's committed groups are unfinished. */
+template <int PENDING> DEVICE void copy_wait()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Four 8 × 8 tiles. Lane l gives the shared address of row l % 8 of tile l / 8. */
+DEVICE void load_tiles(uint32_t (&to)[4], uint32_t row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_tiles_transposed(uint32_t (&to)[4], uint32_t row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+/* sum[16, 8] += a[16, 16] · b[8, 16]ᵀ. Lane l holds columns 2 * (l % 4) and the next, of row l / 4 in
+ * sum[0..1] and of row l / 4 + 8 in sum[2..3]. */
+DEVICE void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
