@@ -1,0 +1,95 @@
+#include "backend/backend.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/macros.h"
+
+#define CUDA_MODULE "baton-cuda.so"
+#define CUDA_DRIVER "libcuda.so.1"
+
+enum { MAX_GPU_INDEX = 1023 };
+
+typedef backend *cuda_open_fn(int index, error *err);
+
+/* Asked before the module is loaded, because that brings in cuBLAS, which is slow to load. */
+static bool has_cuda_driver(void)
+{
+    return dlopen(CUDA_DRIVER, RTLD_LAZY | RTLD_LOCAL) != NULL;
+}
+
+static bool find_cuda_module(char *path, size_t size, error *err)
+{
+    static const char *const folders[] = {"../lib", "../lib/baton"};
+    char program[PATH_MAX] = {0};
+    char *name = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    if (!name)
+        return FAIL(err, "cannot look for " CUDA_MODULE ": /proc/self/exe is unreadable");
+    *name = '\0';
+    for (size_t i = 0; i < COUNT_OF(folders); i++)
+        if ((size_t)snprintf(path, size, "%s/%s/" CUDA_MODULE, program, folders[i]) < size &&
+            file_exists(path))
+            return true;
+    return FAIL(err, "this build has no CUDA backend (no " CUDA_MODULE " in %s/../lib)", program);
+}
+
+backend *backend_open_cuda(int index, error *err)
+{
+    char path[PATH_MAX];
+    if (!has_cuda_driver()) {
+        error_set(err, "this machine has no NVIDIA driver (" CUDA_DRIVER " cannot be loaded)");
+        return NULL;
+    }
+    if (!find_cuda_module(path, sizeof path, err))
+        return NULL;
+    /* Never unloaded: the CUDA runtime keeps threads and exit handlers inside it. */
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    cuda_open_fn *open_cuda = module ? (cuda_open_fn *)dlsym(module, "baton_cuda_open") : NULL;
+    if (!open_cuda) {
+        error_set(err, "cannot load the CUDA backend: %s", dlerror());
+        return NULL;
+    }
+    return open_cuda(index, err);
+}
+
+static backend *open_best(int n_threads, error *err)
+{
+    if (has_cuda_driver()) {
+        error why;
+        backend *gpu = backend_open_cuda(0, &why);
+        if (gpu)
+            return gpu;
+        log_warn("using the CPU, although an NVIDIA driver is installed: %s", why.message);
+    }
+    return backend_open_cpu(NULL, n_threads, err);
+}
+
+/* The N of "cuda:N", 0 for "cuda", or else -1. */
+static int gpu_index(const char *device)
+{
+    if (strcmp(device, "cuda") == 0)
+        return 0;
+    if (strncmp(device, "cuda:", 5) != 0 || device[5] < '0' || device[5] > '9')
+        return -1;
+    char *end;
+    long index = strtol(device + 5, &end, 10);
+    return *end || index > MAX_GPU_INDEX ? -1 : (int)index;
+}
+
+backend *backend_open(const char *device, int n_threads, error *err)
+{
+    if (strcmp(device, "auto") == 0)
+        return open_best(n_threads, err);
+    if (strcmp(device, "cpu") == 0)
+        return backend_open_cpu(NULL, n_threads, err);
+    int index = gpu_index(device);
+    if (index >= 0)
+        return backend_open_cuda(index, err);
+    error_set(err, "unknown device \"%s\": use auto, cpu, cuda or cuda:N", device);
+    return NULL;
+}
