@@ -1,8 +1,31 @@
 /* Finds a model on disk: a folder, or OWNER/NAME in the standard Hugging Face cache. */
 #pragma once
 
+#include <jansson.h>
+
 #include "base/error.h"
 
 /* The folder that holds the whole model, which the caller frees. Never uses the network. For a hub name
  * that is not downloaded, the error says to run `baton pull`. */
 char *hub_locate(const char *model, error *err);
+
+typedef enum { HUB_WHOLE_MODEL, HUB_WITHOUT_WEIGHTS } hub_parts;
+
+/* The same, for a caller that may do without the weights: a router, or a worker that makes them up. */
+char *hub_locate_parts(const char *model, hub_parts parts, error *err);
+
+/* Whether `model` is a well-formed OWNER/NAME. A folder of that name comes first in hub_locate. */
+bool hub_is_name(const char *model);
+
+/* What may become part of a path: a commit or digest of `n_digits`, and a file at a repository's top. */
+bool hub_is_hex(const char *text, size_t n_digits);
+bool hub_is_file_name(const char *name);
+
+enum { HUB_COMMIT_DIGITS = 40 };
+
+/* Paths, which need not exist, for the caller to free: HF_HOME or its default, and a model's cache. */
+char *hub_home(void);
+char *hub_repository_folder(const char *name);
+
+/* An object whose keys are the files that a model.safetensors.index.json refers to. The caller owns it. */
+json_t *hub_read_shard_names(const char *index_path, error *err);

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/vec.h"
 
 typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_DECODE = 8 } program;
 
@@ -13,6 +14,9 @@ typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16 } kv_dtype;
 typedef enum { TRANSPORT_UCX } transport_kind;
 
 enum { DRAFT_TOKENS_AUTO = -1 };
+
+#define DEFAULT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
+#define DEFAULT_MEMORY_SHARE 0.9
 
 /* Strings point into argv or the environment, and are NULL when not given and without a default. */
 typedef struct {
@@ -45,7 +49,7 @@ typedef struct {
     int draft_tokens; /* 0 to 4, or DRAFT_TOKENS_AUTO */
     transport_kind transport;
 
-    /* baton up */
+    /* baton up, for which `control_port` and `memory_share` are negative until it chooses them */
     int n_prefill, n_decode;
 } options;
 
@@ -53,3 +57,9 @@ typedef enum { OPTIONS_RUN, OPTIONS_ANSWERED, OPTIONS_INVALID } options_result;
 
 /* Defaults, then the environment, then argv[1...]. OPTIONS_ANSWERED: --help or --version was printed. */
 options_result options_parse(program which, int argc, char **argv, options *out, error *err);
+
+typedef VEC(char *) argument_vec;
+
+/* Appends the arguments that give `role` these options when it inherits this process's environment. The API
+ * key is left out, since anyone can read a command line. The caller frees each item. */
+void options_to_arguments(const options *o, program role, argument_vec *out);

@@ -1,0 +1,148 @@
+#include "options/options.h"
+
+#include <limits.h>
+
+#include "base/macros.h"
+#include "options/flags.h"
+
+enum {
+    ROUTING = PROGRAM_UP | PROGRAM_ROUTER,
+    WORKERS = PROGRAM_PREFILL | PROGRAM_DECODE,
+    COMPUTING = PROGRAM_UP | WORKERS,
+};
+enum { DEFAULT_CONTROL_PORT = 8100, MAX_PORT = 65535, MAX_LOCAL_WORKERS = 64 };
+
+_Static_assert((int)DRAFT_TOKENS_AUTO == (int)FLAG_AUTO, "--draft-tokens is stored as parsed");
+
+static bool is_device(const char *text)
+{
+    if (strncmp(text, "cuda:", 5) != 0)
+        return strcmp(text, "auto") == 0 || strcmp(text, "cpu") == 0 || strcmp(text, "cuda") == 0;
+    size_t n_digits = strspn(text + 5, "0123456789");
+    return n_digits >= 1 && n_digits <= 3 && !text[5 + n_digits];
+}
+
+#define AT(field) offsetof(options, field)
+
+/* clang-format off */
+static const flag FLAGS[] = {
+    {"model", "DIR|OWNER/NAME", FLAG_TEXT, AT(model),
+     .help = "A Hugging Face checkpoint: a folder, or a name on the hub"},
+    {"load-format", "safetensors|random", FLAG_CHOICE, AT(load_format), "safetensors",
+     .help = "random makes up the weights, for benchmarks"},
+    {"prefill", "N", FLAG_INT, AT(n_prefill), "1", .max = MAX_LOCAL_WORKERS, .audiences = PROGRAM_UP,
+     .help = "Prefill workers to start"},
+    {"decode", "N", FLAG_INT, AT(n_decode), "1", .min = 1, .max = MAX_LOCAL_WORKERS, .audiences = PROGRAM_UP,
+     .help = "Decode workers to start"},
+
+    {"host", "ADDRESS", FLAG_TEXT, AT(host), "127.0.0.1", .audiences = ROUTING,
+     .help = "Where to listen for HTTP"},
+    {"port", "N", FLAG_INT, AT(port), "8000", .max = MAX_PORT, .audiences = ROUTING,
+     .help = "The HTTP port; 0 takes a free one"},
+    {"served-model-name", "A[,B...]", FLAG_TEXT, AT(served_model_name), .audiences = ROUTING,
+     .help = "Model names that requests may use; * accepts any"},
+    {"chat-template", "FILE", FLAG_TEXT, AT(chat_template), .audiences = ROUTING,
+     .help = "A Jinja template to use instead of the checkpoint's"},
+    {"api-key", "KEY", FLAG_TEXT, AT(api_key), .audiences = ROUTING, .secret = true,
+     .help = "Require this key; BATON_API_KEY keeps it out of process lists"},
+    {"max-requests", "N", FLAG_INT, AT(max_requests), "1024", .min = 1, .max = 1 << 20, .audiences = ROUTING,
+     .help = "Requests admitted at once; more get 429"},
+    {"split", "auto|always|never", FLAG_CHOICE, AT(split), "auto", .audiences = ROUTING,
+     .help = "Whether prompts go to a prefill worker"},
+
+    {"control-host", "ADDRESS", FLAG_TEXT, AT(control_host), "127.0.0.1",
+     .help = "The address at which other roles reach this machine"},
+    {"control-port", "auto|N", FLAG_INT, AT(control_port), "auto", .max = MAX_PORT, .audiences = ROUTING,
+     .help = "Where workers dial the router: 8100, or a free port under baton up"},
+    {"router", "HOST:PORT[,...]", FLAG_TEXT, AT(router), "127.0.0.1:8100", .audiences = WORKERS,
+     .help = "The control addresses of the routers to serve"},
+    {"transport", "ucx", FLAG_CHOICE, AT(transport), "ucx", .audiences = COMPUTING,
+     .help = "How KV travels between workers"},
+
+    {"device", "auto|cpu|cuda[:N]", FLAG_TEXT, AT(device), "auto", .is_valid = is_device, .audiences = COMPUTING,
+     .help = "Where a worker computes"},
+    {"threads", "N", FLAG_INT, AT(threads), .max = 1024, .audiences = COMPUTING,
+     .help = "A worker's CPU threads; by default, from the number of cores"},
+    {"memory-share", "auto|X", FLAG_REAL, AT(memory_share), "auto", .min = 0.001, .max = 1, .audiences = COMPUTING,
+     .help = "The part of a device's memory to fill: 0.9, or 0.5 for a CPU under baton up, which divides it "
+             "among the device's workers"},
+    {"kv-tokens", "N", FLAG_INT, AT(kv_tokens), .max = INT_MAX, .audiences = COMPUTING,
+     .help = "Tokens in a worker's KV pool; by default, what memory allows"},
+    {"kv-dtype", "auto|bf16", FLAG_CHOICE, AT(kv_dtype), "auto", .audiences = COMPUTING,
+     .help = "The number format of KV rows"},
+    {"max-context", "N", FLAG_INT, AT(max_context), .max = 1 << 24, .audiences = COMPUTING,
+     .help = "The longest sequence; by default, the lesser of the model's limit and the pool"},
+    {"chunk-tokens", "N", FLAG_INT, AT(chunk_tokens), .max = 1 << 20, .audiences = COMPUTING,
+     .help = "Most prompt tokens in one step; the default suits the device"},
+    {"max-batch", "N", FLAG_INT, AT(max_batch), .max = 4096, .audiences = COMPUTING,
+     .help = "Most sequences in one step; the default suits the device"},
+    {"prefix-cache", NULL, FLAG_ON_OFF, AT(prefix_cache), "on", .audiences = COMPUTING,
+     .help = "Reuse the KV of earlier prompts"},
+    {"graphs", NULL, FLAG_ON_OFF, AT(graphs), "on", .audiences = COMPUTING,
+     .help = "Replay decode steps as CUDA graphs"},
+    {"draft-tokens", "auto|K", FLAG_INT, AT(draft_tokens), "auto", .max = 4, .audiences = COMPUTING,
+     .help = "MTP drafts in a step, up to 4; 0 turns MTP off"},
+};
+/* clang-format on */
+
+static command command_of(program which)
+{
+    command c = {.flags = FLAGS, .n_flags = COUNT_OF(FLAGS), .audience = which};
+    switch (which) {
+    case PROGRAM_UP:
+        c.name = "baton up";
+        c.summary =
+            "Runs a router and its workers on this machine until Ctrl-C, and restarts any that exits.\n"
+            "A model from the hub is downloaded first; the default is " DEFAULT_MODEL ".\n";
+        break;
+    case PROGRAM_ROUTER:
+        c.name = "baton-router";
+        c.summary = "Serves the OpenAI API, and places each request on the workers that dial in.\n";
+        break;
+    case PROGRAM_PREFILL:
+        c.name = "baton-prefill";
+        c.summary = "Computes the KV cache of prompts, and sends it to decode workers.\n";
+        break;
+    case PROGRAM_DECODE:
+        c.name = "baton-decode";
+        c.summary = "Generates replies, from KV that a prefill worker sent or that it computed itself.\n";
+        break;
+    }
+    return c;
+}
+
+options_result options_parse(program which, int argc, char **argv, options *out, error *err)
+{
+    command c = command_of(which);
+    *out = (options){.model = which == PROGRAM_UP ? DEFAULT_MODEL : NULL};
+    flags_result result = flags_parse(&c, argc, argv, out, err);
+    if (result != FLAGS_RUN)
+        return result == FLAGS_ANSWERED ? OPTIONS_ANSWERED : OPTIONS_INVALID;
+    if (!out->model) {
+        error_set(err, "--model is required: a folder or OWNER/NAME");
+        return OPTIONS_INVALID;
+    }
+    if (which != PROGRAM_UP && out->control_port < 0)
+        out->control_port = DEFAULT_CONTROL_PORT;
+    if (which != PROGRAM_UP && out->memory_share < 0)
+        out->memory_share = DEFAULT_MEMORY_SHARE;
+    return OPTIONS_RUN;
+}
+
+void options_to_arguments(const options *o, program role, argument_vec *out)
+{
+    command c = command_of(role);
+    options inherited = {0};
+    error ignored; /* A variable that the role refuses is the role's to report. */
+    flags_parse(&c, 0, NULL, &inherited, &ignored);
+    for (const flag *f = FLAGS; f < FLAGS + COUNT_OF(FLAGS); f++) {
+        if (f->secret || !flag_is_shown(f, role))
+            continue;
+        char *wanted = flag_format(f, o), *without = flag_format(f, &inherited);
+        if (wanted && (!without || strcmp(wanted, without) != 0))
+            vec_push(out, wanted);
+        else
+            free(wanted);
+        free(without);
+    }
+}
