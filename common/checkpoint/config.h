@@ -1,6 +1,7 @@
 /* What config.json and generation_config.json say about a model, validated and in one spelling. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/error.h"
@@ -62,6 +63,9 @@ typedef struct {
 bool model_config_load(const char *model_dir, model_config *config, error *err);
 
 bool model_config_is_moe_layer(const model_config *config, int layer);
+
+/* One short line that routers and workers compare: "llama, 30 layers, width 576, vocabulary 49152". */
+void model_config_describe(const model_config *config, char *out, size_t size);
 
 /* Writes rope->n_pairs frequencies, in radians per position. */
 void rope_frequencies(const rope_config *rope, float *out);
