@@ -1,0 +1,95 @@
+#include "tokenizer/vocabulary.h"
+
+#include "base/json_field.h"
+
+/* Printable Latin-1 bytes spell themselves. The other 68 take the code points from 256 on, in order. */
+static int32_t code_of_byte(uint8_t byte)
+{
+    if (byte <= 0x20)
+        return 0x100 + byte;
+    if (byte >= 0x7f && byte <= 0xa0)
+        return 0x121 + (byte - 0x7f);
+    return byte == 0xad ? 0x143 : byte;
+}
+
+/* Negative for a character that spells no byte. */
+static int byte_of_code(int32_t code)
+{
+    int byte = code < 0x100    ? code
+               : code <= 0x120 ? code - 0x100
+               : code < 0x143  ? 0x7f + (code - 0x121)
+                               : 0xad;
+    return code_of_byte(byte) == code ? byte : -1;
+}
+
+/* A token with a character that spells no byte stands for its own text. */
+static text_span unspell(text_span spelling, buf *storage)
+{
+    buf_truncate(storage, 0);
+    for (size_t at = 0; at < spelling.length;) {
+        int byte = byte_of_code(unicode_next(spelling, &at));
+        if (byte < 0)
+            return spelling;
+        buf_append_byte(storage, (char)byte);
+    }
+    return (text_span){buf_text(storage), storage->length};
+}
+
+void vocabulary_set(vocabulary *v, int32_t id, text_span bytes)
+{
+    while (v->tokens.count <= (size_t)id)
+        vec_push(&v->tokens, (token_entry){0});
+    v->tokens.items[id] = (token_entry){.offset = v->bytes.length, .length = bytes.length};
+    buf_append(&v->bytes, bytes.data, bytes.length);
+    buf_append_byte(&v->bytes, '\0');
+}
+
+static bool add_token(vocabulary *v, const char *spelling, const json_t *json, buf *scratch, error *err)
+{
+    int id;
+    if (!json_to_int(json, 0, MAX_TOKEN_ID, &id))
+        return FAIL(err, "vocab: the id of \"%s\" must be a whole number from 0 to %d", spelling,
+                    MAX_TOKEN_ID);
+    if ((size_t)id < v->tokens.count && v->tokens.items[id].length)
+        return FAIL(err, "vocab: two tokens have the id %d", id);
+    vocabulary_set(v, id, unspell((text_span){spelling, strlen(spelling)}, scratch));
+    return true;
+}
+
+bool vocabulary_load(vocabulary *v, json_t *ids, error *err)
+{
+    if (!json_object_size(ids))
+        return FAIL(err, "vocab must be an object of tokens and their ids");
+    v->ids = json_incref(ids);
+    buf scratch = {0};
+    bool ok = true;
+    for (void *it = json_object_iter(ids); ok && it; it = json_object_iter_next(ids, it))
+        ok = add_token(v, json_object_iter_key(it), json_object_iter_value(it), &scratch, err);
+    buf_free(&scratch);
+    return ok;
+}
+
+void vocabulary_free(vocabulary *v)
+{
+    json_decref(v->ids);
+    vec_free(&v->tokens);
+    buf_free(&v->bytes);
+}
+
+int32_t vocabulary_find_spelled(const vocabulary *v, text_span spelling)
+{
+    const json_t *id = json_object_getn(v->ids, spelling.data, spelling.length);
+    return id ? (int32_t)json_number_value(id) : NO_TOKEN;
+}
+
+int32_t vocabulary_find(const vocabulary *v, text_span bytes, buf *scratch)
+{
+    buf_truncate(scratch, 0);
+    for (size_t i = 0; i < bytes.length; i++) {
+        int32_t code = code_of_byte(bytes.data[i]);
+        if (code >= 0x80)
+            buf_append_byte(scratch, (char)(0xc0 | code >> 6));
+        buf_append_byte(scratch, (char)(code < 0x80 ? code : 0x80 | (code & 0x3f)));
+    }
+    return vocabulary_find_spelled(v, (text_span){buf_text(scratch), scratch->length});
+}
