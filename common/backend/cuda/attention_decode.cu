@@ -1,0 +1,510 @@
+/* Decode attention, for GQA and for MLA in its absorbed form.
+ *
+ * Positions are cut into splits at fixed places. Each split's softmax starts from nothing, and a row's result
+ * is defined as the left fold of its splits' states. So the work can be shared out in any way that keeps the
+ * fold's order: a group's first block folds as many splits as it likes in registers, other blocks leave one
+ * state for each later split in scratch memory, and a second kernel carries the fold on through those. */
+#include "backend/cuda/attention_tiles.cuh"
+
+/* Splits double in width each time the position quadruples: 16 reach 2,048, and 88 reach 32,768. */
+constexpr int LOG2_FIRST_SPLIT_KEYS = 7, FIRST_WIDENING = 2048;
+
+constexpr int MAX_PORTION_KEYS = 4096; /* so that the last blocks to start are short */
+constexpr int SPARE_PORTIONS = 7;      /* for sequences that are far longer than the others */
+constexpr int MAX_STAGES = 4;
+constexpr size_t MAX_PART_BYTES = 256 << 20;
+
+/* A run of splits of one width. */
+struct split_level {
+    int first_split = 0, start = 0, end = FIRST_WIDENING, log2_width = LOG2_FIRST_SPLIT_KEYS;
+
+    __host__ __device__ int end_split() const
+    {
+        return first_split + ((end - start) >> log2_width);
+    }
+
+    __host__ __device__ split_level next() const
+    {
+        return {end_split(), end, 4 * end, log2_width + 1};
+    }
+};
+
+/* The number of splits that start before `position`. */
+PORTABLE int splits_before(int position)
+{
+    split_level level;
+    while (position > level.end)
+        level = level.next();
+    return level.first_split + ((position - level.start - 1) >> level.log2_width) + 1;
+}
+
+DEVICE int split_start(int split)
+{
+    split_level level;
+    while (split > level.end_split())
+        level = level.next();
+    return level.start + ((split - level.first_split) << level.log2_width);
+}
+
+/* One step of the fold. Both kernels use it, so both round alike. */
+struct fold_step {
+    float keep, add;
+
+    __device__ float operator()(float total, float part) const
+    {
+        return fmaf(total, keep, __fmul_rn(part, add));
+    }
+};
+
+/* Folds a split's (peak, mass) into the total, and says how its sums are to follow. */
+DEVICE fold_step fold_stats(float2 &total, float2 part)
+{
+    float peak = fmaxf(total.x, part.x);
+    fold_step step = {power_of_two(total.x - peak), power_of_two(part.x - peak)};
+    total = {peak, step(total.y, part.y)};
+    return step;
+}
+
+struct decode_params {
+    attention_op op;
+    int heads_per_kv, n_row_tiles, n_groups;
+    int n_stages, n_resident_blocks, max_parts;
+    float *part_sums;   /* [max_parts, n_rows, n_heads, v_dim] */
+    float2 *part_stats; /* [max_parts, n_rows, n_heads] */
+    int *n_parts;       /* [n_groups]; with only one, the output is already written */
+};
+
+/* The splits that one block computes. The group's first `n_folded` make its part 0. */
+struct portion {
+    int length, n_splits, n_folded, first_split, end_split;
+};
+
+/* Shares the keys out so that the GPU is full. This changes no bits, so a sample of the lengths will do. */
+DEVICE portion plan_portion(const decode_params &p, int group)
+{
+    const int32_t *positions = p.op.kv.positions;
+    int lane = threadIdx.x % WARP, group_rows = p.op.group_rows, index = blockIdx.y;
+    int own = positions[group * group_rows + min(lane, group_rows - 1)];
+    int sampled = positions[lane * p.n_groups / WARP * group_rows];
+    int length = warp_max(own) + 1;
+    float even_keys = __fdividef((float)warp_sum(sampled + 1) * gridDim.x, WARP * p.n_resident_blocks);
+    int keys = max((int)fminf(even_keys + 1, MAX_PORTION_KEYS), 1 << LOG2_FIRST_SPLIT_KEYS);
+    keys = max(keys, CEIL_DIV(length, (int)gridDim.y));
+
+    int n_splits = max(splits_before(length), 1); /* a group of padding rows has one, without keys */
+    int n_folded = max(min(splits_before(keys), n_splits), n_splits - p.max_parts + 1);
+    return {length, n_splits, n_folded, index == 0 ? 0 : max(n_folded, splits_before(index * keys)),
+            min(n_splits, max(n_folded, splits_before((index + 1) * keys)))};
+}
+
+/* Sizes are padded up to a shape's. Its warps cut a tile into steps of 16 keys, and the depth into slices. */
+template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS_> struct decode_shape {
+    static constexpr int QK = QK_, V = V_, KEYS = KEYS_, SLICES = SLICES_;
+    static constexpr bool LATENT = QK != V; /* Values are the keys' own first columns. */
+    static constexpr int WIDTH = LATENT ? QK : QK + V;
+    static constexpr int WARPS = KEYS / MMA_SIDE * SLICES, THREADS = WARPS * WARP;
+    static constexpr int STAGE_BYTES = KEYS * WIDTH * sizeof(bf16);
+
+    /* The most on one processor. A second band of rows needs the registers of one block. */
+    template <int BANDS> static constexpr int BLOCKS = BLOCKS_ > 2 ? BLOCKS_ + 1 - BANDS : BLOCKS_;
+};
+
+/* What the three phases of a tile hand to each other. Rows are padded against bank conflicts. */
+template <typename Shape, int BANDS> struct decode_exchange {
+    static constexpr int ROWS = BANDS * MMA_SIDE;
+    float scores[Shape::SLICES][ROWS][Shape::KEYS + 8];
+    bf16 weights[ROWS][Shape::KEYS + 8];
+    struct {
+        float rescale;
+        fold_step fold;
+        float inverse;
+    } factors[ROWS];
+};
+
+/* One block's work: BANDS × 16 of the (token, head) rows that share a KV head, over a portion of the keys. */
+template <typename Shape, int BANDS> struct decode_block {
+    using tile = shared_tile<Shape::WIDTH>;
+    static constexpr int KEYS = Shape::KEYS, KEY_STEPS = KEYS / MMA_SIDE;
+    static constexpr int DEPTH_STEPS = Shape::QK / MMA_SIDE / Shape::SLICES;
+    static constexpr int VALUE_STEPS = Shape::V / MMA_SIDE / Shape::WARPS;
+    static constexpr int ROW_THREADS = Shape::THREADS / MMA_SIDE, THREAD_PAIRS = KEYS / ROW_THREADS / 2;
+
+    const decode_params &p;
+    decode_exchange<Shape, BANDS> &exchange;
+    int group, kv_head, first_row;
+
+    uint32_t q[BANDS][DEPTH_STEPS][4];
+    int position[BANDS];
+    float2 stats[BANDS], total_stats[BANDS]; /* The mass in `stats` is that of this thread's keys alone. */
+    float sums[BANDS][2 * VALUE_STEPS][4], total_sums[BANDS][2 * VALUE_STEPS][4];
+
+    DEVICE int warp()
+    {
+        return threadIdx.x / WARP;
+    }
+
+    /* The batch's row for one of the block's, or -1 past the group's end. */
+    __device__ int token_of(int row) const
+    {
+        int token = (first_row + row) / p.heads_per_kv;
+        return token < p.op.group_rows ? group * p.op.group_rows + token : -1;
+    }
+
+    __device__ int head_of(int row) const
+    {
+        return kv_head * p.heads_per_kv + (first_row + row) % p.heads_per_kv;
+    }
+
+    __device__ size_t item_of(int row, int part) const
+    {
+        return ((size_t)part * p.op.n_rows + token_of(row)) * p.op.n_heads + head_of(row);
+    }
+
+    __device__ __forceinline__ void load_queries()
+    {
+        const attention_op &op = p.op;
+        int own_dim = Shape::LATENT ? op.v_dim : op.qk_dim,
+            all_dim = Shape::LATENT ? op.kv.row_width : own_dim;
+        unrolled<BANDS, 2>([&](int band, int half) {
+            int row = band * MMA_SIDE + half * 8 + lane_row(), token = token_of(row), head = head_of(row);
+            const bf16 *own = op.q + (int64_t)token * op.q_stride + head * own_dim;
+            const bf16 *rope =
+                op.q_rope + (int64_t)token * op.q_rope_stride + head * op.q_rope_step - own_dim;
+            unrolled<DEPTH_STEPS, 2>([&](int step, int side) {
+                int column =
+                    (step * Shape::SLICES + warp() / KEY_STEPS) * MMA_SIDE + side * 8 + lane_column();
+                const bf16 *pair = (Shape::LATENT && column >= own_dim ? rope : own) + column;
+                q[band][step][2 * side + half] =
+                    token >= 0 && column < all_dim ? *reinterpret_cast<const uint32_t *>(pair) : 0;
+            });
+        });
+        unrolled<BANDS>([&](int band) {
+            int token = token_of(band * MMA_SIDE + threadIdx.x / ROW_THREADS);
+            position[band] = token >= 0 ? op.kv.positions[token] : NO_POSITION;
+        });
+    }
+
+    __device__ __forceinline__ void load_keys(tile to, const bf16 *rows, int n_keys) const
+    {
+        const attention_op &op = p.op;
+        const bf16 *keys = rows + kv_head * op.qk_dim, *values = keys + op.kv.row_width / 2;
+        int width = Shape::LATENT ? op.kv.row_width : op.qk_dim;
+        to.template fill<KEYS, Shape::THREADS>([&](int row, int column) {
+            bool is_key = column < Shape::QK;
+            column -= is_key ? 0 : Shape::QK;
+            return tile_source{(is_key ? keys : values) + row * op.kv.row_width + column,
+                               row < n_keys && column < width};
+        });
+    }
+
+    /* Phase 1: each warp scores 16 keys over its slice of the depth. */
+    __device__ __forceinline__ void score(tile keys)
+    {
+        int key_step = warp() % KEY_STEPS, slice = warp() / KEY_STEPS;
+        uint32_t address = keys.right(key_step * MMA_SIDE);
+        float scores[BANDS][2][4] = {};
+        unrolled<DEPTH_STEPS>([&](int step) {
+            uint32_t k[4];
+            load_tiles(k, tile::step(address, 0, step * Shape::SLICES + slice));
+            unrolled<BANDS>([&](int band) { mma_wide(scores[band], q[band][step], k); });
+        });
+        unrolled<BANDS, 4>([&](int band, int i) {
+            int side = i / 2, half = i % 2;
+            float *row = exchange.scores[slice][band * MMA_SIDE + half * 8 + lane_row()];
+            *reinterpret_cast<float2 *>(row + key_step * MMA_SIDE + side * 8 + lane_column()) = {
+                scores[band][side][2 * half], scores[band][side][2 * half + 1]};
+        });
+    }
+
+    /* Phase 2: ROW_THREADS threads turn each row's scores into weights. */
+    __device__ __forceinline__ void weigh(int band, int first_key)
+    {
+        int row = band * MMA_SIDE + threadIdx.x / ROW_THREADS, first = threadIdx.x % ROW_THREADS * 2;
+        float scale = p.op.scale * LOG2_E, top = -INFINITY;
+        float2 scores[THREAD_PAIRS];
+        unrolled<THREAD_PAIRS>([&](int i) {
+            int key = first + i * 2 * ROW_THREADS;
+            float2 sum = {0, 0};
+            unrolled<Shape::SLICES>([&](int slice) {
+                float2 part = *reinterpret_cast<const float2 *>(&exchange.scores[slice][row][key]);
+                sum = slice == 0 ? part : float2{sum.x + part.x, sum.y + part.y};
+            });
+            scores[i] = {first_key + key <= position[band] ? sum.x : -INFINITY,
+                         first_key + key < position[band] ? sum.y : -INFINITY};
+            top = fmaxf(top, fmaxf(scores[i].x, scores[i].y));
+        });
+        float peak = fmaxf(stats[band].x, __fmul_rn(warp_max<ROW_THREADS>(top), scale));
+        float rescale = power_of_two(stats[band].x - peak), mass = __fmul_rn(stats[band].y, rescale);
+        unrolled<THREAD_PAIRS>([&](int i) {
+            float low = key_weight(scores[i].x, scale, peak), high = key_weight(scores[i].y, scale, peak);
+            mass += low + high;
+            *reinterpret_cast<uint32_t *>(&exchange.weights[row][first + i * 2 * ROW_THREADS]) =
+                pack_bf16(low, high);
+        });
+        stats[band] = {peak, mass};
+        if (first == 0)
+            exchange.factors[row].rescale = rescale;
+    }
+
+    /* Phase 3: each warp adds up its own columns of the values. */
+    __device__ __forceinline__ void accumulate(tile keys)
+    {
+        unrolled<BANDS, 4>([&](int band, int i) {
+            float rescale = exchange.factors[band * MMA_SIDE + i / 2 * 8 + lane_row()].rescale;
+            unrolled<2 * VALUE_STEPS>(
+                [&](int j) { sums[band][j][i] = __fmul_rn(sums[band][j][i], rescale); });
+        });
+        uint32_t address = keys.left(0);
+        int first_step = (Shape::LATENT ? 0 : Shape::QK / MMA_SIDE) + warp() * VALUE_STEPS;
+        unrolled<KEY_STEPS>([&](int key_step) {
+            uint32_t weights[BANDS][4], v[4];
+            unrolled<BANDS>([&](int band) {
+                const bf16 *row = exchange.weights[band * MMA_SIDE + threadIdx.x % 16];
+                load_tiles(weights[band],
+                           shared_address(row + key_step * MMA_SIDE + threadIdx.x % WARP / 16 * 8));
+            });
+            unrolled<VALUE_STEPS>([&](int step) {
+                load_tiles_transposed(v, tile::step(address, key_step, first_step + step));
+                unrolled<BANDS>([&](int band) { mma_wide(&sums[band][2 * step], weights[band], v); });
+            });
+        });
+    }
+
+    /* At a split's end, after phase 2. */
+    __device__ __forceinline__ void fold_split_stats(int band)
+    {
+        fold_step fold = fold_stats(total_stats[band], {stats[band].x, warp_sum<ROW_THREADS>(stats[band].y)});
+        stats[band] = {NO_PEAK, 0};
+        if (threadIdx.x % ROW_THREADS == 0) {
+            auto &factors = exchange.factors[band * MMA_SIDE + threadIdx.x / ROW_THREADS];
+            factors.fold = fold;
+            factors.inverse = inverse_mass(total_stats[band].y);
+        }
+    }
+
+    /* At a split's end, after phase 3. */
+    __device__ __forceinline__ void fold_split_sums()
+    {
+        unrolled<BANDS, 4>([&](int band, int i) {
+            fold_step fold = exchange.factors[band * MMA_SIDE + i / 2 * 8 + lane_row()].fold;
+            unrolled<2 * VALUE_STEPS>([&](int j) {
+                total_sums[band][j][i] = fold(total_sums[band][j][i], sums[band][j][i]);
+                sums[band][j][i] = 0;
+            });
+        });
+    }
+
+    __device__ __forceinline__ void clear_total()
+    {
+        unrolled<BANDS>([&](int band) {
+            total_stats[band] = {NO_PEAK, 0};
+            unrolled<2 * VALUE_STEPS, 4>([&](int j, int i) { total_sums[band][j][i] = 0; });
+        });
+    }
+
+    /* Writes the total as a part to be merged, or as the output if it is the group's only part. */
+    __device__ __forceinline__ void write_total(int part, bool is_only) const
+    {
+        unrolled<BANDS, 2>([&](int band, int half) {
+            int row = band * MMA_SIDE + half * 8 + lane_row();
+            if (token_of(row) < 0)
+                return;
+            size_t first = item_of(row, part) * p.op.v_dim;
+            float inverse = exchange.factors[row].inverse;
+            unrolled<2 * VALUE_STEPS>([&](int j) {
+                int column = warp() * VALUE_STEPS * MMA_SIDE + j * 8 + lane_column();
+                float2 pair = {total_sums[band][j][2 * half], total_sums[band][j][2 * half + 1]};
+                if (column < p.op.v_dim && is_only)
+                    *reinterpret_cast<uint32_t *>(p.op.out + first + column) =
+                        output_pair(pair.x, pair.y, inverse);
+                else if (column < p.op.v_dim)
+                    *reinterpret_cast<float2 *>(p.part_sums + first + column) = pair;
+            });
+        });
+        unrolled<BANDS>([&](int band) {
+            int row = band * MMA_SIDE + threadIdx.x / ROW_THREADS;
+            if (!is_only && threadIdx.x % ROW_THREADS == 0 && token_of(row) >= 0)
+                p.part_stats[item_of(row, part)] = total_stats[band];
+        });
+    }
+};
+
+DEVICE void await_oldest_stage(int n_stages)
+{
+    static_assert(MAX_STAGES == 4);
+    if (n_stages == 2)
+        copy_wait<1>();
+    else if (n_stages == 3)
+        copy_wait<2>();
+    else
+        copy_wait<3>();
+    __syncthreads();
+}
+
+/* The grid is (group, KV head, tile of rows) by portions. */
+template <typename Shape, int BANDS>
+static __global__ void __launch_bounds__(Shape::THREADS, Shape::template BLOCKS<BANDS>)
+    decode_kernel(const __grid_constant__ decode_params p)
+{
+    extern __shared__ __align__(128) char decode_memory[];
+    int group_blocks = p.op.n_heads / p.heads_per_kv * p.n_row_tiles;
+    int group = blockIdx.x / group_blocks, within = blockIdx.x % group_blocks;
+    decode_block<Shape, BANDS> block = {
+        p,
+        *reinterpret_cast<decode_exchange<Shape, BANDS> *>(decode_memory + p.n_stages * Shape::STAGE_BYTES),
+        group, within / p.n_row_tiles, within % p.n_row_tiles * BANDS * MMA_SIDE};
+
+    await_inputs();
+    const int32_t *pages = p.op.kv.pages + p.op.kv.tables[group * p.op.group_rows];
+    portion work = plan_portion(p, group);
+    if (work.first_split >= work.end_split)
+        return;
+    if (work.first_split == 0 && within == 0 && threadIdx.x == 0)
+        p.n_parts[group] = work.n_splits - work.n_folded + 1;
+
+    /* Page numbers are fetched a tile ahead. */
+    int key = split_start(work.first_split), end_key = min(split_start(work.end_split), max(work.length, 1));
+    int next_key = key, next_page = key < work.length ? pages[key / PAGE_TOKENS] : 0;
+    auto stage_tile = [&](int stage) {
+        return shared_tile<Shape::WIDTH>{decode_memory + stage * Shape::STAGE_BYTES};
+    };
+    auto load_next = [&](int stage) {
+        if (next_key < end_key) {
+            block.load_keys(stage_tile(stage), page_rows(p.op.kv, next_page, next_key),
+                            work.length - next_key);
+            next_key += Shape::KEYS;
+            next_page = next_key < end_key ? pages[next_key / PAGE_TOKENS] : 0;
+        }
+        copy_commit();
+    };
+    block.load_queries();
+#pragma unroll 1
+    for (int stage = 0; stage < p.n_stages; stage++)
+        load_next(stage);
+    block.clear_total();
+    unrolled<BANDS>([&](int band) { block.stats[band] = {NO_PEAK, 0}; });
+
+    for (int split = work.first_split, stage = 0; split < work.end_split; split++) {
+        for (int split_end = min(split_start(split + 1), end_key); key < split_end; key += Shape::KEYS) {
+            await_oldest_stage(p.n_stages);
+            block.score(stage_tile(stage));
+            __syncthreads();
+            unrolled<BANDS>([&](int band) { block.weigh(band, key); });
+            if (key + Shape::KEYS >= split_end)
+                unrolled<BANDS>([&](int band) { block.fold_split_stats(band); });
+            __syncthreads();
+            block.accumulate(stage_tile(stage));
+            __syncthreads();
+            load_next(stage);
+            stage = stage + 1 == p.n_stages ? 0 : stage + 1;
+        }
+        block.fold_split_sums();
+        if (split + 1 >= work.n_folded) {
+            block.write_total(split + 1 - work.n_folded, work.n_folded == work.n_splits);
+            block.clear_total();
+        }
+    }
+}
+
+constexpr int MERGE_THREADS = 128, MERGE_BATCH = 16;
+
+/* Each thread folds two columns of one head of one row, with a batch of loads in flight. */
+static __global__ void __launch_bounds__(MERGE_THREADS, 4)
+    merge_kernel(const __grid_constant__ decode_params p)
+{
+    int n_items = p.op.n_rows * p.op.n_heads, item_pairs = p.op.v_dim / 2;
+    int pair = blockIdx.x * MERGE_THREADS + threadIdx.x, item = pair / item_pairs;
+    int group = item / (p.op.n_heads * p.op.group_rows);
+    await_inputs();
+    int n_parts = item < n_items ? p.n_parts[group] : 1;
+    if (n_parts == 1)
+        return;
+    float2 total_stats = {NO_PEAK, 0}, total = {0, 0};
+    for (int first = 0; first < n_parts; first += MERGE_BATCH) {
+        float2 stats[MERGE_BATCH], sums[MERGE_BATCH];
+        unrolled<MERGE_BATCH>([&](int i) {
+            size_t part_item = (size_t)min(first + i, n_parts - 1) * n_items;
+            stats[i] = p.part_stats[part_item + item];
+            sums[i] = reinterpret_cast<const float2 *>(p.part_sums)[part_item * item_pairs + pair];
+        });
+        unrolled<MERGE_BATCH>([&](int i) {
+            fold_step fold = fold_stats(total_stats, first + i < n_parts ? stats[i] : float2{NO_PEAK, 0});
+            total = {fold(total.x, sums[i].x), fold(total.y, sums[i].y)};
+        });
+    }
+    reinterpret_cast<uint32_t *>(p.op.out)[pair] = output_pair(total.x, total.y, inverse_mass(total_stats.y));
+}
+
+template <typename Shape, int BANDS>
+static void launch_bands(cuda_attention *a, const attention_op *op, int n_kv_heads)
+{
+    constexpr int EXCHANGE_BYTES = sizeof(decode_exchange<Shape, BANDS>), DRIVER_BYTES = 1024;
+    constexpr int FIXED_BYTES = EXCHANGE_BYTES + DRIVER_BYTES;
+    int resident = MIN(Shape::template BLOCKS<BANDS>,
+                       a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
+    CHECK(resident > 0);
+
+    decode_params p = {};
+    p.op = *op;
+    p.heads_per_kv = op->n_heads / n_kv_heads;
+    p.n_row_tiles = CEIL_DIV(op->group_rows * p.heads_per_kv, BANDS * MMA_SIDE);
+    p.n_groups = op->n_rows / op->group_rows;
+    p.n_stages = MIN(MAX_STAGES, (a->processor_shared_bytes / resident - FIXED_BYTES) / Shape::STAGE_BYTES);
+    p.n_resident_blocks = resident * a->n_processors;
+    p.max_parts = (int)MAX(1, a->part_capacity / ((size_t)op->n_rows * op->n_heads));
+    p.part_sums = a->part_sums;
+    p.part_stats = a->part_stats;
+    p.n_parts = a->n_parts;
+
+    int n_units = p.n_groups * n_kv_heads * p.n_row_tiles;
+    int n_portions = MIN(p.max_parts, CEIL_DIV(p.n_resident_blocks, n_units) + SPARE_PORTIONS);
+    launch(decode_kernel<Shape, BANDS>, dim3(n_units, n_portions), Shape::THREADS,
+           p.n_stages * Shape::STAGE_BYTES + EXCHANGE_BYTES, a->stream, p);
+    if (n_portions > 1)
+        launch(merge_kernel, CEIL_DIV(op->n_rows * op->n_heads * (op->v_dim / 2), MERGE_THREADS),
+               MERGE_THREADS, 0, a->stream, p);
+}
+
+/* A row meets the same instructions in either band, so the number of bands may follow `group_rows`. */
+template <typename Shape> static void launch_decode(cuda_attention *a, const attention_op *op, int n_kv_heads)
+{
+    if (op->n_rows == 0)
+        return;
+    CHECK(op->scale > 0 && op->group_rows >= 1 && op->group_rows <= MAX_GROUP_ROWS);
+    CHECK(op->n_rows % op->group_rows == 0 && op->n_rows <= a->max_decode_rows && op->v_dim <= a->part_width);
+    if (op->group_rows * op->n_heads / n_kv_heads <= MMA_SIDE)
+        launch_bands<Shape, 1>(a, op, n_kv_heads);
+    else
+        launch_bands<Shape, 2>(a, op, n_kv_heads);
+}
+
+void cuda_gqa_decode(cuda_attention *attention, const attention_op *op)
+{
+    if (op->qk_dim <= 64)
+        launch_decode<decode_shape<64, 64, 64, 1, 4>>(attention, op, op->n_kv_heads);
+    else if (op->qk_dim <= 128)
+        launch_decode<decode_shape<128, 128, 64, 1, 3>>(attention, op, op->n_kv_heads);
+    else
+        launch_decode<decode_shape<256, 256, 32, 2, 2>>(attention, op, op->n_kv_heads);
+}
+
+void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
+{
+    launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention, op,
+                                                                                              1);
+}
+
+cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)
+{
+    a->max_decode_rows = limits->max_decode_rows;
+    a->part_width = limits->latent_rank > 0 ? limits->latent_rank : limits->v_dim;
+    size_t item_bytes = a->part_width * sizeof(float);
+    size_t most = (size_t)limits->max_decode_rows * limits->n_heads * splits_before(limits->max_context);
+    a->part_capacity = MIN(most, MAX_PART_BYTES / item_bytes);
+    cudaError_t status = cudaMalloc(&a->part_sums, a->part_capacity * item_bytes);
+    if (status == cudaSuccess)
+        status = cudaMalloc(&a->part_stats, a->part_capacity * sizeof(float2));
+    if (status == cudaSuccess)
+        status = cudaMalloc(&a->n_parts, limits->max_decode_rows * sizeof(int));
+    return status;
+}

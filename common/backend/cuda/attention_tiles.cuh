@@ -1,0 +1,153 @@
+/* What the attention kernels share: their scratch memory, swizzled tiles and the arithmetic of softmax.
+ *
+ * A row's running softmax is a `peak` (a scaled score, in base 2), a `mass` (the sum of 2^(score - peak)) and
+ * `sums` (of values, with the same weights). A masked key scores -inf, so it weighs exactly 0 and moves no
+ * peak: keys that a row cannot see leave its bits alone, however many of them its block walks over. */
+#pragma once
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/device.cuh"
+
+struct cuda_attention {
+    cudaStream_t stream;
+    int n_processors, processor_shared_bytes;
+
+    /* Decode: the states of splits that wait to be merged, and how many each group has. */
+    float *part_sums;
+    float2 *part_stats;
+    int *n_parts;
+    size_t part_capacity; /* in heads of rows */
+    int part_width, max_decode_rows;
+
+    /* MLA prefill: a round's keys and values, and the states of rows whose keys span rounds. */
+    bf16 *expanded;
+    float *carry;
+    size_t expanded_capacity, carry_capacity; /* in heads of keys, and in heads of rows */
+    int expanded_head_width;
+};
+
+/* Each takes its operations' scratch memory. */
+cudaError_t cuda_decode_reserve(cuda_attention *attention, const backend_limits *limits);
+cudaError_t cuda_prefill_reserve(cuda_attention *attention, const backend_limits *limits);
+
+constexpr int MMA_SIDE = 16; /* the rows and the depth of one tensor-core product */
+constexpr float LOG2_E = 1.4426950408889634f;
+
+/* The peak of a row that has seen no key. It is finite, so that subtracting it never makes NaN. */
+constexpr float NO_PEAK = -1e30f;
+
+/* Exactly 1 at 0, and exactly 0 far below. */
+DEVICE float power_of_two(float exponent)
+{
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+DEVICE float key_weight(float score, float scale, float peak)
+{
+    return power_of_two(fmaf(score, scale, -peak));
+}
+
+DEVICE float inverse_mass(float mass)
+{
+    return mass == 0 ? 0 : __frcp_rn(mass);
+}
+
+/* A row that saw no key gives 0. Adding 0 removes the sign of a zero, which masked keys can flip. */
+DEVICE uint32_t output_pair(float low, float high, float inverse)
+{
+    return inverse == 0 ? 0 : pack_bf16(fmaf(low, inverse, 0), fmaf(high, inverse, 0));
+}
+
+DEVICE const bf16 *page_rows(const paged_kv &kv, int page, int position)
+{
+    return kv.cache + ((size_t)page * PAGE_TOKENS + (unsigned)position % PAGE_TOKENS) * kv.row_width;
+}
+
+/* Eight items to copy. Absent ones become zeros, because unwritten cache rows may hold NaN. */
+struct tile_source {
+    const bf16 *from;
+    bool present;
+};
+
+/* BF16 rows in shared memory, which start on 128 bytes. Each 16 bytes are swizzled by their row, so that
+ * eight rows of one column lie in different banks. */
+template <int WIDTH> struct shared_tile {
+    static_assert(WIDTH % 64 == 0);
+    static constexpr int ROW_BYTES = WIDTH * sizeof(bf16);
+    char *base;
+
+    __device__ char *at(unsigned row, unsigned column) const
+    {
+        return base + row * ROW_BYTES + ((column * 2) ^ (row % 8 * 16));
+    }
+
+    /* This lane's address for `load_tiles` of 16 rows as a left operand, or for `load_tiles_transposed`. */
+    __device__ uint32_t left(unsigned first_row) const
+    {
+        return shared_address(at(first_row + threadIdx.x % 16, threadIdx.x % WARP / 16 * 8));
+    }
+
+    /* The same as a right operand: registers 0 and 1 hold the first eight rows, and 2 and 3 the others. */
+    __device__ uint32_t right(unsigned first_row) const
+    {
+        unsigned lane = threadIdx.x % WARP;
+        return shared_address(at(first_row + lane % 8 + lane / 16 * 8, lane & 8));
+    }
+
+    /* Moves such an address by whole steps of 16 rows and 16 columns. */
+    DEVICE uint32_t step(uint32_t address, unsigned down, unsigned across)
+    {
+        return (address ^ (across % 4 * 32)) + across / 4 * 128 + down * MMA_SIDE * ROW_BYTES;
+    }
+
+    /* The whole block starts copying; `source(row, column)` gives a tile_source. */
+    template <int ROWS, int THREADS, typename Source>
+    __device__ __forceinline__ void fill(Source source) const
+    {
+        constexpr int ROWS_AT_ONCE = THREADS / 8;
+        static_assert(ROWS % ROWS_AT_ONCE == 0 && ROWS_AT_ONCE % 8 == 0);
+        int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+        uint32_t to = shared_address(at(row, column));
+#pragma unroll
+        for (int down = 0; down < ROWS; down += ROWS_AT_ONCE)
+#pragma unroll
+            for (int across = 0; across < WIDTH; across += 64) {
+                tile_source items = source(row + down, column + across);
+                copy_async(to + down * ROW_BYTES + across * 2, items.from, items.present);
+            }
+    }
+};
+
+/* Adds the product with 16 columns, as `load_tiles` gave them, to two adjacent accumulators. */
+DEVICE void mma_wide(float (*sums)[4], const uint32_t (&left)[4], const uint32_t (&right)[4])
+{
+    mma_bf16(sums[0], left, right[0], right[1]);
+    mma_bf16(sums[1], left, right[2], right[3]);
+}
+
+/* Where this lane's items of an accumulator lie: [2 * half] and the next are in row `lane_row() + 8 * half`,
+ * from column `lane_column()`. */
+DEVICE int lane_row()
+{
+    return threadIdx.x % WARP / 4;
+}
+
+DEVICE int lane_column()
+{
+    return threadIdx.x % 4 * 2;
+}
+
+/* Calls `visit(i)` for each i below N, unrolled, so that arrays indexed by i stay in registers. */
+template <int N, typename Visit> DEVICE void unrolled(Visit visit)
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        visit(i);
+}
+
+template <int M, int N, typename Visit> DEVICE void unrolled(Visit visit)
+{
+    unrolled<M>([&](int i) { unrolled<N>([&](int j) { visit(i, j); }); });
+}
