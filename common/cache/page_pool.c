@@ -1,0 +1,129 @@
+#include "cache/page_pool.h"
+
+#include <string.h>
+#include <sys/queue.h>
+
+#include "base/alloc.h"
+#include "base/error.h"
+#include "base/idmap.h"
+
+typedef struct page_state {
+    TAILQ_ENTRY(page_state) by_age; /* while cached */
+    uint32_t n_references;
+    bool published;
+    digest key;
+} page_state;
+
+struct page_pool {
+    page_state *pages;
+    int32_t *free_pages; /* a stack, so that memory which was touched once is reused first */
+    int n_pages, n_free, n_cached;
+    TAILQ_HEAD(, page_state) cached;
+    idmap by_key;
+};
+
+static uint64_t short_key(const digest *key)
+{
+    uint64_t id;
+    memcpy(&id, key->bytes, sizeof id);
+    return id;
+}
+
+page_pool *page_pool_create(int n_pages)
+{
+    page_pool *pool = xcalloc(1, sizeof *pool);
+    pool->pages = xcalloc(n_pages, sizeof *pool->pages);
+    pool->free_pages = xcalloc(n_pages, sizeof *pool->free_pages);
+    pool->n_pages = pool->n_free = n_pages;
+    for (int i = 0; i < n_pages; i++)
+        pool->free_pages[i] = n_pages - 1 - i;
+    TAILQ_INIT(&pool->cached);
+    return pool;
+}
+
+void page_pool_free(page_pool *pool)
+{
+    if (!pool)
+        return;
+    idmap_free(&pool->by_key);
+    free(pool->free_pages);
+    free(pool->pages);
+    free(pool);
+}
+
+page_counts page_pool_counts(const page_pool *pool)
+{
+    return (page_counts){pool->n_pages, pool->n_free, pool->n_cached,
+                         pool->n_pages - page_pool_available(pool)};
+}
+
+int page_pool_available(const page_pool *pool)
+{
+    return pool->n_free + pool->n_cached;
+}
+
+static void leave_cache(page_pool *pool, page_state *page)
+{
+    TAILQ_REMOVE(&pool->cached, page, by_age);
+    pool->n_cached--;
+}
+
+static int32_t evict_oldest(page_pool *pool)
+{
+    page_state *page = TAILQ_FIRST(&pool->cached);
+    leave_cache(pool, page);
+    idmap_remove(&pool->by_key, short_key(&page->key));
+    page->published = false;
+    return (int32_t)(page - pool->pages);
+}
+
+bool page_pool_take(page_pool *pool, int n, int32_t *out)
+{
+    if (n > page_pool_available(pool))
+        return false;
+    for (int i = 0; i < n; i++) {
+        out[i] = pool->n_free ? pool->free_pages[--pool->n_free] : evict_oldest(pool);
+        pool->pages[out[i]].n_references = 1;
+    }
+    return true;
+}
+
+int32_t page_pool_find(page_pool *pool, const digest *key)
+{
+    page_state *page = idmap_get(&pool->by_key, short_key(key));
+    if (!page || memcmp(&page->key, key, sizeof *key) != 0)
+        return NO_PAGE;
+    if (page->n_references++ == 0)
+        leave_cache(pool, page);
+    return (int32_t)(page - pool->pages);
+}
+
+static page_state *held_page(page_pool *pool, int32_t page)
+{
+    CHECK(page >= 0 && page < pool->n_pages && pool->pages[page].n_references > 0);
+    return &pool->pages[page];
+}
+
+void page_pool_publish(page_pool *pool, int32_t page, const digest *key)
+{
+    page_state *state = held_page(pool, page);
+    if (idmap_get(&pool->by_key, short_key(key)))
+        return;
+    CHECK(!state->published);
+    state->published = true;
+    state->key = *key;
+    idmap_put(&pool->by_key, short_key(key), state);
+}
+
+void page_pool_release(page_pool *pool, int32_t page)
+{
+    page_state *state = held_page(pool, page);
+    if (--state->n_references > 0)
+        return;
+    if (state->published) {
+        TAILQ_INSERT_TAIL(&pool->cached, state, by_age);
+        pool->n_cached++;
+    } else {
+        pool->free_pages[pool->n_free++] = page;
+    }
+}

@@ -1,0 +1,38 @@
+/* Reference-counted KV pages, and the prefix cache over them. It deals in page numbers and never touches
+ * their contents. Scheduler thread only.
+ *
+ * A page is free, held (referenced), or cached: published under a key and unreferenced. Cached pages are
+ * evicted in the order in which they were released. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/sha256.h"
+
+enum { NO_PAGE = -1 };
+
+typedef struct page_pool page_pool;
+
+typedef struct {
+    int total, free, cached, held;
+} page_counts;
+
+page_pool *page_pool_create(int n_pages);
+void page_pool_free(page_pool *pool);
+
+page_counts page_pool_counts(const page_pool *pool);
+
+/* How many pages `page_pool_take` could give now. */
+int page_pool_available(const page_pool *pool);
+
+/* Takes all n pages or none. The caller holds one reference to each. */
+bool page_pool_take(page_pool *pool, int n, int32_t *out);
+
+/* A reference to the page published under `key`, or NO_PAGE. */
+int32_t page_pool_find(page_pool *pool, const digest *key);
+
+/* Offers a held page, which must never change again. If the key has a page already, this one stays private.
+ */
+void page_pool_publish(page_pool *pool, int32_t page, const digest *key);
+
+void page_pool_release(page_pool *pool, int32_t page);

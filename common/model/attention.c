@@ -1,0 +1,44 @@
+/* What every kind of attention shares. */
+#include "model/block.h"
+
+void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op)
+{
+    op.kv = *kv;
+    op.n_rows = batch_rows(rows);
+    op.angles = ws->angles;
+    op.n_pairs = ws->config->rope.n_pairs;
+    op.adjacent_pairs = ws->config->rope.adjacent_pairs;
+    ws->backend->kv_write(ws->backend, &op);
+}
+
+static attention_op with_model_sizes(const workspace *ws, const paged_kv *kv, attention_op op)
+{
+    op.kv = *kv;
+    op.n_heads = ws->config->n_heads;
+    op.n_kv_heads = ws->config->n_kv_heads;
+    op.scale = ws->config->attention_scale;
+    return op;
+}
+
+attention_op attention_for_decode(const workspace *ws, const batch *rows, const paged_kv *kv, attention_op op)
+{
+    op.n_rows = rows->n_decode_rows;
+    op.group_rows = rows->group_rows;
+    return with_model_sizes(ws, kv, op);
+}
+
+attention_op attention_for_prompts(const workspace *ws, const batch *rows, const paged_kv *kv,
+                                   attention_op op)
+{
+    size_t first = rows->n_decode_rows;
+    op = with_model_sizes(ws, kv, op);
+    op.kv.positions += first;
+    op.kv.tables += first;
+    op.q += first * op.q_stride;
+    op.out += first * op.n_heads * op.v_dim;
+    op.n_rows = rows->n_prompt_rows;
+    op.chunks = rows->chunks;
+    op.host_chunks = rows->host_chunks;
+    op.n_chunks = rows->n_chunks;
+    return op;
+}

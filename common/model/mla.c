@@ -1,0 +1,161 @@
+/* Multi-head latent attention. A cache row is [normalised latent | rotated key], shared by all heads.
+ * Prompt rows expand it to keys and values; generated rows absorb the expansion into query and result. */
+#include "base/alloc.h"
+#include "model/block.h"
+
+static const float LATENT_NORM_EPS = 1e-6f; /* whatever the config says, as in the reference */
+
+typedef struct {
+    attention base;
+    linear project, expand_query, absorb_keys, absorb_values, output;
+    norm_op query_norm;
+    kv_write_op write;
+    attention_op expanded, absorbed;
+} mla;
+
+static void mla_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    const mla *self = (const mla *)a;
+    linear_run(ws, &self->project, batch_rows(rows));
+    if (ws->config->q_rank) {
+        norm_op norm = self->query_norm;
+        norm.n_rows = batch_rows(rows);
+        ws->backend->norm(ws->backend, &norm);
+        linear_run(ws, &self->expand_query, batch_rows(rows));
+    }
+    attention_write_kv(ws, rows, kv, self->write);
+}
+
+static void mla_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    const mla *self = (const mla *)a;
+    if (rows->n_decode_rows) {
+        attention_op op = attention_for_decode(ws, rows, kv, self->absorbed);
+        linear_run(ws, &self->absorb_keys, rows->n_decode_rows);
+        ws->backend->mla_decode(ws->backend, &op);
+        linear_run(ws, &self->absorb_values, rows->n_decode_rows);
+    }
+    if (rows->n_prompt_rows) {
+        attention_op op = attention_for_prompts(ws, rows, kv, self->expanded);
+        ws->backend->mla_prefill(ws->backend, &op);
+    }
+    linear_run(ws, &self->output, batch_rows(rows));
+}
+
+typedef struct {
+    matrix *expand; /* [n_heads * (nope | v_dim), rank], as published */
+    matrix *keys;   /* n_heads of [rank, nope]: each head's key rows, transposed */
+    matrix *values; /* n_heads of [v_dim, rank] */
+} expansion;
+
+static expansion load_expansion(const workspace *ws, int nope)
+{
+    const model_config *c = ws->config;
+    int rank = c->kv_rank, head_rows = nope + c->v_dim, n_rows = c->n_heads * head_rows;
+    expansion e = {.expand = weights_matrix(ws->weights, 1, n_rows, rank)};
+    e.keys = weights_matrix(ws->weights, c->n_heads, rank, nope);
+    e.values = weights_matrix(ws->weights, c->n_heads, c->v_dim, rank);
+    float *published = xcalloc((size_t)n_rows * rank, sizeof *published);
+    float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
+    if (weights_read(ws->weights, "self_attn.kv_b_proj.weight", n_rows, rank, published)) {
+        backend *b = ws->backend;
+        b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, DTYPE_F32});
+        for (int head = 0; head < c->n_heads; head++) {
+            const float *keys = published + (size_t)head * head_rows * rank, *values = keys + nope * rank;
+            for (int i = 0; i < nope; i++)
+                for (int j = 0; j < rank; j++)
+                    transposed[j * nope + i] = keys[i * rank + j];
+            b->matrix_load(b, e.keys, &(matrix_rows){head, 0, rank, nope, transposed, DTYPE_F32});
+            b->matrix_load(b, e.values, &(matrix_rows){head, 0, c->v_dim, rank, values, DTYPE_F32});
+        }
+    }
+    free(transposed);
+    free(published);
+    return e;
+}
+
+/* Everything up to the KV write. Leaves the queries' place in the first span. */
+static void load_projections(const workspace *ws, mla *self, int rope)
+{
+    const model_config *c = ws->config;
+    int rank = c->kv_rank, q_width = c->n_heads * c->qk_dim;
+    linear_part query = c->q_rank ? (linear_part){"self_attn.q_a_proj", c->q_rank, c->attention_bias}
+                                  : (linear_part){"self_attn.q_proj", q_width, false};
+    linear_part inputs[] = {query, {"self_attn.kv_a_proj_with_mqa", rank + rope, c->attention_bias}, {0}};
+    int stride = query.n_out + rank + rope, q_stride = stride;
+    bf16 *projected = workspace_rows(ws, "projected", ws->max_rows, stride), *q = projected;
+    self->project = linear_load(ws, inputs, c->width, ws->in, 0, projected);
+    if (c->q_rank) {
+        q = workspace_rows(ws, "queries", ws->max_rows, q_width);
+        q_stride = q_width;
+        self->query_norm = (norm_op){.in = projected,
+                                     .out = projected,
+                                     .width = c->q_rank,
+                                     .in_stride = stride,
+                                     .out_stride = stride,
+                                     .eps = LATENT_NORM_EPS};
+        self->query_norm.weight = weights_norm(ws->weights, "self_attn.q_a_layernorm.weight", c->q_rank);
+        self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", q_width, false}, {0}},
+                                         c->q_rank, projected, stride, q);
+    }
+    const float *latent_norm = weights_norm(ws->weights, "self_attn.kv_a_layernorm.weight", rank);
+    self->write = (kv_write_op){
+        .spans = {{q, q_stride, c->n_heads, c->qk_dim, NULL, c->qk_dim - rope, NOT_CACHED},
+                  {columns_from(projected, query.n_out), stride, 1, rank, latent_norm, NOT_ROTATED, 0},
+                  {columns_from(projected, query.n_out + rank), stride, 1, rope, NULL, 0, rank}},
+        .n_spans = 3,
+        .eps = LATENT_NORM_EPS,
+    };
+}
+
+const attention *mla_load(const workspace *ws)
+{
+    const model_config *c = ws->config;
+    int rank = c->kv_rank, rope = 2 * c->rope.n_pairs, nope = c->qk_dim - rope;
+    int latent_width = c->n_heads * rank, heads_width = c->n_heads * c->v_dim;
+    mla *self = weights_object(ws->weights, sizeof *self);
+    self->base = (attention){rank + rope, mla_store, mla_attend};
+    load_projections(ws, self, rope);
+
+    bf16 *q = self->write.spans[0].rows;
+    int q_stride = self->write.spans[0].stride;
+    bf16 *latent_q = workspace_rows(ws, "latent queries", ws->max_decode_rows, latent_width);
+    bf16 *latent_heads = workspace_rows(ws, "latent heads", ws->max_decode_rows, latent_width);
+    bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, heads_width);
+    expansion e = load_expansion(ws, nope);
+    self->expanded = (attention_op){.q = q,
+                                    .q_stride = q_stride,
+                                    .out = heads,
+                                    .qk_dim = c->qk_dim,
+                                    .v_dim = c->v_dim,
+                                    .rope_dim = rope,
+                                    .expand = e.expand};
+    self->absorbed = (attention_op){.q = latent_q,
+                                    .q_stride = latent_width,
+                                    .out = latent_heads,
+                                    .qk_dim = rank,
+                                    .v_dim = rank,
+                                    .rope_dim = rope,
+                                    .q_rope = columns_from(q, nope),
+                                    .q_rope_stride = q_stride,
+                                    .q_rope_step = c->qk_dim};
+    self->absorb_keys = linear_of(ws, (matmul_op){.weights = e.keys,
+                                                  .in = q,
+                                                  .out = latent_q,
+                                                  .n_rows = ws->max_decode_rows,
+                                                  .in_stride = q_stride,
+                                                  .out_stride = latent_width,
+                                                  .in_step = c->qk_dim,
+                                                  .out_step = rank});
+    self->absorb_values = linear_of(ws, (matmul_op){.weights = e.values,
+                                                    .in = latent_heads,
+                                                    .out = heads,
+                                                    .n_rows = ws->max_decode_rows,
+                                                    .in_stride = latent_width,
+                                                    .out_stride = heads_width,
+                                                    .in_step = rank,
+                                                    .out_step = c->v_dim});
+    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", c->width, c->attention_bias}, {0}},
+                               heads_width, heads, 0, ws->out);
+    return &self->base;
+}

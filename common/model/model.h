@@ -1,0 +1,53 @@
+/* A model's weights and working memory on one backend, and its forward passes. All passes are queued on
+ * the backend, and can be recorded in a graph. Engine thread only. */
+#pragma once
+
+#include "backend/backend.h"
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+
+typedef struct model model;
+
+typedef struct {
+    const model_config *config;
+    const safetensors *files; /* NULL for seeded random weights; may be closed once the model is open */
+    bool drafting;            /* load the MTP layer */
+    int max_rows, max_decode_rows, max_context;
+} model_spec;
+
+/* The rows of one pass: generated tokens first, in groups, then prompt tokens, in chunks. The role of a
+ * row selects its attention and nothing else. */
+typedef struct {
+    const int32_t *positions, *tables, *pages; /* as in paged_kv */
+    int n_decode_rows, group_rows;
+    int n_prompt_rows, n_chunks;
+    const prompt_chunk *chunks, *host_chunks; /* their rows count from the first prompt row */
+} batch;
+
+bool model_has_draft_layer(const model_config *config, const safetensors *files);
+
+/* Checks every tensor's name and shape, and adds up the device memory needed, without taking any. */
+bool model_measure(const model_spec *spec, size_t *bytes, error *err);
+
+model *model_open(backend *b, const model_spec *spec, error *err);
+void model_close(model *m);
+
+/* The sizes of what the model caches; `base` and `n_pages` are for the caller to fill in. */
+page_store model_page_shape(const model *m);
+void model_use_pages(model *m, const page_store *store);
+
+/* [max_rows, width]: the state after the final norm. Every pass ends here, and the head starts here. */
+bf16 *model_hidden(const model *m);
+
+/* [max_decode_rows, *stride] */
+float *model_logits(const model *m, int *stride);
+
+void model_forward(model *m, const batch *rows, const int32_t *tokens);
+void model_head(model *m, int n_rows);
+
+/* The MTP layer. Row i pairs a hidden state with the token that follows its position. Storing writes only
+ * the layer's KV, from model_hidden, which it leaves alone: nothing else of those rows is ever used. */
+void model_store_draft_kv(model *m, const batch *rows, const int32_t *next_tokens);
+
+/* Takes row i's state from row `hidden_rows[i]` of model_hidden, or with NULL from row i. */
+void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *hidden_rows);
