@@ -1,2 +1,2 @@
-baton_library(cli cli baton_options baton_hub PkgConfig::curl ${CMAKE_DL_LIBS})
+baton_library(cli cli baton_options baton_hub baton_checkpoint PkgConfig::curl ${CMAKE_DL_LIBS})
 baton_program(baton cli/main.c baton_cli)

@@ -1,0 +1,19 @@
+/* Divides one machine among the workers of `baton up`. */
+#pragma once
+
+#include "options/options.h"
+
+typedef struct {
+    int n_cores;
+    int n_gpus; /* that workers may be spread over; matters for the devices "auto" and "cuda" */
+} machine;
+
+typedef struct {
+    program role;
+    char device[24];
+    int threads;
+    double memory_share;
+} worker_plan;
+
+/* Decode workers come first, and `index` is below n_decode + n_prefill. */
+worker_plan plan_worker(const options *o, const machine *m, int index);

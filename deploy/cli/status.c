@@ -1,0 +1,102 @@
+/* `baton status`: the router's /cluster, as a table or as it came. */
+#include <string.h>
+
+#include "base/macros.h"
+#include "deploy/cli/api.h"
+#include "deploy/cli/commands.h"
+#include "deploy/cli/terminal.h"
+
+typedef struct {
+    api_client api;
+    bool json;
+} status_settings;
+
+typedef struct {
+    const char *title;
+    const char *field, *member; /* of a worker, and of that field if it is an object */
+} column;
+
+static const flag FLAGS[] = {
+    API_FLAGS(offsetof(status_settings, api)),
+    {"json", NULL, FLAG_SWITCH, offsetof(status_settings, json), .help = "Print every field, as JSON"},
+};
+
+static const command STATUS = {
+    .name = "baton status",
+    .summary = "Lists a cluster's workers, with their requests and their pages of KV cache.\n",
+    .flags = FLAGS,
+    .n_flags = COUNT_OF(FLAGS),
+};
+
+static const column COLUMNS[] = {
+    {"WORKER", "id", NULL},     {"ROLE", "role", NULL},         {"STATE", "state", NULL},
+    {"PID", "pid", NULL},       {"REQUESTS", "requests", NULL}, {"PAGES", "pages", "total"},
+    {"HELD", "pages", "held"},  {"CACHED", "pages", "cached"},  {"FREE", "pages", "free"},
+    {"DEVICE", "device", NULL},
+};
+
+/* Row 0 holds the titles. */
+static void format_cell(buf *cell, const json_t *workers, size_t row, const column *c)
+{
+    buf_truncate(cell, 0);
+    if (row == 0) {
+        buf_append_text(cell, c->title);
+        return;
+    }
+    const json_t *value = json_object_get(json_array_get(workers, row - 1), c->field);
+    if (c->member)
+        value = json_object_get(value, c->member);
+    if (json_is_string(value))
+        terminal_escape(cell, json_string_value(value), json_string_length(value), TEXT_ONE_LINE);
+    else if (json_is_integer(value))
+        buf_format(cell, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
+    else
+        buf_append_text(cell, "-");
+}
+
+static bool print_table(const json_t *cluster, error *err)
+{
+    const json_t *workers = json_object_get(cluster, "workers");
+    if (!json_is_array(workers))
+        return FAIL(err, "the server's reply lists no workers; is it a Baton router?");
+    if (!json_array_size(workers)) {
+        puts("No worker has joined this router.");
+        return true;
+    }
+    size_t widths[COUNT_OF(COLUMNS)] = {0}, n_rows = json_array_size(workers) + 1,
+           last = COUNT_OF(COLUMNS) - 1;
+    buf cell = {0};
+    for (size_t row = 0; row < n_rows; row++) {
+        for (size_t i = 0; i < last; i++) {
+            format_cell(&cell, workers, row, &COLUMNS[i]);
+            widths[i] = MAX(widths[i], cell.length);
+        }
+    }
+    for (size_t row = 0; row < n_rows; row++) {
+        for (size_t i = 0; i <= last; i++) {
+            format_cell(&cell, workers, row, &COLUMNS[i]);
+            printf("%-*s%s", (int)widths[i], buf_text(&cell), i == last ? "\n" : "  ");
+        }
+    }
+    buf_free(&cell);
+    return true;
+}
+
+static bool print_json(const json_t *cluster, error *err)
+{
+    return (json_dumpf(cluster, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII) == 0 && putchar('\n') != EOF) ||
+           FAIL(err, "cannot write to standard output");
+}
+
+int status_command(int argc, char **argv, error *err)
+{
+    status_settings s = {.api.timeout_ms = API_TIMEOUT_MS};
+    flags_result parsed = flags_parse(&STATUS, argc, argv, &s, err);
+    if (parsed != FLAGS_RUN)
+        return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
+    json_t *cluster = api_call(&s.api, "/cluster", NULL, err);
+    bool ok = cluster && (s.json ? print_json(cluster, err) : print_table(cluster, err));
+    json_decref(cluster);
+    api_close(&s.api);
+    return ok ? STATUS_OK : STATUS_FAILED;
+}
