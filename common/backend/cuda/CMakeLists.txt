@@ -37,9 +37,6 @@ else()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
-if(NOT sources) # SCAFFOLD
-  return() # SCAFFOLD
-endif() # SCAFFOLD
 add_library(baton-cuda MODULE ${sources})
 set_target_properties(baton-cuda PROPERTIES
   PREFIX ""

@@ -38,7 +38,9 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    unsigned n_attributes = device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    /* Graphs can record the overlap since CUDA 12.3. */
+    unsigned n_attributes =
+        CUDART_VERSION >= 12030 && device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
     cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, &overlap, n_attributes};
     cudaLaunchKernelEx(&config, kernel, arguments...);
 }
@@ -66,6 +68,37 @@ template <int LANES = WARP, typename T> DEVICE T warp_max(T value)
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
+}
+
+/* A key that sorts as the number does. NaN comes below everything, and the two zeros are equal. */
+DEVICE uint32_t sort_key(float value)
+{
+    uint32_t bits = __float_as_uint(value + 0.0f);
+    return isnan(value) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+/* The sum of `value` over the threads before this one, in a block of whole warps that all take part.
+ * `warp_totals` is shared memory, which may be written again after the next barrier. */
+template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &total)
+{
+    unsigned lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    T through = value;
+#pragma unroll
+    for (unsigned distance = 1; distance < WARP; distance *= 2) {
+        T below = __shfl_up_sync(ALL_LANES, through, distance);
+        through += lane >= distance ? below : 0;
+    }
+    if (lane == WARP - 1)
+        warp_totals[warp] = through;
+    __syncthreads();
+    T of_warp = lane < blockDim.x / WARP ? warp_totals[lane] : 0;
+    total = warp_sum(of_warp);
+    return warp_sum(lane < warp ? of_warp : 0) + through - value;
+}
+
+DEVICE float swiglu(float gate, float up)
+{
+    return __fdividef(gate, 1.0f + __expf(-gate)) * up;
 }
 
 DEVICE uint32_t pack_bf16(float low, float high)

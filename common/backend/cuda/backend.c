@@ -1,0 +1,353 @@
+/* The module's entry point, and the table of operations for one GPU. */
+#include "backend/backend.h"
+
+#include <cublasLt.h>
+#include <stdio.h>
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/loader.h"
+#include "backend/cuda/matmul.h"
+#include "backend/cuda/mover.h"
+#include "backend/cuda/runtime.h"
+#include "base/alloc.h"
+
+/* Raise it with any change to a kernel's bits. */
+enum { KERNEL_VERSION = 1 };
+
+typedef struct {
+    backend table;
+    int index;
+    cudaStream_t stream;
+    cuda_matmul *matmul;
+    cuda_loader *loader;
+    cuda_mover *mover;
+
+    /* From `prepare` on. */
+    backend_limits limits;
+    cuda_attention *attention;
+    float *route_logits;
+    expert_scratch experts;
+} gpu;
+
+static gpu *gpu_of(backend *b)
+{
+    return (gpu *)b;
+}
+
+static cudaStream_t stream_of(backend *b)
+{
+    return gpu_of(b)->stream;
+}
+
+static void attach_thread(backend *b)
+{
+    cudaSetDevice(gpu_of(b)->index);
+}
+
+static void close_gpu(backend *b)
+{
+    gpu *g = gpu_of(b);
+    if (g->stream)
+        cudaStreamSynchronize(g->stream);
+    cudaFree(g->experts.results);
+    cudaFree(g->experts.hidden);
+    cudaFree(g->experts.picks);
+    cudaFree(g->experts.tiles);
+    cudaFree(g->route_logits);
+    cuda_attention_free(g->attention);
+    cuda_mover_free(g->mover);
+    cuda_loader_free(g->loader);
+    cuda_matmul_free(g->matmul);
+    if (g->stream)
+        cudaStreamDestroy(g->stream);
+    free(g);
+}
+
+static bool prepare_experts(gpu *g, error *err)
+{
+    const backend_limits *l = &g->limits;
+    size_t n_picks = (size_t)l->max_rows * l->n_chosen_experts;
+    expert_scratch *s = &g->experts;
+    g->route_logits = cuda_alloc((size_t)l->max_rows * l->n_experts * sizeof(float));
+    s->tiles = cuda_alloc(cuda_expert_tiles(n_picks, l->n_experts, MIN_TILE_ROWS) * sizeof *s->tiles);
+    s->picks = cuda_alloc(n_picks * sizeof *s->picks);
+    s->hidden = cuda_alloc(n_picks * l->expert_width * sizeof *s->hidden);
+    s->results = cuda_alloc(n_picks * l->width * sizeof *s->results);
+    return (g->route_logits && s->tiles && s->picks && s->hidden && s->results) ||
+           FAIL(err, "too little GPU memory is left to run experts on %d rows at once", l->max_rows);
+}
+
+static bool prepare(backend *b, const backend_limits *limits, error *err)
+{
+    gpu *g = gpu_of(b);
+    CHECK(!g->attention);
+    g->limits = *limits;
+    if (limits->vocab > MAX_CUDA_VOCAB)
+        return FAIL(err, "a vocabulary of %d tokens is more than the %d that can be sampled on a GPU",
+                    limits->vocab, MAX_CUDA_VOCAB);
+    if (limits->n_experts > MAX_EXPERTS || limits->n_chosen_experts > MAX_CHOSEN_EXPERTS)
+        return FAIL(err, "no kernel chooses %d of %d experts; the most is %d of %d", limits->n_chosen_experts,
+                    limits->n_experts, MAX_CHOSEN_EXPERTS, MAX_EXPERTS);
+    return (limits->n_experts == 0 || prepare_experts(g, err)) &&
+           (g->attention = cuda_attention_create(limits, g->stream, err));
+}
+
+static bool finish(backend *b, error *err)
+{
+    return cuda_wait(stream_of(b), "finish its work", err);
+}
+
+static void memory(backend *b, size_t *free_bytes, size_t *total_bytes)
+{
+    attach_thread(b);
+    if (cudaMemGetInfo(free_bytes, total_bytes) != cudaSuccess)
+        *free_bytes = *total_bytes = 0;
+}
+
+static void *alloc(backend *b, size_t bytes)
+{
+    attach_thread(b);
+    return cuda_alloc(bytes);
+}
+
+static void release(backend *b, void *device)
+{
+    attach_thread(b);
+    cudaFree(device);
+}
+
+static void *alloc_host(backend *b, size_t bytes)
+{
+    attach_thread(b);
+    return cuda_alloc_host(bytes);
+}
+
+static void release_host(backend *b, void *host)
+{
+    attach_thread(b);
+    cudaFreeHost(host);
+}
+
+static void upload(backend *b, void *device, const void *host, size_t bytes)
+{
+    cudaMemcpyAsync(device, host, bytes, cudaMemcpyDefault, stream_of(b));
+}
+
+static void download(backend *b, void *host, const void *device, size_t bytes)
+{
+    cudaMemcpyAsync(host, device, bytes, cudaMemcpyDefault, stream_of(b));
+}
+
+static bool matrix_alloc(backend *b, matrix *m)
+{
+    m->data = alloc(b, (size_t)m->count * m->n_out * m->n_in * sizeof(bf16));
+    return m->data != NULL;
+}
+
+static void matrix_release(backend *b, matrix *m)
+{
+    release(b, m->data);
+    m->data = NULL;
+}
+
+static void matrix_load(backend *b, matrix *m, const matrix_rows *rows)
+{
+    cuda_loader_load(gpu_of(b)->loader, m, rows);
+}
+
+static void matrix_randomize(backend *b, matrix *m, uint64_t seed, float bound)
+{
+    cuda_matrix_randomize(m, seed, bound, stream_of(b));
+}
+
+static bool matmul_prepare(backend *b, const matmul_op *op, error *err)
+{
+    return cuda_matmul_prepare(gpu_of(b)->matmul, op, err);
+}
+
+static void embed(backend *b, const embed_op *op)
+{
+    copy_rows_op copy = {.in = op->table->data,
+                         .out = op->out,
+                         .from = op->tokens,
+                         .n_rows = op->n_rows,
+                         .row_bytes = op->table->n_in * sizeof(bf16)};
+    cuda_copy_rows(&copy, stream_of(b));
+}
+
+/* The entry NAME, which hands its operation to cuda_NAME. */
+#define ON_STREAM(name, op_type)                                                                             \
+    static void name(backend *b, const op_type *op)                                                          \
+    {                                                                                                        \
+        cuda_##name(op, stream_of(b));                                                                       \
+    }
+#define ON_ATTENTION(name)                                                                                   \
+    static void name(backend *b, const attention_op *op)                                                     \
+    {                                                                                                        \
+        cuda_##name(gpu_of(b)->attention, op);                                                               \
+    }
+
+ON_STREAM(norm, norm_op)
+ON_STREAM(add_bias, bias_op)
+ON_STREAM(swiglu, swiglu_op)
+ON_STREAM(copy_rows, copy_rows_op)
+ON_STREAM(rope_angles, rope_angles_op)
+ON_STREAM(kv_write, kv_write_op)
+ON_STREAM(sample, sample_op)
+ON_STREAM(draft_accept, draft_accept_op)
+ON_ATTENTION(gqa_prefill)
+ON_ATTENTION(gqa_decode)
+ON_ATTENTION(mla_prefill)
+ON_ATTENTION(mla_decode)
+
+static void matmul(backend *b, const matmul_op *op)
+{
+    cuda_matmul_run(gpu_of(b)->matmul, op);
+}
+
+static void moe_route(backend *b, const moe_route_op *op)
+{
+    gpu *g = gpu_of(b);
+    CHECK(op->n_rows <= g->limits.max_rows && op->n_experts <= g->limits.n_experts);
+    cuda_moe_route(op, g->route_logits, g->stream);
+}
+
+static void moe_experts(backend *b, const moe_experts_op *op)
+{
+    gpu *g = gpu_of(b);
+    const backend_limits *l = &g->limits;
+    CHECK(op->n_rows <= l->max_rows && op->n_chosen <= l->n_chosen_experts);
+    CHECK(op->down->count <= l->n_experts && op->down->n_out <= l->width &&
+          op->down->n_in <= l->expert_width);
+    cuda_moe_experts(op, &g->experts, g->stream);
+}
+
+static void graph_begin(backend *b)
+{
+    /* In the default mode, another thread that allocates or waits would spoil the recording. */
+    cudaStreamBeginCapture(stream_of(b), cudaStreamCaptureModeRelaxed);
+}
+
+static backend_graph *graph_end(backend *b, error *err)
+{
+    cudaGraph_t recording = NULL;
+    cudaGraphExec_t graph = NULL;
+    if (cudaStreamEndCapture(stream_of(b), &recording) == cudaSuccess) {
+        if (cudaGraphInstantiateWithFlags(&graph, recording, 0) == cudaSuccess)
+            cudaGraphUpload(graph, stream_of(b));
+        cudaGraphDestroy(recording);
+    }
+    if (cuda_ok(cudaGetLastError(), "record a graph", err))
+        return (backend_graph *)graph;
+    b->graph_release(b, (backend_graph *)graph);
+    return NULL;
+}
+
+static void graph_launch(backend *b, backend_graph *graph)
+{
+    cudaGraphLaunch((cudaGraphExec_t)graph, stream_of(b));
+}
+
+static void graph_release(backend *b, backend_graph *graph)
+{
+    (void)b;
+    if (graph)
+        cudaGraphExecDestroy((cudaGraphExec_t)graph);
+}
+
+static bool pages_gather(backend *b, const page_copy_op *op, uint64_t *sum, error *err)
+{
+    return cuda_mover_gather(gpu_of(b)->mover, op, sum, err);
+}
+
+static bool pages_scatter(backend *b, const page_copy_op *op, error *err)
+{
+    return cuda_mover_scatter(gpu_of(b)->mover, op, err);
+}
+
+static bool checksum(backend *b, const void *staging, size_t bytes, uint64_t *sum, error *err)
+{
+    return cuda_mover_checksum(gpu_of(b)->mover, staging, bytes, sum, err);
+}
+
+static const backend TABLE = {
+    .is_gpu = true,
+    .close = close_gpu,
+    .prepare = prepare,
+    .finish = finish,
+    .memory = memory,
+    .alloc = alloc,
+    .release = release,
+    .alloc_host = alloc_host,
+    .release_host = release_host,
+    .upload = upload,
+    .download = download,
+    .matrix_alloc = matrix_alloc,
+    .matrix_release = matrix_release,
+    .matrix_load = matrix_load,
+    .matrix_randomize = matrix_randomize,
+    .matmul_prepare = matmul_prepare,
+    .embed = embed,
+    .norm = norm,
+    .matmul = matmul,
+    .add_bias = add_bias,
+    .swiglu = swiglu,
+    .copy_rows = copy_rows,
+    .rope_angles = rope_angles,
+    .kv_write = kv_write,
+    .gqa_prefill = gqa_prefill,
+    .gqa_decode = gqa_decode,
+    .mla_prefill = mla_prefill,
+    .mla_decode = mla_decode,
+    .moe_route = moe_route,
+    .moe_experts = moe_experts,
+    .sample = sample,
+    .draft_accept = draft_accept,
+    .graph_begin = graph_begin,
+    .graph_end = graph_end,
+    .graph_launch = graph_launch,
+    .graph_release = graph_release,
+    .attach_thread = attach_thread,
+    .pages_gather = pages_gather,
+    .pages_scatter = pages_scatter,
+    .checksum = checksum,
+};
+
+static bool find_device(int index, struct cudaDeviceProp *device, error *err)
+{
+    int n_devices = 0;
+    if (!cuda_ok(cudaGetDeviceCount(&n_devices), "find a GPU", err))
+        return false;
+    if (index < 0 || index >= n_devices)
+        return FAIL(err, "there is no cuda:%d: this machine has %d GPUs", index, n_devices);
+    if (!cuda_ok(cudaGetDeviceProperties(device, index), "describe the GPU", err))
+        return false;
+    if (device->major < 8)
+        return FAIL(err, "cuda:%d (%s) has compute capability %d.%d, and 8.0 is needed", index, device->name,
+                    device->major, device->minor);
+    return cuda_ok(cudaSetDevice(index), "open the GPU", err);
+}
+
+__attribute__((visibility("default"))) backend *baton_cuda_open(int index, error *err);
+
+backend *baton_cuda_open(int index, error *err)
+{
+    struct cudaDeviceProp device;
+    if (!find_device(index, &device, err))
+        return NULL;
+    gpu *g = xmalloc(sizeof *g);
+    *g = (gpu){.table = TABLE, .index = index};
+    backend *b = &g->table;
+    snprintf(b->name, sizeof b->name, "cuda:%d (%.64s)", index, device.name);
+    snprintf(b->numeric_class, sizeof b->numeric_class, "cuda v%d sm_%d%d toolkit %d cublas %zu",
+             KERNEL_VERSION, device.major, device.minor, CUDART_VERSION, cublasLtGetVersion());
+    /* The last step also finds a module that was built for another architecture. */
+    if (cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "make a stream", err) &&
+        (g->matmul = cuda_matmul_create(g->stream, err)) &&
+        (g->loader = cuda_loader_create(g->stream, err)) && (g->mover = cuda_mover_create(err)) &&
+        cuda_wait(g->stream, "load its kernels", err))
+        return b;
+    close_gpu(b);
+    return NULL;
+}

@@ -1,0 +1,115 @@
+/* Runs the chosen experts: sorts the picks, multiplies twice, and adds each row's results in order. */
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/kernels.h"
+
+constexpr int SORT_THREADS = 1024, COMBINE_THREADS = 128;
+static_assert(SORT_THREADS >= MAX_EXPERTS, "one thread lays out each expert");
+
+struct sort_job {
+    const int32_t *ids;
+    int32_t *picks;
+    row_tile *tiles;
+    int n_picks, n_tiles, tile_rows;
+};
+
+/* Calls visit(pick, expert) for all picks, with several loads in flight. */
+template <typename Visit> DEVICE void for_each_pick(const sort_job &job, Visit visit)
+{
+    constexpr int BATCH = 8;
+    for (int first = threadIdx.x; first < job.n_picks; first += BATCH * blockDim.x) {
+        int experts[BATCH];
+#pragma unroll
+        for (int i = 0, pick = first; i < BATCH; i++, pick += blockDim.x)
+            experts[i] = pick < job.n_picks ? job.ids[pick] : -1;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (experts[i] >= 0)
+                visit(first + i * blockDim.x, experts[i]);
+    }
+}
+
+/* The order within one expert varies from run to run, which no result depends on. */
+static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
+{
+    __shared__ int counters[SORT_THREADS], pick_totals[WARP], tile_totals[WARP];
+    int expert = threadIdx.x, n_picks, n_used_tiles;
+    counters[expert] = 0;
+    __syncthreads();
+    await_inputs();
+    for_each_pick(job, [&](int, int id) { atomicAdd(&counters[id], 1); });
+    __syncthreads();
+
+    int count = counters[expert];
+    int first = block_prefix(count, pick_totals, n_picks);
+    counters[expert] = first;
+    int tile = block_prefix(CEIL_DIV(count, job.tile_rows), tile_totals, n_used_tiles);
+    for (int done = 0; done < count; done += job.tile_rows)
+        job.tiles[tile++] = {expert, first + done, min(job.tile_rows, count - done)};
+    for (tile = n_used_tiles + threadIdx.x; tile < job.n_tiles; tile += blockDim.x)
+        job.tiles[tile] = {};
+    for_each_pick(job, [&](int pick, int id) { job.picks[atomicAdd(&counters[id], 1)] = pick; });
+}
+
+static __global__ void combine_kernel(moe_experts_op op, const bf16 *results, int width)
+{
+    await_inputs();
+    int64_t row = blockIdx.x;
+    int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
+    if (column >= width)
+        return;
+    float sum[8] = {}, shared[8] = {};
+    if (op.shared)
+        load8(shared, op.shared + row * width + column);
+#pragma unroll 2
+    for (int choice = 0; choice < op.n_chosen; choice++) {
+        int64_t pick = row * op.n_chosen + choice;
+        float x[8];
+        load8(x, results + pick * width + column);
+        for (int i = 0; i < 8; i++)
+            sum[i] = fmaf(op.weights[pick], x[i], sum[i]);
+    }
+    for (int i = 0; i < 8; i++)
+        sum[i] += shared[i];
+    store8(op.out + row * width + column, sum);
+}
+
+int cuda_expert_tiles(int n_picks, int n_experts, int tile_rows)
+{
+    /* An expert's first tile takes at least one pick, and each further one takes a whole tile's more. */
+    int n_used = MIN(n_picks, n_experts);
+    return n_used + (n_picks - n_used) / tile_rows;
+}
+
+static matmul_op dense_rows(const matrix *weights, const bf16 *in, bf16 *out, int out_width)
+{
+    matmul_op op = {};
+    op.weights = weights;
+    op.in = in;
+    op.out = out;
+    op.in_stride = weights->n_in;
+    op.out_stride = out_width;
+    return op;
+}
+
+void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
+{
+    if (op->n_rows == 0)
+        return;
+    int n_picks = op->n_rows * op->n_chosen, n_experts = op->down->count, width = op->down->n_out;
+    int tile_rows = cuda_tile_rows(CEIL_DIV(n_picks, n_experts));
+    int n_tiles = cuda_expert_tiles(n_picks, n_experts, tile_rows);
+    launch(sort_kernel, 1, n_picks > 1024 ? SORT_THREADS : ROUND_UP(n_experts, 4 * WARP), 0, stream,
+           sort_job{op->ids, scratch->picks, scratch->tiles, n_picks, n_tiles, tile_rows});
+
+    row_groups groups = {scratch->tiles, scratch->picks, n_tiles, tile_rows, op->n_chosen, true};
+    matmul_op gate_up = dense_rows(op->gate_up, op->in, scratch->hidden, op->down->n_in);
+    cuda_grouped_product(&gate_up, &groups, stream);
+
+    groups.outputs_per_input = 1;
+    groups.swiglu = false;
+    matmul_op down = dense_rows(op->down, scratch->hidden, scratch->results, width);
+    cuda_grouped_product(&down, &groups, stream);
+
+    launch(combine_kernel, dim3(op->n_rows, CEIL_DIV(width / 8, COMBINE_THREADS)), COMBINE_THREADS, 0, stream,
+           *op, scratch->results, width);
+}

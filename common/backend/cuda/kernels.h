@@ -1,0 +1,85 @@
+/* Launchers of every kernel but attention's. Each queues its work on a stream of the current device, and
+ * leaves a failure for cudaGetLastError. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "backend/ops.h"
+
+/* rows.cu */
+void cuda_norm(const norm_op *op, cudaStream_t stream);
+void cuda_add_bias(const bias_op *op, cudaStream_t stream);
+void cuda_swiglu(const swiglu_op *op, cudaStream_t stream);
+void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream);
+
+/* kv.cu */
+void cuda_rope_angles(const rope_angles_op *op, cudaStream_t stream);
+void cuda_kv_write(const kv_write_op *op, cudaStream_t stream);
+
+/* product.cu */
+enum { MIN_TILE_ROWS = 16 };
+
+/* Entries [first, first + n_rows) of a list of rows, which all meet one matrix. */
+typedef struct {
+    int32_t matrix, first, n_rows;
+} row_tile;
+
+/* A product in which each row meets a matrix of its own choice. */
+typedef struct {
+    const row_tile *tiles; /* [n_tiles]; those not needed are empty */
+    const int32_t *rows;   /* the list of output rows; row r reads input row r / outputs_per_input */
+    int n_tiles, tile_rows, outputs_per_input;
+    bool swiglu; /* the matrices are [gate | up], and the output is half as wide */
+} row_groups;
+
+/* The height of tile that suits matrices which each meet about this many rows. */
+int cuda_tile_rows(int rows_per_matrix);
+void cuda_product(const matmul_op *op, cudaStream_t stream);
+void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
+
+/* route.cu. `logits` is scratch memory, [n_rows, n_experts]. */
+void cuda_moe_route(const moe_route_op *op, float *logits, cudaStream_t stream);
+
+/* experts.cu. A "pick" is one choice of one row: row * n_chosen + choice. */
+typedef struct {
+    row_tile *tiles; /* [cuda_expert_tiles(n_picks, n_experts, MIN_TILE_ROWS)] */
+    int32_t *picks;  /* [n_picks], sorted by expert */
+    bf16 *hidden;    /* [n_picks, expert width] */
+    bf16 *results;   /* [n_picks, width] */
+} expert_scratch;
+
+/* The most tiles that any routing can need. */
+int cuda_expert_tiles(int n_picks, int n_experts, int tile_rows);
+void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream);
+
+/* sample.cu */
+enum { MAX_CUDA_VOCAB = 384 * 1024 };
+void cuda_sample(const sample_op *op, cudaStream_t stream);
+void cuda_draft_accept(const draft_accept_op *op, cudaStream_t stream);
+
+/* weights.cu. Here the source of `rows` is aligned device memory. */
+void cuda_matrix_store(const matrix *m, const matrix_rows *rows, cudaStream_t stream);
+void cuda_matrix_randomize(const matrix *m, uint64_t seed, float bound, cudaStream_t stream);
+
+/* probe.cu: a product whose bits show the order of its sums. Its input repeats every PROBE_ROWS rows. */
+enum { PROBE_ROWS = 61 };
+void cuda_probe_fill(const matmul_op *op, cudaStream_t stream);
+
+/* Sets *differs unless the output repeats `expected`, [PROBE_ROWS, n_out]. */
+void cuda_probe_compare(const matmul_op *op, const void *expected, int *differs, cudaStream_t stream);
+
+/* pages.cu. Checksums are added to *sum, which is device memory. */
+void cuda_pages_gather(const page_copy_op *op, uint64_t *sum, cudaStream_t stream);
+void cuda_pages_scatter(const page_copy_op *op, cudaStream_t stream);
+void cuda_checksum(const void *data, size_t bytes, uint64_t *sum, cudaStream_t stream);
+
+/* Loading a kernel at its first launch may wait for all queued work. This loads those above at once. */
+void cuda_pages_preload(void);
+
+#ifdef __cplusplus
+}
+#endif
