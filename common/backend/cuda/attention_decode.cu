@@ -98,7 +98,7 @@ DEVICE portion plan_portion(const decode_params &p, int group)
 }
 
 /* Sizes are padded up to a shape's. Its warps cut a tile into steps of 16 keys, and the depth into slices. */
-template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS_> struct decode_shape {
+template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS> struct decode_shape {
     static constexpr int QK = QK_, V = V_, KEYS = KEYS_, SLICES = SLICES_;
     static constexpr bool LATENT = QK != V; /* Values are the keys' own first columns. */
     static constexpr int WIDTH = LATENT ? QK : QK + V;
@@ -106,7 +106,10 @@ template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS_> struct decode_sh
     static constexpr int STAGE_BYTES = KEYS * WIDTH * sizeof(bf16);
 
     /* The most on one processor. A second band of rows needs the registers of one block. */
-    template <int BANDS> static constexpr int BLOCKS = BLOCKS_ > 2 ? BLOCKS_ + 1 - BANDS : BLOCKS_;
+    static constexpr int blocks(int bands)
+    {
+        return BLOCKS > 2 ? BLOCKS + 1 - bands : BLOCKS;
+    }
 };
 
 /* What the three phases of a tile hand to each other. Rows are padded against bank conflicts. */
@@ -343,7 +346,7 @@ DEVICE void await_oldest_stage(int n_stages)
 
 /* The grid is (group, KV head, tile of rows) by portions. */
 template <typename Shape, int BANDS>
-static __global__ void __launch_bounds__(Shape::THREADS, Shape::template BLOCKS<BANDS>)
+static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     decode_kernel(const __grid_constant__ decode_params p)
 {
     extern __shared__ __align__(128) char decode_memory[];
@@ -440,8 +443,8 @@ static void launch_bands(cuda_attention *a, const attention_op *op, int n_kv_hea
 {
     constexpr int EXCHANGE_BYTES = sizeof(decode_exchange<Shape, BANDS>), DRIVER_BYTES = 1024;
     constexpr int FIXED_BYTES = EXCHANGE_BYTES + DRIVER_BYTES;
-    int resident = MIN(Shape::template BLOCKS<BANDS>,
-                       a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
+    int resident =
+        MIN(Shape::blocks(BANDS), a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
     CHECK(resident > 0);
 
     decode_params p = {};
