@@ -14,12 +14,18 @@
 
 typedef struct transfer transfer;
 
+enum { TRANSFER_MAX_RECORD_BYTES = 1 << 20 };
+
 typedef struct {
     backend *backend;
     page_store store;
     digest layout;    /* peers must have the same */
     const char *host; /* the address that peers reach this process at */
     bool receives;    /* else it sends */
+
+    /* 0 for the defaults. */
+    size_t message_bytes; /* rounded down to whole pages, but at least one; peers must have the same */
+    int stall_ms;         /* how long a peer may leave a message unanswered */
 } transfer_config;
 
 typedef enum { TRANSFER_DONE, TRANSFER_FAILED, TRANSFER_CANCELLED } transfer_outcome;
@@ -37,6 +43,8 @@ typedef struct {
 } transfer_totals;
 
 transfer *transfer_open(const transfer_config *config, error *err);
+
+/* Drops unfinished transfers, and events that were not read. */
 void transfer_close(transfer *t);
 
 /* Holds transfer_event items. */

@@ -1,0 +1,298 @@
+/* The receiving side. It checks a header before it takes the payload, and the payload before it scatters. */
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "base/vec.h"
+#include "transfer/station.h"
+
+typedef struct {
+    uint64_t id;
+    uint64_t link; /* 0 until a sender begins */
+    int32_t *pages;
+    size_t n_pages, n_announced;
+    int n_awaited; /* payloads that were announced and are not yet stored */
+    bool has_end, probed;
+    void *record;
+    size_t record_bytes;
+    int64_t heard_ms;
+} incoming;
+
+/* A checked header whose payload waits at the sender for a parcel. Each names new pages of an expected
+ * transfer, or its record, which bounds their number. */
+typedef struct {
+    incoming *owner;
+    wire_header header;
+    void *offer;
+    size_t bytes;
+} announcement;
+
+typedef struct {
+    side side;
+    station *st;
+    VEC(incoming *) expected;
+    VEC(announcement) waiting; /* oldest first */
+} receiver;
+
+static incoming *find(const receiver *r, uint64_t id)
+{
+    for (size_t i = 0; i < r->expected.count; i++) {
+        if (r->expected.items[i]->id == id)
+            return r->expected.items[i];
+    }
+    return NULL;
+}
+
+static void forget(receiver *r, incoming *in)
+{
+    for (size_t i = r->waiting.count; i-- > 0;) {
+        if (r->waiting.items[i].owner == in) {
+            r->st->carrier->decline(r->st->carrier, r->waiting.items[i].offer);
+            vec_remove(&r->waiting, i);
+        }
+    }
+    size_t index = 0;
+    while (r->expected.items[index] != in)
+        index++;
+    vec_remove(&r->expected, index);
+    staging_disown(r->st->staging, in);
+    free(in->pages);
+    free(in->record);
+    free(in);
+}
+
+/* Ends it at both ends; a NULL `cause` cancels. */
+static void refuse(receiver *r, incoming *in, const error *cause)
+{
+    if (in->link)
+        station_abort(r->st, in->link, in->id, cause ? cause->message : "cancelled");
+    station_report(r->st, in->id, cause);
+    forget(r, in);
+}
+
+static void finish_if_whole(receiver *r, incoming *in)
+{
+    if (!in->has_end || in->n_awaited)
+        return;
+    station_send(r->st, in->link, (wire_header){.kind = WIRE_STORED, .id = in->id}, NULL);
+    transfer_event event = {
+        .id = in->id, .outcome = TRANSFER_DONE, .record = in->record, .record_bytes = in->record_bytes};
+    in->record = NULL;
+    mailbox_post(r->st->events, &event);
+    forget(r, in);
+}
+
+static void on_command(side *self, const command *c)
+{
+    receiver *r = (receiver *)self;
+    incoming *in = find(r, c->id);
+    if (c->kind == COMMAND_CANCEL) {
+        if (in)
+            refuse(r, in, NULL);
+    } else if (in) {
+        error err;
+        error_set(&err, "transfer %" PRIx64 " was expected twice", c->id);
+        refuse(r, in, &err);
+        station_report(r->st, c->id, &err);
+    } else {
+        in = xmalloc(sizeof *in);
+        *in = (incoming){
+            .id = c->id, .pages = xmemdup(c->pages, c->n_pages * sizeof *c->pages), .n_pages = c->n_pages};
+        vec_push(&r->expected, in);
+    }
+}
+
+static bool check_pages(const station *st, const incoming *in, const wire_header *h, size_t bytes, error *err)
+{
+    if (h->n_pages > in->n_pages - in->n_announced)
+        return FAIL(err, "more pages came than the %zu expected", in->n_pages);
+    if (!h->n_pages || h->n_pages > st->pages_per_message)
+        return FAIL(err, "a message has %" PRIu32 " pages, not 1 to %zu", h->n_pages, st->pages_per_message);
+    if (bytes != h->n_pages * st->page_bytes)
+        return FAIL(err, "a message has a length of %zu bytes, not %zu", bytes, h->n_pages * st->page_bytes);
+    return true;
+}
+
+static bool check_end(const incoming *in, const wire_header *h, size_t bytes, error *err)
+{
+    if (in->n_announced != in->n_pages || h->n_pages)
+        return FAIL(err, "it ended after %zu of %zu pages", in->n_announced, in->n_pages);
+    if (bytes > TRANSFER_MAX_RECORD_BYTES)
+        return FAIL(err, "a record of %zu bytes is over the limit of %d", bytes, TRANSFER_MAX_RECORD_BYTES);
+    if (!bytes && h->checksum != record_checksum(NULL, 0))
+        return FAIL(err, "the record is missing");
+    return true;
+}
+
+static bool check_message(const station *st, const incoming *in, const wire_header *h, size_t bytes,
+                          error *err)
+{
+    if (h->kind == WIRE_ABORT)
+        return FAIL(err, "the sender gave up: %s", h->reason);
+    if (memcmp(&h->layout, &st->config.layout, sizeof h->layout) != 0)
+        return FAIL(err, "the two workers' KV layouts differ");
+    if ((h->kind == WIRE_BEGIN || h->kind == WIRE_ALIVE) && !bytes)
+        return true;
+    if ((h->kind != WIRE_PAGES && h->kind != WIRE_END) || in->has_end)
+        return FAIL(err, "an unexpected message of kind %" PRIu32 " came from the sender", h->kind);
+    if (h->first_page != in->n_announced)
+        return FAIL(err, "a message is out of order: it starts at page %" PRIu32 ", not %zu", h->first_page,
+                    in->n_announced);
+    return h->kind == WIRE_PAGES ? check_pages(st, in, h, bytes, err) : check_end(in, h, bytes, err);
+}
+
+/* Returns whether it kept the offer. */
+static bool take_message(receiver *r, const wire_header *header, const carrier_event *event)
+{
+    incoming *in = find(r, header->id);
+    if (in && !in->link && header->kind == WIRE_BEGIN)
+        in->link = event->link;
+    if (!in || in->link != event->link) {
+        if (header->kind != WIRE_ABORT)
+            station_abort(r->st, event->link, header->id, "it does not expect this transfer");
+        return false;
+    }
+    error err;
+    if (!check_message(r->st, in, header, event->offer_bytes, &err)) {
+        refuse(r, in, &err);
+        return false;
+    }
+    /* A sender that answers probes still has to deliver what it announced. */
+    if (!in->n_awaited)
+        in->heard_ms = clock_ms();
+    in->probed = false;
+    in->n_announced += header->kind == WIRE_PAGES ? header->n_pages : 0;
+    in->has_end |= header->kind == WIRE_END;
+    if (event->offer) {
+        vec_push(&r->waiting, (announcement){in, *header, event->offer, event->offer_bytes});
+        in->n_awaited++;
+    }
+    finish_if_whole(r, in);
+    return true;
+}
+
+static void on_message(side *self, const wire_header *header, const carrier_event *event)
+{
+    receiver *r = (receiver *)self;
+    if (!take_message(r, header, event) && event->offer)
+        r->st->carrier->decline(r->st->carrier, event->offer);
+}
+
+static bool store_pages(const station *st, const incoming *in, const parcel *p, error *err)
+{
+    backend *b = st->config.backend;
+    uint64_t checksum;
+    if (!b->checksum(b, p->payload.data, p->payload.bytes, &checksum, err))
+        return false;
+    if (checksum != p->header.checksum)
+        return FAIL(err, "wrong checksum in the message that starts at page %" PRIu32, p->header.first_page);
+    page_copy_op op = {.store = st->config.store,
+                       .pages = in->pages + p->header.first_page,
+                       .n_pages = (int)p->header.n_pages,
+                       .staging = p->payload.data};
+    return b->pages_scatter(b, &op, err);
+}
+
+static bool store_record(incoming *in, parcel *p, error *err)
+{
+    if (record_checksum(p->payload.data, p->payload.bytes) != p->header.checksum)
+        return FAIL(err, "wrong checksum in the record");
+    in->record = p->payload.data;
+    in->record_bytes = p->payload.bytes;
+    p->payload.data = NULL;
+    return true;
+}
+
+static void on_moved(side *self, parcel *p, const char *failure)
+{
+    receiver *r = (receiver *)self;
+    incoming *in = p->owner;
+    error err;
+    if (failure)
+        error_set(&err, "lost the sender: %s", failure);
+    if (failure || !(p->is_record ? store_record(in, p, &err) : store_pages(r->st, in, p, &err))) {
+        refuse(r, in, &err);
+        return;
+    }
+    in->n_awaited--;
+    in->heard_ms = clock_ms();
+    finish_if_whole(r, in);
+}
+
+static void on_lost(side *self, uint64_t link, const char *failure)
+{
+    receiver *r = (receiver *)self;
+    error err;
+    error_set(&err, "lost the sender: %s", failure);
+    for (size_t i = r->expected.count; i-- > 0;) {
+        if (r->expected.items[i]->link == link)
+            refuse(r, r->expected.items[i], &err);
+    }
+}
+
+static void accept_waiting(receiver *r)
+{
+    for (size_t i = 0; i < r->waiting.count;) {
+        const announcement *a = &r->waiting.items[i];
+        parcel *p =
+            staging_take(r->st->staging, a->owner->link, a->bytes, a->header.kind == WIRE_END, a->owner);
+        if (!p) {
+            i++;
+            continue;
+        }
+        p->header = a->header;
+        r->st->carrier->accept(r->st->carrier, a->offer, &p->payload);
+        vec_remove(&r->waiting, i);
+    }
+}
+
+/* A sender may compute for any time between messages, so silence is met with a probe, which a frozen one
+ * cannot answer. Returns when to look again. */
+static int64_t watch_sender(receiver *r, incoming *in, int64_t now_ms)
+{
+    int stall_ms = r->st->config.stall_ms;
+    if (!in->link)
+        return INT64_MAX;
+    if (now_ms >= in->heard_ms + stall_ms) {
+        error err;
+        error_set(&err, "stalled: nothing came from the sender for %d ms", stall_ms);
+        refuse(r, in, &err);
+        return INT64_MAX;
+    }
+    if (!in->probed && !in->n_awaited) {
+        if (now_ms < in->heard_ms + stall_ms / 4)
+            return in->heard_ms + stall_ms / 4;
+        station_send(r->st, in->link, (wire_header){.kind = WIRE_PROBE, .id = in->id}, NULL);
+        in->probed = true;
+    }
+    return in->heard_ms + stall_ms;
+}
+
+static int64_t advance(side *self, int64_t now_ms)
+{
+    receiver *r = (receiver *)self;
+    int64_t next_ms = INT64_MAX;
+    for (size_t i = r->expected.count; i-- > 0;) {
+        int64_t due_ms = watch_sender(r, r->expected.items[i], now_ms);
+        next_ms = MIN(next_ms, due_ms);
+    }
+    accept_waiting(r);
+    return r->waiting.count ? MIN(next_ms, staging_retry_ms(r->st->staging, now_ms)) : next_ms;
+}
+
+static void receiver_free(side *self)
+{
+    receiver *r = (receiver *)self;
+    while (r->expected.count)
+        forget(r, r->expected.items[0]);
+    vec_free(&r->expected);
+    vec_free(&r->waiting);
+    free(r);
+}
+
+side *receiver_create(station *st)
+{
+    receiver *r = xmalloc(sizeof *r);
+    *r = (receiver){.side = {receiver_free, on_command, on_message, on_moved, on_lost, advance}, .st = st};
+    return &r->side;
+}

@@ -1,0 +1,311 @@
+/* The sending side: transfers take turns, one message each, so a short one passes a long one. */
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "base/vec.h"
+#include "transfer/station.h"
+
+typedef struct {
+    uint64_t id, link;
+    void *address;
+    size_t address_length;
+    int64_t moved_ms; /* when a payload last reached it */
+} peer;
+
+typedef struct {
+    uint64_t id;
+    peer *peer;
+    VEC(int32_t) pages; /* all that were handed over */
+    size_t n_sent;
+    void *record;
+    size_t record_bytes;
+    bool has_last, end_sent;
+    int n_parcels;
+    int64_t active_ms; /* when it last got on, or began to wait */
+} outgoing;
+
+typedef struct {
+    side side;
+    station *st;
+    VEC(peer *) peers;
+    VEC(outgoing *) turns; /* whoever sent last is at the back */
+} sender;
+
+static outgoing *find(const sender *s, uint64_t id)
+{
+    for (size_t i = 0; i < s->turns.count; i++) {
+        if (s->turns.items[i]->id == id)
+            return s->turns.items[i];
+    }
+    return NULL;
+}
+
+static void leave_turns(sender *s, const outgoing *o)
+{
+    size_t index = 0;
+    while (s->turns.items[index] != o)
+        index++;
+    vec_remove(&s->turns, index);
+}
+
+static void forget(sender *s, outgoing *o)
+{
+    leave_turns(s, o);
+    staging_disown(s->st->staging, o);
+    vec_free(&o->pages);
+    free(o->record);
+    free(o);
+}
+
+/* Ends it at both ends; a NULL `cause` cancels. */
+static void give_up(sender *s, outgoing *o, const error *cause)
+{
+    station_abort(s->st, o->peer->link, o->id, cause ? cause->message : "cancelled");
+    station_report(s->st, o->id, cause);
+    forget(s, o);
+}
+
+static peer *reach_peer(sender *s, const command *c, error *err)
+{
+    for (size_t i = 0; i < s->peers.count; i++) {
+        peer *p = s->peers.items[i];
+        if (p->id == c->peer && p->address_length == c->data_bytes &&
+            !memcmp(p->address, c->data, c->data_bytes))
+            return p;
+    }
+    uint64_t link = s->st->carrier->connect(s->st->carrier, c->data, c->data_bytes, err);
+    if (!link)
+        return NULL;
+    peer *p = xmalloc(sizeof *p);
+    *p = (peer){.id = c->peer,
+                .link = link,
+                .address = xmemdup(c->data, c->data_bytes),
+                .address_length = c->data_bytes};
+    vec_push(&s->peers, p);
+    return p;
+}
+
+static void begin(sender *s, const command *c)
+{
+    error err;
+    peer *p = NULL;
+    outgoing *twin = find(s, c->id);
+    if (twin) {
+        error_set(&err, "transfer %" PRIx64 " was begun twice", c->id);
+        give_up(s, twin, &err);
+    } else {
+        p = reach_peer(s, c, &err);
+    }
+    if (!p) {
+        station_report(s->st, c->id, &err);
+        return;
+    }
+    outgoing *o = xmalloc(sizeof *o);
+    *o = (outgoing){.id = c->id, .peer = p};
+    vec_push(&s->turns, o);
+    station_send(s->st, p->link, (wire_header){.kind = WIRE_BEGIN, .id = c->id}, NULL);
+}
+
+static bool has_unsent(const outgoing *o)
+{
+    return o->n_sent < o->pages.count || (o->has_last && !o->end_sent);
+}
+
+static void add_pages(sender *s, outgoing *o, const command *c)
+{
+    CHECK(!o->has_last);
+    if (c->data_bytes > TRANSFER_MAX_RECORD_BYTES) {
+        error err;
+        error_set(&err, "a record of %zu bytes is over the limit of %d", c->data_bytes,
+                  TRANSFER_MAX_RECORD_BYTES);
+        give_up(s, o, &err);
+        return;
+    }
+    if (!o->n_parcels && !has_unsent(o))
+        o->active_ms = clock_ms();
+    vec_append(&o->pages, c->pages, c->n_pages);
+    o->has_last = c->kind == COMMAND_LAST;
+    if (c->data_bytes) {
+        o->record = xmemdup(c->data, c->data_bytes);
+        o->record_bytes = c->data_bytes;
+    }
+}
+
+static void on_command(side *self, const command *c)
+{
+    sender *s = (sender *)self;
+    outgoing *o = find(s, c->id);
+    if (c->kind == COMMAND_START)
+        begin(s, c);
+    else if (o && c->kind == COMMAND_CANCEL)
+        give_up(s, o, NULL);
+    else if (o)
+        add_pages(s, o, c);
+}
+
+static void on_message(side *self, const wire_header *header, const carrier_event *event)
+{
+    sender *s = (sender *)self;
+    if (event->offer)
+        s->st->carrier->decline(s->st->carrier, event->offer);
+    outgoing *o = find(s, header->id);
+    error err;
+    if (!o || o->peer->link != event->link) {
+        if (header->kind == WIRE_PROBE)
+            station_abort(s->st, event->link, header->id, "it has no such transfer");
+    } else if (header->kind == WIRE_PROBE) {
+        station_send(s->st, event->link, (wire_header){.kind = WIRE_ALIVE, .id = o->id}, NULL);
+    } else if (header->kind == WIRE_STORED && o->end_sent) {
+        mailbox_post(s->st->events, &(transfer_event){.id = o->id, .outcome = TRANSFER_DONE});
+        forget(s, o);
+    } else if (header->kind == WIRE_ABORT) {
+        error_set(&err, "the receiver refused: %s", header->reason);
+        station_report(s->st, o->id, &err);
+        forget(s, o);
+    } else {
+        error_set(&err, "an unexpected message of kind %" PRIu32 " came from the receiver", header->kind);
+        give_up(s, o, &err);
+    }
+}
+
+static void on_moved(side *self, parcel *p, const char *failure)
+{
+    sender *s = (sender *)self;
+    outgoing *o = p->owner;
+    if (failure) {
+        error err;
+        error_set(&err, "lost the receiver: %s", failure);
+        give_up(s, o, &err);
+        return;
+    }
+    o->n_parcels--;
+    o->active_ms = o->peer->moved_ms = clock_ms();
+}
+
+static void forget_peer(sender *s, size_t index)
+{
+    free(s->peers.items[index]->address);
+    free(s->peers.items[index]);
+    vec_remove(&s->peers, index);
+}
+
+static void on_lost(side *self, uint64_t link, const char *failure)
+{
+    sender *s = (sender *)self;
+    error err;
+    error_set(&err, "lost the receiver: %s", failure);
+    for (size_t i = s->turns.count; i-- > 0;) {
+        if (s->turns.items[i]->peer->link == link)
+            give_up(s, s->turns.items[i], &err);
+    }
+    for (size_t i = s->peers.count; i-- > 0;) {
+        if (s->peers.items[i]->link == link)
+            forget_peer(s, i);
+    }
+}
+
+static void dispatch(sender *s, outgoing *o, wire_header header, parcel *p)
+{
+    header.id = o->id;
+    header.first_page = o->n_sent;
+    station_send(s->st, o->peer->link, header, p);
+    o->n_sent += header.n_pages;
+    o->n_parcels += p != NULL;
+    o->active_ms = clock_ms();
+    leave_turns(s, o);
+    vec_push(&s->turns, o);
+}
+
+/* These two return false if they must wait for a parcel. */
+static bool send_pages(sender *s, outgoing *o)
+{
+    station *st = s->st;
+    wire_header header = {.kind = WIRE_PAGES,
+                          .n_pages = MIN(o->pages.count - o->n_sent, st->pages_per_message)};
+    parcel *p = staging_take(st->staging, o->peer->link, header.n_pages * st->page_bytes, false, o);
+    if (!p)
+        return false;
+    page_copy_op op = {.store = st->config.store,
+                       .pages = o->pages.items + o->n_sent,
+                       .n_pages = (int)header.n_pages,
+                       .staging = p->payload.data};
+    error err;
+    if (st->config.backend->pages_gather(st->config.backend, &op, &header.checksum, &err)) {
+        dispatch(s, o, header, p);
+    } else {
+        staging_return(st->staging, p);
+        give_up(s, o, &err);
+    }
+    return true;
+}
+
+static bool send_end(sender *s, outgoing *o)
+{
+    parcel *p = NULL;
+    if (o->record_bytes) {
+        p = staging_take(s->st->staging, o->peer->link, o->record_bytes, true, o);
+        if (!p)
+            return false;
+        memcpy(p->payload.data, o->record, o->record_bytes);
+    }
+    o->end_sent = true;
+    dispatch(s, o, (wire_header){.kind = WIRE_END, .checksum = record_checksum(o->record, o->record_bytes)},
+             p);
+    return true;
+}
+
+static int64_t deadline_ms(const sender *s, const outgoing *o)
+{
+    if (o->n_parcels || o->end_sent)
+        return o->active_ms + s->st->config.stall_ms;
+    /* Waiting for its turn on a link that moves is no stall. */
+    if (has_unsent(o))
+        return MAX(o->active_ms, o->peer->moved_ms) + s->st->config.stall_ms;
+    return INT64_MAX;
+}
+
+static int64_t advance(side *self, int64_t now_ms)
+{
+    sender *s = (sender *)self;
+    int64_t next_ms = INT64_MAX;
+    for (size_t i = s->turns.count; i-- > 0;) {
+        outgoing *o = s->turns.items[i];
+        next_ms = MIN(next_ms, deadline_ms(s, o));
+        if (now_ms >= deadline_ms(s, o)) {
+            error err;
+            error_set(&err, "stalled: nothing reached the receiver for %d ms", s->st->config.stall_ms);
+            give_up(s, o, &err);
+        }
+    }
+    bool any_waits = false;
+    for (size_t i = 0; i < s->turns.count; i++) {
+        outgoing *o = s->turns.items[i];
+        if (!has_unsent(o))
+            continue;
+        /* One gather at a time, so that the carrier moves it during the next. */
+        if (o->n_sent < o->pages.count ? send_pages(s, o) : send_end(s, o))
+            return now_ms;
+        any_waits = true;
+    }
+    return any_waits ? MIN(next_ms, staging_retry_ms(s->st->staging, now_ms)) : next_ms;
+}
+
+static void sender_free(side *self)
+{
+    sender *s = (sender *)self;
+    while (s->turns.count)
+        forget(s, s->turns.items[0]);
+    while (s->peers.count)
+        forget_peer(s, 0);
+    vec_free(&s->turns);
+    vec_free(&s->peers);
+    free(s);
+}
+
+side *sender_create(station *st)
+{
+    sender *s = xmalloc(sizeof *s);
+    *s = (sender){.side = {sender_free, on_command, on_message, on_moved, on_lost, advance}, .st = st};
+    return &s->side;
+}

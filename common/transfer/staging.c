@@ -1,0 +1,133 @@
+#include "transfer/staging.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "base/vec.h"
+
+struct staging {
+    backend *backend;
+    size_t buffer_bytes;
+    bool on_device;
+    int n_buffers, max_buffers;
+    VEC(void *) idle;
+    VEC(parcel *) taken;
+};
+
+static bool add_buffer(staging *s)
+{
+    backend *b = s->backend;
+    void *buffer = s->on_device ? b->alloc(b, s->buffer_bytes) : b->alloc_host(b, s->buffer_bytes);
+    if (!buffer)
+        return false;
+    vec_push(&s->idle, buffer);
+    s->n_buffers++;
+    return true;
+}
+
+staging *staging_create(backend *b, size_t buffer_bytes, bool on_device, error *err)
+{
+    staging *s = xmalloc(sizeof *s);
+    *s = (staging){.backend = b,
+                   .buffer_bytes = buffer_bytes,
+                   .on_device = on_device,
+                   .max_buffers = STAGING_MAX_BUFFERS};
+    while (s->n_buffers < STAGING_BUFFERS) {
+        if (!add_buffer(s)) {
+            error_set(err, "not enough memory for %d KV staging buffers of %zu bytes", STAGING_BUFFERS,
+                      buffer_bytes);
+            staging_free(s, false);
+            return NULL;
+        }
+    }
+    return s;
+}
+
+void staging_free(staging *s, bool peers_may_write)
+{
+    if (!s)
+        return;
+    while (s->taken.count) {
+        parcel *p = s->taken.items[0];
+        if (peers_may_write)
+            p->payload.data = NULL;
+        staging_return(s, p);
+    }
+    for (size_t i = 0; i < s->idle.count; i++)
+        (s->on_device ? s->backend->release : s->backend->release_host)(s->backend, s->idle.items[i]);
+    vec_free(&s->idle);
+    vec_free(&s->taken);
+    free(s);
+}
+
+static int64_t overdue_ms(const parcel *p)
+{
+    return p->taken_us / 1000 + STAGING_OVERDUE_MS;
+}
+
+static void replace_overdue_buffer(staging *s)
+{
+    int64_t now_ms = clock_ms();
+    int n_moving = 0;
+    for (size_t i = 0; i < s->taken.count; i++)
+        n_moving += !s->taken.items[i]->is_record && now_ms < overdue_ms(s->taken.items[i]);
+    if (n_moving >= STAGING_BUFFERS || s->n_buffers >= s->max_buffers || add_buffer(s))
+        return;
+    log_warn("no memory to replace a KV staging buffer that a slow peer holds");
+    s->max_buffers = s->n_buffers;
+}
+
+parcel *staging_take(staging *s, uint64_t link, size_t bytes, bool is_record, void *owner)
+{
+    int n_on_link = 0;
+    for (size_t i = 0; i < s->taken.count; i++)
+        n_on_link += s->taken.items[i]->link == link;
+    if (n_on_link >= STAGING_PARCELS_PER_LINK)
+        return NULL;
+    if (!is_record) {
+        CHECK(bytes <= s->buffer_bytes);
+        if (!s->idle.count)
+            replace_overdue_buffer(s);
+        if (!s->idle.count)
+            return NULL;
+    }
+    parcel *p = xmalloc(sizeof *p);
+    *p = (parcel){.is_record = is_record, .link = link, .taken_us = clock_us(), .owner = owner};
+    p->payload = (carrier_payload){.data = is_record ? xmalloc(bytes) : s->idle.items[--s->idle.count],
+                                   .bytes = bytes,
+                                   .on_device = !is_record && s->on_device};
+    vec_push(&s->taken, p);
+    return p;
+}
+
+void staging_return(staging *s, parcel *p)
+{
+    size_t index = 0;
+    while (index < s->taken.count && s->taken.items[index] != p)
+        index++;
+    CHECK(index < s->taken.count);
+    vec_remove(&s->taken, index);
+    if (p->is_record)
+        free(p->payload.data);
+    else if (p->payload.data)
+        vec_push(&s->idle, p->payload.data);
+    free(p);
+}
+
+void staging_disown(staging *s, const void *owner)
+{
+    for (size_t i = 0; i < s->taken.count; i++) {
+        if (s->taken.items[i]->owner == owner)
+            s->taken.items[i]->owner = NULL;
+    }
+}
+
+int64_t staging_retry_ms(const staging *s, int64_t now_ms)
+{
+    int64_t retry_ms = INT64_MAX;
+    for (size_t i = 0; i < s->taken.count; i++) {
+        if (overdue_ms(s->taken.items[i]) > now_ms)
+            retry_ms = MIN(retry_ms, overdue_ms(s->taken.items[i]));
+    }
+    return retry_ms;
+}

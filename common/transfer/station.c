@@ -1,0 +1,48 @@
+#include "transfer/station.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+
+void station_send(station *st, uint64_t link, wire_header header, parcel *p)
+{
+    header.version = WIRE_VERSION;
+    header.layout = st->config.layout;
+    st->carrier->send(st->carrier, link, &header, sizeof header, p ? &p->payload : NULL);
+}
+
+void station_abort(station *st, uint64_t link, uint64_t id, const char *reason)
+{
+    wire_header header = {.kind = WIRE_ABORT, .id = id};
+    memcpy(header.reason, reason, strnlen(reason, sizeof header.reason - 1));
+    station_send(st, link, header, NULL);
+}
+
+void station_report(station *st, uint64_t id, const error *cause)
+{
+    transfer_event event = {.id = id, .outcome = cause ? TRANSFER_FAILED : TRANSFER_CANCELLED};
+    if (cause)
+        event.cause = *cause;
+    mailbox_post(st->events, &event);
+}
+
+void station_count(station *st, const parcel *p)
+{
+    /* Parcels overlap, and their common time counts once. */
+    int64_t now_us = clock_us();
+    st->busy_us += now_us - MAX(p->taken_us, st->busy_until_us);
+    st->busy_until_us = now_us;
+    st->total_bytes += p->payload.bytes;
+}
+
+uint64_t record_checksum(const void *record, size_t bytes)
+{
+    uint64_t sum = bytes;
+    for (size_t at = 0; at < bytes; at += sizeof sum) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)record + at, MIN(sizeof word, bytes - at));
+        sum += checksum_word(word, at / sizeof word);
+    }
+    return sum;
+}

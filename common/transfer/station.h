@@ -1,0 +1,57 @@
+/* What the sending and the receiving side of the protocol share. Transfer thread only, but for the totals. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "transfer/staging.h"
+
+typedef struct {
+    transfer_config config;
+    size_t page_bytes; /* all layers */
+    size_t pages_per_message;
+    carrier *carrier;
+    staging *staging;
+    mailbox *events;
+    _Atomic uint64_t total_bytes, busy_us;
+    int64_t busy_until_us;
+} station;
+
+typedef enum { COMMAND_START, COMMAND_PAGES, COMMAND_LAST, COMMAND_CANCEL, COMMAND_STOP } command_kind;
+
+/* A call of transfer.h, on its way to the thread. */
+typedef struct {
+    command_kind kind;
+    uint64_t id, peer;
+    int32_t *pages;
+    size_t n_pages;
+    void *data; /* the peer's address, or the record */
+    size_t data_bytes;
+} command;
+
+/* One side of the protocol. */
+typedef struct side side;
+struct side {
+    void (*free)(side *self);
+    void (*on_command)(side *self, const command *c);
+    void (*on_message)(side *self, const wire_header *header, const carrier_event *event);
+    /* The caller returns the parcel afterwards. Only for parcels whose transfer is alive. */
+    void (*on_moved)(side *self, parcel *p, const char *failure);
+    void (*on_lost)(side *self, uint64_t link, const char *failure);
+    /* Starts what can start and ends what is late. Returns when to call again at the latest. */
+    int64_t (*advance)(side *self, int64_t now_ms);
+};
+
+side *sender_create(station *st);
+side *receiver_create(station *st);
+
+/* Fills in the version and the layout. `p` may be NULL. */
+void station_send(station *st, uint64_t link, wire_header header, parcel *p);
+void station_abort(station *st, uint64_t link, uint64_t id, const char *reason);
+
+/* Posts the event of a transfer that did not succeed: FAILED, or CANCELLED if `cause` is NULL. */
+void station_report(station *st, uint64_t id, const error *cause);
+
+/* Adds a parcel that arrived to the totals. */
+void station_count(station *st, const parcel *p);
+
+uint64_t record_checksum(const void *record, size_t bytes);

@@ -1,0 +1,248 @@
+/* The transfer thread, and the calls that post work to it. */
+#include "transfer/transfer.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "transfer/station.h"
+
+enum { DEFAULT_MESSAGE_BYTES = 8 << 20, DEFAULT_STALL_MS = 10000 };
+
+struct transfer {
+    station st;
+    side *side;
+    mailbox *commands;
+    char description[256];
+    pthread_t thread;
+
+    carrier_opener *open_carrier;
+    sem_t started;
+    error start_error; /* if `side` is NULL */
+};
+
+static bool start(transfer *t, error *err)
+{
+    station *st = &t->st;
+    backend *b = st->config.backend;
+    b->attach_thread(b);
+    if (!(st->carrier = t->open_carrier(&st->config, err)))
+        return false;
+    bool on_device = b->is_gpu && st->carrier->moves_device;
+    if (!(st->staging = staging_create(b, st->pages_per_message * st->page_bytes, on_device, err)))
+        return false;
+    const char *host_memory = b->is_gpu ? "pinned host" : "host";
+    snprintf(t->description, sizeof t->description, "%s, %s memory, %s", st->carrier->name,
+             on_device ? "GPU" : host_memory, st->carrier->routes);
+    t->side = st->config.receives ? receiver_create(st) : sender_create(st);
+    return true;
+}
+
+/* Returns false when told to stop. */
+static bool take_commands(transfer *t)
+{
+    command c;
+    while (mailbox_take(t->commands, &c)) {
+        if (c.kind == COMMAND_STOP)
+            return false;
+        t->side->on_command(t->side, &c);
+        free(c.pages);
+        free(c.data);
+    }
+    return true;
+}
+
+static void handle_message(transfer *t, const carrier_event *event)
+{
+    wire_header header = {0};
+    memcpy(&header, event->header, MIN(event->header_bytes, sizeof header));
+    header.reason[sizeof header.reason - 1] = '\0';
+    if (event->header_bytes == sizeof header && header.version == WIRE_VERSION) {
+        t->side->on_message(t->side, &header, event);
+        return;
+    }
+    /* Not even its id can be trusted, so deadlines end the transfer that it belonged to. */
+    log_warn("dropped a KV message that is malformed or from another version");
+    if (event->offer)
+        t->st.carrier->decline(t->st.carrier, event->offer);
+}
+
+static void handle_event(transfer *t, const carrier_event *event)
+{
+    if (event->kind == CARRIER_MESSAGE) {
+        handle_message(t, event);
+    } else if (event->kind == CARRIER_LOST) {
+        t->side->on_lost(t->side, event->link, event->failure);
+    } else {
+        parcel *p = (parcel *)event->payload;
+        if (!event->failure)
+            station_count(&t->st, p);
+        if (p->owner)
+            t->side->on_moved(t->side, p, event->failure);
+        staging_return(t->st.staging, p);
+    }
+}
+
+static void serve(transfer *t)
+{
+    carrier *c = t->st.carrier;
+    for (bool running = true; running;) {
+        carrier_event event;
+        bool has_event = c->poll(c, &event);
+        /* After the poll, so that a message never overtakes the transfer_expect that preceded it. */
+        running = take_commands(t);
+        if (has_event)
+            handle_event(t, &event);
+        if (!running)
+            break;
+        int64_t now_ms = clock_ms(), next_ms = t->side->advance(t->side, now_ms);
+        if (!has_event && next_ms > now_ms)
+            c->wait(c, mailbox_fd(t->commands), next_ms == INT64_MAX ? -1 : (int)(next_ms - now_ms));
+    }
+}
+
+static void *run_thread(void *argument)
+{
+    transfer *t = argument;
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    pthread_setname_np(pthread_self(), "kv-transfer");
+
+    bool started = start(t, &t->start_error);
+    sem_post(&t->started);
+    if (started) {
+        serve(t);
+        t->side->free(t->side);
+    }
+    if (t->st.carrier)
+        t->st.carrier->close(t->st.carrier);
+    staging_free(t->st.staging, t->st.config.receives);
+    return NULL;
+}
+
+static void transfer_free(transfer *t)
+{
+    transfer_event event;
+    while (mailbox_take(t->st.events, &event))
+        free(event.record);
+    mailbox_free(t->st.events);
+    mailbox_free(t->commands);
+    sem_destroy(&t->started);
+    free(t);
+}
+
+transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config *config, error *err)
+{
+    transfer *t = xcalloc(1, sizeof *t);
+    station *st = &t->st;
+    st->config = *config;
+    st->config.stall_ms = config->stall_ms ? config->stall_ms : DEFAULT_STALL_MS;
+    st->page_bytes = config->store.n_layers * config->store.layer_page_bytes;
+    CHECK(st->page_bytes > 0);
+    size_t message_bytes = config->message_bytes ? config->message_bytes : DEFAULT_MESSAGE_BYTES;
+    st->pages_per_message = MAX(1, message_bytes / st->page_bytes);
+    st->events = mailbox_create(sizeof(transfer_event));
+    t->commands = mailbox_create(sizeof(command));
+    t->open_carrier = open_carrier;
+    sem_init(&t->started, 0, 0);
+
+    int code = pthread_create(&t->thread, NULL, run_thread, t);
+    if (code) {
+        error_set(err, "cannot start the KV transfer thread: %s", strerror(code));
+    } else {
+        while (sem_wait(&t->started) != 0) {
+        }
+        if (t->side)
+            return t;
+        *err = t->start_error;
+        pthread_join(t->thread, NULL);
+    }
+    transfer_free(t);
+    return NULL;
+}
+
+transfer *transfer_open(const transfer_config *config, error *err)
+{
+    return transfer_open_over(carrier_open_ucx, config, err);
+}
+
+void transfer_close(transfer *t)
+{
+    if (!t)
+        return;
+    mailbox_post(t->commands, &(command){.kind = COMMAND_STOP});
+    pthread_join(t->thread, NULL);
+    transfer_free(t);
+}
+
+mailbox *transfer_events(transfer *t)
+{
+    return t->st.events;
+}
+
+const void *transfer_address(const transfer *t, size_t *length)
+{
+    *length = t->st.carrier->address_length;
+    return t->st.carrier->address;
+}
+
+const char *transfer_describe(const transfer *t)
+{
+    return t->description;
+}
+
+transfer_totals transfer_get_totals(const transfer *t)
+{
+    return (transfer_totals){.bytes = t->st.total_bytes, .busy_us = t->st.busy_us};
+}
+
+static void post(transfer *t, command c, const int32_t *pages, int n_pages, const void *data,
+                 size_t data_bytes)
+{
+    CHECK(n_pages >= 0);
+    for (int i = 0; i < n_pages; i++)
+        CHECK(pages[i] >= 0 && pages[i] < t->st.config.store.n_pages);
+    c.pages = xmemdup(pages, n_pages * sizeof *pages);
+    c.n_pages = n_pages;
+    c.data = xmemdup(data, data_bytes);
+    c.data_bytes = data_bytes;
+    mailbox_post(t->commands, &c);
+}
+
+void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+{
+    CHECK(t->st.config.receives);
+    post(t, (command){.kind = COMMAND_START, .id = id}, pages, n_pages, NULL, 0);
+}
+
+void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length)
+{
+    CHECK(!t->st.config.receives);
+    post(t, (command){.kind = COMMAND_START, .id = id, .peer = peer}, NULL, 0, address, address_length);
+}
+
+void transfer_send(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+{
+    CHECK(!t->st.config.receives);
+    post(t, (command){.kind = COMMAND_PAGES, .id = id}, pages, n_pages, NULL, 0);
+}
+
+void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
+                        size_t record_bytes)
+{
+    CHECK(!t->st.config.receives);
+    post(t, (command){.kind = COMMAND_LAST, .id = id}, pages, n_pages, record, record_bytes);
+}
+
+void transfer_cancel(transfer *t, uint64_t id)
+{
+    post(t, (command){.kind = COMMAND_CANCEL, .id = id}, NULL, 0, NULL, 0);
+}

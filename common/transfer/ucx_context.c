@@ -1,0 +1,188 @@
+#include "transfer/ucx_context.h"
+
+#include <glob.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucs/debug/debug.h>
+#include <ucs/debug/log_def.h>
+
+#include "base/buf.h"
+#include "base/log.h"
+#include "base/macros.h"
+
+static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level, const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments)
+{
+    (void)file, (void)line, (void)function, (void)component;
+    if (level <= UCS_LOG_LEVEL_ERROR) {
+        char text[512];
+        vsnprintf(text, sizeof text, format, arguments);
+        log_warn("ucx: %s", text);
+    }
+    return UCS_LOG_FUNC_RC_STOP;
+}
+
+/* Before main: UCX installs its signal handlers when it is loaded, and transports' settings have no names
+ * that all versions accept but those in the environment, which is not safe to change once threads run. */
+__attribute__((constructor)) static void set_process_defaults(void)
+{
+    setenv("UCX_TCP_TX_SEG_SIZE", "256k", 0);
+    setenv("UCX_TCP_RX_SEG_SIZE", "256k", 0);
+    setenv("UCX_TCP_CONN_NB", "y", 0); /* or a silent host would hold up the thread */
+
+    /* Lets cross-memory attach serve endpoints that handle errors. We never count on invalidation. */
+    setenv("UCX_CMA_MEMORY_INVALIDATE", "y", 0);
+
+    if (!getenv("UCX_LOG_LEVEL") && !getenv("UCX_LOG_FILE") && !getenv("UCX_PROTO_INFO"))
+        ucs_log_push_handler(forward_log);
+
+    static const int signals[] = {SIGILL, SIGSEGV, SIGBUS, SIGFPE, SIGHUP};
+    if (!getenv("UCX_HANDLE_ERRORS") && !getenv("UCX_ERROR_SIGNALS") && !getenv("UCX_DEBUG_SIGNO")) {
+        for (size_t i = 0; i < COUNT_OF(signals); i++)
+            ucs_debug_disable_signal(signals[i]);
+    }
+}
+
+static bool is_loopback(const struct sockaddr *address)
+{
+    if (address->sa_family == AF_INET)
+        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+static bool is_wildcard(const struct sockaddr *address)
+{
+    if (address->sa_family == AF_INET)
+        return ((const struct sockaddr_in *)address)->sin_addr.s_addr == INADDR_ANY;
+    return IN6_IS_ADDR_UNSPECIFIED(&((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+static bool has_address(const struct ifaddrs *interface, const struct sockaddr *address)
+{
+    const struct sockaddr *own = interface->ifa_addr;
+    if (is_loopback(address))
+        return interface->ifa_flags & IFF_LOOPBACK;
+    if (!own || own->sa_family != address->sa_family)
+        return false;
+    if (own->sa_family == AF_INET)
+        return ((const struct sockaddr_in *)own)->sin_addr.s_addr ==
+               ((const struct sockaddr_in *)address)->sin_addr.s_addr;
+    return IN6_ARE_ADDR_EQUAL(&((const struct sockaddr_in6 *)own)->sin6_addr,
+                              &((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+static void add_rdma_ports(buf *devices)
+{
+    glob_t ports;
+    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
+        return;
+    for (size_t i = 0; i < ports.gl_pathc; i++) {
+        char device[64], port[8];
+        if (sscanf(ports.gl_pathv[i], "/sys/class/infiniband/%63[^/]/ports/%7s", device, port) == 2)
+            buf_format(devices, ",%s:%s", device, port);
+    }
+    globfree(&ports);
+}
+
+static void add_devices_at(const struct sockaddr *address, buf *devices)
+{
+    struct ifaddrs *interfaces;
+    if (is_wildcard(address)) {
+        buf_append_text(devices, "all");
+    } else if (getifaddrs(&interfaces) == 0) {
+        const struct ifaddrs *found = interfaces;
+        while (found && !has_address(found, address))
+            found = found->ifa_next;
+        if (found)
+            buf_append_text(devices, found->ifa_name);
+        if (found && !is_loopback(address))
+            add_rdma_ports(devices);
+        freeifaddrs(interfaces);
+    }
+}
+
+static bool choose_devices(const char *host, buf *devices, error *err)
+{
+    struct addrinfo *addresses;
+    int code = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
+    if (code)
+        return FAIL(err, "cannot resolve %s for KV transfer: %s", host, gai_strerror(code));
+    for (const struct addrinfo *a = addresses; a && !devices->length; a = a->ai_next)
+        add_devices_at(a->ai_addr, devices);
+    freeaddrinfo(addresses);
+    return devices->length ||
+           FAIL(err, "no network interface has the address %s; name one in UCX_NET_DEVICES", host);
+}
+
+static bool set_default(ucp_config_t *settings, const char *variable, const char *value, error *err)
+{
+    ucs_status_t status =
+        getenv(variable) ? UCS_OK : ucp_config_modify(settings, variable + strlen("UCX_"), value);
+    return status == UCS_OK || FAIL(err, "UCX refuses %s=%s: %s", variable, value, ucs_status_string(status));
+}
+
+static bool set_defaults(ucp_config_t *settings, const transfer_config *config, error *err)
+{
+    /* Not the shared-memory queues (mm): all senders share a receiver's one queue, and one that is killed or
+     * frozen between claiming an entry and filling it blocks the rest. Cross-memory attach has no such state.
+     */
+    bool is_gpu = config->backend->is_gpu;
+    buf devices = {0};
+    bool ok = (getenv("UCX_NET_DEVICES") || choose_devices(config->host, &devices, err)) &&
+              set_default(settings, "UCX_NET_DEVICES", buf_text(&devices), err) &&
+              set_default(settings, "UCX_TLS", is_gpu ? "^mm" : "^mm,cuda", err) &&
+              /* Between GPU buffers, a get is hundreds of times slower than a put. */
+              set_default(settings, "UCX_RNDV_SCHEME", is_gpu ? "put_zcopy" : "auto", err);
+    buf_free(&devices);
+    return ok;
+}
+
+/* UCX names the transports that it opened only in this report, at the ends of lines about resources. */
+static void list_routes(ucp_context_h context, carrier *c)
+{
+    char *report = NULL, *rest = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&report, &length);
+    CHECK(stream);
+    ucp_context_print_info(context, stream);
+    fclose(stream);
+    buf routes = {0};
+    for (char *line = strtok_r(report, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        if (strstr(line, " resource ") && !strstr(line, " self/"))
+            buf_append_text(&routes, strrchr(line, ' ') + !routes.length);
+    }
+    snprintf(c->routes, sizeof c->routes, "%s", buf_text(&routes));
+    buf_free(&routes);
+    free(report);
+}
+
+ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err)
+{
+    ucp_config_t *settings;
+    ucs_status_t status = ucp_config_read(NULL, NULL, &settings);
+    if (status != UCS_OK) {
+        error_set(err, "cannot read the UCX_ variables: %s", ucs_status_string(status));
+        return NULL;
+    }
+    ucp_context_h context = NULL;
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+    if (set_defaults(settings, config, err) && (status = ucp_init(&params, settings, &context)) != UCS_OK)
+        error_set(err, "cannot start UCX: %s (see UCX_TLS and UCX_NET_DEVICES)", ucs_status_string(status));
+    ucp_config_release(settings);
+    if (!context)
+        return NULL;
+
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    c->moves_device = ucp_context_query(context, &attributes) == UCS_OK &&
+                      attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
+    snprintf(c->name, sizeof c->name, "ucx %s", ucp_get_version_string());
+    list_routes(context, c);
+    return context;
+}

@@ -1,0 +1,31 @@
+/* The header of every message of the transfer protocol, in the byte order that the pages share too. */
+#pragma once
+
+#include "transfer/carrier.h"
+
+enum { WIRE_VERSION = 1 };
+
+typedef enum {
+    /* From the sender. */
+    WIRE_BEGIN = 1,
+    WIRE_PAGES,
+    WIRE_END,   /* its payload, if any, is the record */
+    WIRE_ALIVE, /* answers WIRE_PROBE */
+    /* From the receiver. */
+    WIRE_STORED,
+    WIRE_PROBE,
+    /* From either. */
+    WIRE_ABORT
+} wire_kind;
+
+typedef struct {
+    uint32_t version, kind;
+    uint64_t id;
+    digest layout;
+    uint32_t first_page; /* how many pages came before this message */
+    uint32_t n_pages;
+    uint64_t checksum; /* of the payload */
+    char reason[192];  /* WIRE_ABORT */
+} wire_header;
+
+_Static_assert(sizeof(wire_header) == CARRIER_MAX_HEADER_BYTES, "a header has no padding, and fits");
