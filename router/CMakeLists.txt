@@ -1,4 +1,7 @@
 baton_library(template template baton_base PkgConfig::utf8proc)
-baton_library(router . baton_template baton_tokenizer baton_checkpoint baton_cache baton_rpc baton_options
-              baton_hub PkgConfig::event)
+baton_library(text text baton_tokenizer)
+baton_library(http http baton_base PkgConfig::event)
+baton_library(cluster cluster baton_cache baton_rpc)
+baton_library(api api baton_text baton_template baton_checkpoint baton_hub baton_proto)
+baton_library(router . baton_api baton_cluster baton_http baton_options)
 baton_program(baton-router main.c baton_router)

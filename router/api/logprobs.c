@@ -1,0 +1,129 @@
+#include "router/api/logprobs.h"
+
+#include "router/text/json_out.h"
+#include "router/text/token_text.h"
+
+typedef struct {
+    const choice *choice;
+    size_t n_top;
+    buf *out, spelling;
+} writer;
+
+/* A token's own score; the top ones follow it. */
+static const scored_token *scores_at(const writer *w, size_t index)
+{
+    return &w->choice->piece.scores.items[index * (w->n_top + 1)];
+}
+
+/* True if the token is whole characters. */
+static bool spell(writer *w, const token_text *token)
+{
+    buf_truncate(&w->spelling, 0);
+    utf8_repair(token->bytes, token->length, &w->spelling);
+    return w->spelling.length == token->length &&
+           (!token->length || !memcmp(w->spelling.data, token->bytes, token->length));
+}
+
+/* Leaves the object open. */
+static void write_chat_entry(writer *w, const scored_token *score)
+{
+    token_text token;
+    token_text_read(w->choice->tokenizer, score->token, &token);
+    spell(w, &token);
+    buf_append_text(w->out, "{\"token\":");
+    json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
+    buf_append_text(w->out, ",\"logprob\":");
+    json_out_logprob(w->out, score->logprob);
+    buf_append_text(w->out, ",\"bytes\":[");
+    for (size_t i = 0; i < token.length; i++) {
+        json_out_separator(w->out, i);
+        json_out_integer(w->out, (uint8_t)token.bytes[i]);
+    }
+    buf_append_byte(w->out, ']');
+}
+
+static void write_chat_token(writer *w, const scored_token *scores)
+{
+    write_chat_entry(w, scores);
+    buf_append_text(w->out, ",\"top_logprobs\":[");
+    for (size_t i = 0; i < w->n_top; i++) {
+        json_out_separator(w->out, i);
+        write_chat_entry(w, &scores[1 + i]);
+        buf_append_byte(w->out, '}');
+    }
+    buf_append_text(w->out, "]}");
+}
+
+/* These names are keys too, so parts of characters, and ids without a token, must stay distinct. */
+static void write_name(writer *w, const scored_token *score)
+{
+    token_text token;
+    token_text_read(w->choice->tokenizer, score->token, &token);
+    if (!spell(w, &token)) {
+        buf_truncate(&w->spelling, 0);
+        buf_append_text(&w->spelling, "bytes:");
+        for (size_t i = 0; i < token.length; i++)
+            buf_format(&w->spelling, "\\x%02x", (uint8_t)token.bytes[i]);
+    } else if (!token.length) {
+        buf_format(&w->spelling, "token_id:%d", score->token);
+    }
+    json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
+}
+
+static void write_value(writer *w, const scored_token *score)
+{
+    json_out_logprob(w->out, score->logprob);
+}
+
+static void write_member(writer *w, size_t index, const scored_token *score)
+{
+    json_out_separator(w->out, index);
+    write_name(w, score);
+    buf_append_byte(w->out, ':');
+    write_value(w, score);
+}
+
+/* The top tokens, and the drawn one if it is not among them. */
+static void write_alternatives(writer *w, const scored_token *scores)
+{
+    bool listed = false;
+    buf_append_byte(w->out, '{');
+    for (size_t i = 0; i < w->n_top; i++) {
+        write_member(w, i, &scores[1 + i]);
+        listed |= scores[1 + i].token == scores->token;
+    }
+    if (!listed)
+        write_member(w, w->n_top, scores);
+    buf_append_byte(w->out, '}');
+}
+
+static void write_list(writer *w, const char *lead, void (*write_item)(writer *, const scored_token *))
+{
+    buf_append_text(w->out, lead);
+    buf_append_byte(w->out, '[');
+    for (size_t i = 0; i < w->choice->piece.tokens.count; i++) {
+        json_out_separator(w->out, i);
+        write_item(w, scores_at(w, i));
+    }
+    buf_append_byte(w->out, ']');
+}
+
+void logprobs_write(const choice *c, buf *out)
+{
+    if (c->request->sampling.top_logprobs < 0) {
+        buf_append_text(out, "null");
+        return;
+    }
+    writer w = {.choice = c, .n_top = c->request->sampling.top_logprobs, .out = out};
+    if (c->request->kind == API_CHAT) {
+        write_list(&w, "{\"content\":", write_chat_token);
+    } else {
+        write_list(&w, "{\"tokens\":", write_name);
+        write_list(&w, ",\"token_logprobs\":", write_value);
+        write_list(&w, ",\"top_logprobs\":", write_alternatives);
+        buf_append_text(out, ",\"text_offset\":");
+        json_out_integers(out, c->piece.text_offsets.items, c->piece.text_offsets.count);
+    }
+    buf_append_byte(out, '}');
+    buf_free(&w.spelling);
+}

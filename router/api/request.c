@@ -1,0 +1,169 @@
+#include "router/api/request.h"
+
+#include <limits.h>
+
+#include "base/macros.h"
+#include "base/random.h"
+#include "router/api/prompt.h"
+#include "router/api/unsupported.h"
+
+enum { DEFAULT_TEXT_TOKENS = 16, MAX_SALT_BYTES = 4096, NO_SEED = -1 };
+
+static bool read_limit(const fields *request, api_request *r)
+{
+    static const char *const NAMES[] = {"max_tokens", "max_completion_tokens"}; /* the later one wins */
+    int limit = 0;
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        if (!field_int(request, NAMES[i], 1, INT_MAX, &limit))
+            return false;
+        if (json_field(request->object, NAMES[i]))
+            r->max_tokens_field = NAMES[i];
+    }
+    r->sampling.max_tokens = limit;
+    if (limit && r->sampling.min_tokens > r->sampling.max_tokens)
+        return FIELD_FAIL(request, "min_tokens", "must not exceed %s", r->max_tokens_field);
+    return true;
+}
+
+static bool read_stops(const fields *request, stop_set *stops)
+{
+    const json_t *given = json_field(request->object, "stop");
+    size_t count = json_is_array(given) ? json_array_size(given) : given != NULL;
+    if (count > MAX_STOP_STRINGS)
+        return FIELD_FAIL(request, "stop", "may hold at most %d strings", MAX_STOP_STRINGS);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *stop = json_is_array(given) ? json_array_get(given, i) : given;
+        size_t length = json_string_length(stop);
+        if (!json_is_string(stop) || length > MAX_STOP_BYTES)
+            return FIELD_FAIL(request, "stop", "must be a string of at most %d bytes, or a list of them",
+                              MAX_STOP_BYTES);
+        if (length)
+            stop_set_add(stops, json_string_value(stop), length);
+    }
+    return field_flag(request, "include_stop_str_in_output", &stops->kept);
+}
+
+static bool read_delivery(const fields *request, api_request *r)
+{
+    fields stream_options;
+    r->skip_special_tokens = true;
+    return field_flag(request, "stream", &r->stream) &&
+           field_object(request, "stream_options", &stream_options) &&
+           field_flag(&stream_options, "include_usage", &r->include_usage) &&
+           field_flag(&stream_options, "continuous_usage_stats", &r->continuous_usage) &&
+           field_flag(request, "return_token_ids", &r->return_token_ids) &&
+           field_flag(request, "skip_special_tokens", &r->skip_special_tokens);
+}
+
+static bool read_scheduling(const fields *request, api_request *r)
+{
+    const json_t *salt = NULL;
+    if (!field_int64(request, "priority", &r->priority) || !field_string(request, "cache_salt", &salt))
+        return false;
+    if (json_string_length(salt) > MAX_SALT_BYTES)
+        return FIELD_FAIL(request, "cache_salt", "may be at most %d bytes long", MAX_SALT_BYTES);
+    buf_append(&r->cache_salt, json_string_value(salt), json_string_length(salt));
+    return true;
+}
+
+static const char *prompt_field(const api_request *r)
+{
+    return r->kind == API_CHAT ? "messages" : "prompt";
+}
+
+static bool read_prompts(const served_model *m, const fields *request, api_request *r)
+{
+    int64_t seed = NO_SEED;
+    r->n = 1;
+    if (!field_int64(request, "seed", &seed) || !field_int(request, "n", 1, MAX_CHOICES, &r->n))
+        return false;
+    const json_t *given = json_field(request->object, "prompt"), *first = json_array_get(given, 0);
+    bool several = r->kind == API_TEXT && (json_is_string(first) || json_is_array(first));
+    size_t count = several ? json_array_size(given) : 1;
+    if (count * (size_t)r->n > MAX_CHOICES)
+        return FIELD_FAIL(request, "prompt", "count times n must not exceed %d", MAX_CHOICES);
+    for (size_t i = 0; i < count; i++) {
+        vec_push(&r->prompts, (api_prompt){.seed = seed == NO_SEED ? random_id() : (uint64_t)seed});
+        token_vec *tokens = &r->prompts.items[i].tokens;
+        if (r->kind == API_CHAT
+                ? !prompt_from_chat(m, request, tokens)
+                : !prompt_from_value(m, request, several ? json_array_get(given, i) : given, tokens))
+            return false;
+        if (!tokens->count)
+            return FIELD_FAIL(request, prompt_field(r), "must come to at least one token");
+    }
+    return true;
+}
+
+static bool read_fields(const served_model *m, const fields *request, api_request *r)
+{
+    const char *name = served_model_read_name(m, request);
+    if (!name)
+        return false;
+    r->model_name = xstrdup(name);
+    /* The prompt comes last because it costs the most. */
+    return unsupported_check(request) && sampling_read(m, request, r->kind == API_CHAT, &r->sampling) &&
+           read_limit(request, r) && read_stops(request, &r->stops) && read_delivery(request, r) &&
+           read_scheduling(request, r) && read_prompts(m, request, r);
+}
+
+api_request *api_request_read(const served_model *m, api_kind kind, const buf *body, api_error *err)
+{
+    json_t *root = fields_parse(body, err);
+    if (!root)
+        return NULL;
+    api_request *r = xcalloc(1, sizeof *r);
+    r->kind = kind;
+    bool ok = read_fields(m, &(fields){.object = root, .err = err}, r);
+    json_decref(root);
+    if (ok)
+        return r;
+    api_request_free(r);
+    return NULL;
+}
+
+void api_request_free(api_request *r)
+{
+    if (!r)
+        return;
+    for (size_t i = 0; i < r->prompts.count; i++)
+        vec_free(&r->prompts.items[i].tokens);
+    vec_free(&r->prompts);
+    sampling_free(&r->sampling);
+    stop_set_free(&r->stops);
+    buf_free(&r->cache_salt);
+    free(r->model_name);
+    free(r);
+}
+
+bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err)
+{
+    size_t longest = 0;
+    for (size_t i = 0; i < r->prompts.count; i++)
+        longest = MAX(longest, r->prompts.items[i].tokens.count);
+    /* Agents look for the words "maximum context length" to know when to shorten a chat. */
+    if (longest >= max_context)
+        return API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
+                        "%s: %zu tokens leave no room for a reply. The maximum context length is %u tokens",
+                        prompt_field(r), longest, max_context);
+    const char *field = r->max_tokens_field ? r->max_tokens_field : "min_tokens";
+    uint32_t wanted = MAX(r->sampling.max_tokens, r->sampling.min_tokens);
+    if (longest + wanted > max_context)
+        return API_FAIL(
+            err, 400, "context_length_exceeded", field,
+            "%s is %u, but the prompt's %zu tokens leave room for %zu. The maximum context length "
+            "is %u tokens",
+            field, wanted, longest, max_context - longest, max_context);
+    return true;
+}
+
+Wire__Sampling api_request_sampling(const api_request *r, size_t choice, uint32_t max_context)
+{
+    const api_prompt *prompt = api_request_prompt(r, choice);
+    Wire__Sampling sampling = r->sampling;
+    sampling.seed = random_at(prompt->seed, choice % (size_t)r->n);
+    if (r->kind == API_TEXT && !sampling.max_tokens)
+        sampling.max_tokens =
+            MIN(MAX(DEFAULT_TEXT_TOKENS, sampling.min_tokens), max_context - (uint32_t)prompt->tokens.count);
+    return sampling;
+}

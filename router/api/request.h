@@ -1,0 +1,49 @@
+/* A chat or text completion request, validated and tokenized. Any thread may read one from a body. */
+#pragma once
+
+#include "router/api/sampling.h"
+#include "router/text/text_stream.h"
+
+enum { MAX_CHOICES = 256 }; /* prompts times n */
+
+typedef enum { API_CHAT, API_TEXT } api_kind;
+
+typedef struct {
+    token_vec tokens;
+    uint64_t seed;
+} api_prompt;
+
+typedef struct {
+    api_kind kind;
+    char *model_name;
+    VEC(api_prompt) prompts;
+    int n; /* choices for each prompt */
+
+    Wire__Sampling sampling;      /* without a seed; max_tokens 0 means to the end of the context */
+    const char *max_tokens_field; /* NULL if the request set no limit */
+    buf cache_salt;
+    int64_t priority;
+
+    stop_set stops;
+    bool skip_special_tokens, return_token_ids;
+    bool stream, include_usage, continuous_usage;
+} api_request;
+
+api_request *api_request_read(const served_model *m, api_kind kind, const buf *body, api_error *err);
+void api_request_free(api_request *r);
+
+/* Whether each prompt and its reply fit in `max_context` tokens. */
+bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err);
+
+static inline size_t api_request_n_choices(const api_request *r)
+{
+    return r->prompts.count * (size_t)r->n;
+}
+
+static inline const api_prompt *api_request_prompt(const api_request *r, size_t choice)
+{
+    return &r->prompts.items[choice / (size_t)r->n];
+}
+
+/* For a request that fits. The result points into `r`. */
+Wire__Sampling api_request_sampling(const api_request *r, size_t choice, uint32_t max_context);

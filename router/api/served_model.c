@@ -1,0 +1,105 @@
+#include "router/api/served_model.h"
+
+#include "base/file.h"
+#include "hub/hub.h"
+
+enum { MAX_NAME_BYTES = 512 };
+
+static bool load_tokenizer(served_model *m, const char *dir, error *err)
+{
+    char *path = xformat("%s/tokenizer.json", dir);
+    bool ok = !file_exists(path) || (m->tokenizer = tokenizer_load(path, err));
+    free(path);
+    return ok;
+}
+
+static void add_end_token(served_model *m, const json_t *eos)
+{
+    if (json_is_object(eos))
+        eos = json_object_get(eos, "content");
+    if (!json_is_string(eos))
+        return;
+    int32_t token = tokenizer_find(m->tokenizer, json_string_value(eos), json_string_length(eos));
+    if (token >= 0 && token < m->config.vocab)
+        vec_push(&m->end_tokens, token);
+}
+
+/* Some checkpoints name the token that ends a turn only in tokenizer_config.json. */
+static bool load_end_tokens(served_model *m, const char *dir, error *err)
+{
+    vec_append(&m->end_tokens, m->config.eos_tokens, m->config.n_eos_tokens);
+    char *path = xformat("%s/tokenizer_config.json", dir);
+    json_t *settings = NULL;
+    bool ok = !m->tokenizer || !file_exists(path) || (settings = file_read_json(path, err));
+    add_end_token(m, json_object_get(settings, "eos_token"));
+    json_decref(settings);
+    free(path);
+    return ok;
+}
+
+static void read_names(served_model *m, const char *names, const char *model)
+{
+    char *list = xstrdup(names ? names : ""), *rest;
+    for (const char *name = strtok_r(list, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+        if (!strcmp(name, "*"))
+            m->any_name = true;
+        else
+            vec_push(&m->names, xstrdup(name));
+    }
+    free(list);
+    if (!m->names.count)
+        vec_push(&m->names, xstrdup(model));
+}
+
+served_model *served_model_load(const char *model, const char *names, const char *template_path, error *err)
+{
+    char *dir = hub_locate(model, err);
+    if (!dir)
+        return NULL;
+    served_model *m = xcalloc(1, sizeof *m);
+    bool ok = model_config_load(dir, &m->config, err) && load_tokenizer(m, dir, err) &&
+              load_end_tokens(m, dir, err) && chat_template_load(dir, template_path, &m->chat_template, err);
+    free(dir);
+    if (!ok) {
+        served_model_free(m);
+        return NULL;
+    }
+    model_config_describe(&m->config, m->description, sizeof m->description);
+    read_names(m, names, model);
+    return m;
+}
+
+void served_model_free(served_model *m)
+{
+    if (!m)
+        return;
+    for (size_t i = 0; i < m->names.count; i++)
+        free(m->names.items[i]);
+    vec_free(&m->names);
+    vec_free(&m->end_tokens);
+    if (m->chat_template)
+        chat_template_free(m->chat_template);
+    if (m->tokenizer)
+        tokenizer_free(m->tokenizer);
+    free(m);
+}
+
+bool served_model_has_name(const served_model *m, const char *name, api_error *err)
+{
+    for (size_t i = 0; i < m->names.count; i++)
+        if (!strcmp(name, m->names.items[i]))
+            return true;
+    return (m->any_name && strlen(name) <= MAX_NAME_BYTES) ||
+           API_FAIL(err, 404, "model_not_found", "model", "model \"%.100s\" is not served here; \"%s\" is",
+                    name, m->names.items[0]);
+}
+
+const char *served_model_read_name(const served_model *m, const fields *request)
+{
+    const json_t *name = NULL;
+    if (!field_string(request, "model", &name))
+        return NULL;
+    if (!json_string_length(name))
+        return m->names.items[0];
+    return served_model_has_name(m, json_string_value(name), request->err) ? json_string_value(name) : NULL;
+}

@@ -1,0 +1,26 @@
+/* All that a router knows of its model: no weights. Immutable once loaded, so any thread may use it. */
+#pragma once
+
+#include "checkpoint/config.h"
+#include "router/api/fields.h"
+#include "router/template/chat_template.h"
+#include "tokenizer/tokenizer.h"
+
+typedef struct {
+    model_config config;
+    char description[256];
+    tokenizer *tokenizer;         /* NULL without a tokenizer.json */
+    chat_template *chat_template; /* NULL without one */
+    token_vec end_tokens;
+    VEC(char *) names; /* at least one */
+    bool any_name;
+} served_model;
+
+/* `names` is as for --served-model-name. It and `template_path` may be NULL. */
+served_model *served_model_load(const char *model, const char *names, const char *template_path, error *err);
+void served_model_free(served_model *m);
+
+bool served_model_has_name(const served_model *m, const char *name, api_error *err);
+
+/* The name that a request's `model` field asks for, which belongs to `m` or to the request. */
+const char *served_model_read_name(const served_model *m, const fields *request);

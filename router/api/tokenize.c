@@ -1,0 +1,69 @@
+#include "router/api/tokenize.h"
+
+#include "router/api/prompt.h"
+#include "router/api/unsupported.h"
+#include "router/text/json_out.h"
+#include "router/text/token_text.h"
+#include "router/text/utf8.h"
+
+static bool read_text(const served_model *m, const fields *request, token_vec *tokens)
+{
+    const json_t *prompt;
+    if (json_field(request->object, "messages"))
+        return prompt_from_chat(m, request, tokens);
+    return field_required_string(request, "prompt", &prompt) && prompt_from_value(m, request, prompt, tokens);
+}
+
+bool api_tokenize(const served_model *m, const buf *body, uint32_t max_context, buf *out, api_error *err)
+{
+    json_t *root = fields_parse(body, err);
+    fields request = {.object = root, .err = err};
+    token_vec tokens = {0};
+    bool ok = root && served_model_read_name(m, &request) && unsupported_check(&request) &&
+              read_text(m, &request, &tokens);
+    if (ok) {
+        buf_format(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.count, max_context);
+        json_out_integers(out, tokens.items, tokens.count);
+        buf_append_byte(out, '}');
+    }
+    vec_free(&tokens);
+    json_decref(root);
+    return ok;
+}
+
+static bool decode(const served_model *m, const fields *request, const token_vec *tokens, buf *text)
+{
+    enum { MAX_TEXT_BYTES = 64 << 20 };
+    utf8_decoder decoder = {0};
+    for (size_t i = 0; i < tokens->count; i++) {
+        token_text token;
+        token_text_read(m->tokenizer, tokens->items[i], &token);
+        utf8_decode(&decoder, token.bytes, token.length, text);
+        if (text->length > MAX_TEXT_BYTES)
+            return FIELD_FAIL(request, "tokens", "come to more than %d MiB of text", MAX_TEXT_BYTES >> 20);
+    }
+    utf8_finish(&decoder, text);
+    return true;
+}
+
+bool api_detokenize(const served_model *m, const buf *body, buf *out, api_error *err)
+{
+    json_t *root = fields_parse(body, err);
+    fields request = {.object = root, .err = err};
+    const json_t *list = json_field(root, "tokens");
+    token_vec tokens = {0};
+    buf text = {0};
+    bool ok = root && served_model_read_name(m, &request) &&
+              (json_is_array(list) || FIELD_FAIL(&request, "tokens", "must be a list of token ids")) &&
+              field_tokens(&request, "tokens", list, m->config.vocab, &tokens) &&
+              decode(m, &request, &tokens, &text);
+    if (ok) {
+        buf_append_text(out, "{\"prompt\":");
+        json_out_string(out, buf_text(&text), text.length);
+        buf_append_byte(out, '}');
+    }
+    buf_free(&text);
+    vec_free(&tokens);
+    json_decref(root);
+    return ok;
+}

@@ -1,0 +1,242 @@
+#include "router/call.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "router/api/reply.h"
+#include "router/api/tokenize.h"
+
+enum {
+    MAX_INLINE_BYTES = 4096, /* larger bodies are read off the loop */
+    MAX_KEPT_SCRATCH_BYTES = 1 << 20,
+};
+
+typedef struct call call;
+
+/* One choice's place in the cluster. */
+typedef struct {
+    call *call;
+    generation *generation; /* NULL once it has ended */
+} strand;
+
+struct call {
+    LIST_ENTRY(call) entry;
+    service *service;
+    http_exchange *exchange;
+    call_kind kind;
+    uint32_t max_context;
+
+    /* While `reading`, another thread owns these, and ending the call only marks it `abandoned`. */
+    bool reading;
+    atomic_bool abandoned;
+    buf body;
+    bool valid;
+    api_error error;
+    api_request *request; /* of a completion */
+    buf answer;           /* of any other call */
+
+    reply *reply;
+    strand *strands;
+    size_t n_strands;
+    bool named_workers;
+};
+
+static cluster *cluster_of(const call *c)
+{
+    return control_cluster(c->service->control);
+}
+
+static void cancel(strand *s)
+{
+    if (s->generation)
+        cluster_cancel(cluster_of(s->call), s->generation);
+    s->generation = NULL;
+}
+
+/* The one way out. By now the exchange has been answered, or its client has left. */
+static void end(void *context)
+{
+    call *c = context;
+    if (c->reading) {
+        c->abandoned = true;
+        return;
+    }
+    for (size_t i = 0; i < c->n_strands; i++)
+        cancel(&c->strands[i]);
+    LIST_REMOVE(c, entry);
+    c->service->n_calls--;
+    free(c->strands);
+    reply_free(c->reply);
+    api_request_free(c->request);
+    buf_free(&c->answer);
+    buf_free(&c->body);
+    free(c);
+}
+
+static void fail(call *c, const api_error *err)
+{
+    service_fail(c->exchange, err);
+    end(c);
+}
+
+static void name_worker(call *c, const char *header, uint64_t id)
+{
+    char hex[17];
+    snprintf(hex, sizeof hex, "%016" PRIx64, id);
+    if (id)
+        http_add_header(c->exchange, header, hex);
+}
+
+static void deliver(call *c, const buf *data)
+{
+    bool complete = reply_is_complete(c->reply);
+    if (c->request->stream) {
+        http_stream_write(c->exchange, data);
+        if (complete)
+            http_stream_end(c->exchange);
+    } else {
+        http_reply(c->exchange, 200, data);
+    }
+    if (complete)
+        end(c);
+}
+
+static void on_output(void *context, const Wire__Output *output, generation_route route)
+{
+    strand *s = context;
+    call *c = s->call;
+    if (output->finish != WIRE__FINISH__FINISH_NONE)
+        s->generation = NULL;
+    if (!c->named_workers) {
+        c->named_workers = true;
+        name_worker(c, "x-baton-decode", route.decode);
+        name_worker(c, "x-baton-prefill", route.prefill);
+    }
+    buf *data = &c->service->scratch;
+    buf_truncate(data, 0);
+    if (reply_add(c->reply, s - c->strands, output, data))
+        cancel(s);
+    if (data->length)
+        deliver(c, data);
+    if (data->capacity > MAX_KEPT_SCRATCH_BYTES)
+        buf_free(data);
+}
+
+static void on_failure(void *context, generation_failure kind, const char *message)
+{
+    strand *s = context;
+    s->generation = NULL;
+    api_error err;
+    if (kind == GENERATION_REFUSED)
+        api_error_set(&err, 400, "refused_by_worker", "", "%s", message);
+    else
+        api_error_set(&err, 503, "no_worker", "", "%s", message);
+    fail(s->call, &err);
+}
+
+static void generate(call *c, uint32_t max_context)
+{
+    const api_request *request = c->request;
+    c->reply = reply_create(request, c->service->model->tokenizer, random_id(), time(NULL));
+    c->n_strands = api_request_n_choices(request);
+    c->strands = xcalloc(c->n_strands, sizeof *c->strands);
+    for (size_t i = 0; i < c->n_strands; i++) {
+        generation_request wanted = {.prompt = &api_request_prompt(request, i)->tokens,
+                                     .sampling = api_request_sampling(request, i, max_context),
+                                     .salt = buf_text(&request->cache_salt),
+                                     .salt_length = request->cache_salt.length,
+                                     .priority = request->priority,
+                                     .on_output = on_output,
+                                     .on_failure = on_failure,
+                                     .context = &c->strands[i]};
+        c->strands[i] = (strand){c, cluster_generate(cluster_of(c), &wanted, clock_ms())};
+    }
+}
+
+static void read_body(void *context)
+{
+    call *c = context;
+    const served_model *model = c->service->model;
+    if (c->abandoned)
+        return;
+    if (c->kind == CALL_TOKENIZE) {
+        c->valid = api_tokenize(model, &c->body, c->max_context, &c->answer, &c->error);
+    } else if (c->kind == CALL_DETOKENIZE) {
+        c->valid = api_detokenize(model, &c->body, &c->answer, &c->error);
+    } else {
+        c->request = api_request_read(model, c->kind == CALL_CHAT ? API_CHAT : API_TEXT, &c->body, &c->error);
+        c->valid = c->request != NULL;
+    }
+    buf_free(&c->body);
+}
+
+static void after_reading(void *context)
+{
+    call *c = context;
+    c->reading = false;
+    uint32_t max_context = service_max_context(c->service);
+    if (c->abandoned) {
+        end(c);
+    } else if (!c->valid || (c->request && !api_request_fits(c->request, max_context, &c->error))) {
+        fail(c, &c->error);
+    } else if (!c->request) {
+        http_reply(c->exchange, 200, &c->answer);
+        end(c);
+    } else if (!cluster_max_context(cluster_of(c))) {
+        fail(c, &NO_WORKER);
+    } else {
+        generate(c, max_context);
+    }
+}
+
+static bool admit(const service *s, const http_exchange *x, api_error *err)
+{
+    if (s->draining) {
+        *err = SHUTTING_DOWN;
+        return false;
+    }
+    if (http_body_length(x) > HTTP_MAX_BODY_BYTES)
+        return API_FAIL(err, 413, "request_too_large", "", "the body is larger than %d MiB",
+                        HTTP_MAX_BODY_BYTES >> 20);
+    if (s->n_calls >= s->options->max_requests)
+        return API_FAIL(err, 429, "too_many_requests", "",
+                        "the router is at its limit of %d requests at once", s->options->max_requests);
+    return true;
+}
+
+void call_start(service *s, http_exchange *x, call_kind kind)
+{
+    api_error err;
+    if (!admit(s, x, &err)) {
+        service_fail(x, &err);
+        return;
+    }
+    call *c = xcalloc(1, sizeof *c);
+    c->service = s;
+    c->exchange = x;
+    c->kind = kind;
+    c->max_context = service_max_context(s);
+    c->reading = true;
+    LIST_INSERT_HEAD(&s->calls, c, entry);
+    s->n_calls++;
+    http_take_body(x, &c->body);
+    http_on_leave(x, end, c);
+    if (c->body.length > MAX_INLINE_BYTES) {
+        offload_run(s->offload, read_body, after_reading, c);
+    } else {
+        read_body(c);
+        after_reading(c);
+    }
+}
+
+void call_fail_all(service *s, const api_error *err)
+{
+    for (call *c = LIST_FIRST(&s->calls), *next; c; c = next) {
+        next = LIST_NEXT(c, entry);
+        if (!c->abandoned)
+            fail(c, err);
+    }
+}

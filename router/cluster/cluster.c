@@ -1,0 +1,243 @@
+#include "router/cluster/cluster.h"
+
+#include <inttypes.h>
+
+#include "base/log.h"
+#include "base/macros.h"
+#include "base/random.h"
+#include "router/cluster/state.h"
+#include "rpc/rpc.h"
+
+enum { MAX_WORKERS = 4096, CONNECT_TICK_MS = 10 };
+
+cluster *cluster_create(const cluster_config *config, const cluster_io *io)
+{
+    cluster *c = xcalloc(1, sizeof *c);
+    c->io = *io;
+    c->model = config->model;
+    c->random = config->seed;
+    c->placement.split = config->split;
+    c->next_tick_ms = INT64_MAX;
+    c->hash = sha256_create();
+    TAILQ_INIT(&c->waiting);
+    TAILQ_INIT(&c->running);
+    return c;
+}
+
+static void forget_worker(cluster *c, size_t index)
+{
+    worker *w = c->workers.items[index];
+    w->lost = true;
+    generations_leave(c, w);
+    CHECK(!w->n_requests);
+    if (w->link)
+        c->io.disconnect(w->link);
+    idmap_remove(&c->workers_by_id, w->id);
+    vec_remove(&c->workers, index);
+    worker_free(w);
+}
+
+void cluster_free(cluster *c)
+{
+    if (!c)
+        return;
+    CHECK(TAILQ_EMPTY(&c->waiting) && TAILQ_EMPTY(&c->running));
+    while (c->workers.count)
+        forget_worker(c, c->workers.count - 1);
+    vec_free(&c->workers);
+    idmap_free(&c->workers_by_id);
+    idmap_free(&c->attempts);
+    sha256_free(c->hash);
+    free(c);
+}
+
+uint64_t cluster_mint_id(cluster *c)
+{
+    uint64_t id = random_next(&c->random);
+    return id ? id : random_next(&c->random);
+}
+
+void cluster_wake_within(cluster *c, int64_t delay_ms)
+{
+    if (c->now_ms + delay_ms >= c->next_tick_ms)
+        return;
+    c->next_tick_ms = c->now_ms + delay_ms;
+    c->io.wake_at(c->io.context, c->next_tick_ms);
+}
+
+static void lose(cluster *c, worker *w, const char *why)
+{
+    if (w->lost)
+        return;
+    bool expected = w->refusal || w->status->state == WIRE__WORKER_STATE__WORKER_DRAINING;
+    log_line(expected ? "info" : "warn", "%s worker %016" PRIx64 " is gone, with %u requests: %s",
+             worker_role_name(w), w->id, w->n_requests, why);
+    w->lost = true;
+    cluster_wake_within(c, 0);
+}
+
+static void forget_lost_workers(cluster *c)
+{
+    for (size_t i = c->workers.count; i-- > 0;)
+        if (c->workers.items[i]->lost)
+            forget_worker(c, i);
+}
+
+void cluster_send(cluster *c, worker *w, Wire__ToWorker *message)
+{
+    message->worker = w->id;
+    message->session = w->session;
+    message->link = w->status->link;
+    if (!w->lost && !c->io.send(w->link, message))
+        lose(c, w, "it has stopped reading");
+}
+
+static void ping(cluster *c, worker *w)
+{
+    Wire__Ping body = WIRE__PING__INIT;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_PING;
+    message.ping = &body;
+    cluster_send(c, w, &message);
+}
+
+/* Runs once for each worker, so each mismatched pair is reported once. */
+static void find_layout_group(cluster *c, worker *w)
+{
+    w->layout_group = w->session;
+    for (size_t i = 0; i < c->workers.count; i++) {
+        const worker *other = c->workers.items[i];
+        error why;
+        if (other->refusal || other->lost)
+            continue;
+        if (worker_layouts_agree(w, other, &why))
+            w->layout_group = other->layout_group;
+        else if (worker_decodes(w) != worker_decodes(other))
+            log_warn("%s worker %016" PRIx64 " and %s worker %016" PRIx64 " are never paired: %s",
+                     worker_role_name(w), w->id, worker_role_name(other), other->id, why.message);
+    }
+}
+
+static void meet(cluster *c, uint64_t id, const Wire__Status *status)
+{
+    for (size_t i = 0; i < c->workers.count; i++)
+        if (!strcmp(c->workers.items[i]->status->address, status->address))
+            lose(c, c->workers.items[i], "another has taken its address");
+    forget_lost_workers(c);
+    if (c->workers.count == MAX_WORKERS)
+        return;
+    worker *w = worker_create(id, status);
+    w->session = cluster_mint_id(c);
+    w->met_ms = w->heard_ms = c->now_ms;
+    error why;
+    if (worker_suits(w, c->model, &why) && (w->link = c->io.connect(c->io.context, status->address, &why))) {
+        find_layout_group(c, w);
+    } else {
+        w->refusal = xstrdup(why.message);
+        log_error("refusing %s worker %016" PRIx64 " at %s: %s", worker_role_name(w), id, status->address,
+                  why.message);
+    }
+    vec_push(&c->workers, w);
+    idmap_put(&c->workers_by_id, id, w);
+    cluster_wake_within(c, 0);
+}
+
+void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
+{
+    c->now_ms = now_ms;
+    worker *w = idmap_get(&c->workers_by_id, message->worker);
+    const Wire__Status *status = message->body_case == WIRE__TO_ROUTER__BODY_STATUS ? message->status : NULL;
+    if (w && status && status->link != w->status->link)
+        lose(c, w, "it lost this router, and starts afresh");
+    if (!w || w->lost) {
+        if (status && message->worker)
+            meet(c, message->worker, status);
+        return;
+    }
+    w->heard_ms = now_ms;
+    if (status)
+        worker_set_status(w, status);
+    else
+        generations_receive(c, w, message);
+}
+
+static void welcome(cluster *c, worker *w)
+{
+    w->connected = true;
+    if (worker_decodes(w))
+        c->last_max_context = w->status->max_context;
+    log_info("%s worker %016" PRIx64 " joined from %s, on %s", worker_role_name(w), w->id, w->status->address,
+             w->status->device);
+    ping(c, w);
+}
+
+static void await_connection(cluster *c, worker *w)
+{
+    int64_t waited_ms = c->now_ms - w->met_ms;
+    if (waited_ms < RPC_HEARTBEAT_MS)
+        cluster_wake_within(c, CONNECT_TICK_MS);
+    if (waited_ms > RPC_SILENCE_MS && !w->reported_unreachable) {
+        w->reported_unreachable = true;
+        log_warn("%s worker %016" PRIx64 " cannot be reached at %s; check its --control-host",
+                 worker_role_name(w), w->id, w->status->address);
+    }
+}
+
+static void check_worker(cluster *c, worker *w, bool ping_due)
+{
+    if (c->now_ms - w->heard_ms >= RPC_SILENCE_MS)
+        lose(c, w, "it has fallen silent");
+    if (w->lost || w->refusal)
+        return;
+    link_state state = c->io.probe(w->link);
+    if (state == LINK_BROKE)
+        lose(c, w, "its connection broke");
+    else if (w->connected && ping_due)
+        ping(c, w);
+    else if (!w->connected && state == LINK_UP)
+        welcome(c, w);
+    else if (!w->connected)
+        await_connection(c, w);
+}
+
+void cluster_tick(cluster *c, int64_t now_ms)
+{
+    c->now_ms = now_ms;
+    c->next_tick_ms = INT64_MAX;
+    bool ping_due = now_ms >= c->next_ping_ms;
+    if (ping_due)
+        c->next_ping_ms = now_ms + RPC_HEARTBEAT_MS;
+    for (size_t i = 0; i < c->workers.count; i++)
+        check_worker(c, c->workers.items[i], ping_due);
+    forget_lost_workers(c);
+    generations_tick(c);
+    bool busy = c->n_waiting || c->attempts.count;
+    cluster_wake_within(c, MIN(c->next_ping_ms - now_ms, busy ? BUSY_TICK_MS : RPC_HEARTBEAT_MS));
+}
+
+const worker_vec *cluster_workers(const cluster *c)
+{
+    return &c->workers;
+}
+
+static uint32_t ready_max_context(const cluster *c)
+{
+    uint32_t longest = 0;
+    for (size_t i = 0; i < c->workers.count; i++) {
+        const worker *w = c->workers.items[i];
+        if (worker_decodes(w) && worker_is_ready(w))
+            longest = MAX(longest, w->status->max_context);
+    }
+    return longest;
+}
+
+bool cluster_is_ready(const cluster *c)
+{
+    return ready_max_context(c) > 0;
+}
+
+uint32_t cluster_max_context(const cluster *c)
+{
+    uint32_t longest = ready_max_context(c);
+    return longest ? longest : c->last_max_context;
+}

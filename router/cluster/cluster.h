@@ -1,0 +1,80 @@
+/* A router's workers and the replies that they are generating, as a state machine: it is given messages and
+ * the time, and acts through `cluster_io`. It opens no socket and reads no clock. One thread only. */
+#pragma once
+
+#include "options/options.h"
+#include "router/cluster/worker.h"
+
+enum {
+    CLUSTER_MAX_ATTEMPTS = 8,      /* in a row without a new token */
+    CLUSTER_WORKER_WAIT_MS = 10000 /* for a decode worker, when none will do */
+};
+
+typedef enum { LINK_CONNECTING, LINK_UP, LINK_BROKE } link_state;
+
+/* None of these may call back into the cluster. */
+typedef struct {
+    void *context;
+    void *(*connect)(void *context, const char *address, error *err);
+    void (*disconnect)(void *link);
+    bool (*send)(void *link, const Wire__ToWorker *message); /* false if the worker has stopped reading */
+    link_state (*probe)(void *link);
+    void (*wake_at)(void *context, int64_t time_ms); /* asks for cluster_tick; replaces the last such call */
+} cluster_io;
+
+typedef struct {
+    const char *model; /* what Status.model must be; outlives the cluster */
+    split_mode split;
+    uint64_t seed; /* of request ids and sessions; differs between routers */
+} cluster_config;
+
+typedef struct cluster cluster;
+
+cluster *cluster_create(const cluster_config *config, const cluster_io *io);
+
+/* Every generation must have ended. */
+void cluster_free(cluster *c);
+
+void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms);
+
+/* Notices lost workers, pings the others and retries generations. It may be called early. */
+void cluster_tick(cluster *c, int64_t now_ms);
+
+/* Valid until the next call that is given the time. */
+const worker_vec *cluster_workers(const cluster *c);
+
+bool cluster_is_ready(const cluster *c);
+
+/* The longest sequence that a ready decode worker takes or, with none, that the last one took. 0 until the
+ * cluster has had one. */
+uint32_t cluster_max_context(const cluster *c);
+
+/* One sequence of tokens, generated over as many attempts as it takes. */
+typedef struct generation generation;
+
+typedef struct {
+    uint64_t decode, prefill; /* worker ids; `prefill` is 0 if none was used */
+} generation_route;
+
+typedef enum { GENERATION_REFUSED, GENERATION_UNAVAILABLE } generation_failure;
+
+/* What it points at must last as long as the generation. */
+typedef struct {
+    const token_vec *prompt;
+    Wire__Sampling sampling; /* max_tokens 0: to the end of the worker's context */
+    const char *salt;
+    size_t salt_length;
+    int64_t priority;
+
+    /* Called from cluster_receive and cluster_tick only. Outputs are well formed and come in order without a
+     * gap, whatever befalls the workers. A failure, or an output with a finish, means that the generation is
+     * gone. Both may cancel any generation that is not. */
+    void (*on_output)(void *context, const Wire__Output *output, generation_route route);
+    void (*on_failure)(void *context, generation_failure kind, const char *message);
+    void *context;
+} generation_request;
+
+generation *cluster_generate(cluster *c, const generation_request *request, int64_t now_ms);
+
+/* Ends a generation without a call back, and frees what workers hold for it. */
+void cluster_cancel(cluster *c, generation *g);

@@ -1,0 +1,73 @@
+#include "router/cluster/worker.h"
+
+#include "rpc/rpc.h"
+
+worker *worker_create(uint64_t id, const Wire__Status *status)
+{
+    worker *w = xcalloc(1, sizeof *w);
+    w->id = id;
+    worker_set_status(w, status);
+    return w;
+}
+
+void worker_free(worker *w)
+{
+    wire__status__free_unpacked(w->status, NULL);
+    free(w->refusal);
+    free(w);
+}
+
+void worker_set_status(worker *w, const Wire__Status *status)
+{
+    uint8_t *packed = xmalloc(wire__status__get_packed_size(status) + 1);
+    Wire__Status *copy = wire__status__unpack(NULL, wire__status__pack(status, packed), packed);
+    CHECK(copy);
+    free(packed);
+    wire__status__free_unpacked(w->status, NULL);
+    w->status = copy;
+}
+
+const char *worker_role_name(const worker *w)
+{
+    return worker_decodes(w) ? "decode" : "prefill";
+}
+
+const char *worker_state_name(const worker *w)
+{
+    if (w->refusal)
+        return "refused";
+    if (w->lost)
+        return "lost";
+    if (!w->connected)
+        return "connecting";
+    return worker_is_ready(w) ? "ready" : "draining";
+}
+
+bool worker_suits(const worker *w, const char *model, error *why)
+{
+    if (w->status->protocol != RPC_PROTOCOL)
+        return FAIL(why, "its protocol is %u, and the router's is %d", w->status->protocol, RPC_PROTOCOL);
+    if (strcmp(w->status->model, model) != 0)
+        return FAIL(why, "its model is \"%s\", and the router's is \"%s\"", w->status->model, model);
+    return true;
+}
+
+static const char *layout_value(const worker *w, const char *name)
+{
+    for (size_t i = 0; i < w->status->n_layout; i++)
+        if (!strcmp(w->status->layout[i]->name, name))
+            return w->status->layout[i]->value;
+    return "(absent)";
+}
+
+bool worker_layouts_agree(const worker *a, const worker *b, error *why)
+{
+    size_t n_a = a->status->n_layout;
+    for (size_t i = 0; i < n_a + b->status->n_layout; i++) {
+        const char *name = (i < n_a ? a->status->layout[i] : b->status->layout[i - n_a])->name;
+        const char *in_a = layout_value(a, name), *in_b = layout_value(b, name);
+        if (strcmp(in_a, in_b) != 0)
+            return FAIL(why, "%s is \"%s\" on one and \"%s\" on the other", name, in_a, in_b);
+    }
+    return true;
+}

@@ -1,0 +1,89 @@
+#include "router/status.h"
+
+#include <inttypes.h>
+
+#include "router/text/json_out.h"
+
+static void write_text_member(buf *out, const char *key, const char *text)
+{
+    buf_format(out, ",\"%s\":", key);
+    json_out_text(out, text);
+}
+
+static void write_layout(const Wire__Status *status, buf *out)
+{
+    buf_append_text(out, ",\"layout\":{");
+    for (size_t i = 0; i < status->n_layout; i++) {
+        json_out_separator(out, i);
+        json_out_text(out, status->layout[i]->name);
+        buf_append_byte(out, ':');
+        json_out_text(out, status->layout[i]->value);
+    }
+    buf_append_byte(out, '}');
+}
+
+static void write_load(const worker *w, buf *out)
+{
+    const Wire__Status *status = w->status;
+    Wire__Pages pages = status->pages ? *status->pages : (Wire__Pages)WIRE__PAGES__INIT;
+    buf_format(out, ",\"requests\":%u,\"worker_requests\":%u", w->n_requests, status->n_requests);
+    buf_format(out, ",\"pages\":{\"total\":%u,\"free\":%u,\"cached\":%u,\"held\":%u}", pages.total,
+               pages.free, pages.cached, pages.held);
+    buf_format(out, ",\"steps\":%" PRIu64 ",\"graph_steps\":%" PRIu64 ",\"preemptions\":%" PRIu64,
+               status->n_steps, status->n_graph_steps, status->n_preemptions);
+    buf_format(out, ",\"transferred_bytes\":%" PRIu64 ",\"transfer_us\":%" PRIu64, status->transferred_bytes,
+               status->transfer_us);
+}
+
+static void write_worker(const worker *w, buf *out)
+{
+    const Wire__Status *status = w->status;
+    buf_format(out, "{\"id\":\"%016" PRIx64 "\",\"role\":\"%s\",\"pid\":%u,\"state\":\"%s\"", w->id,
+               worker_role_name(w), status->pid, worker_state_name(w));
+    if (w->refusal)
+        write_text_member(out, "reason", w->refusal);
+    write_load(w, out);
+    write_text_member(out, "address", status->address);
+    write_text_member(out, "model", status->model);
+    write_text_member(out, "device", status->device);
+    write_text_member(out, "numeric_class", status->numeric_class);
+    write_text_member(out, "transport", status->transport);
+    buf_format(out, ",\"protocol\":%u,\"max_context\":%u,\"drafting\":%s", status->protocol,
+               status->max_context, status->drafting ? "true" : "false");
+    write_layout(status, out);
+    buf_append_byte(out, '}');
+}
+
+void status_write_cluster(const service *s, buf *out)
+{
+    const worker_vec *workers = cluster_workers(control_cluster(s->control));
+    buf_format(out, "{\"version\":\"%s\",\"requests\":%d", BATON_VERSION, s->n_calls);
+    write_text_member(out, "model", s->model->names.items[0]);
+    write_text_member(out, "model_description", s->model->description);
+    write_text_member(out, "control_address", control_address(s->control));
+    buf_append_text(out, ",\"workers\":[");
+    for (size_t i = 0; i < workers->count; i++) {
+        json_out_separator(out, i);
+        write_worker(workers->items[i], out);
+    }
+    buf_append_text(out, "]}");
+}
+
+void status_write_model(const service *s, const char *name, buf *out)
+{
+    buf_append_text(out, "{\"id\":");
+    json_out_text(out, name);
+    buf_format(out,
+               ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"baton\",\"max_model_len\":%u}",
+               s->started_s, service_max_context(s));
+}
+
+void status_write_models(const service *s, buf *out)
+{
+    buf_append_text(out, "{\"object\":\"list\",\"data\":[");
+    for (size_t i = 0; i < s->model->names.count; i++) {
+        json_out_separator(out, i);
+        status_write_model(s, s->model->names.items[i], out);
+    }
+    buf_append_text(out, "]}");
+}
