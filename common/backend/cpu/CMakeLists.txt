@@ -1,1 +1,8 @@
 baton_library(cpu . baton_base)
+
+# Only these two files may use wider instructions, and they run only where the processor has them.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(kernels_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(kernels_avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16")
+endif()

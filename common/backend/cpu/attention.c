@@ -1,0 +1,173 @@
+/* Cuts attention into blocks of queries, and shares them between threads. */
+#include "backend/cpu/query_block.h"
+
+enum {
+    PREFILL_QUERIES = 192,
+    EXPANDED_QUERIES = 1024, /* each block expands the whole prefix again, so these are large */
+    DECODE_HEADS = 32,
+    SPLIT_TILES = 4, /* decode cuts keys at multiples of this, whoever then computes the parts */
+    WAVE_BYTES = 2 << 20,
+};
+
+static size_t tile_ns(const query_block *block)
+{
+    return (size_t)(query_block_size(block) + 4) * (block->op->qk_dim + block->op->v_dim) * KEY_TILE / 48;
+}
+
+static void prefill_block(cpu_worker *w, const void *blocks, int item)
+{
+    const query_block *block = (const query_block *)blocks + item;
+    void *memory = worker_scratch(w, SCRATCH_SOFTMAX, 1, attention_state_bytes(w->kernels, block));
+    attention_state state = attention_state_at(w->kernels, block, memory);
+    query_block_attend(w, block, 0, query_block_n_tiles(block), state);
+    query_block_emit(w->kernels, block, state);
+}
+
+static void prefill(backend *b, const attention_op *op, key_form form, int n_kv_heads, int block_queries)
+{
+    int n_heads = op->n_heads / n_kv_heads, block_rows = MAX(1, block_queries / n_heads), n_blocks = 0;
+    size_t most_blocks = (size_t)n_kv_heads * (op->n_rows / block_rows + op->n_chunks), total_ns = 0;
+    query_block *blocks = scratch_get(&cpu_of(b)->plan, most_blocks, sizeof *blocks);
+    for (int head = 0; head < n_kv_heads; head++) {
+        for (const prompt_chunk *chunk = op->host_chunks; chunk < op->host_chunks + op->n_chunks; chunk++) {
+            /* The longest first, so that threads end together. */
+            for (int i = CEIL_DIV(chunk->n_rows, block_rows) - 1; i >= 0; i--) {
+                int skipped = i * block_rows;
+                prompt_chunk rows = {chunk->first_row + skipped, MIN(block_rows, chunk->n_rows - skipped),
+                                     chunk->first_position + skipped, chunk->table};
+                CHECK((size_t)n_blocks < most_blocks);
+                query_block *block = &blocks[n_blocks++];
+                *block = (query_block){op, form, rows, head * n_heads, n_heads, head};
+                total_ns += tile_ns(block) * query_block_n_tiles(block);
+            }
+        }
+    }
+    cpu_run(b, n_blocks, total_ns / MAX(n_blocks, 1), prefill_block, blocks);
+}
+
+void cpu_gqa_prefill(backend *b, const attention_op *op)
+{
+    prefill(b, op, KEYS_PER_HEAD, op->n_kv_heads, PREFILL_QUERIES);
+}
+
+void cpu_mla_prefill(backend *b, const attention_op *op)
+{
+    prefill(b, op, KEYS_EXPANDED, op->n_heads, EXPANDED_QUERIES);
+}
+
+/* Decode has few queries and many keys, so threads share a block's keys, a split each. */
+typedef struct {
+    query_block block;
+    int first_split, n_splits; /* among those of its wave */
+    size_t offset, state_bytes;
+} split_block;
+
+/* As many blocks as keep their splits' states in the cache. */
+typedef struct {
+    split_block *blocks;
+    int n_blocks, n_splits;
+    size_t bytes;
+    char *states;
+} wave;
+
+static attention_state split_state(const cpu_kernels *kernels, const wave *v, const split_block *s, int split)
+{
+    return attention_state_at(kernels, &s->block, v->states + s->offset + split * s->state_bytes);
+}
+
+static const split_block *block_of_split(const wave *v, int split)
+{
+    int low = 0, high = v->n_blocks;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if (v->blocks[middle].first_split <= split)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &v->blocks[low];
+}
+
+static void attend_split(cpu_worker *w, const void *job, int item)
+{
+    const split_block *s = block_of_split(job, item);
+    int split = item - s->first_split,
+        end_tile = MIN((split + 1) * SPLIT_TILES, query_block_n_tiles(&s->block));
+    query_block_attend(w, &s->block, split * SPLIT_TILES, end_tile, split_state(w->kernels, job, s, split));
+}
+
+static void merge_splits(cpu_worker *w, const void *job, int item)
+{
+    const wave *v = job;
+    const split_block *s = &v->blocks[item];
+    attention_state state = split_state(w->kernels, v, s, 0);
+    for (int split = 1; split < s->n_splits; split++)
+        query_block_merge(w->kernels, &s->block, state, split_state(w->kernels, v, s, split),
+                          split * SPLIT_TILES);
+    query_block_emit(w->kernels, &s->block, state);
+}
+
+static void wave_run(backend *b, wave *v)
+{
+    if (v->n_blocks == 0)
+        return;
+    v->states = scratch_get(&cpu_of(b)->intermediate, 1, v->bytes);
+    cpu_run(b, v->n_splits, SPLIT_TILES * tile_ns(&v->blocks[0].block), attend_split, v);
+    cpu_run(b, v->n_blocks, v->bytes / v->n_blocks / 8, merge_splits, v);
+    *v = (wave){.blocks = v->blocks};
+}
+
+static void wave_add(backend *b, wave *v, query_block block)
+{
+    split_block *s = &v->blocks[v->n_blocks++];
+    *s = (split_block){
+        .block = block,
+        .first_split = v->n_splits,
+        .n_splits = CEIL_DIV(query_block_n_tiles(&block), SPLIT_TILES),
+        .offset = v->bytes,
+        .state_bytes = attention_state_bytes(cpu_of(b)->kernels, &block),
+    };
+    v->n_splits += s->n_splits;
+    v->bytes += s->n_splits * s->state_bytes;
+    if (v->bytes >= WAVE_BYTES && v->n_splits >= 4 * cpu_of(b)->n_threads)
+        wave_run(b, v);
+}
+
+/* A group's real rows. Its padding rows get their zeros here. */
+static prompt_chunk open_group(const attention_op *op, int first_row)
+{
+    int n_rows = 0;
+    while (n_rows < op->group_rows && op->kv.positions[first_row + n_rows] != NO_POSITION)
+        n_rows++;
+    size_t width = (size_t)op->n_heads * op->v_dim;
+    memset(op->out + (first_row + n_rows) * width, 0, (op->group_rows - n_rows) * width * sizeof *op->out);
+    return (prompt_chunk){first_row, n_rows, op->kv.positions[first_row], op->kv.tables[first_row]};
+}
+
+static void decode(backend *b, const attention_op *op, key_form form, int n_kv_heads)
+{
+    CHECK(op->group_rows > 0 && op->n_rows % op->group_rows == 0);
+    int n_heads = op->n_heads / n_kv_heads;
+    size_t most_blocks = (size_t)op->n_rows / op->group_rows * n_kv_heads * CEIL_DIV(n_heads, DECODE_HEADS);
+    wave v = {.blocks = scratch_get(&cpu_of(b)->plan, most_blocks, sizeof *v.blocks)};
+    for (int first_row = 0; first_row < op->n_rows; first_row += op->group_rows) {
+        prompt_chunk rows = open_group(op, first_row);
+        for (int head = 0; head < n_kv_heads && rows.n_rows > 0; head++)
+            for (int i = 0; i < n_heads; i += DECODE_HEADS)
+                wave_add(
+                    b, &v,
+                    (query_block){op, form, rows, head * n_heads + i, MIN(DECODE_HEADS, n_heads - i), head});
+    }
+    wave_run(b, &v);
+}
+
+void cpu_gqa_decode(backend *b, const attention_op *op)
+{
+    decode(b, op, KEYS_PER_HEAD, op->n_kv_heads);
+}
+
+void cpu_mla_decode(backend *b, const attention_op *op)
+{
+    CHECK(op->qk_dim + op->rope_dim == op->kv.row_width);
+    decode(b, op, KEYS_LATENT, 1);
+}

@@ -1,0 +1,56 @@
+/* Kernels for AVX-512 with BF16 products. */
+#ifdef __x86_64__
+
+#define KERNEL_SET kernels_avx512
+#define KERNEL_SET_NAME "avx512"
+#define LANES 16
+#define SUM_REGISTERS 24
+#define HAS_PAIR_PRODUCTS
+
+#include <immintrin.h>
+
+#include "backend/cpu/vector.h"
+
+INLINE floats splat(float value)
+{
+    return _mm512_set1_ps(value);
+}
+
+INLINE floats multiply_add(floats a, floats b, floats addend)
+{
+    return _mm512_fmadd_ps(a, b, addend);
+}
+
+INLINE floats add_pair_products(words a, words b, floats addend)
+{
+    return _mm512_dpbf16_ps(addend, (__m512bh)a, (__m512bh)b);
+}
+
+INLINE floats larger(floats a, floats b)
+{
+    return _mm512_max_ps(a, b);
+}
+
+INLINE words extend(halves h)
+{
+    return (words)_mm512_cvtepu16_epi32((__m256i)h);
+}
+
+INLINE halves shorten(words w)
+{
+    return (halves)_mm512_cvtepi32_epi16((__m512i)w);
+}
+
+INLINE float sum_of_lanes(floats v)
+{
+    return _mm512_reduce_add_ps(v);
+}
+
+INLINE float largest_lane(floats v)
+{
+    return _mm512_reduce_max_ps(v);
+}
+
+#include "backend/cpu/kernels_template.h"
+
+#endif

@@ -1,0 +1,44 @@
+/* Kernels without intrinsics, for any little-endian processor. The compiler maps them to what it has. */
+#define KERNEL_SET kernels_plain
+#define KERNEL_SET_NAME "plain"
+#define LANES 4
+#define SUM_REGISTERS 12
+
+#include "backend/cpu/vector.h"
+
+INLINE floats splat(float value)
+{
+    return (floats){value, value, value, value};
+}
+
+INLINE floats multiply_add(floats a, floats b, floats addend)
+{
+    return a * b + addend;
+}
+
+INLINE floats larger(floats a, floats b)
+{
+    return (floats)blend((words)(a > b), (words)a, (words)b);
+}
+
+INLINE words extend(halves h)
+{
+    return __builtin_convertvector(h, words);
+}
+
+INLINE halves shorten(words w)
+{
+    return __builtin_convertvector(w, halves);
+}
+
+INLINE float sum_of_lanes(floats v)
+{
+    return (v[0] + v[2]) + (v[1] + v[3]);
+}
+
+INLINE float largest_lane(floats v)
+{
+    return MAX(MAX(v[0], v[2]), MAX(v[1], v[3]));
+}
+
+#include "backend/cpu/kernels_template.h"

@@ -1,0 +1,143 @@
+/* Matrix products. Part of kernels_template.h.
+ *
+ * A tile of sums, up to TILE_ROWS rows by one or two panels, stays in registers from the first input to the
+ * last. Each sum is therefore one chain of additions, the same in a tile of any shape. */
+#pragma once
+
+enum {
+    MAX_TILE_VECTORS = 4,
+    CACHE_LINE_BYTES = 64,
+    PAIR_ROW_BYTES = 2 * PANEL_WIDTH * sizeof(bf16), /* two inputs' weights in one panel */
+    STREAM_AHEAD_BYTES = 2048,
+};
+
+typedef floats tile_sums[TILE_ROWS][MAX_TILE_VECTORS];
+
+#define FOR_EACH_SUM(r, height, v, n_vectors)                                                                \
+    UNROLLED for (int r = 0; (r) < (height); (r)++) UNROLLED for (int v = 0; (v) < (n_vectors); (v)++)
+
+INLINE bool fits_two_panels(int height)
+{
+    return height * MAX_TILE_VECTORS <= SUM_REGISTERS;
+}
+
+/* Calls tile(height, n_vectors, ...) with both sizes as constants. */
+#define TILE_CASE(tile, height, n_panels, ...)                                                               \
+    case height:                                                                                             \
+        if (fits_two_panels(height) && (n_panels) == 2)                                                      \
+            tile(height, 4, __VA_ARGS__);                                                                    \
+        else                                                                                                 \
+            tile(height, 2, __VA_ARGS__);                                                                    \
+        break
+#define WITH_TILE_SHAPE(tile, height, n_panels, ...)                                                         \
+    switch (height) {                                                                                        \
+        TILE_CASE(tile, 1, n_panels, __VA_ARGS__);                                                           \
+        TILE_CASE(tile, 2, n_panels, __VA_ARGS__);                                                           \
+        TILE_CASE(tile, 3, n_panels, __VA_ARGS__);                                                           \
+        TILE_CASE(tile, 4, n_panels, __VA_ARGS__);                                                           \
+        TILE_CASE(tile, 5, n_panels, __VA_ARGS__);                                                           \
+        TILE_CASE(tile, 6, n_panels, __VA_ARGS__);                                                           \
+    }
+
+/* Even heights, since a low tile has too few chains to keep the multipliers busy: 8 rows are 4 and 4. */
+INLINE int next_tile_height(int n_rows_left)
+{
+    return n_rows_left <= TILE_ROWS      ? n_rows_left
+           : n_rows_left < 2 * TILE_ROWS ? (n_rows_left + 1) / 2
+                                         : TILE_ROWS;
+}
+
+#ifdef HAS_PAIR_PRODUCTS
+typedef bf16 staged_item;
+
+static void stage(void *staged, const bf16 *in, int n)
+{
+    memcpy(staged, in, n * sizeof *in);
+}
+
+INLINE void add_two_inputs(int height, int n_vectors, tile_sums sums, const char *rows, size_t row_bytes,
+                           const char *weights, size_t panel_bytes)
+{
+    FOR_EACH_SUM(r, height, v, n_vectors)
+    {
+        uint32_t pair;
+        memcpy(&pair, rows + r * row_bytes, sizeof pair);
+        words pairs = load_words(weights + v / 2 * panel_bytes + v % 2 * sizeof(words));
+        sums[r][v] = add_pair_products((words){0} + pair, pairs, sums[r][v]);
+    }
+}
+#else
+typedef float staged_item;
+
+static void stage(void *staged, const bf16 *in, int n)
+{
+    widen(staged, in, n);
+}
+
+INLINE void add_two_inputs(int height, int n_vectors, tile_sums sums, const char *rows, size_t row_bytes,
+                           const char *weights, size_t panel_bytes)
+{
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        FOR_EACH_SUM(r, height, v, n_vectors)
+        {
+            float input = ((const float *)(rows + r * row_bytes))[half];
+            words pairs = load_words(weights + v / 2 * panel_bytes + v % 2 * sizeof(words));
+            sums[r][v] = multiply_add(splat(input), half_of_pairs(pairs, half), sums[r][v]);
+        }
+        /* Loading the pairs again is free, but a compiler that keeps them runs out of registers. */
+        __asm__("" : "+r"(weights));
+    }
+}
+#endif
+
+/* What a tile prefetches: it starts `offset` bytes into each of its panels, and moves `step` at a time. */
+typedef struct {
+    size_t offset, step;
+} lookahead;
+
+INLINE void multiply_tile(int height, int n_vectors, const panel_product *p, int row, int panel,
+                          lookahead ahead)
+{
+    size_t row_bytes = p->row_bytes, panel_bytes = (size_t)p->n_in / 2 * PAIR_ROW_BYTES;
+    const char *rows = (const char *)p->rows + row * row_bytes;
+    const char *weights = (const char *)p->panels + panel * panel_bytes, *end = weights + panel_bytes;
+    const char *wanted = weights + ahead.offset;
+    tile_sums sums;
+    FOR_EACH_SUM(r, height, v, n_vectors)
+    sums[r][v] = (floats){0};
+    do {
+        FOR_EACH_SUM(i, n_vectors / 2, line, CEIL_DIV(PAIR_ROW_BYTES, CACHE_LINE_BYTES))
+        __builtin_prefetch(wanted + i * panel_bytes + line * CACHE_LINE_BYTES, 0, 2);
+        add_two_inputs(height, n_vectors, sums, rows, row_bytes, weights, panel_bytes);
+        rows += 2 * sizeof(staged_item);
+        wanted += ahead.step;
+        weights += PAIR_ROW_BYTES;
+    } while (weights != end);
+    float *out = p->sums + row * p->sum_stride + panel * PANEL_WIDTH;
+    size_t sum_stride = p->sum_stride;
+    FOR_EACH_SUM(r, height, v, n_vectors)
+    store(out + r * sum_stride + v * LANES, sums[r][v], LANES);
+}
+
+static __attribute__((noinline)) void multiply_any_tile(int height, int n_panels, const panel_product *p,
+                                                        int row, int panel, lookahead ahead)
+{
+    WITH_TILE_SHAPE(multiply_tile, height, n_panels, p, row, panel, ahead)
+}
+
+static void multiply(const panel_product *p)
+{
+    int n_tiles = CEIL_DIV(p->n_rows, TILE_ROWS),
+        most_panels = 1 + fits_two_panels(next_tile_height(p->n_rows));
+    size_t n_pairs = p->n_in / 2, step = p->streaming ? CEIL_DIV(PAIR_ROW_BYTES, n_tiles) : 0;
+    for (int panel = 0; panel < p->n_panels; panel += most_panels) {
+        int n_panels = MIN(most_panels, p->n_panels - panel);
+        /* The tiles that pass over these panels each fetch a part of the next, so memory is never idle. */
+        lookahead ahead = {p->streaming ? n_panels * n_pairs * PAIR_ROW_BYTES : 0, step};
+        for (int row = 0, height; row < p->n_rows; row += height, ahead.offset += step * n_pairs) {
+            height = next_tile_height(p->n_rows - row);
+            multiply_any_tile(height, n_panels, p, row, panel, ahead);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+/* The body of a kernel set. The including file has completed vector.h, and defines:
+ *
+ *   KERNEL_SET, KERNEL_SET_NAME   the table's symbol, and its name for people
+ *   SUM_REGISTERS                 how many vectors a tile of sums may take
+ *   HAS_PAIR_PRODUCTS             if it has add_pair_products(), which multiplies BF16 pairs directly */
+#pragma once
+
+#include "backend/cpu/kernels_rows.h"
+
+#include "backend/cpu/kernels_product.h"
+
+#include "backend/cpu/kernels_attention.h"
+
+const cpu_kernels KERNEL_SET = {
+    .name = KERNEL_SET_NAME,
+    .panel_width = PANEL_WIDTH,
+    .staged_item_bytes = sizeof(staged_item),
+    .stage = stage,
+    .multiply = multiply,
+    .pack_values = pack_values,
+    .attend = attend,
+    .emit = emit,
+    .widen = widen,
+    .narrow = narrow,
+    .dot = dot,
+    .add_scaled = add_scaled,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .largest = largest,
+    .shift_divide = shift_divide,
+    .exponentiate = exponentiate,
+};

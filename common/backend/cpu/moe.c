@@ -1,0 +1,175 @@
+/* Mixtures of experts: choosing them, and running each once over all the rows that chose it. */
+#include "backend/cpu/cpu.h"
+
+enum { BATCH_ROWS = 1024 }; /* bounds the memory between stages */
+
+static void score_experts(const cpu_kernels *k, route_scoring scoring, float *scores, int n)
+{
+    if (scoring == ROUTE_SOFTMAX) {
+        float total = k->exponentiate(scores, scores, k->largest(scores, n), n);
+        k->shift_divide(scores, scores, 0, total, n);
+        return;
+    }
+    for (int i = 0; i < n; i++)
+        scores[i] = (float)(1 / (1 + exp(-(double)scores[i])));
+}
+
+/* Marks the best item that is not yet taken, and returns it. */
+static int take_best(const float *ranks, bool *taken, int n)
+{
+    int best = -1;
+    for (int i = 0; i < n; i++)
+        if (!taken[i] && (best < 0 || ranks[i] > ranks[best]))
+            best = i;
+    CHECK(best >= 0);
+    taken[best] = true;
+    return best;
+}
+
+static float group_rank(route_scoring scoring, const float *ranks, int n)
+{
+    float best = -INFINITY, second = -INFINITY;
+    for (int i = 0; i < n; i++) {
+        second = MAX(second, MIN(best, ranks[i]));
+        best = MAX(best, ranks[i]);
+    }
+    return scoring == ROUTE_SIGMOID && n > 1 ? best + second : best;
+}
+
+static void exclude_weak_groups(const moe_route_op *op, const float *ranks, bool *excluded)
+{
+    int size = op->n_experts / op->n_groups;
+    float group_ranks[MAX_EXPERTS];
+    bool kept[MAX_EXPERTS] = {0};
+    for (int group = 0; group < op->n_groups; group++)
+        group_ranks[group] = group_rank(op->scoring, ranks + group * size, size);
+    for (int i = 0; i < op->n_kept_groups; i++)
+        take_best(group_ranks, kept, op->n_groups);
+    for (int expert = 0; expert < op->n_experts; expert++)
+        excluded[expert] = !kept[expert / size];
+}
+
+static void route_row(cpu_worker *w, const void *job, int row)
+{
+    const moe_route_op *op = job;
+    float *x = worker_scratch(w, SCRATCH_ROWS, op->width, sizeof *x);
+    float scores[MAX_EXPERTS] = {0}, ranks[MAX_EXPERTS] = {0};
+    w->kernels->widen(x, op->in + (size_t)row * op->width, op->width);
+    for (int i = 0; i < op->n_experts; i++)
+        scores[i] = w->kernels->dot(x, op->gate + (size_t)i * op->width, op->width);
+    score_experts(w->kernels, op->scoring, scores, op->n_experts);
+    for (int i = 0; i < op->n_experts; i++)
+        ranks[i] = op->bias ? scores[i] + op->bias[i] : scores[i];
+
+    bool taken[MAX_EXPERTS] = {0};
+    if (op->n_groups > 1)
+        exclude_weak_groups(op, ranks, taken);
+    int32_t *ids = op->ids + (size_t)row * op->n_chosen;
+    float *weights = op->weights + (size_t)row * op->n_chosen, total = 0;
+    for (int i = 0; i < op->n_chosen; i++) {
+        ids[i] = take_best(ranks, taken, op->n_experts);
+        total += weights[i] = scores[ids[i]];
+    }
+    for (int i = 0; i < op->n_chosen; i++)
+        weights[i] = (op->normalize ? weights[i] / (total + 1e-20f) : weights[i]) * op->scale;
+}
+
+void cpu_moe_route(backend *b, const moe_route_op *op)
+{
+    CHECK(op->n_experts <= MAX_EXPERTS);
+    cpu_run(b, op->n_rows, (size_t)op->n_experts * op->width / 8, route_row, op);
+}
+
+/* Some rows' choices, sorted by expert into slots. */
+typedef struct {
+    const moe_experts_op *op;
+    int first_row, n_rows;
+    int first_slot[MAX_EXPERTS + 1];
+    int32_t *row_of_slot, *slot_of_choice;
+    float *results; /* [n_slots, width] */
+} expert_batch;
+
+static void sort_choices(expert_batch *batch)
+{
+    const moe_experts_op *op = batch->op;
+    const int32_t *ids = op->ids + (size_t)batch->first_row * op->n_chosen;
+    int n_choices = batch->n_rows * op->n_chosen, n_filled[MAX_EXPERTS] = {0};
+    for (int i = 0; i < n_choices; i++) {
+        CHECK(ids[i] >= 0 && ids[i] < op->gate_up->count);
+        batch->first_slot[ids[i] + 1]++;
+    }
+    for (int expert = 0; expert < op->gate_up->count; expert++)
+        batch->first_slot[expert + 1] += batch->first_slot[expert];
+    for (int i = 0; i < n_choices; i++) {
+        int slot = batch->slot_of_choice[i] = batch->first_slot[ids[i]] + n_filled[ids[i]]++;
+        batch->row_of_slot[slot] = batch->first_row + i / op->n_chosen;
+    }
+}
+
+/* Each slot goes through its expert's matrix. It reads row `in_rows[slot]`, or else its own. */
+static void multiply_slots(backend *b, const expert_batch *batch, const matrix *weights, const bf16 *in,
+                           const int32_t *in_rows, void *out, dtype out_type)
+{
+    matmul_op op = {.weights = weights,
+                    .f32_out = out_type == DTYPE_F32,
+                    .in_stride = weights->n_in,
+                    .out_stride = weights->n_out};
+    for (int expert = 0; expert < weights->count; expert++) {
+        size_t first = batch->first_slot[expert];
+        product_block block = {
+            .index = expert,
+            .n_rows = batch->first_slot[expert + 1] - (int)first,
+            .in = in_rows ? in : in + first * op.in_stride,
+            .in_rows = in_rows ? in_rows + first : NULL,
+            .out = (char *)out + first * op.out_stride * dtype_size(out_type),
+        };
+        products_add(b, &op, block);
+    }
+    products_run(b, &op);
+}
+
+static void combine_row(cpu_worker *w, const void *job, int i)
+{
+    const expert_batch *batch = job;
+    const moe_experts_op *op = batch->op;
+    size_t row = batch->first_row + i, width = op->down->n_out;
+    float *sums = worker_scratch(w, SCRATCH_SUMS, width, sizeof *sums);
+    if (op->shared)
+        w->kernels->widen(sums, op->shared + row * width, (int)width);
+    else
+        memset(sums, 0, width * sizeof *sums);
+    for (int choice = 0; choice < op->n_chosen; choice++)
+        w->kernels->add_scaled(sums,
+                               batch->results + batch->slot_of_choice[i * op->n_chosen + choice] * width,
+                               op->weights[row * op->n_chosen + choice], (int)width);
+    w->kernels->narrow(op->out + row * width, sums, (int)width);
+}
+
+static void run_batch(backend *b, const moe_experts_op *op, int first_row, int n_rows)
+{
+    size_t n_slots = (size_t)n_rows * op->n_chosen, width = op->down->n_out, expert_width = op->down->n_in;
+    int32_t *slots = scratch_get(&cpu_of(b)->plan, 2 * n_slots, sizeof *slots);
+    float *results = scratch_get(&cpu_of(b)->intermediate, n_slots,
+                                 width * sizeof(float) + 3 * expert_width * sizeof(bf16));
+    bf16 *gate_up = (bf16 *)(results + n_slots * width), *activated = gate_up + n_slots * 2 * expert_width;
+    expert_batch batch = {
+        .op = op,
+        .first_row = first_row,
+        .n_rows = n_rows,
+        .row_of_slot = slots,
+        .slot_of_choice = slots + n_slots,
+        .results = results,
+    };
+    sort_choices(&batch);
+    multiply_slots(b, &batch, op->gate_up, op->in, batch.row_of_slot, gate_up, DTYPE_BF16);
+    cpu_swiglu(b, &(swiglu_op){gate_up, activated, (int)n_slots, (int)expert_width});
+    multiply_slots(b, &batch, op->down, activated, NULL, results, DTYPE_F32);
+    cpu_run(b, n_rows, op->n_chosen * width / 4, combine_row, &batch);
+}
+
+void cpu_moe_experts(backend *b, const moe_experts_op *op)
+{
+    CHECK(op->gate_up->count <= MAX_EXPERTS && op->gate_up->n_out == 2 * op->down->n_in);
+    for (int first = 0; first < op->n_rows; first += BATCH_ROWS)
+        run_batch(b, op, first, MIN(BATCH_ROWS, op->n_rows - first));
+}

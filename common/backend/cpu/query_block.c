@@ -1,0 +1,192 @@
+#include "backend/cpu/query_block.h"
+
+enum { QUERY_BATCH = 4 * TILE_ROWS, STATE_ALIGN = 64 };
+
+/* One tile's keys and values, packed once for all the queries of a block. */
+typedef struct {
+    panels keys;
+    bf16 *values;
+    int first_position, n_keys;
+} packed_tile;
+
+static size_t sum_width(const cpu_kernels *kernels, const query_block *block)
+{
+    return ROUND_UP(block->op->v_dim, kernels->panel_width);
+}
+
+size_t attention_state_bytes(const cpu_kernels *kernels, const query_block *block)
+{
+    size_t query_bytes = sum_width(kernels, block) * sizeof(float) + sizeof(running_softmax);
+    return ROUND_UP(query_block_size(block) * query_bytes, STATE_ALIGN);
+}
+
+attention_state attention_state_at(const cpu_kernels *kernels, const query_block *block, void *memory)
+{
+    float *sums = memory;
+    return (attention_state){(running_softmax *)(sums + query_block_size(block) * sum_width(kernels, block)),
+                             sums};
+}
+
+static int key_width(const query_block *block)
+{
+    return block->form == KEYS_LATENT ? block->op->kv.row_width : block->op->qk_dim;
+}
+
+/* The first query that sees the key at `position`. */
+static int first_query_from(const query_block *block, int position)
+{
+    return MAX(0, position - block->rows.first_position) * block->n_heads;
+}
+
+static const char *stage_queries(cpu_worker *w, const query_block *block)
+{
+    const attention_op *op = block->op;
+    const cpu_kernels *k = w->kernels;
+    size_t row_bytes = staged_row_bytes(k, key_width(block));
+    char *staged = worker_scratch(w, SCRATCH_QUERIES, query_block_size(block), row_bytes);
+    for (int i = 0; i < query_block_size(block); i++) {
+        size_t row = block->rows.first_row + i / block->n_heads,
+               head = block->first_head + i % block->n_heads;
+        k->stage(staged + i * row_bytes, op->q + row * op->q_stride + head * op->qk_dim, op->qk_dim);
+        if (block->form == KEYS_LATENT)
+            k->stage(staged + i * row_bytes + op->qk_dim * k->staged_item_bytes,
+                     op->q_rope + row * op->q_rope_stride + head * op->q_rope_step, op->rope_dim);
+    }
+    return staged;
+}
+
+/* Rows past the last key hold anything, but each key's score is its own, and theirs are never used. */
+static void pack_keys(const packed_tile *tile, int first_col, int n_cols, const bf16 *keys, size_t stride)
+{
+    panels_write(&tile->keys, 0, ROUND_UP(tile->n_keys, WIDTH_ALIGN), first_col, n_cols, keys, stride);
+}
+
+static void pack_expanded(cpu_worker *w, const query_block *block, const bf16 *page, const packed_tile *tile)
+{
+    const attention_op *op = block->op;
+    const cpu_kernels *k = w->kernels;
+    panels weights = matrix_panels(k, op->expand, 0);
+    int nope_dim = op->qk_dim - op->rope_dim, head_width = nope_dim + op->v_dim;
+    int first_col = block->kv_head * head_width, skipped = first_col % weights.width;
+    int n_panels = CEIL_DIV(skipped + head_width, weights.width);
+    size_t stride = (size_t)n_panels * weights.width;
+
+    float *sums = worker_scratch(w, SCRATCH_SUMS, KEY_TILE * stride, sizeof *sums);
+    k->multiply(&(panel_product){
+        .rows = stage_rows(w, page, NULL, op->kv.row_width, tile->n_keys, weights.n_in),
+        .panels = panels_at(&weights, first_col / weights.width),
+        .sums = sums,
+        .n_rows = tile->n_keys,
+        .n_panels = n_panels,
+        .n_in = weights.n_in,
+        .row_bytes = staged_row_bytes(k, weights.n_in),
+        .sum_stride = stride,
+    });
+    bf16 *expanded = worker_scratch(w, SCRATCH_EXPANDED, KEY_TILE * stride, sizeof *expanded);
+    k->narrow(expanded, sums, (int)(tile->n_keys * stride));
+    pack_keys(tile, 0, nope_dim, expanded + skipped, stride);
+    pack_keys(tile, nope_dim, op->rope_dim, page + weights.n_in, op->kv.row_width);
+    k->pack_values(tile->values, expanded + skipped + nope_dim, stride, tile->n_keys, op->v_dim);
+}
+
+static void pack_cached(cpu_worker *w, const query_block *block, const bf16 *page, const packed_tile *tile)
+{
+    const attention_op *op = block->op;
+    const bf16 *keys = page + block->kv_head * op->qk_dim;
+    const bf16 *values = block->form == KEYS_LATENT ? page : keys + op->n_kv_heads * op->qk_dim;
+    pack_keys(tile, 0, tile->keys.n_in, keys, op->kv.row_width);
+    w->kernels->pack_values(tile->values, values, op->kv.row_width, tile->n_keys, op->v_dim);
+}
+
+static void attend_tile(const cpu_kernels *k, const query_block *block, const char *queries,
+                        const packed_tile *tile, attention_state state)
+{
+    _Alignas(STATE_ALIGN) float scores[QUERY_BATCH * KEY_TILE];
+    int n_keys[QUERY_BATCH], n_queries = query_block_size(block);
+    size_t row_bytes = staged_row_bytes(k, tile->keys.n_in), width = sum_width(k, block);
+    for (int first = first_query_from(block, tile->first_position); first < n_queries; first += QUERY_BATCH) {
+        int n = MIN(QUERY_BATCH, n_queries - first), most_keys = 0;
+        for (int i = 0; i < n; i++) {
+            int position = block->rows.first_position + (first + i) / block->n_heads;
+            n_keys[i] = most_keys = MIN(KEY_TILE, position + 1 - tile->first_position);
+        }
+        k->multiply(&(panel_product){
+            .rows = queries + first * row_bytes,
+            .panels = tile->keys.data,
+            .sums = scores,
+            .n_rows = n,
+            .n_panels = CEIL_DIV(most_keys, k->panel_width),
+            .n_in = tile->keys.n_in,
+            .row_bytes = row_bytes,
+            .sum_stride = KEY_TILE,
+        });
+        k->attend(&(tile_update){
+            .scores = scores,
+            .n_keys = n_keys,
+            .values = tile->values,
+            .softmax = state.softmax + first,
+            .sums = state.sums + first * width,
+            .n_queries = n,
+            .n_panels = (int)width / k->panel_width,
+            .scale = block->op->scale,
+        });
+    }
+}
+
+void query_block_attend(cpu_worker *w, const query_block *block, int first_tile, int end_tile,
+                        attention_state state)
+{
+    const cpu_kernels *k = w->kernels;
+    size_t width = sum_width(k, block);
+    memset(state.sums, 0, query_block_size(block) * width * sizeof *state.sums);
+    for (int i = 0; i < query_block_size(block); i++)
+        state.softmax[i] = (running_softmax){.largest = -INFINITY};
+
+    const char *queries = stage_queries(w, block);
+    packed_tile tile = {
+        .keys = {worker_scratch(w, SCRATCH_KEYS, KEY_TILE * key_width(block), sizeof(bf16)), k->panel_width,
+                 key_width(block)},
+        .values = worker_scratch(w, SCRATCH_VALUES, KEY_TILE * width, sizeof(bf16)),
+    };
+    for (int index = first_tile; index < end_tile; index++) {
+        const bf16 *page = kv_page(&block->op->kv, block->rows.table, index);
+        tile.first_position = index * KEY_TILE;
+        tile.n_keys = MIN(KEY_TILE, block->rows.first_position + block->rows.n_rows - tile.first_position);
+        if (block->form == KEYS_EXPANDED)
+            pack_expanded(w, block, page, &tile);
+        else
+            pack_cached(w, block, page, &tile);
+        attend_tile(k, block, queries, &tile, state);
+    }
+}
+
+void query_block_merge(const cpu_kernels *kernels, const query_block *block, attention_state state,
+                       attention_state later, int first_tile)
+{
+    size_t width = sum_width(kernels, block);
+    for (int i = first_query_from(block, first_tile * KEY_TILE); i < query_block_size(block); i++) {
+        running_softmax high = state.softmax[i], low = later.softmax[i];
+        float *high_sums = state.sums + i * width, *low_sums = later.sums + i * width, factor;
+        bool swapped = low.largest > high.largest;
+        if (swapped) {
+            high = later.softmax[i], low = state.softmax[i];
+            high_sums = later.sums + i * width, low_sums = state.sums + i * width;
+        }
+        kernels->exponentiate(&factor, &low.largest, high.largest, 1);
+        kernels->add_scaled(high_sums, low_sums, factor, (int)width);
+        if (swapped)
+            memcpy(low_sums, high_sums, width * sizeof *low_sums);
+        state.softmax[i] = (running_softmax){high.largest, high.total + low.total * factor};
+    }
+}
+
+void query_block_emit(const cpu_kernels *kernels, const query_block *block, attention_state state)
+{
+    const attention_op *op = block->op;
+    for (int i = 0; i < query_block_size(block); i++) {
+        size_t row = block->rows.first_row + i / block->n_heads,
+               head = block->first_head + i % block->n_heads;
+        kernels->emit(op->out + (row * op->n_heads + head) * op->v_dim,
+                      state.sums + i * sum_width(kernels, block), 1 / state.softmax[i].total, op->v_dim);
+    }
+}
