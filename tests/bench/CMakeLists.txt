@@ -1,1 +1,3 @@
 # Benchmarks of single parts. They print figures, and are not tests.
+baton_program(bench_transfer transfer.c test_transfer_support)
+baton_program(bench_attention attention.c baton_backend)

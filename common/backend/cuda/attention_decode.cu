@@ -192,11 +192,11 @@ template <typename Shape, int BANDS> struct decode_block {
         const attention_op &op = p.op;
         const bf16 *keys = rows + kv_head * op.qk_dim, *values = keys + op.kv.row_width / 2;
         int width = Shape::LATENT ? op.kv.row_width : op.qk_dim;
-        to.template fill<KEYS, Shape::THREADS>([&](int row, int column) {
+        to.template fill_columns<KEYS, Shape::THREADS>([&](int column) {
             bool is_key = column < Shape::QK;
             column -= is_key ? 0 : Shape::QK;
-            return tile_source{(is_key ? keys : values) + row * op.kv.row_width + column,
-                               row < n_keys && column < width};
+            return column_source{(is_key ? keys : values) + column, op.kv.row_width,
+                                 column < width ? n_keys : 0};
         });
     }
 

@@ -134,9 +134,8 @@ static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_
                 return tile_source{page + row % PAGE_TOKENS * kv.row_width + depth + column,
                                    row < n_keys && depth + column < rank};
             });
-            operand(step, 1).fill<EXPAND_SIDE, THREADS>([&](int row, int column) {
-                return tile_source{weights + row * rank + depth + column,
-                                   row < n_columns && depth + column < rank};
+            operand(step, 1).fill_columns<EXPAND_SIDE, THREADS>([&](int column) {
+                return column_source{weights + depth + column, rank, depth + column < rank ? n_columns : 0};
             });
         }
         copy_commit();
@@ -284,11 +283,12 @@ template <typename Shape> struct prefill_block {
         const attention_op &op = p.op;
         const bf16 *cached =
             page_rows(op.kv, page, 0) + (Shape::LATENT ? op.kv.row_width - op.qk_dim : kv_index * op.qk_dim);
-        to.template fill<PAGE_TOKENS, THREADS>([&](int row, int column) {
+        const bf16 *expanded = expanded_rows(key);
+        to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
             bool is_expanded = Shape::LATENT && column < p.nope_dim;
-            const bf16 *from = (is_expanded ? expanded_rows(key) : cached) + column;
-            return tile_source{from + row * (is_expanded ? p.expanded_width : op.kv.row_width),
-                               row < n_keys && column < op.qk_dim};
+            return column_source{(is_expanded ? expanded : cached) + column,
+                                 is_expanded ? p.expanded_width : op.kv.row_width,
+                                 column < op.qk_dim ? n_keys : 0};
         });
         copy_commit();
     }
@@ -299,8 +299,8 @@ template <typename Shape> struct prefill_block {
         const bf16 *values = Shape::LATENT ? expanded_rows(key) + p.nope_dim
                                            : page_rows(op.kv, page, 0) + (p.n_kv_heads + kv_index) * op.v_dim;
         int stride = Shape::LATENT ? p.expanded_width : op.kv.row_width;
-        to.template fill<PAGE_TOKENS, THREADS>([&](int row, int column) {
-            return tile_source{values + row * stride + column, row < n_keys && column < op.v_dim};
+        to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
+            return column_source{values + column, stride, column < op.v_dim ? n_keys : 0};
         });
         copy_commit();
     }

@@ -71,6 +71,12 @@ struct tile_source {
     bool present;
 };
 
+/* The same for one column of evenly spaced rows, of which the first `n_rows` are present. */
+struct column_source {
+    const bf16 *from;
+    int stride, n_rows;
+};
+
 /* BF16 rows in shared memory, which start on 128 bytes. Each 16 bytes are swizzled by their row, so that
  * eight rows of one column lie in different banks. */
 template <int WIDTH> struct shared_tile {
@@ -117,6 +123,19 @@ template <int WIDTH> struct shared_tile {
                 tile_source items = source(row + down, column + across);
                 copy_async(to + down * ROW_BYTES + across * 2, items.from, items.present);
             }
+    }
+
+    /* The same from `source(column)`, a column_source, with less arithmetic. */
+    template <int ROWS, int THREADS, typename Source>
+    __device__ __forceinline__ void fill_columns(Source source) const
+    {
+        int first_row = threadIdx.x / 8;
+        fill<ROWS, THREADS>([&](int row, int column) {
+            column_source items = source(column);
+            auto *first = reinterpret_cast<const char *>(items.from + first_row * items.stride);
+            size_t down_bytes = (size_t)(unsigned)items.stride * (unsigned)((row - first_row) * sizeof(bf16));
+            return tile_source{reinterpret_cast<const bf16 *>(first + down_bytes), row < items.n_rows};
+        });
     }
 };
 

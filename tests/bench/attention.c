@@ -1,0 +1,285 @@
+/* Times attention on the first GPU, against a copy and a matrix product timed in the same run. */
+#include <stdio.h>
+
+#include "backend/backend.h"
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/macros.h"
+
+enum {
+    MAX_ROWS = 16384,
+    MAX_DECODE_ROWS = 1280,
+    MAX_CONTEXT = 163840,
+    SIDE = 8192,     /* of the product; the random pool is a stack of such matrices */
+    POOL_COUNT = 32, /* 4 GiB */
+    DECODE_CALLS = 36,
+    PREFILL_CALLS = 3,
+    N_TIMINGS = 5,
+};
+
+typedef struct {
+    const char *name;
+    int n_heads, n_kv_heads, qk_dim, v_dim, rank, rope_dim;
+} shape;
+
+/* Each sequence has `n_tokens` rows, the last of its `length`. The first may be longer. */
+typedef struct {
+    int n_sequences, n_tokens, length, first_length;
+} load;
+
+static const shape shapes[] = {
+    {"GQA 32/8 x 128", 32, 8, 128, 128, 0, 0},
+    {"GQA 32/8 x 64", 32, 8, 64, 64, 0, 0},
+    {"MLA 16 heads", 16, 16, 192, 128, 512, 64},
+    {"MLA 128 heads", 128, 128, 192, 128, 512, 64},
+};
+static const load decode_loads[] = {
+    {1, 1, 1100, 0},  {1, 1, 8192, 0},   {1, 1, 32768, 0},     {8, 1, 1100, 0},
+    {32, 1, 1100, 0}, {64, 1, 1100, 0},  {64, 1, 1100, 32768}, {64, 1, 4096, 0},
+    {64, 2, 4096, 0}, {128, 1, 1100, 0}, {128, 1, 8192, 0},    {256, 5, 1100, 0},
+};
+static const load prefill_loads[] = {
+    {1, 1024, 1024, 0},  {1, 2048, 2048, 0}, {1, 8192, 8192, 0}, {16, 1024, 1024, 0},
+    {1, 2048, 32768, 0}, {1, 64, 8192, 0},   {128, 32, 32, 0},
+};
+
+typedef struct {
+    backend *b;
+    matrix pool, queries, expand;
+    bf16 *out;
+    double copy_gb_s, product_tflop_s;
+} bench;
+
+/* Queues call number `index` of what is being timed. */
+typedef void work_fn(bench *t, const void *op, int index);
+
+static bool time_us(bench *t, work_fn *work, const void *op, int n_calls, bool as_graph, double *median_us,
+                    error *err)
+{
+    backend *b = t->b;
+    backend_graph *graph = NULL;
+    if (as_graph) {
+        b->graph_begin(b);
+        for (int i = 0; i < n_calls; i++)
+            work(t, op, i);
+        if (!(graph = b->graph_end(b, err)))
+            return false;
+    }
+    double sorted[N_TIMINGS];
+    bool ok = b->finish(b, err);
+    for (int n = 0; n < N_TIMINGS; n++) {
+        int64_t start_us = clock_us();
+        for (int i = 0; i < n_calls && !graph; i++)
+            work(t, op, i);
+        if (graph)
+            b->graph_launch(b, graph);
+        ok = ok && b->finish(b, err);
+        double us = (double)(clock_us() - start_us) / n_calls;
+        int at = n;
+        for (; at > 0 && sorted[at - 1] > us; at--)
+            sorted[at] = sorted[at - 1];
+        sorted[at] = us;
+    }
+    if (graph)
+        b->graph_release(b, graph);
+    *median_us = sorted[N_TIMINGS / 2];
+    return ok;
+}
+
+static void copy_work(bench *t, const void *op, int index)
+{
+    (void)index;
+    t->b->copy_rows(t->b, op);
+}
+
+static void product_work(bench *t, const void *op, int index)
+{
+    (void)index;
+    t->b->matmul(t->b, op);
+}
+
+static bool time_ceilings(bench *t, error *err)
+{
+    copy_rows_op copy = {.in = t->pool.data, .out = t->out, .n_rows = MAX_ROWS, .row_bytes = 4 * SIDE};
+    matrix weights = {1, SIDE, SIDE, t->pool.data};
+    matmul_op product = {.weights = &weights,
+                         .in = t->queries.data,
+                         .out = t->out,
+                         .n_rows = SIDE,
+                         .in_stride = SIDE,
+                         .out_stride = SIDE};
+    double copy_us, product_us;
+    if (!time_us(t, copy_work, &copy, 10, false, &copy_us, err) ||
+        !t->b->matmul_prepare(t->b, &product, err) ||
+        !time_us(t, product_work, &product, 4, false, &product_us, err))
+        return false;
+    t->copy_gb_s = 2e-3 * copy.n_rows * copy.row_bytes / copy_us;
+    t->product_tflop_s = 2e-6 * SIDE * SIDE * SIDE / product_us;
+    printf("%s: copy %.0f GB/s, product %.0f TFLOP/s\n", t->b->name, t->copy_gb_s, t->product_tflop_s);
+    return true;
+}
+
+typedef struct {
+    attention_op op;
+    void (*run)(backend *b, const attention_op *op);
+    size_t layer_items;
+} attention_call;
+
+/* Successive calls read different layers of the pool, so that KV comes from memory and not from L2. */
+static void attention_work(bench *t, const void *context, int index)
+{
+    const attention_call *call = context;
+    attention_op op = call->op;
+    op.kv.cache += index % ((size_t)POOL_COUNT * SIDE * SIDE / call->layer_items) * call->layer_items;
+    call->run(t->b, &op);
+}
+
+/* The lists of one batch, laid out alike on the host and on the device. */
+typedef struct {
+    int32_t positions[MAX_ROWS], tables[MAX_ROWS], pages[MAX_ROWS];
+    prompt_chunk chunks[MAX_DECODE_ROWS];
+    int n_pages;
+    double n_keys, n_scores;
+} layout;
+
+static void lay_out(layout *l, const load *ld)
+{
+    uint64_t random = 1;
+    for (int i = 0; i < ld->n_sequences; i++) {
+        int length = i == 0 && ld->first_length ? ld->first_length : ld->length;
+        prompt_chunk chunk = l->chunks[i] =
+            (prompt_chunk){i * ld->n_tokens, ld->n_tokens, length - ld->n_tokens, l->n_pages};
+        for (int j = 0; j < chunk.n_rows; j++) {
+            l->positions[chunk.first_row + j] = chunk.first_position + j;
+            l->tables[chunk.first_row + j] = chunk.table;
+            l->n_scores += chunk.first_position + j + 1;
+        }
+        l->n_keys += length;
+        for (; l->n_pages < chunk.table + CEIL_DIV(length, PAGE_TOKENS); l->n_pages++) {
+            uint32_t other = random_below(&random, l->n_pages + 1);
+            l->pages[l->n_pages] = l->pages[other];
+            l->pages[other] = l->n_pages;
+        }
+    }
+}
+
+static attention_call make_call(bench *t, const shape *sh, const load *ld, bool decode, const layout *host,
+                                const layout *device)
+{
+    backend *b = t->b;
+    bool absorbed = decode && sh->rank;
+    int row_width = sh->rank ? sh->rank + sh->rope_dim : 2 * sh->n_kv_heads * sh->qk_dim;
+    int qk_dim = absorbed ? sh->rank : sh->qk_dim;
+    return (attention_call){
+        .op = {.kv = {t->pool.data, row_width, device->positions, device->tables, device->pages},
+               .q = t->queries.data,
+               .out = t->out,
+               .n_rows = ld->n_sequences * ld->n_tokens,
+               .q_stride = sh->n_heads * qk_dim,
+               .n_heads = sh->n_heads,
+               .n_kv_heads = absorbed ? 1 : sh->n_kv_heads,
+               .qk_dim = qk_dim,
+               .v_dim = absorbed ? sh->rank : sh->v_dim,
+               .scale = 1 / sqrtf((float)sh->qk_dim),
+               .chunks = device->chunks,
+               .host_chunks = host->chunks,
+               .n_chunks = ld->n_sequences,
+               .group_rows = ld->n_tokens,
+               .rope_dim = sh->rope_dim,
+               .expand = &t->expand,
+               .q_rope = t->queries.data,
+               .q_rope_stride = sh->n_heads * sh->rope_dim,
+               .q_rope_step = sh->rope_dim},
+        .run =
+            sh->rank ? (decode ? b->mla_decode : b->mla_prefill) : (decode ? b->gqa_decode : b->gqa_prefill),
+        .layer_items = (size_t)host->n_pages * PAGE_TOKENS * row_width,
+    };
+}
+
+/* MLA prefill's FLOPs include the expansion of its keys. */
+static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, error *err)
+{
+    layout *device = t->b->alloc(t->b, sizeof *device);
+    if (!device)
+        return FAIL(err, "the GPU is short of memory");
+    layout *host = xcalloc(1, sizeof *host);
+    lay_out(host, ld);
+    t->b->upload(t->b, device, host, sizeof *host);
+    attention_call call = make_call(t, sh, ld, decode, host, device);
+    double us = 0;
+    bool ok = time_us(t, attention_work, &call, decode ? DECODE_CALLS : PREFILL_CALLS, true, &us, err);
+    double score_width = call.op.qk_dim + call.op.v_dim + (decode ? sh->rope_dim : 0);
+    double expansion = decode ? 0 : host->n_keys * t->expand.n_out * sh->rank;
+    double tflop_s = 2e-6 * (host->n_scores * sh->n_heads * score_width + expansion) / us;
+    double gb_s = 1e-3 * host->n_keys * call.op.kv.row_width * sizeof(bf16) / us;
+    if (ok)
+        printf("%-7s %3d x %4d of %5d%s %8.1f us %5.0f GB/s (%3.0f%%) %4.0f TFLOP/s (%2.0f%%)\n",
+               decode ? "decode" : "prefill", ld->n_sequences, ld->n_tokens, ld->length,
+               ld->first_length ? "+" : " ", us, gb_s, 100 * gb_s / t->copy_gb_s, tflop_s,
+               100 * tflop_s / t->product_tflop_s);
+    t->b->release(t->b, device);
+    free(host);
+    return ok;
+}
+
+static bool bench_prepare(bench *t, const shape *sh, error *err)
+{
+    backend *b = t->b;
+    backend_limits limits = {.max_rows = MAX_ROWS,
+                             .max_decode_rows = MAX_DECODE_ROWS,
+                             .max_context = MAX_CONTEXT,
+                             .vocab = 64,
+                             .width = SIDE,
+                             .n_heads = sh->n_heads,
+                             .n_kv_heads = sh->n_kv_heads,
+                             .qk_dim = sh->qk_dim,
+                             .v_dim = sh->v_dim,
+                             .latent_rank = sh->rank,
+                             .rope_dim = sh->rope_dim};
+    if (!b->prepare(b, &limits, err))
+        return false;
+    t->pool = (matrix){POOL_COUNT, SIDE, SIDE, NULL};
+    t->queries = (matrix){POOL_COUNT / 4, SIDE, SIDE, NULL};
+    t->expand = (matrix){1, sh->n_heads * (sh->qk_dim - sh->rope_dim + sh->v_dim), MAX_LATENT_RANK, NULL};
+    t->out = b->alloc(b, (size_t)POOL_COUNT / 4 * SIDE * SIDE * sizeof(bf16));
+    if (!t->out || !b->matrix_alloc(b, &t->pool) || !b->matrix_alloc(b, &t->queries) ||
+        !b->matrix_alloc(b, &t->expand))
+        return FAIL(err, "the GPU is short of memory");
+    b->matrix_randomize(b, &t->pool, 1, sqrtf(3));
+    b->matrix_randomize(b, &t->queries, 2, sqrtf(3));
+    b->matrix_randomize(b, &t->expand, 3, sqrtf(3.0f / MAX_LATENT_RANK));
+    return true;
+}
+
+static bool time_shape(bench *t, const shape *sh, error *err)
+{
+    backend *b = t->b = backend_open_cuda(0, err);
+    if (!b)
+        return false;
+    bool ok = bench_prepare(t, sh, err) && (t->copy_gb_s > 0 || time_ceilings(t, err));
+    if (ok)
+        printf("%s: sequences x rows of context (+ marks a longer first one)\n", sh->name);
+    for (size_t i = 0; ok && i < COUNT_OF(decode_loads); i++)
+        ok = time_load(t, sh, &decode_loads[i], true, err);
+    for (size_t i = 0; ok && i < COUNT_OF(prefill_loads); i++)
+        ok = time_load(t, sh, &prefill_loads[i], false, err);
+    b->matrix_release(b, &t->pool);
+    b->matrix_release(b, &t->queries);
+    b->matrix_release(b, &t->expand);
+    b->release(b, t->out);
+    b->close(b);
+    return ok;
+}
+
+int main(void)
+{
+    bench t = {0};
+    error err;
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        if (!time_shape(&t, &shapes[i], &err)) {
+            fprintf(stderr, "%s\n", err.message);
+            return 1;
+        }
+    }
+    return 0;
+}
