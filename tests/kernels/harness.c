@@ -4,7 +4,7 @@
 
 enum { GUARD_BYTES = 256, POISON = 0xff, SEED = 20240229, N_THREADS = 3, N_OTHER_THREADS = 1 };
 
-static const backend_limits small_model = {
+const backend_limits small_model_limits = {
     .max_rows = 512,
     .max_decode_rows = 64,
     .max_context = 1024,
@@ -108,7 +108,7 @@ static void open_prepared(backend **b, const char *kind, int n_threads, const ba
 {
     error err;
     assert_ok(*b = open_kind(kind, n_threads, &err), err);
-    assert_ok((*b)->prepare(*b, limits ? limits : &small_model, &err), err);
+    assert_ok((*b)->prepare(*b, limits ? limits : &small_model_limits, &err), err);
 }
 
 rig *rig_start(void **state, const backend_limits *limits)

@@ -37,7 +37,9 @@ typedef struct {
 int run_on_every_backend(const struct CMUnitTest *tests, size_t n_tests);
 #define run_kernel_tests(tests) run_on_every_backend((tests), COUNT_OF(tests))
 
-/* Opens a fresh backend and prepares it. NULL limits are those of a small dense model. */
+extern const backend_limits small_model_limits;
+
+/* Opens a fresh backend and prepares it. NULL stands for small_model_limits. */
 rig *rig_start(void **state, const backend_limits *limits);
 
 /* Skips the test, saying why, unless the backend is a GPU. */

@@ -1,0 +1,159 @@
+#include "tests/kernels/harness.h"
+
+#define F32_TOLERANCE 1e-4
+
+typedef struct {
+    int count, n_out, n_in, max_rows;
+    bool f32_out;
+} shape;
+
+/* Rows and heads lie a little apart, so that a wrong stride or a stray write shows. */
+static matmul_op spaced_op(const matrix *weights, const shape *s)
+{
+    matmul_op op = {.weights = weights, .f32_out = s->f32_out, .n_rows = s->max_rows};
+    op.in_step = s->n_in + WIDTH_ALIGN;
+    op.out_step = s->n_out + 2 * WIDTH_ALIGN;
+    op.in_stride = s->count * op.in_step + WIDTH_ALIGN;
+    op.out_stride = s->count * op.out_step + WIDTH_ALIGN;
+    return op;
+}
+
+static rig *start_for(void **state, const shape *s)
+{
+    backend_limits limits = small_model_limits;
+    limits.max_rows = s->max_rows;
+    return rig_start(state, &limits);
+}
+
+static tensor poisoned_output(rig *r, const matmul_op *op)
+{
+    return tensor_poisoned(r, (size_t)op->n_rows * op->out_stride, op->f32_out ? DTYPE_F32 : DTYPE_BF16);
+}
+
+/* On buffers of its own, since preparing may overwrite them. */
+static void prepare(rig *r, matmul_op op)
+{
+    error err;
+    op.in = tensor_poisoned(r, (size_t)op.n_rows * op.in_stride, DTYPE_BF16).device;
+    op.out = poisoned_output(r, &op).device;
+    assert_ok(r->b->matmul_prepare(r->b, &op, &err), err);
+}
+
+static tensor multiply(rig *r, backend *b, matmul_op op, const tensor *in, int first_row, int n_rows)
+{
+    op.n_rows = n_rows;
+    op.in = (const bf16 *)in->device + (size_t)first_row * op.in_stride;
+    tensor out = poisoned_output(r, &op);
+    op.out = out.device;
+    b->matmul(b, &op);
+    tensor_download(r, &out);
+    return out;
+}
+
+static void check_row(rig *r, const matmul_op *op, const bf16 *weights, const tensor *in, const tensor *out,
+                      size_t row)
+{
+    const matrix *m = op->weights;
+    double *expected = rig_host(r, m->n_out, sizeof *expected);
+    for (int head = 0; head < m->count; head++) {
+        size_t in_at = row * op->in_stride + head * op->in_step,
+               out_at = row * op->out_stride + head * op->out_step;
+        for (int n = 0; n < m->n_out; n++) {
+            expected[n] = 0;
+            for (int k = 0; k < m->n_in; k++)
+                expected[n] += tensor_at(in, in_at + k) * bf16_to_float(*weights++);
+        }
+        assert_close(out, out_at, expected, m->n_out, op->f32_out ? F32_TOLERANCE : BF16_TOLERANCE);
+        assert_untouched(out, out_at + m->n_out, op->out_step - m->n_out);
+    }
+}
+
+static void check_against_twin(void **state, const shape *s)
+{
+    rig *r = start_for(state, s);
+    test_matrix weights = test_matrix_random(r, s->count, s->n_out, s->n_in, 1);
+    matmul_op op = spaced_op(weights.device, s);
+    prepare(r, op);
+    tensor in = tensor_random_bf16(r, (size_t)s->max_rows * op.in_stride, 1);
+    tensor out = multiply(r, r->b, op, &in, 0, s->max_rows);
+    for (int row = 0; row < s->max_rows; row++)
+        check_row(r, &op, weights.host, &in, &out, row);
+}
+
+static void products_match_the_plain_twin(void **state)
+{
+    static const shape shapes[] = {
+        {1, 8, 8, 1, false},      {1, 24, 40, 7, false},    {1, 200, 136, 13, false},
+        {1, 72, 1544, 65, false}, {1, 136, 72, 401, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        check_against_twin(state, &shapes[i]);
+}
+
+static void f32_products_keep_their_precision(void **state)
+{
+    check_against_twin(state, &(shape){1, 1000, 264, 9, true});
+    check_against_twin(state, &(shape){1, 40, 8, 199, true});
+}
+
+static void each_head_has_its_own_matrix(void **state)
+{
+    check_against_twin(state, &(shape){5, 40, 24, 11, false});
+    check_against_twin(state, &(shape){3, 128, 512, 100, false});
+}
+
+static int next_row_count(int n_rows)
+{
+    return n_rows < 18 ? n_rows + 1 : n_rows * 5 / 3 + 1;
+}
+
+static void check_promise(void **state, const shape *s)
+{
+    rig *r = start_for(state, s);
+    test_matrix weights = test_matrix_random(r, s->count, s->n_out, s->n_in, 1);
+    matmul_op op = spaced_op(weights.device, s);
+    prepare(r, op);
+    tensor in = tensor_random_bf16(r, (size_t)s->max_rows * op.in_stride, 1);
+    for (int i = 0; i < op.in_stride; i++)
+        tensor_set(&in, op.in_stride + i, NAN);
+    tensor_upload(r, &in);
+    tensor whole = multiply(r, r->b, op, &in, 0, s->max_rows);
+    check_row(r, &op, weights.host, &in, &whole, 0);
+    check_row(r, &op, weights.host, &in, &whole, s->max_rows - 1);
+    for (int n_rows = 0; n_rows < s->max_rows - 2; n_rows = next_row_count(n_rows)) {
+        size_t first = 2 + random_below(&r->random, s->max_rows - 1 - n_rows);
+        tensor part = multiply(r, n_rows % 2 ? r->b : r->other_threads, op, &in, (int)first, n_rows);
+        assert_same_bits(&part, 0, &whole, first * op.out_stride, part.count);
+    }
+}
+
+static void a_row_has_the_same_bits_in_any_batch(void **state)
+{
+    check_promise(state, &(shape){1, 200, 584, 300, false});
+    check_promise(state, &(shape){1, 328, 136, 260, true});
+    check_promise(state, &(shape){4, 72, 128, 130, false});
+}
+
+static void a_row_has_the_same_bits_in_any_batch_at_real_sizes(void **state)
+{
+    static const shape shapes[] = {
+        {1, 6144, 4096, 4096, false}, {1, 4096, 12288, 4096, false}, {1, 576, 1536, 4096, false},
+        {1, 576, 2048, 4096, false},  {1, 49152, 576, 512, true},    {16, 512, 128, 1024, false},
+        {16, 128, 512, 1024, false},
+    };
+    rig_needs_gpu(state);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        check_promise(state, &shapes[i]);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products_match_the_plain_twin),
+        cmocka_unit_test(f32_products_keep_their_precision),
+        cmocka_unit_test(each_head_has_its_own_matrix),
+        cmocka_unit_test(a_row_has_the_same_bits_in_any_batch),
+        cmocka_unit_test(a_row_has_the_same_bits_in_any_batch_at_real_sizes),
+    };
+    return run_kernel_tests(tests);
+}

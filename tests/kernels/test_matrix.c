@@ -1,0 +1,131 @@
+#include "tests/kernels/harness.h"
+
+enum { N_OUT = 72, N_IN = 40 };
+
+/* Reads one matrix of a stack back, by multiplying the stack with the identity. */
+static tensor read_back(rig *r, const matrix *m, int index)
+{
+    tensor identity = tensor_poisoned(r, (size_t)m->n_in * m->count * m->n_in, DTYPE_BF16);
+    tensor out = tensor_poisoned(r, (size_t)m->n_in * m->count * m->n_out, DTYPE_BF16);
+    matmul_op op = {
+        .weights = m,
+        .in = identity.device,
+        .out = out.device,
+        .n_rows = m->n_in,
+        .in_stride = m->count * m->n_in,
+        .out_stride = m->count * m->n_out,
+        .in_step = m->n_in,
+        .out_step = m->n_out,
+    };
+    error err;
+    assert_ok(r->b->matmul_prepare(r->b, &op, &err), err);
+    for (size_t i = 0; i < identity.count; i++)
+        tensor_set(&identity, i, i / op.in_stride == i % m->n_in);
+    tensor_upload(r, &identity);
+    r->b->matmul(r->b, &op);
+    tensor_download(r, &out);
+
+    tensor items = tensor_poisoned(r, (size_t)m->n_out * m->n_in, DTYPE_BF16);
+    for (size_t i = 0; i < items.count; i++)
+        tensor_set(&items, i,
+                   (float)tensor_at(&out, i % m->n_in * op.out_stride + index * m->n_out + i / m->n_in));
+    return items;
+}
+
+static void assert_holds(rig *r, const matrix *m, int index, const double *expected)
+{
+    tensor items = read_back(r, m, index);
+    assert_close(&items, 0, expected, items.count, 0);
+}
+
+/* Loads random items from an odd address, and notes what the matrix should now hold. */
+static void load_random(rig *r, matrix *m, matrix_rows rows, double *expected)
+{
+    size_t size = dtype_size(rows.type), count = (size_t)rows.n_rows * rows.n_cols;
+    char *source = (char *)rig_host(r, count + 1, size) + 1;
+    for (size_t i = 0; i < count; i++) {
+        float wide = rig_uniform(r, 2);
+        uint16_t half = rows.type == DTYPE_BF16 ? bf16_from_float(wide) : random_next(&r->random) & 0xbfff;
+        memcpy(source + i * size, rows.type == DTYPE_F32 ? (const void *)&wide : &half, size);
+        expected[(rows.first_row + i / rows.n_cols) * m->n_in + i % rows.n_cols] =
+            bf16_to_float(bf16_from_float(dtype_read(source, rows.type, i)));
+    }
+    rows.source = source;
+    r->b->matrix_load(r->b, m, &rows);
+    memset(source, 0xff, count * size);
+}
+
+static void every_checkpoint_type_loads_rounded_to_bf16(void **state)
+{
+    static const dtype types[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32};
+    rig *r = rig_start(state, NULL);
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        double expected[N_OUT * N_IN];
+        matrix *m = rig_matrix(r, 1, N_OUT, N_IN);
+        load_random(r, m, (matrix_rows){.n_rows = N_OUT, .n_cols = N_IN, .type = types[i]}, expected);
+        assert_holds(r, m, 0, expected);
+    }
+}
+
+static void partial_loads_leave_the_rest_zero(void **state)
+{
+    rig *r = rig_start(state, NULL);
+    double zeros[N_OUT * N_IN] = {0}, expected[N_OUT * N_IN] = {0};
+    matrix *m = rig_matrix(r, 3, N_OUT, N_IN);
+    load_random(r, m, (matrix_rows){1, 40, 27, N_IN - 3, .type = DTYPE_F32}, expected);
+    load_random(r, m, (matrix_rows){1, 8, 13, N_IN, .type = DTYPE_BF16}, expected);
+    load_random(r, m, (matrix_rows){1, 24, 16, 1, .type = DTYPE_BF16}, expected);
+    assert_holds(r, m, 0, zeros);
+    assert_holds(r, m, 1, expected);
+    assert_holds(r, m, 2, zeros);
+}
+
+static void random_weights_follow_the_shared_formula(void **state)
+{
+    rig *r = rig_start(state, NULL);
+    matrix *m = rig_matrix(r, 3, N_OUT, N_IN);
+    r->b->matrix_randomize(r->b, m, 77, 0.03f);
+    for (int index = 0; index < m->count; index++) {
+        double expected[N_OUT * N_IN];
+        for (size_t i = 0; i < COUNT_OF(expected); i++)
+            expected[i] = bf16_to_float(matrix_random_item(77, index * COUNT_OF(expected) + i, 0.03f));
+        assert_holds(r, m, index, expected);
+    }
+}
+
+static void embedding_copies_each_tokens_row(void **state)
+{
+    enum { VOCAB = 1000, WIDTH = 584, N_ROWS = 67 };
+    rig *r = rig_start(state, NULL);
+    test_matrix table = test_matrix_random(r, 1, VOCAB, WIDTH, 1);
+    int32_t *tokens = rig_shuffled(r, VOCAB);
+    tokens[0] = 0;
+    tokens[1] = tokens[2] = VOCAB - 1;
+    tensor out = tensor_poisoned(r, N_ROWS * WIDTH, DTYPE_BF16);
+    embed_op op = {table.device, rig_upload(r, tokens, N_ROWS * sizeof *tokens), out.device, N_ROWS};
+    r->b->embed(r->b, &op);
+    tensor_download(r, &out);
+    for (int row = 0; row < N_ROWS; row++)
+        assert_memory_equal((bf16 *)out.host + row * WIDTH, table.host + tokens[row] * WIDTH,
+                            WIDTH * sizeof(bf16));
+}
+
+static void a_matrix_too_large_for_memory_is_refused(void **state)
+{
+    rig *r = rig_start(state, NULL);
+    matrix huge = {.count = 512, .n_out = 1 << 20, .n_in = 1 << 20};
+    assert_false(r->b->matrix_alloc(r->b, &huge));
+    rig_finish(r);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_checkpoint_type_loads_rounded_to_bf16),
+        cmocka_unit_test(partial_loads_leave_the_rest_zero),
+        cmocka_unit_test(random_weights_follow_the_shared_formula),
+        cmocka_unit_test(embedding_copies_each_tokens_row),
+        cmocka_unit_test(a_matrix_too_large_for_memory_is_refused),
+    };
+    return run_kernel_tests(tests);
+}

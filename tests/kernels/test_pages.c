@@ -1,0 +1,110 @@
+#include <pthread.h>
+
+#include "tests/kernels/harness.h"
+
+enum { N_LAYERS = 3, POOL_PAGES = 400, PIECE_ITEMS = 260, PIECE_BYTES = PIECE_ITEMS * sizeof(float) };
+
+/* What the sender and the receiver do, on a thread that is not the backend's own. */
+typedef struct {
+    backend *b;
+    page_copy_op from, to;
+    uint64_t sent_checksum, received_checksum;
+    bool ok;
+    error err;
+} transfer;
+
+static size_t staged_bytes(const page_copy_op *op)
+{
+    return (size_t)op->n_pages * N_LAYERS * PIECE_BYTES;
+}
+
+static void *transfer_main(void *argument)
+{
+    transfer *t = argument;
+    backend *b = t->b;
+    b->attach_thread(b);
+    t->ok = b->pages_gather(b, &t->from, &t->sent_checksum, &t->err) &&
+            b->checksum(b, t->to.staging, staged_bytes(&t->to), &t->received_checksum, &t->err) &&
+            b->pages_scatter(b, &t->to, &t->err);
+    return NULL;
+}
+
+static uint64_t checksum_twin(const uint64_t *words, size_t bytes)
+{
+    uint64_t sum = 0;
+    for (size_t i = 0; i < bytes / sizeof *words; i++)
+        sum += checksum_word(words[i], i);
+    return sum;
+}
+
+static size_t piece_start(int layer, int page)
+{
+    return ((size_t)layer * POOL_PAGES + page) * PIECE_ITEMS;
+}
+
+static void check_transfer(rig *r, int n_pages, void *staging, bool on_host)
+{
+    tensor source = tensor_random_f32(r, piece_start(N_LAYERS, 0), 1);
+    tensor target = tensor_poisoned(r, source.count, DTYPE_F32), expected = tensor_clone(r, &target);
+    transfer t = {
+        .b = r->b,
+        .from = {{source.device, N_LAYERS, POOL_PAGES, PIECE_BYTES},
+                 rig_shuffled(r, POOL_PAGES),
+                 n_pages,
+                 staging},
+        .to = {{target.device, N_LAYERS, POOL_PAGES, PIECE_BYTES},
+               rig_shuffled(r, POOL_PAGES),
+               n_pages,
+               staging},
+        .sent_checksum = 1,
+        .received_checksum = 2,
+    };
+    rig_finish(r);
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, transfer_main, &t), 0);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    assert_ok(t.ok, t.err);
+
+    const void *staged = on_host ? staging : rig_download(r, staging, staged_bytes(&t.from));
+    for (int piece = 0; piece < n_pages * N_LAYERS; piece++) {
+        int page = piece / N_LAYERS, layer = piece % N_LAYERS;
+        const float *original = (float *)source.host + piece_start(layer, t.from.pages[page]);
+        assert_memory_equal((const char *)staged + piece * PIECE_BYTES, original, PIECE_BYTES);
+        memcpy((float *)expected.host + piece_start(layer, t.to.pages[page]), original, PIECE_BYTES);
+    }
+    assert_int_equal(t.sent_checksum, checksum_twin(staged, staged_bytes(&t.from)));
+    assert_int_equal(t.received_checksum, t.sent_checksum);
+    tensor_download(r, &target);
+    assert_same_bits(&target, 0, &expected, 0, target.count);
+}
+
+static const int page_counts[] = {0, 1, 7, POOL_PAGES - 1};
+
+static void pages_cross_through_device_memory(void **state)
+{
+    rig *r = rig_start(state, NULL);
+    for (size_t i = 0; i < COUNT_OF(page_counts); i++) {
+        tensor staging = tensor_poisoned(r, (size_t)page_counts[i] * N_LAYERS * PIECE_ITEMS, DTYPE_F32);
+        check_transfer(r, page_counts[i], staging.device, false);
+        tensor_download(r, &staging);
+    }
+}
+
+static void pages_cross_through_host_memory(void **state)
+{
+    rig *r = rig_start(state, NULL);
+    void *staging = r->b->alloc_host(r->b, POOL_PAGES * N_LAYERS * PIECE_BYTES);
+    assert_non_null(staging);
+    for (size_t i = 0; i < COUNT_OF(page_counts); i++)
+        check_transfer(r, page_counts[i], staging, true);
+    r->b->release_host(r->b, staging);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(pages_cross_through_device_memory),
+        cmocka_unit_test(pages_cross_through_host_memory),
+    };
+    return run_kernel_tests(tests);
+}
