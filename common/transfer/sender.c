@@ -6,11 +6,17 @@
 #include "base/vec.h"
 #include "transfer/station.h"
 
+/* A restarted peer has a new id and address, so this delays only calls to the dead. */
+enum { RECONNECT_AFTER_MS = 2000 };
+
 typedef struct {
-    uint64_t id, link;
+    uint64_t id;
+    uint64_t link; /* 0 once it is lost */
     void *address;
     size_t address_length;
     int64_t moved_ms; /* when a payload last reached it */
+    int64_t lost_ms;
+    error loss;
 } peer;
 
 typedef struct {
@@ -66,39 +72,44 @@ static void give_up(sender *s, outgoing *o, const error *cause)
     forget(s, o);
 }
 
-static peer *reach_peer(sender *s, const command *c, error *err)
+static void forget_peer(sender *s, size_t index)
 {
-    for (size_t i = 0; i < s->peers.count; i++) {
+    free(s->peers.items[index]->address);
+    free(s->peers.items[index]);
+    vec_remove(&s->peers, index);
+}
+
+static peer *find_or_connect(sender *s, const command *c)
+{
+    for (size_t i = s->peers.count; i-- > 0;) {
         peer *p = s->peers.items[i];
-        if (p->id == c->peer && p->address_length == c->data_bytes &&
-            !memcmp(p->address, c->data, c->data_bytes))
+        if (!p->link && clock_ms() >= p->lost_ms + RECONNECT_AFTER_MS)
+            forget_peer(s, i);
+        else if (p->id == c->peer && p->address_length == c->data_bytes &&
+                 !memcmp(p->address, c->data, c->data_bytes))
             return p;
     }
-    uint64_t link = s->st->carrier->connect(s->st->carrier, c->data, c->data_bytes, err);
-    if (!link)
-        return NULL;
     peer *p = xmalloc(sizeof *p);
-    *p = (peer){.id = c->peer,
-                .link = link,
-                .address = xmemdup(c->data, c->data_bytes),
-                .address_length = c->data_bytes};
+    *p = (peer){.id = c->peer, .address = xmemdup(c->data, c->data_bytes), .address_length = c->data_bytes};
+    p->link = s->st->carrier->connect(s->st->carrier, c->data, c->data_bytes, &p->loss);
+    p->lost_ms = clock_ms();
     vec_push(&s->peers, p);
     return p;
 }
 
 static void begin(sender *s, const command *c)
 {
-    error err;
-    peer *p = NULL;
     outgoing *twin = find(s, c->id);
     if (twin) {
+        error err;
         error_set(&err, "transfer %" PRIx64 " was begun twice", c->id);
         give_up(s, twin, &err);
-    } else {
-        p = reach_peer(s, c, &err);
-    }
-    if (!p) {
         station_report(s->st, c->id, &err);
+        return;
+    }
+    peer *p = find_or_connect(s, c);
+    if (!p->link) {
+        station_report(s->st, c->id, &p->loss);
         return;
     }
     outgoing *o = xmalloc(sizeof *o);
@@ -183,13 +194,6 @@ static void on_moved(side *self, parcel *p, const char *failure)
     o->active_ms = o->peer->moved_ms = clock_ms();
 }
 
-static void forget_peer(sender *s, size_t index)
-{
-    free(s->peers.items[index]->address);
-    free(s->peers.items[index]);
-    vec_remove(&s->peers, index);
-}
-
 static void on_lost(side *self, uint64_t link, const char *failure)
 {
     sender *s = (sender *)self;
@@ -199,9 +203,13 @@ static void on_lost(side *self, uint64_t link, const char *failure)
         if (s->turns.items[i]->peer->link == link)
             give_up(s, s->turns.items[i], &err);
     }
-    for (size_t i = s->peers.count; i-- > 0;) {
-        if (s->peers.items[i]->link == link)
-            forget_peer(s, i);
+    for (size_t i = 0; i < s->peers.count; i++) {
+        peer *p = s->peers.items[i];
+        if (p->link == link) {
+            p->link = 0;
+            p->lost_ms = clock_ms();
+            p->loss = err;
+        }
     }
 }
 

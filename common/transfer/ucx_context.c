@@ -1,5 +1,6 @@
 #include "transfer/ucx_context.h"
 
+#include <errno.h>
 #include <glob.h>
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -8,8 +9,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
+#include <unistd.h>
 
 #include "base/buf.h"
 #include "base/log.h"
@@ -120,6 +125,24 @@ static bool choose_devices(const char *host, buf *devices, error *err)
            FAIL(err, "no network interface has the address %s; name one in UCX_NET_DEVICES", host);
 }
 
+/* UCX tries cross-memory attach only on its own process, which some sandboxes allow while refusing it between
+ * two. A vfork child shares our memory, so asking one costs no copy of the page tables. */
+static bool cross_memory_attach_works(void)
+{
+    char byte = 0;
+    struct iovec range = {&byte, 1};
+    pid_t parent = getpid();
+    /* NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork, clang-analyzer-unix.Vfork): one system call. */
+    pid_t child = vfork();
+    if (child == 0)
+        _exit(syscall(SYS_process_vm_readv, parent, &range, 1ul, &range, 1ul, 0ul) != 1);
+    /* NOLINTEND(clang-analyzer-security.insecureAPI.vfork, clang-analyzer-unix.Vfork) */
+    int status = -1;
+    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
+    return status == 0;
+}
+
 static bool set_default(ucp_config_t *settings, const char *variable, const char *value, error *err)
 {
     ucs_status_t status =
@@ -133,10 +156,13 @@ static bool set_defaults(ucp_config_t *settings, const transfer_config *config, 
      * frozen between claiming an entry and filling it blocks the rest. Cross-memory attach has no such state.
      */
     bool is_gpu = config->backend->is_gpu;
+    char transports[32];
+    snprintf(transports, sizeof transports, "^mm%s%s", is_gpu ? "" : ",cuda",
+             cross_memory_attach_works() ? "" : ",cma");
     buf devices = {0};
     bool ok = (getenv("UCX_NET_DEVICES") || choose_devices(config->host, &devices, err)) &&
               set_default(settings, "UCX_NET_DEVICES", buf_text(&devices), err) &&
-              set_default(settings, "UCX_TLS", is_gpu ? "^mm" : "^mm,cuda", err) &&
+              set_default(settings, "UCX_TLS", transports, err) &&
               /* Between GPU buffers, a get is hundreds of times slower than a put. */
               set_default(settings, "UCX_RNDV_SCHEME", is_gpu ? "put_zcopy" : "auto", err);
     buf_free(&devices);
