@@ -1,3 +1,5 @@
 # Benchmarks of single parts. They print figures, and are not tests.
 baton_program(bench_transfer transfer.c test_transfer_support)
 baton_program(bench_attention attention.c baton_backend)
+baton_program(bench_gpu_kernels gpu_kernels.c baton_backend)
+baton_program(bench_cpu_kernels cpu_kernels.c baton_backend)

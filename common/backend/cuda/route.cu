@@ -109,7 +109,7 @@ static __global__ void choose_kernel(moe_route_op op, const float *logits)
     __shared__ route_row row;
     await_inputs();
     score_experts(op, logits + (int64_t)blockIdx.x * op.n_experts, row);
-    if (op.n_kept_groups < op.n_groups)
+    if (op.n_groups > 1 && op.n_kept_groups < op.n_groups)
         keep_groups(op, row);
 
     int lane = threadIdx.x, id = 0; /* Lane i keeps choice i. */

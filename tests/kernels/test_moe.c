@@ -1,0 +1,320 @@
+/* Routing and experts, against plain twins in double precision. */
+#include "tests/kernels/harness.h"
+
+enum { MAX_ROWS = 1100 };
+
+static rig *start(void **state, int width, int expert_width)
+{
+    return rig_start(state, &(backend_limits){.max_rows = MAX_ROWS,
+                                              .max_decode_rows = 8,
+                                              .max_context = 64,
+                                              .vocab = 64,
+                                              .width = width,
+                                              .n_heads = 1,
+                                              .n_kv_heads = 1,
+                                              .qk_dim = 64,
+                                              .v_dim = 64,
+                                              .n_experts = MAX_EXPERTS,
+                                              .n_chosen_experts = MAX_CHOSEN_EXPERTS,
+                                              .expert_width = expert_width});
+}
+
+static const moe_route_op ROUTERS[] = {
+    {.width = 264, .n_experts = 64, .n_chosen = 6, .n_groups = 1, .n_kept_groups = 1, .scale = 1},
+    {.width = 72, .n_experts = 160, .n_chosen = 6, .n_groups = 8, .n_kept_groups = 3, .scale = 16},
+    {.width = 8,
+     .n_experts = 3,
+     .n_chosen = 3,
+     .n_groups = 1,
+     .n_kept_groups = 1,
+     .normalize = true,
+     .scale = 1},
+    {.width = 2312,
+     .n_experts = 10,
+     .n_chosen = 2,
+     .n_groups = 2,
+     .n_kept_groups = 1,
+     .scoring = ROUTE_SIGMOID,
+     .scale = 1},
+    {.width = 40,
+     .n_experts = MAX_EXPERTS,
+     .n_chosen = MAX_CHOSEN_EXPERTS,
+     .n_groups = 64,
+     .n_kept_groups = 4,
+     .scoring = ROUTE_SIGMOID,
+     .normalize = true,
+     .scale = 2.5f},
+};
+
+/* Sigmoid routers have a bias. */
+typedef struct {
+    moe_route_op op;
+    tensor in, gate, bias, ids, weights;
+} routing;
+
+static routing routing_random(rig *r, const moe_route_op *shape, int n_rows)
+{
+    routing s = {.op = *shape};
+    s.in = tensor_random_bf16(r, (size_t)n_rows * shape->width, 1);
+    s.gate = tensor_random_f32(r, (size_t)shape->n_experts * shape->width, 3 / sqrtf(shape->width));
+    s.bias = tensor_random_f32(r, shape->n_experts, shape->scoring == ROUTE_SIGMOID ? 0.2f : 0);
+    s.op.gate = s.gate.device;
+    s.op.bias = shape->scoring == ROUTE_SIGMOID ? s.bias.device : NULL;
+    return s;
+}
+
+static void route(rig *r, backend *b, routing *s, int first_row, int n_rows)
+{
+    s->ids = tensor_poisoned(r, (size_t)n_rows * s->op.n_chosen, DTYPE_F32);
+    s->weights = tensor_poisoned(r, s->ids.count, DTYPE_F32);
+    s->op.in = (bf16 *)s->in.device + first_row * s->op.width;
+    s->op.ids = s->ids.device;
+    s->op.weights = s->weights.device;
+    s->op.n_rows = n_rows;
+    b->moe_route(b, &s->op);
+    tensor_download(r, &s->ids);
+    tensor_download(r, &s->weights);
+}
+
+/* The first of the largest, which is then struck out. */
+static int strike_best(double *values, int count)
+{
+    int best = 0;
+    for (int i = 1; i < count; i++)
+        best = values[i] > values[best] ? i : best;
+    values[best] = -INFINITY;
+    return best;
+}
+
+static void twin_scores(const routing *s, int row, double *scores)
+{
+    const moe_route_op *op = &s->op;
+    double total = 0;
+    for (int e = 0; e < op->n_experts; e++) {
+        double logit = 0;
+        for (int i = 0; i < op->width; i++)
+            logit += tensor_at(&s->in, row * op->width + i) * tensor_at(&s->gate, e * op->width + i);
+        total += scores[e] = exp(logit);
+    }
+    for (int e = 0; e < op->n_experts; e++)
+        scores[e] /= op->scoring == ROUTE_SOFTMAX ? total : 1 + scores[e];
+}
+
+static void twin_drop_groups(const moe_route_op *op, double *ranks)
+{
+    double copy[MAX_EXPERTS] = {0}, groups[MAX_EXPERTS] = {0};
+    int size = op->n_experts / op->n_groups;
+    for (int group = 0; group < op->n_groups; group++) {
+        const double *members = ranks + group * size;
+        memcpy(copy, members, size * sizeof *copy);
+        for (int i = 0; i < (op->scoring == ROUTE_SIGMOID ? 2 : 1); i++)
+            groups[group] += members[strike_best(copy, size)];
+    }
+    for (int i = 0; i < op->n_kept_groups; i++)
+        strike_best(groups, op->n_groups);
+    for (int e = 0; e < op->n_experts; e++)
+        if (groups[e / size] != -INFINITY)
+            ranks[e] = -INFINITY;
+}
+
+static void check_route(const routing *s, int row)
+{
+    const moe_route_op *op = &s->op;
+    double scores[MAX_EXPERTS] = {0}, ranks[MAX_EXPERTS] = {0}, weights[MAX_CHOSEN_EXPERTS], total = 0;
+    twin_scores(s, row, scores);
+    for (int e = 0; e < op->n_experts; e++)
+        ranks[e] = scores[e] + tensor_at(&s->bias, e);
+    twin_drop_groups(op, ranks);
+    for (int i = 0; i < op->n_chosen; i++) {
+        int expert = strike_best(ranks, op->n_experts);
+        assert_int_equal(((int32_t *)s->ids.host)[row * op->n_chosen + i], expert);
+        total += weights[i] = scores[expert];
+    }
+    for (int i = 0; i < op->n_chosen; i++)
+        weights[i] *= op->scale / (op->normalize ? total : 1);
+    assert_close(&s->weights, row * op->n_chosen, weights, op->n_chosen, 1e-5);
+}
+
+static void routes_match_the_twin_at_any_row_count(void **state)
+{
+    enum { N_ROWS = 131 };
+    static const int counts[] = {0, 1, 3, 128};
+    rig *r = start(state, 2312, 8);
+    for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
+        routing all = routing_random(r, &ROUTERS[i], N_ROWS), part = all;
+        route(r, r->b, &all, 0, N_ROWS);
+        for (int row = 0; row < N_ROWS; row++)
+            check_route(&all, row);
+        for (size_t j = 0; j < COUNT_OF(counts); j++) {
+            int first = N_ROWS - counts[j];
+            route(r, r->other_threads, &part, first, counts[j]);
+            assert_same_bits(&part.ids, 0, &all.ids, first * all.op.n_chosen, part.ids.count);
+            assert_same_bits(&part.weights, 0, &all.weights, first * all.op.n_chosen, part.ids.count);
+        }
+    }
+}
+
+static void ties_go_to_the_lower_expert_and_nan_gets_distinct_ones(void **state)
+{
+    enum { ZERO_ROW, NAN_ROW, SOUND_ROW, N_ROWS };
+    rig *r = start(state, 2312, 8);
+    for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
+        routing s = routing_random(r, &ROUTERS[i], N_ROWS);
+        memset(s.in.host, 0, s.op.width * sizeof(bf16));
+        memset(s.bias.host, 0, s.bias.count * sizeof(float));
+        tensor_set(&s.in, NAN_ROW * s.op.width, NAN);
+        tensor_upload(r, &s.in);
+        tensor_upload(r, &s.bias);
+        route(r, r->b, &s, 0, N_ROWS);
+        const int32_t *ids = s.ids.host;
+        bool seen[MAX_EXPERTS] = {0};
+        for (int choice = 0; choice < s.op.n_chosen; choice++) {
+            int32_t expert = ids[NAN_ROW * s.op.n_chosen + choice];
+            assert_int_equal(ids[ZERO_ROW * s.op.n_chosen + choice], choice);
+            assert_in_range(expert, 0, s.op.n_experts - 1);
+            assert_false(seen[expert]);
+            seen[expert] = true;
+        }
+        check_route(&s, SOUND_ROW);
+    }
+}
+
+typedef struct {
+    int n_rows, width, expert_width, n_experts, n_chosen;
+} mixture_shape;
+
+typedef struct {
+    mixture_shape shape;
+    test_matrix gate_up, down;
+    tensor in, shared, weights;
+    int32_t *ids, *device_ids;
+} mixture;
+
+/* Every other row chooses expert 0 first, and none chooses the last. */
+static mixture mixture_random(rig *r, mixture_shape shape)
+{
+    int n_rows = shape.n_rows, width = shape.width, n_chosen = shape.n_chosen;
+    mixture m = {.shape = shape, .ids = rig_host(r, (size_t)n_rows * n_chosen, sizeof *m.ids)};
+    m.gate_up = test_matrix_random(r, shape.n_experts, 2 * shape.expert_width, width, 3 / sqrtf(width));
+    m.down = test_matrix_random(r, shape.n_experts, width, shape.expert_width, 3 / sqrtf(shape.expert_width));
+    m.in = tensor_random_bf16(r, (size_t)n_rows * width, 1);
+    m.shared = tensor_random_bf16(r, m.in.count, 1);
+    m.weights = tensor_random_f32(r, (size_t)n_rows * n_chosen, 1);
+    for (int row = 0; row < n_rows; row++) {
+        const int32_t *order = rig_shuffled(r, shape.n_experts - 2);
+        for (int i = 0; i < n_chosen; i++)
+            m.ids[row * n_chosen + i] = i == 0 && row % 2 == 0 ? 0 : order[i] + 1;
+    }
+    m.device_ids = rig_upload(r, m.ids, m.weights.count * sizeof *m.ids);
+    return m;
+}
+
+static void mix(backend *b, const mixture *m, int first_row, int n_rows, const bf16 *shared,
+                const tensor *out)
+{
+    int first_pick = first_row * m->shape.n_chosen;
+    b->moe_experts(b, &(moe_experts_op){.in = (bf16 *)m->in.device + first_row * m->shape.width,
+                                        .gate_up = m->gate_up.device,
+                                        .down = m->down.device,
+                                        .ids = m->device_ids + first_pick,
+                                        .weights = (float *)m->weights.device + first_pick,
+                                        .shared = shared,
+                                        .out = out->device,
+                                        .n_rows = n_rows,
+                                        .n_chosen = m->shape.n_chosen});
+}
+
+static double dot(const bf16 *weights, const double *x, int count)
+{
+    double sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += bf16_to_float(weights[i]) * x[i];
+    return sum;
+}
+
+static void check_mixture(rig *r, const mixture *m, int row, bool has_shared, const tensor *out)
+{
+    size_t width = m->shape.width, inner = m->shape.expert_width;
+    double *x = rig_host(r, 2 * width + inner, sizeof *x), *sum = x + width, *hidden = sum + width;
+    for (size_t i = 0; i < width; i++) {
+        x[i] = tensor_at(&m->in, row * width + i);
+        sum[i] = has_shared ? tensor_at(&m->shared, row * width + i) : 0;
+    }
+    for (int pick = row * m->shape.n_chosen; pick < (row + 1) * m->shape.n_chosen; pick++) {
+        const bf16 *gates = m->gate_up.host + m->ids[pick] * 2 * inner * width, *ups = gates + inner * width;
+        const bf16 *down = m->down.host + m->ids[pick] * width * inner;
+        for (size_t i = 0; i < inner; i++) {
+            double gate = dot(gates + i * width, x, width);
+            hidden[i] = gate / (1 + exp(-gate)) * dot(ups + i * width, x, width);
+        }
+        for (size_t i = 0; i < width; i++)
+            sum[i] += tensor_at(&m->weights, pick) * dot(down + i * inner, hidden, inner);
+    }
+    assert_close(out, row * width, sum, width, 5 * BF16_TOLERANCE); /* Each stage may round. */
+}
+
+static void experts_match_the_twin(void **state)
+{
+    static const mixture_shape shapes[] = {
+        {1, 8, 8, 3, 1},
+        {7, 712, 40, 9, 4},
+        {60, 72, 136, 6, 3},
+        {MAX_ROWS, 136, 72, 7, 2},
+        {70, 40, 24, MAX_EXPERTS, MAX_CHOSEN_EXPERTS},
+    };
+    rig *r = start(state, 712, 136);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        mixture m = mixture_random(r, shapes[i]);
+        tensor alone = tensor_poisoned(r, m.in.count, DTYPE_BF16), in_place = tensor_clone(r, &m.shared);
+        mix(r->b, &m, 0, m.shape.n_rows, NULL, &alone);
+        mix(r->b, &m, 0, m.shape.n_rows, in_place.device, &in_place);
+        tensor_download(r, &alone);
+        tensor_download(r, &in_place);
+        for (int row = 0; row < m.shape.n_rows; row++)
+            check_mixture(r, &m, row, row % 3 == 0, row % 3 == 0 ? &in_place : &alone);
+    }
+}
+
+/* The last rows of a batch that starts with a row of NaN, again in batches of their own. */
+static void check_row_counts(void **state, mixture_shape shape)
+{
+    static const int counts[] = {0, 1, 2, 17, 65, 200};
+    rig *r = start(state, shape.width, shape.expert_width);
+    mixture m = mixture_random(r, shape);
+    tensor all = tensor_poisoned(r, m.in.count, DTYPE_BF16);
+    tensor_set(&m.in, 0, NAN);
+    tensor_upload(r, &m.in);
+    mix(r->b, &m, 0, shape.n_rows, m.shared.device, &all);
+    tensor_download(r, &all);
+    check_mixture(r, &m, shape.n_rows - 1, true, &all);
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        int first = shape.n_rows - counts[i];
+        tensor part = tensor_poisoned(r, (size_t)counts[i] * shape.width, DTYPE_BF16);
+        mix(r->other_threads, &m, first, counts[i], (bf16 *)m.shared.device + first * shape.width, &part);
+        tensor_download(r, &part);
+        assert_same_bits(&part, 0, &all, first * shape.width, part.count);
+    }
+}
+
+static void experts_give_the_same_bits_at_any_row_count(void **state)
+{
+    check_row_counts(state, (mixture_shape){300, 328, 88, 8, 2});
+}
+
+static void experts_of_a_real_size_give_the_same_bits_at_any_row_count(void **state)
+{
+    rig_needs_gpu(state);
+    check_row_counts(state, (mixture_shape){MAX_ROWS, 2048, 1408, 8, 2});
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(routes_match_the_twin_at_any_row_count),
+        cmocka_unit_test(ties_go_to_the_lower_expert_and_nan_gets_distinct_ones),
+        cmocka_unit_test(experts_match_the_twin),
+        cmocka_unit_test(experts_give_the_same_bits_at_any_row_count),
+        cmocka_unit_test(experts_of_a_real_size_give_the_same_bits_at_any_row_count),
+    };
+    return run_kernel_tests(tests);
+}
