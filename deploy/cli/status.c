@@ -54,6 +54,20 @@ static void format_cell(buf *cell, const json_t *workers, size_t row, const colu
         buf_append_text(cell, "-");
 }
 
+static void print_refusals(const json_t *workers)
+{
+    static const column id = {.field = "id"}, reason = {.field = "reason"};
+    buf who = {0}, why = {0};
+    for (size_t row = 1; row <= json_array_size(workers); row++) {
+        format_cell(&who, workers, row, &id);
+        format_cell(&why, workers, row, &reason);
+        if (strcmp(buf_text(&why), "-") != 0)
+            printf("\n%s is not used: %s\n", buf_text(&who), buf_text(&why));
+    }
+    buf_free(&why);
+    buf_free(&who);
+}
+
 static bool print_table(const json_t *cluster, error *err)
 {
     const json_t *workers = json_object_get(cluster, "workers");
@@ -79,6 +93,7 @@ static bool print_table(const json_t *cluster, error *err)
         }
     }
     buf_free(&cell);
+    print_refusals(workers);
     return true;
 }
 

@@ -77,8 +77,7 @@ static void enter(supervisor *s, phase next)
         child_signal(&s->children[0], SIGTERM);
         s->deadline_ms = clock_ms() + ROUTER_STOP_MS;
     } else if (next == STOPPING_WORKERS) {
-        child_signal(&s->children[0], SIGKILL);
-        signal_all(s, SIGTERM);
+        signal_all(s, SIGTERM); /* The router's second, if it is still there, ends it at once. */
         s->deadline_ms = clock_ms() + WORKER_STOP_MS;
     } else if (next == KILLING) {
         signal_all(s, SIGKILL);
@@ -91,20 +90,25 @@ static void fail(supervisor *s)
     enter(s, KILLING);
 }
 
-/* Notes which children the router knows. True if all are ready. */
+/* Notes which children the router knows. True if all are ready; one that it refused never will be. */
 static bool probe(supervisor *s)
 {
     error not_yet;
     json_t *cluster = api_call(s->router, "/cluster", NULL, &not_yet);
     const json_t *workers = json_object_get(cluster, "workers");
     size_t n_ready = 0;
-    for (size_t i = 0; i < json_array_size(workers); i++) {
+    for (size_t i = 0; i < json_array_size(workers) && !s->failed; i++) {
         const json_t *worker = json_array_get(workers, i);
         const char *state = json_string_value(json_object_get(worker, "state"));
+        const char *refusal = json_string_value(json_object_get(worker, "reason"));
         for (child *c = s->children + 1; c < s->children + s->n_children; c++) {
-            if (c->pid && c->pid == json_integer_value(json_object_get(worker, "pid"))) {
-                c->has_joined = true;
-                n_ready += state && strcmp(state, "ready") == 0;
+            if (!c->pid || c->pid != json_integer_value(json_object_get(worker, "pid")))
+                continue;
+            c->has_joined = true;
+            n_ready += state && strcmp(state, "ready") == 0;
+            if (refusal) {
+                error_set(s->err, "the router refused %s: %s", c->name, refusal);
+                fail(s);
             }
         }
     }
@@ -208,7 +212,7 @@ static void advance(supervisor *s)
         if (probe(s)) {
             enter(s, RUNNING);
             s->on_ready(s->router);
-        } else {
+        } else if (!s->failed) {
             s->deadline_ms = clock_ms() + PROBE_PERIOD_MS;
         }
     } else if (s->phase == STOPPING_ROUTER && (due || !s->children[0].pid)) {
