@@ -58,11 +58,9 @@ static const matrix *load_vocabulary_matrix(const workspace *ws, const char *nam
     return table;
 }
 
-static void load_ends(model *m)
+static void load_head(model *m)
 {
     const workspace *ws = &m->ws;
-    m->embeddings = load_vocabulary_matrix(ws, "model.embed_tokens.weight");
-    m->final_norm = weights_norm(ws->weights, "model.norm.weight", m->config.width);
     const matrix *head =
         m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, "lm_head.weight");
     float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * ws->max_decode_rows * head->n_out);
@@ -101,7 +99,10 @@ static model *load(backend *b, const model_spec *spec, error *err)
     m->n_cached_layers = m->config.n_layers + spec->drafting;
     m->layers = weights_object(m->ws.weights, m->n_cached_layers * sizeof *m->layers);
     load_buffers(m);
-    load_ends(m);
+    m->embeddings = load_vocabulary_matrix(&m->ws, "model.embed_tokens.weight");
+    m->final_norm = weights_norm(m->ws.weights, "model.norm.weight", m->config.width);
+    if (spec->samples)
+        load_head(m);
     for (int i = 0; i < m->n_cached_layers; i++)
         m->layers[i] = family_load_layer(&m->ws, i);
     if (spec->drafting)

@@ -12,6 +12,7 @@ typedef struct {
     const model_config *config;
     const safetensors *files; /* NULL for seeded random weights; may be closed once the model is open */
     bool drafting;            /* load the MTP layer */
+    bool samples;             /* load the head */
     int max_rows, max_decode_rows, max_context;
 } model_spec;
 

@@ -1,0 +1,65 @@
+#include "engine/chunking.h"
+
+#include "base/macros.h"
+
+enum { OLDEST_SHARE_DIVISOR = 4 };
+
+static int remaining(const sequence *seq)
+{
+    return seq->n_prompt - seq->n_computed;
+}
+
+static int compare(int64_t a, int64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+static int by_urgency(const void *left, const void *right)
+{
+    const sequence *a = *(sequence *const *)left, *b = *(sequence *const *)right;
+    if (a->priority != b->priority)
+        return compare(a->priority, b->priority);
+    if (remaining(a) != remaining(b))
+        return compare(remaining(a), remaining(b));
+    return a->arrival_ms != b->arrival_ms ? compare(a->arrival_ms, b->arrival_ms)
+                                          : compare((int64_t)a->id, (int64_t)b->id);
+}
+
+/* A prompt whose next page another one is computing waits, and then finds it in the cache. */
+static bool next_page_is_planned(const step *s, const sequence *seq)
+{
+    int index = seq->n_computed / PAGE_TOKENS;
+    for (size_t i = 0; i < s->chunks.count && index < seq->n_keys; i++) {
+        const sequence *other = s->chunks.items[i].seq;
+        if (!other->keeps_private && other->n_published <= index && index < other->n_keys &&
+            memcmp(&other->keys[index], &seq->keys[index], sizeof(digest)) == 0)
+            return true;
+    }
+    return false;
+}
+
+void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_limits *limits)
+{
+    if (!ready->count)
+        return;
+    for (size_t i = 0; i < ready->count; i++)
+        sequence_adopt_cached(ready->items[i], pool);
+    const sequence *oldest = ready->items[0];
+    int reserved_tokens = MIN(remaining(oldest), CEIL_DIV(limits->max_prompt_tokens, OLDEST_SHARE_DIVISOR));
+    int n_tokens = limits->max_prompt_tokens - reserved_tokens, n_chunks = limits->max_chunks - 1;
+
+    qsort(ready->items, ready->count, sizeof *ready->items, by_urgency);
+    for (size_t i = 0; i < ready->count; i++) {
+        sequence *seq = ready->items[i];
+        if (seq == oldest) {
+            n_tokens += reserved_tokens;
+            n_chunks++;
+        }
+        if (!n_tokens || !n_chunks || next_page_is_planned(s, seq))
+            continue;
+        step_chunk chunk = {seq, seq->n_computed, MIN(n_tokens, remaining(seq))};
+        vec_push(&s->chunks, chunk);
+        n_tokens -= chunk.n_tokens;
+        n_chunks--;
+    }
+}

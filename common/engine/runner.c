@@ -1,0 +1,295 @@
+#include "engine/runner.h"
+
+#include "base/macros.h"
+#include "engine/sequence.h"
+#include "engine/step_arrays.h"
+
+typedef struct {
+    void *host, *device;
+} mirrored;
+
+typedef struct {
+    int n_groups, n_drafts;
+    backend_graph *graph;
+} recorded_step;
+
+struct runner {
+    backend *backend;
+    model *model;
+    step_limits limits;
+    int vocab;
+    size_t hidden_bytes; /* of one row */
+    mirrored inputs, results;
+    char *host_hidden;
+    logit_edit *edits;
+    int32_t *draft_state;      /* [last rows | last tokens | each draft's positions], max_groups each */
+    VEC(recorded_step) graphs; /* smallest first */
+    runner_totals totals;
+};
+
+void runner_size_model(const step_limits *limits, model_spec *spec)
+{
+    spec->drafting = limits->drafting;
+    spec->samples = limits->max_groups > 0;
+    spec->max_decode_rows = MAX(1, limits->max_groups * (1 + limits->max_drafts));
+    spec->max_rows = spec->max_decode_rows + limits->max_prompt_tokens;
+    spec->max_context = limits->max_context;
+}
+
+/* Applies the head to the first rows of the hidden state, and draws. */
+static void enqueue_draw(const runner *r, sample_op op)
+{
+    model_head(r->model, op.n_rows);
+    op.logits = model_logits(r->model, &op.stride);
+    op.vocab = r->vocab;
+    op.edits = r->edits;
+    r->backend->sample(r->backend, &op);
+}
+
+/* Every row's draft KV is first rewritten from the main model's state. Each draft then extends the last
+ * accepted row, and draws with the noise that the main model will use for that position. */
+static void enqueue_drafts(const runner *r, const step_shape *shape, const step_inputs *in,
+                           const step_results *out, const batch *rows)
+{
+    int n_groups = shape->n_groups;
+    draft_accept_op accept = {
+        .tokens = in->tokens,
+        .sampled = out->sampled,
+        .positions = in->positions,
+        .next_tokens = in->next_tokens,
+        .limits = in->draft_limits,
+        .last_rows = r->draft_state,
+        .last_tokens = r->draft_state + n_groups,
+        .draft_positions = r->draft_state + 2 * n_groups,
+        .n_groups = n_groups,
+        .group_rows = shape->group_rows,
+        .n_drafts = shape->n_drafts,
+    };
+    if (n_groups)
+        r->backend->draft_accept(r->backend, &accept);
+    model_store_draft_kv(r->model, rows, in->next_tokens);
+
+    const int32_t *tokens = accept.last_tokens;
+    for (int i = 0; i < shape->n_drafts && n_groups; i++) {
+        batch one_each = {accept.draft_positions + i * n_groups, in->group_tables, in->pages,
+                          .n_decode_rows = n_groups, .group_rows = 1};
+        model_draft(r->model, &one_each, tokens, i == 0 ? accept.last_rows : NULL);
+        int32_t *drawn = out->drafts + i * n_groups;
+        enqueue_draw(r, (sample_op){.rules = in->rules,
+                                    .rule_of_row = accept.last_rows,
+                                    .positions = one_each.positions,
+                                    .position_offset = 2,
+                                    .tokens = drawn,
+                                    .n_rows = n_groups});
+        tokens = drawn;
+    }
+}
+
+/* All of a step's kernels. It reads the shape and never the step, so a graph of it serves any such step. */
+static void enqueue_step(const runner *r, const step_shape *shape)
+{
+    step_inputs in = step_inputs_at(r->inputs.device, shape);
+    step_results out = step_results_at(r->results.device, shape);
+    batch rows = {
+        .positions = in.positions,
+        .tables = in.tables,
+        .pages = in.pages,
+        .n_decode_rows = step_shape_decode_rows(shape),
+        .group_rows = shape->group_rows,
+        .n_prompt_rows = shape->n_prompt_rows,
+        .n_chunks = shape->n_chunks,
+        .chunks = in.chunks,
+        .host_chunks = step_inputs_at(r->inputs.host, shape).chunks,
+    };
+    if (!shape->starting)
+        model_forward(r->model, &rows, in.tokens);
+    if (rows.n_decode_rows)
+        enqueue_draw(r, (sample_op){.rules = in.rules,
+                                    .positions = in.positions,
+                                    .position_offset = 1,
+                                    .tokens = out.sampled,
+                                    .scores = out.scores,
+                                    .n_rows = rows.n_decode_rows});
+    if (r->limits.drafting)
+        enqueue_drafts(r, shape, &in, &out, &rows);
+}
+
+static int next_graph_size(int n_groups)
+{
+    return n_groups + (n_groups < 8 ? n_groups : n_groups < 64 ? 8 : 16);
+}
+
+static bool record_graphs(runner *r, error *err)
+{
+    backend *b = r->backend;
+    const step_limits *limits = &r->limits;
+    for (int size = 1, n_groups = 0; n_groups < limits->max_groups; size = next_graph_size(size)) {
+        n_groups = MIN(size, limits->max_groups);
+        for (int n_drafts = limits->min_drafts; n_drafts <= limits->max_drafts; n_drafts++) {
+            b->graph_begin(b);
+            enqueue_step(
+                r, &(step_shape){.n_groups = n_groups, .group_rows = 1 + n_drafts, .n_drafts = n_drafts});
+            backend_graph *graph = b->graph_end(b, err);
+            if (!graph)
+                return false;
+            vec_push(&r->graphs, (recorded_step){n_groups, n_drafts, graph});
+        }
+    }
+    return true;
+}
+
+static bool allocate(runner *r, error *err)
+{
+    backend *b = r->backend;
+    const step_limits *limits = &r->limits;
+    step_shape largest = {false,
+                          limits->max_groups,
+                          1 + limits->max_drafts,
+                          limits->max_drafts,
+                          limits->max_chunks,
+                          limits->max_prompt_tokens};
+    size_t n_tables = limits->max_groups + limits->max_chunks;
+    size_t input_bytes = step_inputs_at(NULL, &largest).fixed_bytes +
+                         n_tables * CEIL_DIV(limits->max_context, PAGE_TOKENS) * sizeof(int32_t);
+    size_t result_bytes = MAX(1, step_results_at(NULL, &largest).bytes);
+    r->inputs = (mirrored){b->alloc_host(b, input_bytes), b->alloc(b, input_bytes)};
+    r->results = (mirrored){b->alloc_host(b, result_bytes), b->alloc(b, result_bytes)};
+    r->host_hidden = b->alloc_host(b, MAX(limits->max_groups, limits->max_chunks) * r->hidden_bytes);
+    r->edits = b->alloc(b, MAX(1, limits->max_edits) * sizeof *r->edits);
+    r->draft_state = b->alloc(b, sizeof(int32_t) * MAX(1, limits->max_groups) * (2 + MAX_DRAFTS));
+    return (r->inputs.host && r->inputs.device && r->results.host && r->results.device && r->host_hidden &&
+            r->edits && r->draft_state) ||
+           FAIL(err, "too little memory on %s for a step's inputs", b->name);
+}
+
+/* Loads the prefill kernels, so that the first request does not wait for them. It writes page 0, which is
+ * free. */
+static bool warm_up(runner *r, error *err)
+{
+    int32_t tokens[PAGE_TOKENS] = {0}, page = 0;
+    sequence seq = {.tokens = {tokens, PAGE_TOKENS, 0}, .n_prompt = PAGE_TOKENS, .pages = {&page, 1, 0}};
+    step_chunk chunk = {&seq, 0,
+                        MIN(PAGE_TOKENS - 1, MIN(r->limits.max_prompt_tokens, r->limits.max_context))};
+    bool ok = runner_run(r, &(step){.chunks = {&chunk, 1, 0}}, err);
+    r->totals = (runner_totals){0};
+    return ok;
+}
+
+runner *runner_open(backend *b, model *m, const model_config *config, const step_limits *limits, bool graphs,
+                    error *err)
+{
+    runner *r = xcalloc(1, sizeof *r);
+    r->backend = b;
+    r->model = m;
+    r->limits = *limits;
+    r->vocab = config->vocab;
+    r->hidden_bytes = config->width * sizeof(bf16);
+    if (allocate(r, err) && (!b->is_gpu || warm_up(r, err)) &&
+        (!graphs || !b->graph_begin || record_graphs(r, err)))
+        return r;
+    runner_close(r);
+    return NULL;
+}
+
+void runner_close(runner *r)
+{
+    if (!r)
+        return;
+    backend *b = r->backend;
+    for (size_t i = 0; i < r->graphs.count; i++)
+        b->graph_release(b, r->graphs.items[i].graph);
+    vec_free(&r->graphs);
+    b->release_host(b, r->inputs.host);
+    b->release_host(b, r->results.host);
+    b->release_host(b, r->host_hidden);
+    b->release(b, r->inputs.device);
+    b->release(b, r->results.device);
+    b->release(b, r->edits);
+    b->release(b, r->draft_state);
+    free(r);
+}
+
+static step_shape shape_of(const runner *r, const step *s)
+{
+    step_shape shape = {s->starting, (int)s->groups.count, step_group_rows(s),
+                        s->n_drafts, (int)s->chunks.count, 0};
+    for (size_t i = 0; i < s->chunks.count; i++)
+        shape.n_prompt_rows += s->chunks.items[i].n_tokens;
+    CHECK(shape.n_groups <= r->limits.max_groups && shape.n_drafts <= r->limits.max_drafts);
+    CHECK(shape.n_chunks <= r->limits.max_chunks && shape.n_prompt_rows <= r->limits.max_prompt_tokens);
+    CHECK((int)s->edits.count <= r->limits.max_edits && !(shape.starting && shape.n_chunks));
+    return shape;
+}
+
+/* A graph is chosen by what the step declares, never by its number of tokens. Pads the shape to fit. */
+static backend_graph *graph_for(const runner *r, step_shape *shape)
+{
+    for (size_t i = 0; i < r->graphs.count && !shape->starting && !shape->n_chunks; i++) {
+        const recorded_step *recorded = &r->graphs.items[i];
+        if (recorded->n_groups >= shape->n_groups && recorded->n_drafts == shape->n_drafts) {
+            shape->n_groups = recorded->n_groups;
+            return recorded->graph;
+        }
+    }
+    return NULL;
+}
+
+static void upload(const runner *r, const step_shape *shape, const step *s)
+{
+    backend *b = r->backend;
+    step_inputs in = step_inputs_at(r->inputs.host, shape);
+    b->upload(b, r->inputs.device, r->inputs.host, step_inputs_fill(&in, shape, s));
+    if (s->edits.count)
+        b->upload(b, r->edits, s->edits.items, s->edits.count * sizeof *r->edits);
+    if (!s->starting)
+        return;
+    for (size_t i = 0; i < s->groups.count; i++)
+        memcpy(r->host_hidden + i * r->hidden_bytes, s->groups.items[i].seq->hidden, r->hidden_bytes);
+    b->upload(b, model_hidden(r->model), r->host_hidden, s->groups.count * r->hidden_bytes);
+}
+
+static bool ends_prompt(const step_chunk *chunk)
+{
+    return chunk->first_position + chunk->n_tokens == chunk->seq->n_prompt;
+}
+
+static bool download(const runner *r, const step_shape *shape, step *s, error *err)
+{
+    backend *b = r->backend;
+    step_results results = step_results_at(r->results.host, shape);
+    if (results.bytes)
+        b->download(b, r->results.host, r->results.device, results.bytes);
+    const char *hidden = (const char *)model_hidden(r->model);
+    for (size_t i = 0, end_row = step_shape_decode_rows(shape); i < s->chunks.count; i++) {
+        end_row += s->chunks.items[i].n_tokens;
+        if (ends_prompt(&s->chunks.items[i]))
+            b->download(b, r->host_hidden + i * r->hidden_bytes, hidden + (end_row - 1) * r->hidden_bytes,
+                        r->hidden_bytes);
+    }
+    if (!b->finish(b, err))
+        return false;
+    step_results_read(&results, shape, s);
+    for (size_t i = 0; i < s->chunks.count; i++)
+        if (ends_prompt(&s->chunks.items[i]))
+            memcpy(s->chunks.items[i].seq->hidden, r->host_hidden + i * r->hidden_bytes, r->hidden_bytes);
+    return true;
+}
+
+bool runner_run(runner *r, step *s, error *err)
+{
+    step_shape shape = shape_of(r, s);
+    backend_graph *graph = graph_for(r, &shape);
+    upload(r, &shape, s);
+    if (graph)
+        r->backend->graph_launch(r->backend, graph);
+    else
+        enqueue_step(r, &shape);
+    r->totals.n_steps++;
+    r->totals.n_graph_steps += graph != NULL;
+    return download(r, &shape, s, err);
+}
+
+runner_totals runner_get_totals(const runner *r)
+{
+    return r->totals;
+}

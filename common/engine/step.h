@@ -1,0 +1,76 @@
+/* One step of work, as plain data: a scheduler plans it, the runner computes it, and the scheduler reads
+ * the results. Pointers are into host memory and stay valid until then. */
+#pragma once
+
+#include "backend/ops.h"
+#include "base/vec.h"
+
+enum {
+    MAX_DRAFTS = MAX_GROUP_ROWS - 1,
+    NEXT_IS_SAMPLED = -1,
+};
+
+typedef struct sequence sequence;
+
+typedef struct {
+    int max_chunks, max_prompt_tokens;
+    int max_groups, max_edits; /* 0 on a worker that never samples */
+    int max_context;
+    bool drafting;              /* the MTP layer's KV is kept, even in a step without drafts */
+    int min_drafts, max_drafts; /* the range of step.n_drafts */
+} step_limits;
+
+/* The next prompt tokens of a sequence. The chunk that ends the prompt leaves `hidden` in the sequence. */
+typedef struct {
+    sequence *seq;
+    int first_position, n_tokens;
+} step_chunk;
+
+/* Consecutive generated tokens of a sequence: its newest token and drafts, or tokens being replayed. */
+typedef struct {
+    sequence *seq;
+    int first_position, n_rows;
+    int32_t tokens[MAX_GROUP_ROWS];
+    int32_t next_tokens[MAX_GROUP_ROWS]; /* the token after each row, or NEXT_IS_SAMPLED */
+    sample_rule rules[MAX_GROUP_ROWS];
+    int draft_limit; /* drafting writes only positions below this */
+
+    /* Results: each row's draw, and the drafts that follow the last accepted row's draw. */
+    const int32_t *sampled;
+    const token_scores *scores;
+    int32_t drafts[MAX_DRAFTS];
+} step_group;
+
+typedef struct {
+    /* Draws first tokens. Each group is one row at its prompt's last position, and starts from the
+     * sequence's `hidden` instead of the main layers, wherever that was computed. There are no chunks. */
+    bool starting;
+    int n_drafts; /* for each group to make; it has room for as many to verify */
+    VEC(step_chunk) chunks;
+    VEC(step_group) groups;
+    VEC(logit_edit) edits;
+} step;
+
+static inline int step_group_rows(const step *s)
+{
+    return s->starting ? 1 : 1 + s->n_drafts;
+}
+
+static inline bool step_is_empty(const step *s)
+{
+    return !s->chunks.count && !s->groups.count;
+}
+
+static inline void step_clear(step *s)
+{
+    s->starting = false;
+    s->n_drafts = 0;
+    s->chunks.count = s->groups.count = s->edits.count = 0;
+}
+
+static inline void step_free(step *s)
+{
+    vec_free(&s->chunks);
+    vec_free(&s->groups);
+    vec_free(&s->edits);
+}

@@ -1,0 +1,104 @@
+#include "engine/step_arrays.h"
+
+#include "base/macros.h"
+#include "engine/sequence.h"
+
+enum { ARRAY_ALIGN = 16 };
+
+static void *carve(void *block, size_t *used, size_t count, size_t item_size)
+{
+    void *array = block ? (char *)block + *used : NULL;
+    *used += ROUND_UP(count * item_size, ARRAY_ALIGN);
+    return array;
+}
+
+step_inputs step_inputs_at(void *block, const step_shape *shape)
+{
+    size_t n_decode_rows = step_shape_decode_rows(shape), n_rows = n_decode_rows + shape->n_prompt_rows;
+    step_inputs in = {0};
+    in.rules = carve(block, &in.fixed_bytes, n_decode_rows, sizeof *in.rules);
+    in.chunks = carve(block, &in.fixed_bytes, shape->n_chunks, sizeof *in.chunks);
+    int32_t **by_row[] = {&in.tokens, &in.next_tokens, &in.positions, &in.tables};
+    for (size_t i = 0; i < COUNT_OF(by_row); i++)
+        *by_row[i] = carve(block, &in.fixed_bytes, n_rows, sizeof(int32_t));
+    in.group_tables = carve(block, &in.fixed_bytes, shape->n_groups, sizeof(int32_t));
+    in.draft_limits = carve(block, &in.fixed_bytes, shape->n_groups, sizeof(int32_t));
+    in.pages = carve(block, &in.fixed_bytes, 0, sizeof(int32_t));
+    return in;
+}
+
+step_results step_results_at(void *block, const step_shape *shape)
+{
+    step_results out = {0};
+    out.scores = carve(block, &out.bytes, step_shape_decode_rows(shape), sizeof *out.scores);
+    out.sampled = carve(block, &out.bytes, step_shape_decode_rows(shape), sizeof(int32_t));
+    out.drafts = carve(block, &out.bytes, (size_t)shape->n_drafts * shape->n_groups, sizeof(int32_t));
+    return out;
+}
+
+/* Returns where the sequence's page table starts. */
+static int32_t add_table(const step_inputs *in, int32_t *n_pages, const sequence *seq)
+{
+    int32_t table = *n_pages;
+    memcpy(in->pages + table, seq->pages.items, seq->pages.count * sizeof *in->pages);
+    *n_pages += (int32_t)seq->pages.count;
+    return table;
+}
+
+static void fill_group(const step_inputs *in, int index, int group_rows, const step_group *group,
+                       int32_t table)
+{
+    static const sample_rule unused = {.top_p = 1, .n_top_logprobs = -1};
+    in->group_tables[index] = table;
+    in->draft_limits[index] = group->draft_limit;
+    for (int i = 0, row = index * group_rows; i < group_rows; i++, row++) {
+        bool real = i < group->n_rows;
+        in->tokens[row] = real ? group->tokens[i] : 0;
+        in->next_tokens[row] = real ? group->next_tokens[i] : 0;
+        in->positions[row] = real ? group->first_position + i : NO_POSITION;
+        in->rules[row] = real ? group->rules[i] : unused;
+        in->tables[row] = table;
+    }
+}
+
+static void fill_chunk(const step_inputs *in, int first_row, const step_chunk *chunk, int32_t table)
+{
+    const sequence *seq = chunk->seq;
+    for (int i = 0, row = first_row; i < chunk->n_tokens; i++, row++) {
+        int position = chunk->first_position + i;
+        in->tokens[row] = seq->tokens.items[position];
+        /* The last prompt position's draft row is written again by the step that draws the next token. */
+        in->next_tokens[row] = position + 1 < seq->n_prompt ? seq->tokens.items[position + 1] : 0;
+        in->positions[row] = position;
+        in->tables[row] = table;
+    }
+}
+
+size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s)
+{
+    static const step_group padding = {0};
+    int32_t n_pages = 0, n_prompt_rows = 0;
+    for (int i = 0; i < shape->n_groups; i++) {
+        const step_group *group = i < (int)s->groups.count ? &s->groups.items[i] : &padding;
+        fill_group(in, i, shape->group_rows, group, group->seq ? add_table(in, &n_pages, group->seq) : 0);
+    }
+    for (int i = 0; i < shape->n_chunks; i++) {
+        const step_chunk *chunk = &s->chunks.items[i];
+        int32_t table = add_table(in, &n_pages, chunk->seq);
+        in->chunks[i] = (prompt_chunk){n_prompt_rows, chunk->n_tokens, chunk->first_position, table};
+        fill_chunk(in, step_shape_decode_rows(shape) + n_prompt_rows, chunk, table);
+        n_prompt_rows += chunk->n_tokens;
+    }
+    return in->fixed_bytes + n_pages * sizeof *in->pages;
+}
+
+void step_results_read(const step_results *results, const step_shape *shape, step *s)
+{
+    for (size_t i = 0; i < s->groups.count; i++) {
+        step_group *group = &s->groups.items[i];
+        group->sampled = results->sampled + i * shape->group_rows;
+        group->scores = results->scores + i * shape->group_rows;
+        for (int draft = 0; draft < shape->n_drafts; draft++)
+            group->drafts[draft] = results->drafts[draft * shape->n_groups + i];
+    }
+}

@@ -1,0 +1,43 @@
+/* A step as the device sees it: one block of inputs to upload and one of results to download. Offsets
+ * depend on the shape alone, so a graph recorded for a shape reads the right places on every replay. */
+#pragma once
+
+#include "engine/step.h"
+
+typedef struct {
+    bool starting;
+    int n_groups; /* with padding */
+    int group_rows, n_drafts;
+    int n_chunks, n_prompt_rows;
+} step_shape;
+
+typedef struct {
+    sample_rule *rules;                                 /* [decode rows] */
+    prompt_chunk *chunks;                               /* [n_chunks] */
+    int32_t *tokens, *next_tokens, *positions, *tables; /* [all rows] */
+    int32_t *group_tables, *draft_limits;               /* [n_groups] */
+    int32_t *pages;                                     /* last, since its length varies */
+    size_t fixed_bytes;
+} step_inputs;
+
+typedef struct {
+    token_scores *scores; /* [decode rows] */
+    int32_t *sampled;     /* [decode rows] */
+    int32_t *drafts;      /* [n_drafts, n_groups] */
+    size_t bytes;
+} step_results;
+
+static inline int step_shape_decode_rows(const step_shape *shape)
+{
+    return shape->n_groups * shape->group_rows;
+}
+
+/* With a NULL block, only the size is of use. */
+step_inputs step_inputs_at(void *block, const step_shape *shape);
+step_results step_results_at(void *block, const step_shape *shape);
+
+/* Rewrites every input, padding included. Returns the bytes of the block in use. */
+size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s);
+
+/* Points the groups at their results. */
+void step_results_read(const step_results *results, const step_shape *shape, step *s);

@@ -1,0 +1,69 @@
+#include "worker/layout.h"
+
+/* Takes `value`. */
+static void add(kv_layout *layout, const char *name, char *value)
+{
+    CHECK(layout->n_properties < MAX_LAYOUT_PROPERTIES);
+    Wire__Property *property = &layout->storage[layout->n_properties];
+    wire__property__init(property);
+    property->name = (char *)name;
+    property->value = value;
+    layout->properties[layout->n_properties++] = property;
+}
+
+static char *describe_weights(const digest *fingerprint)
+{
+    char hex[SHA256_HEX_SIZE];
+    digest_to_hex(fingerprint, hex);
+    return memcmp(fingerprint, &(digest){0}, sizeof *fingerprint) ? xformat("%.16s", hex) : xstrdup("random");
+}
+
+static char *describe_rope(const rope_config *r)
+{
+    return xformat(
+        "type %d, %d %s pairs, theta %.9g, factor %.9g of %d, ramp %.9g %.9g %.9g %.9g %d, scale %.9g",
+        r->type, r->n_pairs, r->adjacent_pairs ? "adjacent" : "split", r->theta, r->factor,
+        r->original_context, r->low_freq_factor, r->high_freq_factor, r->beta_fast, r->beta_slow, r->truncate,
+        r->angle_scale);
+}
+
+static char *describe_routing(const moe_config *m)
+{
+    if (!m->n_experts)
+        return xstrdup("none");
+    return xformat("%d of %d in %d of %d groups, %s%s, scale %.9g", m->n_chosen, m->n_experts,
+                   m->n_kept_groups, m->n_groups, m->sigmoid ? "sigmoid" : "softmax",
+                   m->normalize ? ", normalised" : "", m->scale);
+}
+
+void kv_layout_describe(kv_layout *layout, const engine *e)
+{
+    const model_config *c = &e->config;
+    *layout = (kv_layout){0};
+    model_config_describe(c, layout->model, sizeof layout->model);
+    add(layout, "model", xstrdup(layout->model));
+    add(layout, "weights", describe_weights(&e->weights));
+    add(layout, "attention",
+        xformat("%d/%d heads of %d/%d, rank %d, scale %.9g", c->n_heads, c->n_kv_heads, c->qk_dim, c->v_dim,
+                c->kv_rank, c->attention_scale));
+    add(layout, "position encoding", describe_rope(&c->rope));
+    add(layout, "norm epsilon", xformat("%.9g", c->norm_eps));
+    add(layout, "expert routing", describe_routing(&c->moe));
+    add(layout, "MTP layer", xstrdup(e->limits.drafting ? "on" : "off"));
+    add(layout, "KV type", xstrdup("bf16"));
+    add(layout, "page",
+        xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
+                e->store.layer_page_bytes));
+
+    sha256 *hash = sha256_create();
+    for (size_t i = 0; i < layout->n_properties; i++)
+        sha256_add(hash, layout->storage[i].value, strlen(layout->storage[i].value) + 1);
+    layout->summary = sha256_finish(hash);
+    sha256_free(hash);
+}
+
+void kv_layout_free(kv_layout *layout)
+{
+    for (size_t i = 0; i < layout->n_properties; i++)
+        free(layout->storage[i].value);
+}

@@ -1,0 +1,18 @@
+/* Everything that gives a worker's KV bytes their meaning, as named values that a router can compare. */
+#pragma once
+
+#include "baton.pb-c.h"
+#include "worker/engine_setup.h"
+
+enum { MAX_LAYOUT_PROPERTIES = 12 };
+
+typedef struct {
+    Wire__Property storage[MAX_LAYOUT_PROPERTIES], *properties[MAX_LAYOUT_PROPERTIES];
+    size_t n_properties;
+    char model[160];
+    digest summary; /* of all the properties, which the two ends of a transfer check again */
+} kv_layout;
+
+/* The result points into itself, so it stays where it is. */
+void kv_layout_describe(kv_layout *layout, const engine *e);
+void kv_layout_free(kv_layout *layout);

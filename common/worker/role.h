@@ -1,0 +1,74 @@
+/* What makes a worker a prefill or a decode worker. A role is a state machine: it is given messages and the
+ * time, plans steps, and acts only through `role_io`, so tests run it without sockets or a model. */
+#pragma once
+
+#include "baton.pb-c.h"
+#include "engine/roster.h"
+#include "options/options.h"
+#include "transfer/transfer.h"
+
+typedef struct {
+    void *links;
+    void (*send)(void *links, uint32_t link, Wire__ToRouter *message);
+
+    /* As in transfer.h. */
+    transfer *transfer;
+    void (*expect)(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+    void (*begin)(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length);
+    void (*send_pages)(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+    void (*send_last)(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
+                      size_t record_bytes);
+    void (*cancel)(transfer *t, uint64_t id);
+} role_io;
+
+/* What one draft and one more row cost, as shares of a step that reads all the weights once. */
+typedef struct {
+    float draft_pass, row;
+} step_costs;
+
+typedef struct {
+    role_io io;
+    page_pool *pool;
+    sequence_rules rules;
+    step_limits limits;
+    step_costs costs;
+} role_setup;
+
+typedef struct role_type role_type;
+
+/* The first member of each role's own state. */
+typedef struct {
+    const role_type *type;
+    role_setup setup;
+    roster requests;
+    bool draining; /* refuses new requests */
+    uint64_t n_preemptions;
+} role;
+
+struct role_type {
+    const char *name;
+    program program;
+    Wire__Role wire_role;
+
+    role *(*create)(const role_setup *setup);
+    void (*free)(role *r); /* with whatever requests are left */
+
+    /* Generate or Prefill, whichever the role takes; it ignores the other. */
+    void (*request)(role *r, const Wire__ToWorker *message, int64_t now_ms);
+    /* Ends a request without a word. It stays on the roster while a transfer can touch its pages. */
+    void (*cancel)(role *r, sequence *seq);
+    void (*transfer_ended)(role *r, sequence *seq, const transfer_event *event);
+
+    /* Fills a cleared step. If it stays empty, nothing can be done until a message or an event. */
+    void (*plan)(role *r, step *s, int64_t now_ms);
+    void (*commit)(role *r, const step *s);
+};
+
+void role_on_message(role *r, const Wire__ToWorker *message, int64_t now_ms);
+void role_on_router_lost(role *r, uint32_t link);
+void role_on_transfer(role *r, const transfer_event *event);
+
+/* Puts a new request on the roster, or tells its router why not. `invalid` is why it is no good, or NULL. */
+bool role_enroll(role *r, sequence *seq, const error *invalid);
+
+void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause);

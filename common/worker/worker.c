@@ -1,0 +1,218 @@
+#include "worker/worker.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "worker/layout.h"
+#include "worker/routers.h"
+
+typedef struct {
+    uint64_t id;
+    routers *routers;
+    engine engine;
+    kv_layout layout;
+    transfer *transfer;
+    page_pool *pool;
+    role *role;
+    step step;
+} worker;
+
+static atomic_int n_stop_signals;
+static int stop_fd = -1; /* wakes the engine thread, whichever thread takes the signal */
+
+static void on_stop_signal(int number)
+{
+    (void)number;
+    uint64_t one = 1;
+    n_stop_signals++;
+    (void)!write(stop_fd, &one, sizeof one);
+}
+
+static void catch_stop_signals(void)
+{
+    stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    CHECK(stop_fd >= 0);
+    struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGINT, &action, NULL);
+}
+
+static void send_to_router(void *links, uint32_t link, Wire__ToRouter *message)
+{
+    routers_send(links, link, message);
+}
+
+/* Rough, and only steers how many drafts are made. A GPU has arithmetic to spare until about 200 rows. */
+static step_costs estimate_costs(const engine *e)
+{
+    return (step_costs){.draft_pass = 0.03f + 1.0f / (float)e->config.n_layers,
+                        .row = e->backend->is_gpu ? 1.0f / 200 : 1.0f / 6};
+}
+
+static role *create_role(const worker *w, const role_type *type, const options *flags)
+{
+    const engine *e = &w->engine;
+    return type->create(&(role_setup){
+        .io = {w->routers, send_to_router, w->transfer, transfer_expect, transfer_begin, transfer_send,
+               transfer_send_last, transfer_cancel},
+        .pool = w->pool,
+        .rules = {e->config.width, e->config.vocab, e->limits.max_context, flags->prefix_cache,
+                  e->limits.drafting},
+        .limits = e->limits,
+        .costs = estimate_costs(e),
+    });
+}
+
+static worker_load current_load(const worker *w)
+{
+    runner_totals steps = runner_get_totals(w->engine.runner);
+    transfer_totals moved = transfer_get_totals(w->transfer);
+    return (worker_load){
+        .pages = page_pool_counts(w->pool),
+        .n_requests = (uint32_t)w->role->requests.ranked.count,
+        .draining = w->role->draining,
+        .n_steps = steps.n_steps,
+        .n_graph_steps = steps.n_graph_steps,
+        .n_preemptions = w->role->n_preemptions,
+        .transferred_bytes = moved.bytes,
+        .transfer_us = moved.busy_us,
+    };
+}
+
+static void announce(worker *w)
+{
+    const engine *e = &w->engine;
+    Wire__Status status = WIRE__STATUS__INIT;
+    status.protocol = RPC_PROTOCOL;
+    status.role = w->role->type->wire_role;
+    status.pid = (uint32_t)getpid();
+    status.layout = w->layout.properties;
+    status.n_layout = w->layout.n_properties;
+    status.model = w->layout.model;
+    status.numeric_class = e->backend->numeric_class;
+    status.device = e->backend->name;
+    status.transport = (char *)transfer_describe(w->transfer);
+    status.transfer_address.data = (uint8_t *)transfer_address(w->transfer, &status.transfer_address.len);
+    status.max_context = e->limits.max_context;
+    status.drafting = e->limits.drafting;
+    worker_load load = current_load(w);
+    routers_start(w->routers, &status, &load);
+}
+
+static bool worker_open(worker *w, const role_type *type, const options *flags, error *err)
+{
+    int64_t start_ms = clock_ms();
+    bool decodes = type->wire_role == WIRE__ROLE__ROLE_DECODE;
+    const engine *e = &w->engine;
+    w->id = random_id();
+    w->routers = routers_open(flags->control_host, flags->router, w->id, err);
+    if (!w->routers || !engine_open(&w->engine, flags, decodes, err))
+        return false;
+    kv_layout_describe(&w->layout, e);
+    w->transfer = transfer_open(&(transfer_config){.backend = e->backend,
+                                                   .store = e->store,
+                                                   .layout = w->layout.summary,
+                                                   .host = flags->control_host,
+                                                   .receives = decodes},
+                                err);
+    if (!w->transfer)
+        return false;
+    w->pool = page_pool_create(e->store.n_pages);
+    w->role = create_role(w, type, flags);
+    catch_stop_signals();
+    log_info("worker %016" PRIx64 " ready in %.2f s on %s: KV for %d tokens%s, %s", w->id,
+             (double)(clock_ms() - start_ms) / 1000, e->backend->name, e->store.n_pages * PAGE_TOKENS,
+             e->limits.drafting ? " with MTP" : "", transfer_describe(w->transfer));
+    announce(w);
+    return true;
+}
+
+static void worker_close(worker *w)
+{
+    routers_close(w->routers);
+    transfer_close(w->transfer);
+    if (w->role)
+        w->role->type->free(w->role);
+    step_free(&w->step);
+    page_pool_free(w->pool);
+    kv_layout_free(&w->layout);
+    engine_close(&w->engine);
+}
+
+static void take_events(worker *w)
+{
+    for (router_event event; mailbox_take(routers_events(w->routers), &event);) {
+        if (event.message)
+            role_on_message(w->role, event.message, clock_ms());
+        else
+            role_on_router_lost(w->role, event.link);
+        rpc_message_free(event.message);
+    }
+    for (transfer_event event; mailbox_take(transfer_events(w->transfer), &event);) {
+        role_on_transfer(w->role, &event);
+        free(event.record);
+    }
+}
+
+static void wait_for_events(const worker *w)
+{
+    struct pollfd fds[] = {
+        {.fd = mailbox_fd(routers_events(w->routers)), .events = POLLIN},
+        {.fd = mailbox_fd(transfer_events(w->transfer)), .events = POLLIN},
+        {.fd = stop_fd, .events = POLLIN},
+    };
+    eventfd_t count;
+    poll(fds, COUNT_OF(fds), -1);
+    eventfd_read(stop_fd, &count);
+}
+
+static bool worker_run(worker *w, error *err)
+{
+    role *r = w->role;
+    while (n_stop_signals < 2) {
+        r->draining = n_stop_signals > 0;
+        take_events(w);
+        step_clear(&w->step);
+        r->type->plan(r, &w->step, clock_ms());
+        worker_load load = current_load(w);
+        routers_report(w->routers, &load);
+        if (!step_is_empty(&w->step)) {
+            if (!runner_run(w->engine.runner, &w->step, err))
+                return false;
+            r->type->commit(r, &w->step);
+        } else if (r->draining && !load.n_requests) {
+            break;
+        } else {
+            wait_for_events(w);
+        }
+    }
+    return true;
+}
+
+int worker_main(const role_type *type, int argc, char **argv)
+{
+    options flags;
+    error err;
+    log_set_name(type->name);
+    signal(SIGPIPE, SIG_IGN);
+    options_result parsed = options_parse(type->program, argc, argv, &flags, &err);
+    if (parsed == OPTIONS_ANSWERED)
+        return 0;
+    if (parsed == OPTIONS_INVALID) {
+        log_error("%s", err.message);
+        return 2;
+    }
+    worker w = {0};
+    bool ok = worker_open(&w, type, &flags, &err) && worker_run(&w, &err);
+    if (!ok)
+        log_error("%s", err.message);
+    worker_close(&w);
+    return !ok;
+}

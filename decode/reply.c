@@ -1,0 +1,178 @@
+#include "decode/reply.h"
+
+#include "base/macros.h"
+
+static int n_generated(const reply *r)
+{
+    return (int)r->seq.tokens.count - r->seq.n_prompt;
+}
+
+static void append(reply *r, int32_t token)
+{
+    vec_push(&r->seq.tokens, token);
+    sampler_count(&r->sampler, token, 1);
+}
+
+static bool resume(reply *r, const Wire__Generate *asked, const sequence_rules *rules, error *err)
+{
+    if (asked->n_generated >= (size_t)r->sampler.max_tokens)
+        return FAIL(err, "the reply has its %d tokens already", r->sampler.max_tokens);
+    if (!sequence_tokens_valid(rules, asked->generated, asked->n_generated, err))
+        return false;
+    for (size_t i = 0; i < asked->n_generated; i++)
+        append(r, asked->generated[i]);
+    return true;
+}
+
+reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules, int64_t now_ms,
+                    bool *valid, error *err)
+{
+    reply *r = xmalloc(sizeof *r);
+    *r = (reply){
+        .seq = {.id = asked->id, .link = link, .priority = asked->priority, .arrival_ms = now_ms},
+        .local_limit = asked->local_limit,
+    };
+    *valid = sequence_init(&r->seq, rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+                           asked->key_root.len, err) &&
+             sampler_init(&r->sampler, asked->sampling, &r->seq, rules, err) && resume(r, asked, rules, err);
+    return r;
+}
+
+void reply_free(reply *r, page_pool *pool)
+{
+    sequence_destroy(&r->seq, pool);
+    sampler_free(&r->sampler);
+    free(r);
+}
+
+/* The reply's last token is drawn but never computed. */
+static int last_position(const reply *r)
+{
+    return r->seq.n_prompt + r->sampler.max_tokens - 2;
+}
+
+static int newest_position(const reply *r)
+{
+    return (int)r->seq.tokens.count - 1;
+}
+
+static int drafts_to_verify(const reply *r, const step *s)
+{
+    int n_drafts = MIN(r->n_drafts, step_group_rows(s) - 1);
+    return MIN(n_drafts, last_position(r) - newest_position(r));
+}
+
+int reply_positions_needed(const reply *r, const step *s)
+{
+    /* The first new draft comes from the last verified row; each further one writes another position. */
+    int last = newest_position(r) + drafts_to_verify(r, s) + MAX(0, s->n_drafts - 1);
+    return MIN(last, last_position(r)) + 1;
+}
+
+/* Rows whose following tokens are known. Their draws are not used. */
+static step_group replay_group(reply *r, int first_position, int n_rows)
+{
+    step_group group = {.seq = &r->seq, .first_position = first_position, .n_rows = n_rows};
+    for (int i = 0; i < n_rows; i++) {
+        group.tokens[i] = r->seq.tokens.items[first_position + i];
+        group.next_tokens[i] = r->seq.tokens.items[first_position + i + 1];
+        group.rules[i] = (sample_rule){.top_p = 1, .n_top_logprobs = -1};
+    }
+    return group;
+}
+
+static step_group drawing_group(reply *r, step *s)
+{
+    step_group group = {.seq = &r->seq,
+                        .first_position = newest_position(r),
+                        .n_rows = 1 + drafts_to_verify(r, s),
+                        .draft_limit = reply_positions_needed(r, s)};
+    /* Each row is drawn as if the drafts before it had been generated. */
+    for (int i = 0; i < group.n_rows; i++) {
+        group.tokens[i] = i ? r->drafts[i - 1] : r->seq.tokens.items[group.first_position];
+        group.next_tokens[i] = NEXT_IS_SAMPLED;
+        if (i)
+            sampler_count(&r->sampler, group.tokens[i], 1);
+        group.rules[i] = sampler_rule(&r->sampler, n_generated(r) + i, s);
+    }
+    for (int i = 1; i < group.n_rows; i++)
+        sampler_count(&r->sampler, group.tokens[i], -1);
+    return group;
+}
+
+void reply_plan(reply *r, step *s, int max_groups, int max_edits)
+{
+    int position = s->starting ? r->seq.n_prompt - 1 : r->seq.n_computed;
+    if (s->starting)
+        max_groups = MIN(max_groups, 1);
+    for (; position < newest_position(r) && max_groups > 0; max_groups--) {
+        int n_rows = MIN(step_group_rows(s), newest_position(r) - position);
+        vec_push(&s->groups, replay_group(r, position, n_rows));
+        position += n_rows;
+    }
+    if (max_groups == 0)
+        return;
+    size_t n_edits = s->edits.count;
+    step_group group = drawing_group(r, s);
+    if (s->edits.count <= (size_t)max_edits)
+        vec_push(&s->groups, group);
+    else
+        s->edits.count = n_edits;
+}
+
+static void begin_output(const reply *r, reply_output *out)
+{
+    wire__output__init(&out->wire);
+    out->link = r->seq.link;
+    out->wire.id = r->seq.id;
+    out->wire.first_index = n_generated(r);
+    out->wire.cached_tokens = r->n_cached;
+    out->wire.tokens = out->tokens;
+    out->wire.logprobs = out->logprobs;
+    out->wire.top_tokens = out->top_tokens;
+    out->wire.top_logprobs = out->top_logprobs;
+}
+
+static void emit(reply *r, int32_t token, const token_scores *scores, Wire__Output *out)
+{
+    append(r, token);
+    out->tokens[out->n_tokens++] = token;
+    if (r->sampler.rule.n_top_logprobs >= 0)
+        out->logprobs[out->n_logprobs++] = scores->logprob;
+    for (int i = 0; i < r->sampler.rule.n_top_logprobs; i++) {
+        out->top_tokens[out->n_top_tokens++] = scores->top_tokens[i];
+        out->top_logprobs[out->n_top_logprobs++] = scores->top_logprobs[i];
+    }
+    out->rejected_drafts += r->rejected_ahead[0];
+    memmove(r->rejected_ahead, r->rejected_ahead + 1, MAX_DRAFTS * sizeof *r->rejected_ahead);
+    r->rejected_ahead[MAX_DRAFTS] = 0;
+    if (sampler_stops_at(&r->sampler, token))
+        out->finish = WIRE__FINISH__FINISH_STOP;
+    else if (n_generated(r) == r->sampler.max_tokens)
+        out->finish = WIRE__FINISH__FINISH_LENGTH;
+}
+
+bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out,
+                  error *err)
+{
+    begin_output(r, out);
+    r->state = REPLY_RUNNING;
+    if (group->next_tokens[0] != NEXT_IS_SAMPLED) {
+        sequence_advance(&r->seq, pool, group->first_position + group->n_rows);
+        return true;
+    }
+    bool accepted = true;
+    for (int row = 0; accepted && out->wire.finish == WIRE__FINISH__FINISH_NONE; row++) {
+        if (!group->scores[row].finite)
+            return FAIL(err, "the model's logits at position %d are not finite", group->first_position + row);
+        accepted = row + 1 < group->n_rows && group->tokens[row + 1] == group->sampled[row];
+        out->wire.accepted_drafts += accepted;
+        for (int ahead = 0; !accepted && row + 1 + ahead < group->n_rows; ahead++)
+            r->rejected_ahead[ahead]++;
+        emit(r, group->sampled[row], &group->scores[row], &out->wire);
+    }
+    sequence_advance(&r->seq, pool, newest_position(r));
+    r->n_drafts = s->n_drafts;
+    memcpy(r->drafts, group->drafts, sizeof r->drafts);
+    return true;
+}

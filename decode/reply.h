@@ -1,0 +1,53 @@
+/* One reply being generated: what its next rows are, and what a step's draws add to it.
+ *
+ * A draft is accepted only if it equals the main model's own draw, and tokens are committed one at a time
+ * through the same checks, so drafts change speed and nothing else. */
+#pragma once
+
+#include "decode/sampler.h"
+
+typedef enum {
+    REPLY_WAITING,    /* for pages: new or preempted */
+    REPLY_RECEIVING,  /* the prompt's KV from a prefill worker */
+    REPLY_CANCELLING, /* until the transfer lets go of the pages */
+    REPLY_PREFILLING,
+    REPLY_STARTING, /* has the prompt's KV and last hidden state */
+    REPLY_RUNNING,
+} reply_state;
+
+typedef struct {
+    sequence seq;
+    reply_state state;
+    sampler sampler;
+    uint32_t local_limit;
+    bool preempted; /* at least once; from then on it computes its own prompt, and tells the router nothing */
+    int n_cached;   /* as reported; a preemption does not change it */
+    int32_t drafts[MAX_DRAFTS];
+    int n_drafts;
+    int rejected_ahead[MAX_GROUP_ROWS]; /* drafts rejected at the next places; counted if the reply gets there
+                                         */
+} reply;
+
+/* An Output with the room that its lists point to. */
+typedef struct {
+    Wire__Output wire;
+    uint32_t link;
+    int32_t tokens[MAX_GROUP_ROWS], top_tokens[MAX_GROUP_ROWS * MAX_TOP_LOGPROBS];
+    float logprobs[MAX_GROUP_ROWS], top_logprobs[MAX_GROUP_ROWS * MAX_TOP_LOGPROBS];
+} reply_output;
+
+/* Returns a reply even if the request is invalid, so that the refusal can name it. */
+reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules, int64_t now_ms,
+                    bool *valid, error *err);
+void reply_free(reply *r, page_pool *pool);
+
+/* Positions that must have pages before the reply joins this step. */
+int reply_positions_needed(const reply *r, const step *s);
+
+/* Adds the reply's groups: any that replay earlier tokens, then the one that draws. It adds at most
+ * `max_groups`, and none if its edits do not fit. */
+void reply_plan(reply *r, step *s, int max_groups, int max_edits);
+
+/* Takes in one group's results. `out` gets no tokens from a replay. Fails on logits that are not finite. */
+bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out,
+                  error *err);

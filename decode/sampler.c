@@ -1,0 +1,134 @@
+#include "decode/sampler.h"
+
+static bool has_penalties(const sampler *s)
+{
+    return s->repetition != 1 || s->frequency != 0 || s->presence != 0;
+}
+
+static size_t lower_bound(const sampler *s, int32_t token)
+{
+    size_t low = 0, high = s->records.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (s->records.items[middle].token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static token_record *record_of(sampler *s, int32_t token)
+{
+    size_t at = lower_bound(s, token), n_after = s->records.count - at;
+    if (!n_after || s->records.items[at].token != token) {
+        vec_push(&s->records, (token_record){0});
+        memmove(s->records.items + at + 1, s->records.items + at, n_after * sizeof *s->records.items);
+        s->records.items[at] = (token_record){.token = token};
+    }
+    return &s->records.items[at];
+}
+
+/* In order of token, so that each record goes in at or near the end. */
+static void record_prompt(sampler *s, const sequence *seq, int vocab)
+{
+    bool *seen = xcalloc(vocab, sizeof *seen);
+    for (int i = 0; i < seq->n_prompt; i++)
+        seen[seq->tokens.items[i]] = true;
+    for (int32_t token = 0; token < vocab; token++)
+        if (seen[token])
+            record_of(s, token)->in_prompt = true;
+    free(seen);
+}
+
+static bool within(float value, float low, float high, const char *name, error *err)
+{
+    return (value >= low && value <= high) || FAIL(err, "%s is %g, outside %g to %g", name, value, low, high);
+}
+
+static bool check_settings(const Wire__Sampling *in, const sequence *seq, const sequence_rules *rules,
+                           error *err)
+{
+    static const float LARGE = 1e30f;
+    if (in->max_tokens == 0 || in->max_tokens > (uint32_t)(rules->max_context - seq->n_prompt))
+        return FAIL(err, "%d prompt tokens and max_tokens %u do not fit a context of %d", seq->n_prompt,
+                    in->max_tokens, rules->max_context);
+    for (size_t i = 0; i < in->n_logit_bias; i++)
+        if (!sequence_tokens_valid(rules, &in->logit_bias[i]->token, 1, err) ||
+            !within(in->logit_bias[i]->bias, -LARGE, LARGE, "logit_bias", err))
+            return false;
+    return within(in->temperature, 0, LARGE, "temperature", err) && within(in->top_p, 0, 1, "top_p", err) &&
+           within(in->min_p, 0, 1, "min_p", err) &&
+           within(in->repetition_penalty, 1 / LARGE, LARGE, "repetition_penalty", err) &&
+           within(in->frequency_penalty, -LARGE, LARGE, "frequency_penalty", err) &&
+           within(in->presence_penalty, -LARGE, LARGE, "presence_penalty", err) &&
+           within((float)in->top_logprobs, -1, MAX_TOP_LOGPROBS, "top_logprobs", err) &&
+           sequence_tokens_valid(rules, in->stop_tokens, in->n_stop_tokens, err);
+}
+
+bool sampler_init(sampler *s, const Wire__Sampling *settings, const sequence *seq,
+                  const sequence_rules *rules, error *err)
+{
+    if (!settings)
+        return FAIL(err, "the request has no sampling settings");
+    if (!check_settings(settings, seq, rules, err))
+        return false;
+    s->rule = (sample_rule){
+        .seed = settings->seed,
+        .temperature = settings->temperature,
+        .top_p = settings->top_p,
+        .min_p = settings->min_p,
+        .top_k = settings->top_k < (uint32_t)rules->vocab ? (int32_t)settings->top_k : 0,
+        .n_top_logprobs = settings->top_logprobs < rules->vocab ? settings->top_logprobs : rules->vocab,
+    };
+    s->repetition = settings->repetition_penalty;
+    s->frequency = settings->frequency_penalty;
+    s->presence = settings->presence_penalty;
+    s->max_tokens = (int)settings->max_tokens;
+    s->min_tokens =
+        (int)(settings->min_tokens < settings->max_tokens ? settings->min_tokens : settings->max_tokens);
+    if (s->repetition != 1)
+        record_prompt(s, seq, rules->vocab);
+    for (size_t i = 0; i < settings->n_logit_bias; i++)
+        record_of(s, settings->logit_bias[i]->token)->bias = settings->logit_bias[i]->bias;
+    for (size_t i = 0; i < settings->n_stop_tokens; i++)
+        record_of(s, settings->stop_tokens[i])->stops = true;
+    return true;
+}
+
+void sampler_free(sampler *s)
+{
+    vec_free(&s->records);
+}
+
+void sampler_count(sampler *s, int32_t token, int change)
+{
+    if (has_penalties(s))
+        record_of(s, token)->n_generated += change;
+}
+
+bool sampler_stops_at(const sampler *s, int32_t token)
+{
+    size_t at = lower_bound(s, token);
+    return at < s->records.count && s->records.items[at].token == token && s->records.items[at].stops;
+}
+
+sample_rule sampler_rule(const sampler *s, int n_generated, step *next)
+{
+    sample_rule rule = s->rule;
+    rule.first_edit = (int32_t)next->edits.count;
+    for (size_t i = 0; i < s->records.count; i++) {
+        const token_record *record = &s->records.items[i];
+        bool generated = record->n_generated > 0;
+        logit_edit edit = {
+            .token = record->token,
+            .bias = record->stops && n_generated < s->min_tokens ? -INFINITY : record->bias,
+            .repetition = generated || record->in_prompt ? s->repetition : 1,
+            .penalty = generated ? s->frequency * (float)record->n_generated + s->presence : 0,
+        };
+        if (edit.bias != 0 || edit.repetition != 1 || edit.penalty != 0)
+            vec_push(&next->edits, edit);
+    }
+    rule.n_edits = (int32_t)next->edits.count - rule.first_edit;
+    return rule;
+}

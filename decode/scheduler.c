@@ -1,0 +1,283 @@
+#include "decode/scheduler.h"
+
+#include "base/macros.h"
+#include "decode/draft_policy.h"
+#include "decode/reply.h"
+#include "engine/chunking.h"
+
+typedef struct {
+    role role;
+    draft_policy drafts;
+    sequence_vec prefilling;
+    reply_output *outputs; /* [max_groups] */
+    VEC(Wire__Output *) batch;
+} scheduler;
+
+static reply *ranked(const role *r, size_t index)
+{
+    return (reply *)r->requests.ranked.items[index];
+}
+
+static int count_in_state(const role *r, reply_state state)
+{
+    int count = 0;
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        count += ranked(r, i)->state == state;
+    return count;
+}
+
+static void retire(role *r, reply *ended)
+{
+    roster_remove(&r->requests, &ended->seq);
+    reply_free(ended, r->setup.pool);
+}
+
+static role *create(const role_setup *setup)
+{
+    scheduler *self = xcalloc(1, sizeof *self);
+    self->role = (role){.type = &DECODE_ROLE, .setup = *setup};
+    self->drafts = draft_policy_create(&setup->limits, setup->costs);
+    self->outputs = xcalloc(setup->limits.max_groups, sizeof *self->outputs);
+    return &self->role;
+}
+
+static void destroy(role *r)
+{
+    scheduler *self = (scheduler *)r;
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        reply_free(ranked(r, i), r->setup.pool);
+    roster_free(&r->requests);
+    vec_free(&self->prefilling);
+    vec_free(&self->batch);
+    free(self->outputs);
+    free(self);
+}
+
+static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
+{
+    if (message->body_case != WIRE__TO_WORKER__BODY_GENERATE)
+        return;
+    bool valid;
+    error err;
+    reply *asked = reply_create(message->generate, message->link, &r->setup.rules, now_ms, &valid, &err);
+    if (!role_enroll(r, &asked->seq, valid ? NULL : &err))
+        reply_free(asked, r->setup.pool);
+}
+
+static void cancel(role *r, sequence *seq)
+{
+    reply *cancelled = (reply *)seq;
+    if (cancelled->state == REPLY_RECEIVING) {
+        cancelled->state = REPLY_CANCELLING;
+        r->setup.io.cancel(r->setup.io.transfer, seq->id);
+    } else if (cancelled->state != REPLY_CANCELLING) {
+        retire(r, cancelled);
+    }
+}
+
+/* The prompt's KV is whole, wherever it was computed. */
+static void finish_prompt(reply *prompted, int n_cached)
+{
+    prompted->state = REPLY_STARTING;
+    if (!prompted->preempted)
+        prompted->n_cached = n_cached;
+}
+
+static bool take_handoff(const role *r, reply *received, const transfer_event *event)
+{
+    sequence *seq = &received->seq;
+    Wire__Handoff *handoff = wire__handoff__unpack(NULL, event->record_bytes, event->record);
+    bool valid = handoff && handoff->hidden.len == r->setup.rules.width * sizeof *seq->hidden &&
+                 handoff->cached_tokens < (uint32_t)seq->n_prompt;
+    if (valid) {
+        memcpy(seq->hidden, handoff->hidden.data, handoff->hidden.len);
+        sequence_advance(seq, r->setup.pool, seq->n_prompt);
+        finish_prompt(received, (int)handoff->cached_tokens);
+        /* The keys may name another numeric class, so pages computed here after a preemption stay private. */
+        seq->keeps_private = true;
+    }
+    if (handoff)
+        wire__handoff__free_unpacked(handoff, NULL);
+    return valid;
+}
+
+static void on_transfer_ended(role *r, sequence *seq, const transfer_event *event)
+{
+    reply *received = (reply *)seq;
+    bool done = event->outcome == TRANSFER_DONE;
+    if (received->state == REPLY_RECEIVING) {
+        if (done && take_handoff(r, received, event))
+            return;
+        role_send_failed(r, seq, true,
+                         done ? "the prefill worker's hand-off record is malformed" : event->cause.message);
+    }
+    retire(r, received);
+}
+
+static void send_reserved(const role *r, const reply *admitted)
+{
+    Wire__Reserved reserved = WIRE__RESERVED__INIT;
+    reserved.id = admitted->seq.id;
+    reserved.local = admitted->state == REPLY_PREFILLING;
+    reserved.held_pages = admitted->seq.n_computed / PAGE_TOKENS;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_RESERVED;
+    message.reserved = &reserved;
+    r->setup.io.send(r->setup.io.links, admitted->seq.link, &message);
+}
+
+static void begin_prompt(const role *r, reply *admitted)
+{
+    const sequence *seq = &admitted->seq;
+    admitted->state = REPLY_PREFILLING;
+    if (admitted->preempted)
+        return;
+    if ((uint32_t)(seq->n_prompt - seq->n_computed) > admitted->local_limit) {
+        int n_held = seq->n_computed / PAGE_TOKENS;
+        admitted->state = REPLY_RECEIVING;
+        r->setup.io.expect(r->setup.io.transfer, seq->id, seq->pages.items + n_held,
+                           CEIL_DIV(seq->n_prompt, PAGE_TOKENS) - n_held);
+    }
+    send_reserved(r, admitted);
+}
+
+static void admit(role *r, int64_t now_ms)
+{
+    int n_active = (int)r->requests.ranked.count - count_in_state(r, REPLY_WAITING), n_refused = 0;
+    for (size_t i = 0; i < r->requests.ranked.count && n_active < r->setup.limits.max_groups; i++) {
+        reply *waiting = ranked(r, i);
+        if (waiting->state != REPLY_WAITING)
+            continue;
+        /* A spare page for each active reply keeps a newcomer from being preempted at once. */
+        if (sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
+            begin_prompt(r, waiting);
+            n_active++;
+        } else if (!roster_may_pass(&waiting->seq, &n_refused, now_ms)) {
+            return;
+        }
+    }
+}
+
+static bool preempt_below(role *r, size_t index)
+{
+    for (size_t i = r->requests.ranked.count - 1; i > index; i--) {
+        reply *victim = ranked(r, i);
+        if (victim->state == REPLY_PREFILLING || victim->state == REPLY_STARTING ||
+            victim->state == REPLY_RUNNING) {
+            sequence_evict(&victim->seq, r->setup.pool);
+            victim->state = REPLY_WAITING;
+            victim->preempted = true;
+            r->n_preemptions++;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* In order of rank, so a victim is never in the step yet. A reply that gets no pages sits this step out. */
+static void plan_groups(role *r, step *s, reply_state state)
+{
+    const step_limits *limits = &r->setup.limits;
+    int n_unplanned = count_in_state(r, state);
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        reply *next = ranked(r, i);
+        if (next->state != state)
+            continue;
+        bool fits;
+        while (!(fits = sequence_grow(&next->seq, r->setup.pool, reply_positions_needed(next, s))) &&
+               preempt_below(r, i))
+            ;
+        /* A replay may fill the step, but leaves one group for each reply behind it. */
+        n_unplanned--;
+        if (fits)
+            reply_plan(next, s, limits->max_groups - (int)s->groups.count - n_unplanned, limits->max_edits);
+    }
+}
+
+static void plan(role *r, step *s, int64_t now_ms)
+{
+    scheduler *self = (scheduler *)r;
+    admit(r, now_ms);
+    int n_drawing = count_in_state(r, REPLY_STARTING) + count_in_state(r, REPLY_RUNNING);
+    s->n_drafts = draft_policy_choose(&self->drafts, n_drawing);
+
+    /* First tokens need only the head, so they get a short step of their own. */
+    s->starting = true;
+    plan_groups(r, s, REPLY_STARTING);
+    if (!step_is_empty(s))
+        return;
+    s->starting = false;
+    plan_groups(r, s, REPLY_RUNNING);
+    self->prefilling.count = 0;
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        if (ranked(r, i)->state == REPLY_PREFILLING)
+            vec_push(&self->prefilling, &ranked(r, i)->seq);
+    chunking_plan(s, &self->prefilling, r->setup.pool, &r->setup.limits);
+}
+
+/* One message for each router. */
+static void send_outputs(scheduler *self, int n_outputs)
+{
+    static const uint32_t SENT = UINT32_MAX;
+    for (int first = 0; first < n_outputs; first++) {
+        uint32_t link = self->outputs[first].link;
+        if (link == SENT)
+            continue;
+        self->batch.count = 0;
+        for (reply_output *out = self->outputs + first; out < self->outputs + n_outputs; out++) {
+            if (out->link == link) {
+                vec_push(&self->batch, &out->wire);
+                out->link = SENT;
+            }
+        }
+        Wire__Outputs outputs = WIRE__OUTPUTS__INIT;
+        outputs.outputs = self->batch.items;
+        outputs.n_outputs = self->batch.count;
+        Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+        message.body_case = WIRE__TO_ROUTER__BODY_OUTPUTS;
+        message.outputs = &outputs;
+        self->role.setup.io.send(self->role.setup.io.links, link, &message);
+    }
+}
+
+static void commit(role *r, const step *s)
+{
+    scheduler *self = (scheduler *)r;
+    for (size_t i = 0; i < s->chunks.count; i++) {
+        const step_chunk *chunk = &s->chunks.items[i];
+        sequence_advance(chunk->seq, r->setup.pool, chunk->first_position + chunk->n_tokens);
+        if (chunk->seq->n_computed == chunk->seq->n_prompt)
+            finish_prompt((reply *)chunk->seq, chunk->seq->n_cached);
+    }
+    int n_outputs = 0;
+    for (size_t i = 0; i < s->groups.count; i++) {
+        const step_group *group = &s->groups.items[i];
+        reply *drawn = (reply *)group->seq;
+        reply_output *out = &self->outputs[n_outputs];
+        error err;
+        if (!reply_commit(drawn, s, group, r->setup.pool, out, &err)) {
+            role_send_failed(r, group->seq, true, err.message);
+            retire(r, drawn);
+        } else if (out->wire.n_tokens) {
+            n_outputs++;
+            if (out->wire.finish == WIRE__FINISH__FINISH_NONE)
+                draft_policy_observe(&self->drafts, group->n_rows - 1, (int)out->wire.accepted_drafts);
+            else
+                retire(r, drawn);
+        }
+    }
+    send_outputs(self, n_outputs);
+}
+
+const role_type DECODE_ROLE = {
+    .name = "decode",
+    .program = PROGRAM_DECODE,
+    .wire_role = WIRE__ROLE__ROLE_DECODE,
+    .create = create,
+    .free = destroy,
+    .request = on_request,
+    .cancel = cancel,
+    .transfer_ended = on_transfer_ended,
+    .plan = plan,
+    .commit = commit,
+};

@@ -1,0 +1,179 @@
+#include "prefill/scheduler.h"
+
+#include "engine/chunking.h"
+
+/* A prompt takes all its pages at once, and the decode worker has reserved its own before, so a prompt that
+ * has begun never waits for memory. */
+typedef struct {
+    sequence seq;
+    enum { WAITING, COMPUTING, SENDING, CANCELLING } state; /* all but the first have a transfer */
+    uint64_t decode_worker;
+    void *address;
+    size_t address_length;
+    int n_pages_sent; /* or held by the decode worker already */
+} prompt;
+
+typedef struct {
+    role role;
+    sequence_vec computing;
+} scheduler;
+
+static void prompt_free(const role *r, prompt *p)
+{
+    sequence_destroy(&p->seq, r->setup.pool);
+    free(p->address);
+    free(p);
+}
+
+static void retire(role *r, prompt *p)
+{
+    roster_remove(&r->requests, &p->seq);
+    prompt_free(r, p);
+}
+
+static role *create(const role_setup *setup)
+{
+    scheduler *self = xcalloc(1, sizeof *self);
+    self->role = (role){.type = &PREFILL_ROLE, .setup = *setup};
+    return &self->role;
+}
+
+static void destroy(role *r)
+{
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        prompt_free(r, (prompt *)r->requests.ranked.items[i]);
+    roster_free(&r->requests);
+    vec_free(&((scheduler *)r)->computing);
+    free(r);
+}
+
+static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
+{
+    if (message->body_case != WIRE__TO_WORKER__BODY_PREFILL)
+        return;
+    const Wire__Prefill *asked = message->prefill;
+    prompt *p = xmalloc(sizeof *p);
+    *p = (prompt){
+        .seq = {.id = asked->id, .link = message->link, .priority = asked->priority, .arrival_ms = now_ms},
+        .decode_worker = asked->decode_worker,
+        .address = xmemdup(asked->transfer_address.data, asked->transfer_address.len),
+        .address_length = asked->transfer_address.len,
+        .n_pages_sent = (int)asked->held_pages,
+    };
+    error err;
+    bool valid = sequence_init(&p->seq, &r->setup.rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+                               asked->key_root.len, &err) &&
+                 (asked->held_pages <= page_key_count(asked->n_prompt) ||
+                  FAIL(&err, "%u held pages are more than the prompt can share", asked->held_pages));
+    if (!role_enroll(r, &p->seq, valid ? NULL : &err))
+        prompt_free(r, p);
+}
+
+static void cancel(role *r, sequence *seq)
+{
+    prompt *p = (prompt *)seq;
+    if (p->state == WAITING) {
+        retire(r, p);
+    } else if (p->state != CANCELLING) {
+        p->state = CANCELLING;
+        r->setup.io.cancel(r->setup.io.transfer, seq->id);
+    }
+}
+
+static void send_prefilled(const role *r, const sequence *seq)
+{
+    Wire__Prefilled prefilled = WIRE__PREFILLED__INIT;
+    prefilled.id = seq->id;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_PREFILLED;
+    message.prefilled = &prefilled;
+    r->setup.io.send(r->setup.io.links, seq->link, &message);
+}
+
+static void on_transfer_ended(role *r, sequence *seq, const transfer_event *event)
+{
+    prompt *p = (prompt *)seq;
+    if (p->state != CANCELLING && event->outcome == TRANSFER_DONE)
+        send_prefilled(r, seq);
+    else if (p->state != CANCELLING)
+        role_send_failed(r, seq, true, event->cause.message);
+    retire(r, p);
+}
+
+static void send_complete_pages(const role *r, prompt *p)
+{
+    int n_pages = p->seq.n_computed / PAGE_TOKENS - p->n_pages_sent;
+    if (n_pages <= 0)
+        return;
+    r->setup.io.send_pages(r->setup.io.transfer, p->seq.id, p->seq.pages.items + p->n_pages_sent, n_pages);
+    p->n_pages_sent += n_pages;
+}
+
+static void hand_off(const role *r, prompt *p)
+{
+    const sequence *seq = &p->seq;
+    Wire__Handoff handoff = WIRE__HANDOFF__INIT;
+    handoff.hidden =
+        (ProtobufCBinaryData){r->setup.rules.width * sizeof *seq->hidden, (uint8_t *)seq->hidden};
+    handoff.cached_tokens = seq->n_cached;
+    uint8_t *record = xmalloc(wire__handoff__get_packed_size(&handoff));
+    size_t length = wire__handoff__pack(&handoff, record);
+    r->setup.io.send_last(r->setup.io.transfer, seq->id, seq->pages.items + p->n_pages_sent,
+                          (int)seq->pages.count - p->n_pages_sent, record, length);
+    free(record);
+    p->state = SENDING;
+}
+
+static void admit(role *r, int64_t now_ms)
+{
+    int n_refused = 0;
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        prompt *p = (prompt *)r->requests.ranked.items[i];
+        if (p->state != WAITING)
+            continue;
+        if (sequence_admit(&p->seq, r->setup.pool, 0)) {
+            p->state = COMPUTING;
+            r->setup.io.begin(r->setup.io.transfer, p->seq.id, p->decode_worker, p->address,
+                              p->address_length);
+            send_complete_pages(r, p);
+        } else if (!roster_may_pass(&p->seq, &n_refused, now_ms)) {
+            return;
+        }
+    }
+}
+
+static void plan(role *r, step *s, int64_t now_ms)
+{
+    sequence_vec *computing = &((scheduler *)r)->computing;
+    admit(r, now_ms);
+    computing->count = 0;
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        if (((prompt *)r->requests.ranked.items[i])->state == COMPUTING)
+            vec_push(computing, r->requests.ranked.items[i]);
+    chunking_plan(s, computing, r->setup.pool, &r->setup.limits);
+}
+
+static void commit(role *r, const step *s)
+{
+    for (size_t i = 0; i < s->chunks.count; i++) {
+        const step_chunk *chunk = &s->chunks.items[i];
+        sequence_advance(chunk->seq, r->setup.pool, chunk->first_position + chunk->n_tokens);
+        if (chunk->seq->n_computed == chunk->seq->n_prompt)
+            hand_off(r, (prompt *)chunk->seq);
+        else
+            send_complete_pages(r, (prompt *)chunk->seq);
+    }
+}
+
+const role_type PREFILL_ROLE = {
+    .name = "prefill",
+    .program = PROGRAM_PREFILL,
+    .wire_role = WIRE__ROLE__ROLE_PREFILL,
+    .create = create,
+    .free = destroy,
+    .request = on_request,
+    .cancel = cancel,
+    .transfer_ended = on_transfer_ended,
+    .plan = plan,
+    .commit = commit,
+};

@@ -1,0 +1,7 @@
+/* The prefill role: computes prompts in chunks, and hands each chunk's pages to the transfer while the next
+ * one computes. It never samples. */
+#pragma once
+
+#include "worker/role.h"
+
+extern const role_type PREFILL_ROLE;
