@@ -147,7 +147,7 @@ void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
     c->now_ms = now_ms;
     worker *w = idmap_get(&c->workers_by_id, message->worker);
     const Wire__Status *status = message->body_case == WIRE__TO_ROUTER__BODY_STATUS ? message->status : NULL;
-    if (w && status && status->link != w->status->link)
+    if (w && status && status->epoch != w->status->epoch)
         lose(c, w, "it lost this router, and starts afresh");
     if (!w || w->lost) {
         if (status && message->worker)
