@@ -60,13 +60,13 @@ int32_t added_set_find(const added_set *set, text_span text)
 
 static bool touches_word(text_span text, size_t start, size_t end)
 {
-    return (start > 0 && unicode_is_word(unicode_previous(text, &start))) ||
-           (end < text.length && unicode_is_word(unicode_next(text, &end)));
+    return (start > 0 && unicode_is_word(span_previous(text, &start))) ||
+           (end < text.length && unicode_is_word(span_next(text, &end)));
 }
 
 static size_t skip_spaces_back(const added_walk *walk, size_t start)
 {
-    for (size_t at = start; at > walk->consumed && unicode_is_space(unicode_previous(walk->text, &at));)
+    for (size_t at = start; at > walk->consumed && unicode_is_white(span_previous(walk->text, &at));)
         start = at;
     return start;
 }
@@ -75,7 +75,7 @@ static size_t skip_spaces_back(const added_walk *walk, size_t start)
 static size_t skip_spaces(added_walk *walk, size_t end)
 {
     size_t at = walk->spaces_end = MAX(walk->spaces_end, end);
-    while (at < walk->text.length && unicode_is_space(unicode_next(walk->text, &at)))
+    while (at < walk->text.length && unicode_is_white(span_next(walk->text, &at)))
         walk->spaces_end = at;
     return walk->spaces_end;
 }

@@ -10,7 +10,7 @@ enum { MAX_DECOMPOSITION = 18 };
 
 typedef VEC(int32_t) code_vec;
 
-const unicode_range *unicode_find(const unicode_table *table, int32_t code)
+const unicode_range *unicode_lookup(const unicode_table *table, int32_t code)
 {
     if (code < table->ranges[0].first)
         return NULL;
@@ -42,7 +42,7 @@ size_t unicode_valid_length(text_span text)
     return at;
 }
 
-int32_t unicode_next(text_span text, size_t *at)
+int32_t span_next(text_span text, size_t *at)
 {
     int32_t code;
     ptrdiff_t length = decode(text, *at, &code);
@@ -51,16 +51,16 @@ int32_t unicode_next(text_span text, size_t *at)
     return code;
 }
 
-int32_t unicode_previous(text_span text, size_t *at)
+int32_t span_previous(text_span text, size_t *at)
 {
     do
         --*at;
     while ((text.data[*at] & 0xc0) == 0x80);
     size_t start = *at;
-    return unicode_next(text, &start);
+    return span_next(text, &start);
 }
 
-bool unicode_is_space(int32_t code)
+bool unicode_is_white(int32_t code)
 {
     utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 ||
@@ -75,10 +75,11 @@ bool unicode_is_word(int32_t code)
                                            {0x1f130, 0x1f149, 0},
                                            {0x1f150, 0x1f169, 0},
                                            {0x1f170, 0x1f189, 0}};
-    const unicode_range *newer = unicode_find(&unicode_stand_ins, code);
+    const unicode_range *newer = unicode_lookup(&unicode_stand_ins, code);
     utf8proc_category_t category = utf8proc_category(newer ? newer->stand_in : code);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-           category == UTF8PROC_CATEGORY_PC || unicode_find(&(unicode_table){others, COUNT_OF(others)}, code);
+           category == UTF8PROC_CATEGORY_PC ||
+           unicode_lookup(&(unicode_table){others, COUNT_OF(others)}, code);
 }
 
 text_span unicode_for_matching(text_span text, buf *storage)
@@ -86,7 +87,7 @@ text_span unicode_for_matching(text_span text, buf *storage)
     buf_truncate(storage, 0);
     for (size_t at = 0; at < text.length;) {
         size_t start = at;
-        const unicode_range *newer = unicode_find(&unicode_stand_ins, unicode_next(text, &at));
+        const unicode_range *newer = unicode_lookup(&unicode_stand_ins, span_next(text, &at));
         if (!newer)
             continue;
         if (!storage->length)
@@ -156,8 +157,8 @@ text_span unicode_normalize(text_span text, normal_form form, buf *storage)
     code_vec codes = {0};
     for (size_t at = 0; at < text.length;) {
         size_t start = at;
-        int32_t code = unicode_next(text, &at);
-        if (unicode_find(&unicode_unnormalized, code) || unicode_find(&unicode_stand_ins, code)) {
+        int32_t code = span_next(text, &at);
+        if (unicode_lookup(&unicode_unnormalized, code) || unicode_lookup(&unicode_stand_ins, code)) {
             flush_codes(&codes, form, storage);
             buf_append(storage, text.data + start, at - start);
             continue;

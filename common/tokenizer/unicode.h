@@ -29,16 +29,16 @@ typedef struct {
     bool compatibility, composed;
 } normal_form;
 
-const unicode_range *unicode_find(const unicode_table *table, int32_t code);
+const unicode_range *unicode_lookup(const unicode_table *table, int32_t code);
 
 /* The length of the longest prefix that is UTF-8. The functions below take valid text only. */
 size_t unicode_valid_length(text_span text);
 
 /* The code point at, or before, byte `*at`, which moves over it. */
-int32_t unicode_next(text_span text, size_t *at);
-int32_t unicode_previous(text_span text, size_t *at);
+int32_t span_next(text_span text, size_t *at);
+int32_t span_previous(text_span text, size_t *at);
 
-bool unicode_is_space(int32_t code);
+bool unicode_is_white(int32_t code);
 bool unicode_is_word(int32_t code);
 
 /* These two return `text` itself or a copy in `storage`, which must not be where `text` lies. */

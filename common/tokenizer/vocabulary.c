@@ -27,7 +27,7 @@ static text_span unspell(text_span spelling, buf *storage)
 {
     buf_truncate(storage, 0);
     for (size_t at = 0; at < spelling.length;) {
-        int byte = byte_of_code(unicode_next(spelling, &at));
+        int byte = byte_of_code(span_next(spelling, &at));
         if (byte < 0)
             return spelling;
         buf_append_byte(storage, (char)byte);
