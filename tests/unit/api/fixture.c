@@ -1,0 +1,52 @@
+#include "tests/unit/api/fixture.h"
+
+#include "tests/unit/unit.h"
+
+int fixture_load_model(void **state)
+{
+    error err;
+    assert_ok(*state = served_model_load("tests/data/tiny-v3", "tiny,alias", NULL, &err), err);
+    return 0;
+}
+
+int fixture_free_model(void **state)
+{
+    served_model_free(*state);
+    return 0;
+}
+
+json_t *fixture_json(const char *text)
+{
+    char *quoted = xstrdup(text);
+    for (char *at = quoted; (at = strchr(at, '\''));)
+        *at = '"';
+    json_error_t why;
+    json_t *value = json_loads(quoted, 0, &why);
+    if (!value)
+        fail_msg("%s: %s", quoted, why.text);
+    free(quoted);
+    return value;
+}
+
+api_request *fixture_try_request(const served_model *m, api_kind kind, const char *extra, api_error *err)
+{
+    const char *prompt =
+        kind == API_CHAT ? "'messages':[{'role':'user','content':'hi'}]" : "'prompt':[5,6,7]";
+    char *text = xformat("{%s%s%s}", prompt, *extra ? "," : "", extra);
+    json_t *root = fixture_json(text);
+    buf body = {.data = json_dumps(root, 0)};
+    body.length = strlen(body.data);
+    api_request *request = api_request_read(m, kind, &body, err);
+    buf_free(&body);
+    json_decref(root);
+    free(text);
+    return request;
+}
+
+api_request *fixture_request(const served_model *m, api_kind kind, const char *extra)
+{
+    api_error err;
+    api_request *request = fixture_try_request(m, kind, extra, &err);
+    assert_ok(request, err.text);
+    return request;
+}

@@ -1,0 +1,166 @@
+#include "cache/page_key.h"
+#include "tests/unit/cluster/world.h"
+#include "tests/unit/unit.h"
+
+static generation_route route_of(world *w, size_t n_prompt)
+{
+    world_run(w, 100);
+    const fake_client *client = world_ask(w, n_prompt, 5);
+    world_run(w, 200);
+    assert_true(client->finished);
+    return client->route;
+}
+
+static void a_worker_is_ready_only_while_connected_and_not_draining(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    world_add_worker(w, AS_PREFILL);
+    fake_worker *decode = world_add_worker(w, AS_DECODE);
+    decode->unreachable = true;
+    world_run(w, 100);
+    assert_string_equal(world_state_of(w, decode), "connecting");
+    assert_false(cluster_is_ready(w->cluster));
+    assert_int_equal(cluster_max_context(w->cluster), 0);
+
+    decode->unreachable = false;
+    world_run(w, 20);
+    assert_string_equal(world_state_of(w, decode), "ready");
+    assert_true(cluster_is_ready(w->cluster));
+
+    decode->status.state = WIRE__WORKER_STATE__WORKER_DRAINING;
+    world_run(w, 1000);
+    assert_string_equal(world_state_of(w, decode), "draining");
+    assert_false(cluster_is_ready(w->cluster));
+    assert_int_equal(cluster_max_context(w->cluster), WORLD_MAX_CONTEXT);
+    world_finish(w);
+}
+
+static void a_worker_of_another_protocol_or_model_is_refused_by_that_name(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    world_add_worker(w, AS_DECODE)->status.protocol++;
+    world_add_worker(w, AS_DECODE)->status.model = "other";
+    world_run(w, 3000);
+    assert_false(cluster_is_ready(w->cluster));
+    assert_contains(cluster_workers(w->cluster)->items[0]->refusal, "protocol");
+    assert_contains(cluster_workers(w->cluster)->items[1]->refusal, "model is \"other\"");
+    world_finish(w);
+}
+
+static void the_split_mode_and_the_prompt_decide_who_prefills(void **state)
+{
+    (void)state;
+    static const struct {
+        split_mode split;
+        size_t n_prompt;
+        bool remote;
+        uint32_t local_limit;
+    } CASES[] = {{SPLIT_ALWAYS, 1, true, 0},
+                 {SPLIT_NEVER, 3000, false, UINT32_MAX},
+                 {SPLIT_AUTO, 1024, false, UINT32_MAX},
+                 {SPLIT_AUTO, 1025, true, 1024}};
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        world *w = world_create(CASES[i].split, 1);
+        const fake_worker *prefill = world_add_worker(w, AS_PREFILL),
+                          *decode = world_add_worker(w, AS_DECODE);
+        assert_int_equal(route_of(w, CASES[i].n_prompt).prefill, CASES[i].remote ? prefill->id : 0);
+        assert_int_equal(decode->local_limit, CASES[i].local_limit);
+        world_finish(w);
+    }
+}
+
+static void workers_whose_layouts_differ_are_never_paired(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_ALWAYS, 1);
+    world_add_worker(w, AS_PREFILL)->property.value = "fp8";
+    world_add_worker(w, AS_DECODE);
+    assert_int_equal(route_of(w, 100).prefill, 0);
+    error why;
+    assert_false(worker_layouts_agree(cluster_workers(w->cluster)->items[0],
+                                      cluster_workers(w->cluster)->items[1], &why));
+    assert_string_equal(why.message, "kv_dtype is \"fp8\" on one and \"bf16\" on the other");
+
+    const fake_worker *matching = world_add_worker(w, AS_PREFILL);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(route_of(w, 100).prefill, matching->id);
+    world_finish(w);
+}
+
+static void pages_from_another_numeric_class_are_keyed_apart(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    fake_worker *prefill = world_add_worker(w, AS_PREFILL), *decode = world_add_worker(w, AS_DECODE);
+    prefill->status.numeric_class = "gpu";
+    sha256 *hash = sha256_create();
+    digest own = page_key_root(hash, "salt", 4, ""), foreign = page_key_root(hash, "salt", 4, "gpu");
+    sha256_free(hash);
+    assert_int_equal(route_of(w, 2000).prefill, prefill->id);
+    assert_int_equal(decode->local_limit, 0);
+    assert_memory_equal(&decode->key_root, &foreign, sizeof foreign);
+    assert_memory_equal(&prefill->key_root, &own, sizeof own);
+
+    const fake_worker *kin = world_add_worker(w, AS_PREFILL);
+    assert_int_equal(route_of(w, 2000).prefill, kin->id);
+    assert_memory_equal(&decode->key_root, &own, sizeof own);
+    world_finish(w);
+}
+
+static void idle_workers_take_turns_and_a_busy_one_is_passed_over(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_NEVER, 1);
+    for (int i = 0; i < 3; i++)
+        world_add_worker(w, AS_DECODE);
+    for (int i = 0; i < 6; i++)
+        assert_int_equal(route_of(w, 10).decode, 1 + i % 3);
+    world_ask(w, 10, 1000);
+    for (int i = 0; i < 6; i++)
+        assert_int_equal(route_of(w, 10).decode, 2 + i % 2);
+    world_finish(w);
+}
+
+static void a_request_goes_where_it_fits_and_without_a_limit_fills_that_context(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_NEVER, 1);
+    world_add_worker(w, AS_DECODE)->status.max_context = 100;
+    const fake_worker *large = world_add_worker(w, AS_DECODE);
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(route_of(w, 96).decode, large->id);
+    const fake_client *client = world_ask(w, 60, 0);
+    world_run(w, 1000);
+    assert_true(client->finished);
+    assert_int_equal(client->n_tokens, 40);
+    world_finish(w);
+}
+
+static void an_idle_cluster_is_ticked_once_a_second(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    world_add_worker(w, AS_DECODE);
+    route_of(w, 10);
+    w->n_ticks = 0;
+    world_run(w, 20000);
+    assert_in_range(w->n_ticks, 19, 21);
+    world_finish(w);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_worker_is_ready_only_while_connected_and_not_draining),
+        cmocka_unit_test(a_worker_of_another_protocol_or_model_is_refused_by_that_name),
+        cmocka_unit_test(the_split_mode_and_the_prompt_decide_who_prefills),
+        cmocka_unit_test(workers_whose_layouts_differ_are_never_paired),
+        cmocka_unit_test(pages_from_another_numeric_class_are_keyed_apart),
+        cmocka_unit_test(idle_workers_take_turns_and_a_busy_one_is_passed_over),
+        cmocka_unit_test(a_request_goes_where_it_fits_and_without_a_limit_fills_that_context),
+        cmocka_unit_test(an_idle_cluster_is_ticked_once_a_second),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,83 @@
+/* The real cluster state machine among modelled workers and clients, on a clock of its own. The cluster is
+ * ticked only when it asks to be. */
+#pragma once
+
+#include "base/sha256.h"
+#include "router/cluster/cluster.h"
+
+enum { STEP_MS = 10, WORLD_MAX_CONTEXT = 4096 };
+
+#define AS_PREFILL WIRE__ROLE__ROLE_PREFILL
+#define AS_DECODE WIRE__ROLE__ROLE_DECODE
+
+typedef struct world world;
+
+typedef struct {
+    uint64_t id, seed, decode_worker;
+    uint32_t n_generated, max_tokens;
+    bool awaits_pages;
+} fake_job;
+
+typedef VEC(ProtobufCMessage *) message_queue;
+
+/* Tests may change these fields between steps. */
+typedef struct {
+    world *world;
+    uint64_t id, session;
+    Wire__Status status;
+    Wire__Property property, *layout;
+    char address[32];
+    bool dead, frozen, unreachable;
+    bool breaks_transfers, drops_next_output;
+    enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD } mood;
+
+    message_queue inbox;
+    VEC(fake_job) jobs;
+    int64_t next_status_ms;
+    int n_asked; /* Generate or Prefill messages; the last of them had: */
+    uint32_t local_limit;
+    digest key_root;
+} fake_worker;
+
+typedef struct {
+    world *world;
+    generation *generation; /* NULL once ended */
+    token_vec prompt;
+    uint64_t seed;
+    uint32_t n_tokens; /* each is checked on arrival */
+    generation_route route;
+    int n_endings;
+    bool finished, failed;
+    generation_failure failure;
+} fake_client;
+
+struct world {
+    cluster *cluster;
+    int64_t now_ms, wake_ms;
+    uint64_t random;
+    int n_ticks, n_links;
+    message_queue inbox;
+    VEC(fake_worker *) workers;
+    VEC(fake_client *) clients;
+};
+
+world *world_create(split_mode split, uint64_t seed);
+
+/* Lets every client end, then checks that each did so once, and that no load is left anywhere. */
+void world_finish(world *w);
+
+fake_worker *world_add_worker(world *w, Wire__Role role);
+fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens);
+void world_run(world *w, int64_t duration_ms);
+
+void client_leave(fake_client *client);
+
+/* The router's view of a worker, or "absent". */
+const char *world_state_of(const world *w, const fake_worker *fake);
+
+/* The modelled worker: fake_worker.c. */
+int32_t fake_token(uint64_t seed, uint32_t index);
+void fake_worker_step(fake_worker *fake);
+void fake_worker_forget_router(fake_worker *fake);
+void message_queue_push(message_queue *queue, const ProtobufCMessage *message);
+void message_queue_clear(message_queue *queue);
