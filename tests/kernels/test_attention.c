@@ -472,15 +472,15 @@ static void prefill_bits_hold_at_full_size(void **state)
     rig_needs_gpu(state);
     for (const shape *sh = full_shapes; sh < full_shapes + COUNT_OF(full_shapes); sh++) {
         scene s = scene_start(state, sh, lengths, COUNT_OF(lengths), 1024);
-        span *ends = tails(&s, N_TOKENS), pieces[N_TOKENS];
+        span *ends = tails(&s, N_TOKENS), pieces[N_TOKENS] = {0};
         batch whole = prefill(&s, ends, s.n_sequences);
         if (!sh->rank)
             assert_matches_twin(&s, &whole, 512);
         for (int i = 0; i < s.n_sequences; i++) {
             int n_pieces = cut(&s, ends[i], 100, pieces);
-            batch together = prefill(&s, pieces, n_pieces), last = prefill(&s, pieces + n_pieces - 1, 1);
+            batch together = prefill(&s, pieces, n_pieces), alone = prefill(&s, pieces + n_pieces / 2, 1);
             assert_same_rows(&whole, &together);
-            assert_same_rows(&whole, &last);
+            assert_same_rows(&whole, &alone);
         }
     }
 }

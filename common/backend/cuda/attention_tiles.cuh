@@ -2,7 +2,9 @@
  *
  * A row's running softmax is a `peak` (a scaled score, in base 2), a `mass` (the sum of 2^(score - peak)) and
  * `sums` (of values, with the same weights). A masked key scores -inf, so it weighs exactly 0 and moves no
- * peak: keys that a row cannot see leave its bits alone, however many of them its block walks over. */
+ * peak: keys that a row cannot see leave its bits alone, however many of them its block walks over.
+ * The one exception is a value that its own sequence wrote as NaN or infinity at a slightly later position:
+ * tensor cores multiply that by the weight of 0. */
 #pragma once
 
 #include "backend/cuda/attention.h"
