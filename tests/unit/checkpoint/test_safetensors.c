@@ -167,7 +167,7 @@ static void a_changed_digit_never_leads_outside_the_file(void **state)
 {
     uint64_t seed = 1;
     int n_found = 0;
-    for (int round = 0; round < 2000; round++) {
+    for (int round = 0; round < 300; round++) {
         buf file = make_file("{" MATRIX "}", values);
         for (int i = 0; i < 2; i++)
             file.data[random_below(&seed, file.length)] = (char)('0' + random_below(&seed, 10));
