@@ -18,7 +18,7 @@ typedef struct {
 typedef enum {
     CARRIER_MESSAGE,
     CARRIER_MOVED, /* a payload is ours again */
-    CARRIER_LOST   /* the peer is gone, and the link with it */
+    CARRIER_LOST   /* the peer is gone, and the link with it; may repeat */
 } carrier_event_kind;
 
 typedef struct {

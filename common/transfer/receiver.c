@@ -178,19 +178,26 @@ static void on_message(side *self, const wire_header *header, const carrier_even
         r->st->carrier->decline(r->st->carrier, event->offer);
 }
 
-static bool store_pages(const station *st, const incoming *in, const parcel *p, error *err)
+static bool verify_pages(backend *b, const parcel *p, error *err)
 {
-    backend *b = st->config.backend;
     uint64_t checksum;
     if (!b->checksum(b, p->payload.data, p->payload.bytes, &checksum, err))
         return false;
-    if (checksum != p->header.checksum)
-        return FAIL(err, "wrong checksum in the message that starts at page %" PRIu32, p->header.first_page);
+    return checksum == p->header.checksum ||
+           FAIL(err, "wrong checksum in the message that starts at page %" PRIu32, p->header.first_page);
+}
+
+static bool store_pages(const station *st, const incoming *in, const parcel *p, error *err)
+{
+    backend *b = st->config.backend;
     page_copy_op op = {.store = st->config.store,
                        .pages = in->pages + p->header.first_page,
                        .n_pages = (int)p->header.n_pages,
                        .staging = p->payload.data};
-    return b->pages_scatter(b, &op, err);
+    if (!verify_pages(b, p, err) || !b->pages_scatter(b, &op, err))
+        return false;
+    /* Should a peer that the carrier took for dead write after all, during the scatter, this shows it. */
+    return !st->payload_was_lost || verify_pages(b, p, err);
 }
 
 static bool store_record(incoming *in, parcel *p, error *err)

@@ -12,6 +12,7 @@ typedef struct {
     carrier *carrier;
     staging *staging;
     mailbox *events;
+    bool payload_was_lost; /* the carrier has given back a buffer with a failure */
     _Atomic uint64_t total_bytes, busy_us;
     int64_t busy_until_us;
 } station;

@@ -81,7 +81,9 @@ static void handle_event(transfer *t, const carrier_event *event)
         t->side->on_lost(t->side, event->link, event->failure);
     } else {
         parcel *p = (parcel *)event->payload;
-        if (!event->failure)
+        if (event->failure)
+            t->st.payload_was_lost = true;
+        else
             station_count(&t->st, p);
         if (p->owner)
             t->side->on_moved(t->side, p, event->failure);

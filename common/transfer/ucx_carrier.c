@@ -172,6 +172,8 @@ static ucs_status_t on_message(void *argument, const void *header, size_t header
         return UCS_OK;
     memcpy(&event.link, header, sizeof event.link);
     memcpy(event.header, (const char *)header + sizeof event.link, event.header_bytes);
+    if (!event.link)
+        return UCS_OK;
     event.offer = is_offer ? data : NULL;
     event.offer_bytes = bytes;
     vec_push(&u->events, event);
@@ -249,14 +251,19 @@ static void close_link(ucx *u, size_t index)
     operation_posted(op, ucp_ep_close_nbx(endpoint, &params));
 }
 
+static void report_lost(ucx *u, uint64_t link, ucs_status_t status)
+{
+    vec_push(&u->events,
+             (carrier_event){.kind = CARRIER_LOST, .link = link, .failure = ucs_status_string(status)});
+}
+
 static void close_failed_links(ucx *u)
 {
     for (size_t i = u->links.count; i-- > 0;) {
         ucx_link l = u->links.items[i];
         if (l.status == UCS_OK)
             continue;
-        vec_push(&u->events,
-                 (carrier_event){.kind = CARRIER_LOST, .link = l.id, .failure = ucs_status_string(l.status)});
+        report_lost(u, l.id, l.status);
         close_link(u, i);
     }
 }
@@ -279,6 +286,9 @@ static bool ucx_poll(carrier *c, carrier_event *event)
         return false;
     *event = u->events.items[0];
     vec_remove(&u->events, 0);
+    /* A message may outlive its sender: what it starts must end too. */
+    if (event->kind == CARRIER_MESSAGE && !find_link(u, event->link))
+        report_lost(u, event->link, UCS_ERR_CONNECTION_RESET);
     return true;
 }
 

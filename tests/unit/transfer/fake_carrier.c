@@ -10,6 +10,7 @@ struct fake {
     mailbox *events, *calls;
     mailbox *rest_wanted, *at_rest; /* of bytes */
     uint64_t n_links;
+    backend *backend;
 };
 
 static fake *opening;
@@ -68,7 +69,8 @@ static void fake_wait(carrier *c, int fd, int timeout_ms)
 
 static carrier *open_carrier(const transfer_config *config, error *err)
 {
-    (void)config, (void)err;
+    (void)err;
+    opening->backend = config->backend;
     return &opening->carrier;
 }
 
@@ -89,6 +91,11 @@ rig *fake_open(rig_options options, fake **out)
                 .at_rest = mailbox_create(1)};
     options.carrier = open_carrier;
     return rig_open(options);
+}
+
+backend *fake_backend(const fake *f)
+{
+    return f->backend;
 }
 
 static bool take_within(mailbox *box, void *item, int timeout_ms)

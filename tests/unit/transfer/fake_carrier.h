@@ -18,6 +18,8 @@ typedef struct {
 /* The fake lives as long as the rig. A sender's links are numbered from 1. */
 rig *fake_open(rig_options options, fake **out);
 
+backend *fake_backend(const fake *f);
+
 /* Waits for the protocol's next call, which must be of this kind. */
 fake_call fake_await(fake *f, fake_verb verb);
 

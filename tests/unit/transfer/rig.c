@@ -254,6 +254,8 @@ void rig_serve_if_child(int argc, char **argv)
     CHECK(recv(STDIN_FILENO, &options, sizeof options, MSG_WAITALL) == sizeof options);
     if (options.refused_cma_errno)
         refuse_cma(options.refused_cma_errno);
+    if (options.puts)
+        setenv("UCX_RNDV_SCHEME", "put_zcopy", 1);
     options.in_child = false;
     rig *r = rig_open(options);
     CHECK(write(STDIN_FILENO, &r->self, sizeof r->self) == sizeof r->self);

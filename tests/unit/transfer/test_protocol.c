@@ -221,6 +221,29 @@ static void after_a_receiver_cancels_no_late_payload_is_stored(void **state)
     }
 }
 
+static bool overwrite_instead_of_scattering(backend *b, const page_copy_op *op, error *err)
+{
+    (void)b, (void)err;
+    *(uint8_t *)op->staging ^= 1;
+    return true;
+}
+
+static void a_write_from_a_peer_taken_for_dead_fails_the_transfer_that_it_hits(void **state)
+{
+    (void)state;
+    scene s = open_scene(NEVER_MS);
+    announce(&s, BEGIN);
+    fake_post(s.receiver,
+              (carrier_event){.kind = CARRIER_MOVED, .payload = carry(&s, FIRST), .failure = "gone"});
+    assert_refused(&s, "lost the sender: gone");
+
+    fake_backend(s.receiver)->pages_scatter = overwrite_instead_of_scattering;
+    rig_expect(s.to, ID, TARGET);
+    deliver_before(&s, SECOND);
+    assert_failed(s.to, ID, "wrong checksum");
+    close_scene(&s);
+}
+
 static void a_sender_may_cancel_at_any_stage(void **state)
 {
     (void)state;
@@ -333,6 +356,7 @@ int main(void)
         cmocka_unit_test(a_bad_header_is_refused_before_its_payload_is_taken),
         cmocka_unit_test(strays_do_not_harm_the_transfer_that_they_name),
         cmocka_unit_test(after_a_receiver_cancels_no_late_payload_is_stored),
+        cmocka_unit_test(a_write_from_a_peer_taken_for_dead_fails_the_transfer_that_it_hits),
         cmocka_unit_test(a_sender_may_cancel_at_any_stage),
         cmocka_unit_test(an_id_used_twice_fails_twice),
         cmocka_unit_test(lost_messages_meet_a_deadline),

@@ -1,5 +1,6 @@
 /* Real UCX between real processes. BATON_TEST_BACKENDS=cuda puts the pools on the GPU. */
 #include <errno.h>
+#include <linux/seccomp.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -96,6 +97,7 @@ static void either_end_may_stage_in_host_memory(void **state)
     for (int cpu_receives = 0; cpu_receives < 2; cpu_receives++) {
         rig_options sender = usual(false), receiver = usual(true);
         (cpu_receives ? &receiver : &sender)->on_cpu = true;
+        (cpu_receives ? &sender : &receiver)->puts = true;
         assert_pair_works(sender, receiver);
     }
 }
@@ -103,7 +105,7 @@ static void either_end_may_stage_in_host_memory(void **state)
 static void a_sandbox_that_refuses_cross_memory_attach_still_works(void **state)
 {
     (void)state;
-    if (prctl(PR_GET_SECCOMP) < 0) {
+    if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, NULL) < 0 && errno != EFAULT) {
         print_message("skipped: this kernel has no seccomp filters\n");
         skip();
     }
@@ -281,7 +283,9 @@ static void frozen_receivers_hold_up_neither_others_nor_a_cancel(void **state)
 static void a_sender_that_wakes_late_cannot_touch_reused_pages(void **state)
 {
     (void)state;
-    rig *late = rig_open(usual(false)), *other = rig_open(usual(false)), *to = rig_open(usual(true));
+    rig_options sender = usual(false), receiver = usual(true);
+    sender.puts = receiver.puts = true;
+    rig *late = rig_open(sender), *other = rig_open(sender), *to = rig_open(receiver);
     start(late, to, 1, ALL);
     assert_moves(late, to, 2, NONE, 1);
     rig_signal(to, SIGSTOP);
@@ -358,6 +362,14 @@ static void a_bad_host_or_address_is_an_error(void **state)
     b->close(b);
 }
 
+static void ucx_keeps_no_signal_handler(void **state)
+{
+    (void)state;
+    struct sigaction action;
+    assert_int_equal(sigaction(SIGHUP, NULL, &action), 0);
+    assert_true(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
+}
+
 int main(int argc, char **argv)
 {
     rig_serve_if_child(argc, argv);
@@ -374,6 +386,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(a_sender_that_wakes_late_cannot_touch_reused_pages),
         cmocka_unit_test(deadlines_tell_a_frozen_peer_from_one_that_is_computing),
         cmocka_unit_test(a_bad_host_or_address_is_an_error),
+        cmocka_unit_test(ucx_keeps_no_signal_handler),
         cmocka_unit_test(a_sandbox_that_refuses_cross_memory_attach_still_works),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
