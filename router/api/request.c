@@ -138,9 +138,11 @@ void api_request_free(api_request *r)
 
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err)
 {
-    size_t longest = 0;
-    for (size_t i = 0; i < r->prompts.count; i++)
+    size_t longest = 0, total = 0;
+    for (size_t i = 0; i < r->prompts.count; i++) {
         longest = MAX(longest, r->prompts.items[i].tokens.count);
+        total += r->prompts.items[i].tokens.count;
+    }
     /* Agents look for the words "maximum context length" to know when to shorten a chat. */
     if (longest >= max_context)
         return API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
@@ -154,6 +156,9 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
             "%s is %u, but the prompt's %zu tokens leave room for %zu. The maximum context length "
             "is %u tokens",
             field, wanted, longest, max_context - longest, max_context);
+    if (total * (size_t)(r->n - 1) > MAX_REPEATED_TOKENS)
+        return API_FAIL(err, 400, "invalid_value", "n", "n may be at most %zu with %zu prompt tokens",
+                        1 + MAX_REPEATED_TOKENS / total, total);
     return true;
 }
 

@@ -4,7 +4,10 @@
 #include "router/api/sampling.h"
 #include "router/text/text_stream.h"
 
-enum { MAX_CHOICES = 256 }; /* prompts times n */
+enum {
+    MAX_CHOICES = 256,             /* prompts times n */
+    MAX_REPEATED_TOKENS = 1 << 22, /* each choice after a prompt's first sends it to a worker again */
+};
 
 typedef enum { API_CHAT, API_TEXT } api_kind;
 

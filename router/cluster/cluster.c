@@ -187,6 +187,9 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
 {
     if (c->now_ms - w->heard_ms >= RPC_SILENCE_MS)
         lose(c, w, "it has fallen silent");
+    /* Its next Status brings another try: the router may only have been short of descriptors. */
+    if (w->refusal && c->now_ms - w->met_ms >= RPC_SILENCE_MS && worker_suits(w, c->model, &(error){0}))
+        lose(c, w, "it could not be dialled");
     if (w->lost || w->refusal)
         return;
     link_state state = c->io.probe(w->link);

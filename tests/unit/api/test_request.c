@@ -146,6 +146,20 @@ static void only_a_limit_that_was_asked_for_can_overflow_the_context(void **stat
     api_request_free(r);
 }
 
+static void a_long_prompt_allows_fewer_choices(void **state)
+{
+    api_error err;
+    api_request *r = fixture_request(*state, API_TEXT, "'n':5");
+    token_vec *prompt = &r->prompts.items[0].tokens;
+    while (prompt->count < MAX_REPEATED_TOKENS / 4)
+        vec_push(prompt, 5);
+    assert_true(api_request_fits(r, UINT32_MAX, &err));
+    vec_push(prompt, 5);
+    assert_false(api_request_fits(r, UINT32_MAX, &err));
+    assert_contains(err.text.message, "n may be at most 4 ");
+    api_request_free(r);
+}
+
 static void histories_take_the_form_that_templates_expect(void **state)
 {
     (void)state;
@@ -194,6 +208,7 @@ int main(void)
         cmocka_unit_test(absent_and_null_fields_take_the_checkpoints_defaults),
         cmocka_unit_test(given_fields_reach_the_workers_sampling),
         cmocka_unit_test(only_a_limit_that_was_asked_for_can_overflow_the_context),
+        cmocka_unit_test(a_long_prompt_allows_fewer_choices),
         cmocka_unit_test(histories_take_the_form_that_templates_expect),
         cmocka_unit_test(a_model_without_a_tokenizer_takes_only_token_ids),
     };

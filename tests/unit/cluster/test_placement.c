@@ -49,6 +49,20 @@ static void a_worker_of_another_protocol_or_model_is_refused_by_that_name(void *
     world_finish(w);
 }
 
+static void a_worker_that_could_not_be_dialled_is_tried_again(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    fake_worker *decode = world_add_worker(w, AS_DECODE);
+    decode->status.address = "nowhere:1";
+    world_run(w, 100);
+    assert_string_equal(world_state_of(w, decode), "refused");
+    decode->status.address = decode->address;
+    world_run(w, 10000);
+    assert_string_equal(world_state_of(w, decode), "ready");
+    world_finish(w);
+}
+
 static void the_split_mode_and_the_prompt_decide_who_prefills(void **state)
 {
     (void)state;
@@ -155,6 +169,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_worker_is_ready_only_while_connected_and_not_draining),
         cmocka_unit_test(a_worker_of_another_protocol_or_model_is_refused_by_that_name),
+        cmocka_unit_test(a_worker_that_could_not_be_dialled_is_tried_again),
         cmocka_unit_test(the_split_mode_and_the_prompt_decide_who_prefills),
         cmocka_unit_test(workers_whose_layouts_differ_are_never_paired),
         cmocka_unit_test(pages_from_another_numeric_class_are_keyed_apart),
