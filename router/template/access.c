@@ -86,6 +86,7 @@ value access_path(runtime *rt, value object, value path, value fallback)
 {
     if (path.kind != VALUE_STRING)
         return value_is_given(path) ? follow(rt, object, path, fallback) : object;
+    runtime_charge(rt, path.length / 2);
     for (size_t from = 0; from <= path.length;) {
         int64_t dot = unicode_find(rt, path, value_literal("."), from);
         size_t to = dot < 0 ? path.length : (size_t)dot;
@@ -109,6 +110,7 @@ static value slice_string(runtime *rt, value string, int64_t first, int64_t coun
     size_t at = unicode_offset(rt, string, MAX(first, 0));
     if (stride == 1)
         return text_part(string, at, at + unicode_offset(rt, text_part(string, at, string.length), count));
+    runtime_charge(rt, string.length / 2);
     size_t start = text_begin(rt);
     for (int64_t i = 0; i < count; i++) {
         for (int64_t moved = 0; i > 0 && moved != stride; moved += stride < 0 ? -1 : 1)

@@ -107,17 +107,17 @@ void items_put(runtime *rt, size_t start, value key, value item)
 
 value items_end(runtime *rt, size_t start, value_kind kind)
 {
-    if (kind == VALUE_GENERATOR) {
-        value *cell = runtime_alloc(rt, sizeof *cell);
-        *cell = items_end(rt, start, VALUE_LIST);
-        return (value){.kind = kind, .cell = cell};
-    }
     size_t count = rt->items.count - start;
     value *items = runtime_alloc(rt, count * sizeof *items);
     if (count)
         memcpy(items, rt->items.items + start, count * sizeof *items);
     rt->items.count = start;
     return (value){.kind = kind, .length = kind == VALUE_DICT ? count / 2 : count, .items = items};
+}
+
+value *build_cell(runtime *rt, value v)
+{
+    return memcpy(runtime_alloc(rt, sizeof v), &v, sizeof v);
 }
 
 static room *room_create(runtime *rt, size_t size, size_t margin)

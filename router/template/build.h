@@ -36,8 +36,16 @@ void items_add(runtime *rt, value item);
 /* Adds a pair to the dict that began at `start`, or replaces the value of an equal key. */
 void items_put(runtime *rt, size_t start, value key, value item);
 
-/* `kind` is an array's, a dict's or a generator's. */
+/* `kind` is an array's or a dict's. */
 value items_end(runtime *rt, size_t start, value_kind kind);
+
+/* A copy of `v` in the runtime's memory. */
+value *build_cell(runtime *rt, value v);
+
+static inline value build_generator(runtime *rt, value list)
+{
+    return (value){.kind = VALUE_GENERATOR, .cell = build_cell(rt, list)};
+}
 
 /* `a + b` for two strings, lists or tuples. Adding to either end of a result, over and over, takes linear
  * time and memory. */

@@ -1,5 +1,7 @@
 #include "router/template/builtin.h"
 
+#include "router/template/build.h"
+
 enum { STEPS_PER_SEARCH = 4 };
 
 const builtin *builtin_find(const builtin *table, value name)
@@ -47,9 +49,7 @@ value builtin_bind(runtime *rt, const builtin *method, value object)
         return ABSENT;
     if (!method->run)
         return value_undefined(value_literal(method->name));
-    value *cell = runtime_alloc(rt, sizeof *cell);
-    *cell = object;
-    return (value){.kind = VALUE_BUILTIN, .cell = cell, .builtin = method};
+    return (value){.kind = VALUE_BUILTIN, .cell = build_cell(rt, object), .builtin = method};
 }
 
 value builtin_method(runtime *rt, value object, value name)

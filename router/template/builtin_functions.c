@@ -52,9 +52,7 @@ static value make_dict(const invocation *c)
 
 static value make_namespace(const invocation *c)
 {
-    value *cell = runtime_alloc(c->rt, sizeof *cell);
-    *cell = make_dict(c);
-    return (value){.kind = VALUE_NAMESPACE, .cell = cell};
+    return (value){.kind = VALUE_NAMESPACE, .cell = build_cell(c->rt, make_dict(c))};
 }
 
 /* A joiner's object is a list of what it returns now and what it returns later. */

@@ -20,13 +20,6 @@ static value self_as_list_or_empty(const invocation *c)
     return value_truth(c->self) ? self_as_list(c) : (value){.kind = VALUE_LIST};
 }
 
-static value generator_of(runtime *rt, value list)
-{
-    value *cell = runtime_alloc(rt, sizeof *cell);
-    *cell = list;
-    return (value){.kind = VALUE_GENERATOR, .cell = cell};
-}
-
 static value length(const invocation *c)
 {
     value v = c->self;
@@ -60,7 +53,7 @@ static value reverse(const invocation *c)
 {
     bool is_string = c->self.kind == VALUE_STRING;
     value reversed = access_slice(c->rt, is_string ? c->self : self_as_list(c), NONE, NONE, value_int(-1));
-    return is_string || c->self.kind == VALUE_GENERATOR ? reversed : generator_of(c->rt, reversed);
+    return is_string || c->self.kind == VALUE_GENERATOR ? reversed : build_generator(c->rt, reversed);
 }
 
 static value self_as_pairs(const invocation *c)
@@ -72,7 +65,7 @@ static value self_as_pairs(const invocation *c)
 
 static value items(const invocation *c)
 {
-    return generator_of(c->rt, c->self.kind == VALUE_UNDEFINED ? self_as_list(c) : self_as_pairs(c));
+    return build_generator(c->rt, c->self.kind == VALUE_UNDEFINED ? self_as_list(c) : self_as_pairs(c));
 }
 
 static value join(const invocation *c)
@@ -103,7 +96,7 @@ static value map(const invocation *c)
     for (size_t i = 0; i < list.length; i++)
         items_add(rt, filter ? builtin_call(rt, filter, list.items[i], c->rest)
                              : access_path(rt, list.items[i], path, fallback));
-    return items_end(rt, start, VALUE_GENERATOR);
+    return build_generator(rt, items_end(rt, start, VALUE_LIST));
 }
 
 static value select_items(const invocation *c)
@@ -119,7 +112,7 @@ static value select_items(const invocation *c)
         if (value_truth(test ? builtin_call(rt, test, subject, c->rest) : subject) == wanted)
             items_add(rt, list.items[i]);
     }
-    return items_end(rt, start, VALUE_GENERATOR);
+    return build_generator(rt, items_end(rt, start, VALUE_LIST));
 }
 
 static value key_of(runtime *rt, value item, value case_sensitive, value path)
@@ -176,7 +169,7 @@ static value unique(const invocation *c)
         seen.items[seen.length++] = key;
         items_add(rt, list.items[i]);
     }
-    return items_end(rt, start, VALUE_GENERATOR);
+    return build_generator(rt, items_end(rt, start, VALUE_LIST));
 }
 
 static value extreme(const invocation *c)

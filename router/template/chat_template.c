@@ -99,13 +99,12 @@ static bool read_optional_json(const char *model_dir, const char *name, json_t *
 static bool read_special_tokens(chat_template *t, const char *model_dir, json_t *config, error *err)
 {
     json_t *map = NULL;
-    if (!read_optional_json(model_dir, "special_tokens_map.json", &map, err))
+    /* transformers reads the map only beside the older kind of configuration, which lists no added tokens. */
+    if (!json_object_get(config, "added_tokens_decoder") &&
+        !read_optional_json(model_dir, "special_tokens_map.json", &map, err))
         return false;
-    /* For transformers the map overrides only the older kind of configuration, which lists no added tokens.
-     */
-    bool map_wins = !json_object_get(config, "added_tokens_decoder");
-    add_special_tokens(t->defaults, map_wins ? config : map);
-    add_special_tokens(t->defaults, map_wins ? map : config);
+    add_special_tokens(t->defaults, config);
+    add_special_tokens(t->defaults, map);
     add_special_tokens(t->defaults, json_object_get(config, "extra_special_tokens"));
     json_decref(map);
     return true;

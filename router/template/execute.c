@@ -27,6 +27,7 @@ static void unpack(runtime *rt, scope *s, const node *targets, value v)
     size_t n_targets = 0;
     for (const node *target = targets; target; target = target->next)
         n_targets++;
+    runtime_charge(rt, n_targets);
     if (n_targets != list.length)
         runtime_fail(rt, "cannot unpack %u values into %zu names", list.length, n_targets);
     runtime_enter(rt);
@@ -98,8 +99,8 @@ static bool macro_mentions(const node *definition, int symbol)
 static const node *find_parameter(runtime *rt, const node *definition, size_t n_filled, value name)
 {
     size_t index = 0;
-    for (const node *parameter = definition->list; parameter; parameter = parameter->next)
-        if (index++ >= n_filled && value_equal(rt, parameter->constant, name))
+    for (const node *parameter = definition->list; parameter; parameter = parameter->next, index++)
+        if (value_equal(rt, parameter->constant, name) && index >= n_filled)
             return parameter;
     return NULL;
 }
@@ -107,6 +108,7 @@ static const node *find_parameter(runtime *rt, const node *definition, size_t n_
 static void bind_positional(runtime *rt, scope *s, const node *definition, value positional)
 {
     for (const node *parameter = definition->list; parameter; parameter = parameter->next) {
+        runtime_charge(rt, 1);
         bool is_given = positional.length > 0;
         scope_bind(rt, s, parameter->symbol,
                    is_given ? *positional.items++ : value_undefined(parameter->constant));

@@ -33,12 +33,11 @@ static int64_t take_number(runtime *rt, value *rest)
     return number;
 }
 
-static value take_until(runtime *rt, value *rest, const char *stops)
+static value take_until(value *rest, const char *stops)
 {
     size_t at = 0;
     while (at < rest->length && !(rest->text[at] && strchr(stops, rest->text[at])))
         at++;
-    runtime_charge(rt, 1 + at);
     value taken = text_part(*rest, 0, at);
     *rest = text_part(*rest, at, rest->length);
     return taken;
@@ -150,15 +149,16 @@ static void add_percent_field(runtime *rt, value *rest, value v)
 value format_percent(runtime *rt, value pattern, value operand)
 {
     value positional = operand.kind == VALUE_TUPLE ? operand : (value){.length = 1, .items = &operand};
+    runtime_charge(rt, pattern.length);
     size_t start = text_begin(rt), n_used = 0;
     for (;;) {
-        text_add(rt, take_until(rt, &pattern, "%"));
+        text_add(rt, take_until(&pattern, "%"));
         if (!take(&pattern, "%"))
             break;
         if (take(&pattern, "%")) {
             text_add_literal(rt, "%");
         } else if (take(&pattern, "(")) {
-            value v = need_keyword(rt, operand, take_until(rt, &pattern, ")"));
+            value v = need_keyword(rt, operand, take_until(&pattern, ")"));
             take(&pattern, ")");
             add_percent_field(rt, &pattern, v);
         } else {
@@ -202,7 +202,7 @@ static void add_brace_field(runtime *rt, value *rest, value v)
 {
     if (take(rest, "!"))
         v = convert(rt, v, take(rest, "rs"));
-    value spec = take(rest, ":") ? take_until(rt, rest, "{}") : value_literal("");
+    value spec = take(rest, ":") ? take_until(rest, "{}") : value_literal("");
     if (!take(rest, "}"))
         reject_pattern(rt);
     if (!spec.length) {
@@ -220,9 +220,10 @@ static void add_brace_field(runtime *rt, value *rest, value v)
 
 value format_braces(runtime *rt, value pattern, value positional, value keywords)
 {
+    runtime_charge(rt, pattern.length);
     size_t start = text_begin(rt), n_used = 0;
     for (;;) {
-        text_add(rt, take_until(rt, &pattern, "{}"));
+        text_add(rt, take_until(&pattern, "{}"));
         char brace = take(&pattern, "{}");
         if (!brace)
             return text_end(rt, start);
@@ -233,7 +234,7 @@ value format_braces(runtime *rt, value pattern, value positional, value keywords
         if (brace == '}')
             reject_pattern(rt);
         int64_t index = take_number(rt, &pattern);
-        value name = index < 0 ? take_until(rt, &pattern, "!:}") : ABSENT;
+        value name = index < 0 ? take_until(&pattern, "!:}") : ABSENT;
         add_brace_field(rt, &pattern,
                         name.length ? need_keyword(rt, keywords, name)
                                     : need_positional(rt, positional, index < 0 ? n_used++ : (size_t)index));

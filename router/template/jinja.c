@@ -1,5 +1,6 @@
 #include "router/template/jinja.h"
 
+#include "base/macros.h"
 #include "router/template/build.h"
 #include "router/template/evaluator.h"
 
@@ -45,7 +46,7 @@ void jinja_free(jinja *j)
 
 static value read_global(runtime *rt, const render_job *job, value name)
 {
-    for (size_t i = 0; i < sizeof job->layers / sizeof *job->layers; i++) {
+    for (size_t i = 0; i < COUNT_OF(job->layers); i++) {
         const json_t *given = json_object_getn(job->layers[i], name.text, name.length);
         if (given)
             return value_from_json(rt, given);
@@ -58,7 +59,8 @@ static void render(runtime *rt, void *data)
     const render_job *job = data;
     value symbols = job->tree->symbols, *globals = runtime_alloc(rt, symbols.length * sizeof *globals);
     for (size_t i = 0; i < symbols.length; i++)
-        globals[i] = read_global(rt, job, symbols.items[i]);
+        globals[i] = job->tree->shadowed[i] ? value_undefined(symbols.items[i])
+                                            : read_global(rt, job, symbols.items[i]);
     execute_body(rt, RUNTIME_NEW(rt, scope, .globals = globals), job->tree->body);
 }
 

@@ -1,5 +1,6 @@
 #include "router/template/parser.h"
 
+#include "base/macros.h"
 #include "router/template/build.h"
 #include "router/template/builtin.h"
 #include "router/template/operators.h"
@@ -73,9 +74,20 @@ static node *wrap(parser *p, node_kind kind, int variant, node *left)
     return n;
 }
 
+static value named_constant(const parser *p)
+{
+    if (parser_sees(p, "true") || parser_sees(p, "True"))
+        return value_bool(true);
+    if (parser_sees(p, "false") || parser_sees(p, "False"))
+        return value_bool(false);
+    return parser_sees(p, "none") || parser_sees(p, "None") ? NONE : ABSENT;
+}
+
 node *parse_variable(parser *p)
 {
     runtime *rt = p->rt;
+    if (named_constant(p).kind != VALUE_ABSENT)
+        fail_expecting(p, "", "a variable");
     value name = parser_expect_name(p);
     size_t at = p->symbols_start;
     while (at < rt->items.count && !value_equal(rt, rt->items.items[at], name))
@@ -134,12 +146,11 @@ static node *parse_strings(parser *p)
 
 static node *parse_primary(parser *p)
 {
-    if (parser_accept(p, "true") || parser_accept(p, "True"))
-        return parser_constant(p, value_bool(true));
-    if (parser_accept(p, "false") || parser_accept(p, "False"))
-        return parser_constant(p, value_bool(false));
-    if (parser_accept(p, "none") || parser_accept(p, "None"))
-        return parser_constant(p, NONE);
+    value constant = named_constant(p);
+    if (constant.kind != VALUE_ABSENT) {
+        advance(p);
+        return parser_constant(p, constant);
+    }
     if (p->at->kind == LEXEME_NAME)
         return parse_variable(p);
     if (p->at->kind == LEXEME_STRING)
@@ -299,7 +310,7 @@ static node *parse_binary(parser *p, size_t level)
 {
     static const operator_kind levels[][2] = {
         {OP_ADD, OP_SUBTRACT}, {OP_JOIN, OP_JOIN}, {OP_MULTIPLY, OP_MODULO}, {OP_POWER, OP_POWER}};
-    if (level == sizeof levels / sizeof *levels)
+    if (level == COUNT_OF(levels))
         return parse_filtered(p);
     runtime_enter(p->rt);
     node *n = parse_binary(p, level + 1);

@@ -239,5 +239,6 @@ syntax_tree syntax_parse(runtime *rt, value source)
     const node *body = parse_statements(&p);
     if (p.at->kind != LEXEME_END)
         runtime_fail(rt, "'%.*s' closes nothing", TEXT_OF(p.at->content));
-    return (syntax_tree){.body = body, .symbols = items_end(rt, p.symbols_start, VALUE_LIST)};
+    value symbols = items_end(rt, p.symbols_start, VALUE_LIST);
+    return (syntax_tree){body, symbols, syntax_find_shadowed(rt, body, symbols.length)};
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/macros.h"
 #include "router/template/build.h"
 #include "router/template/unicode.h"
 
@@ -179,7 +180,7 @@ value print_to_markup(runtime *rt, value v)
     static const char *const entities[][2] = {
         {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};
     value string = print_to_string(rt, v);
-    for (size_t i = 0; !v.markup && i < sizeof entities / sizeof *entities; i++)
+    for (size_t i = 0; !v.markup && i < COUNT_OF(entities); i++)
         string =
             unicode_replace(rt, string, value_literal(entities[i][0]), value_literal(entities[i][1]), -1);
     string.markup = true;

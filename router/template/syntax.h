@@ -50,7 +50,9 @@ typedef struct node {
 
 typedef struct {
     const node *body;
-    value symbols; /* A list of every variable's name. */
+    value symbols;        /* A list of every variable's name. */
+    const bool *shadowed; /* By symbol: whether a variable of that name is out of the template's sight. */
 } syntax_tree;
 
 syntax_tree syntax_parse(runtime *rt, value source);
+const bool *syntax_find_shadowed(runtime *rt, const node *body, size_t n_symbols);
