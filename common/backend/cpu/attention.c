@@ -2,7 +2,8 @@
 #include "backend/cpu/query_block.h"
 
 enum {
-    PREFILL_QUERIES = 192,
+    MIN_PREFILL_QUERIES = 48,
+    MAX_PREFILL_QUERIES = 192,
     EXPANDED_QUERIES = 1024, /* each block expands the whole prefix again, so these are large */
     DECODE_HEADS = 32,
     SPLIT_TILES = 4, /* decode cuts keys at multiples of this, whoever then computes the parts */
@@ -47,7 +48,9 @@ static void prefill(backend *b, const attention_op *op, key_form form, int n_kv_
 
 void cpu_gqa_prefill(backend *b, const attention_op *op)
 {
-    prefill(b, op, KEYS_PER_HEAD, op->n_kv_heads, PREFILL_QUERIES);
+    /* Smaller blocks when there are few rows, so that every thread has several. */
+    int share = op->n_rows * op->n_heads / (4 * cpu_of(b)->n_threads);
+    prefill(b, op, KEYS_PER_HEAD, op->n_kv_heads, MAX(MIN_PREFILL_QUERIES, MIN(share, MAX_PREFILL_QUERIES)));
 }
 
 void cpu_mla_prefill(backend *b, const attention_op *op)

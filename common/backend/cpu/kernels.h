@@ -6,8 +6,11 @@
 
 #include "backend/ops.h"
 
-/* A tile of keys is a page, so tiles sit at absolute positions. */
-enum { KEY_TILE = PAGE_TOKENS, TILE_ROWS = 6 };
+enum {
+    KEY_TILE = PAGE_TOKENS, /* so tiles of keys sit at absolute positions */
+    TILE_ROWS = 6,          /* the most rows whose sums stay in registers together */
+    CACHE_LINE_BYTES = 64,
+};
 
 /* sums = rows · panelsᵀ */
 typedef struct {

@@ -56,18 +56,20 @@ INLINE void mix_tile(int height, int n_vectors, const tile_update *u, int query,
     const float *weights = u->scores + query * KEY_TILE + key, *end = weights + (end_key - key);
     const bf16 *values = u->values + panel * VALUE_PANEL_ITEMS + key * PANEL_WIDTH;
     tile_sums sums;
-    FOR_EACH_SUM(r, height, v, n_vectors)
-    sums[r][v] = load(out + r * width + v * LANES, LANES);
+    FOR_EACH_CELL(r, height, v, n_vectors)
+    {
+        sums[r][v] = load(out + r * width + v * LANES, LANES);
+    }
     do {
-        FOR_EACH_SUM(r, height, v, n_vectors)
-        {
-            floats channels = half_of_pairs(load_words(values + v / 2 * VALUE_PANEL_ITEMS), v % 2);
-            sums[r][v] = multiply_add(splat(weights[r * KEY_TILE]), channels, sums[r][v]);
-        }
+        add_outer_product(
+            height, n_vectors, sums, weights, KEY_TILE * sizeof *weights,
+            (tile_columns){(const char *)values, VALUE_PANEL_ITEMS * sizeof *values, 0, {0, 1}});
         values += PANEL_WIDTH;
     } while (++weights != end);
-    FOR_EACH_SUM(r, height, v, n_vectors)
-    store(out + r * width + v * LANES, sums[r][v], LANES);
+    FOR_EACH_CELL(r, height, v, n_vectors)
+    {
+        store(out + r * width + v * LANES, sums[r][v], LANES);
+    }
 }
 
 static __attribute__((noinline)) void mix_values(int height, const tile_update *u, int query, int key,

@@ -6,15 +6,67 @@
 
 enum {
     MAX_TILE_VECTORS = 4,
-    CACHE_LINE_BYTES = 64,
     PAIR_ROW_BYTES = 2 * PANEL_WIDTH * sizeof(bf16), /* two inputs' weights in one panel */
-    STREAM_AHEAD_BYTES = 2048,
 };
 
 typedef floats tile_sums[TILE_ROWS][MAX_TILE_VECTORS];
 
-#define FOR_EACH_SUM(r, height, v, n_vectors)                                                                \
+#define FOR_EACH_CELL(r, height, v, n_vectors)                                                               \
     UNROLLED for (int r = 0; (r) < (height); (r)++) UNROLLED for (int v = 0; (v) < (n_vectors); (v)++)
+
+/* multiply_add for tiles. Left to itself, GCC moves sums between registers and then runs out of them, which
+ * halves the speed. */
+INLINE floats accumulate(floats a, floats b, floats sum)
+{
+#if defined(__FMA__) && LANES > 4
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
+/* The first (half 0) or second (half 1) BF16 number of each word at `pairs`. */
+INLINE floats load_half(const void *pairs, int half)
+{
+    if (half == 0)
+        return (floats)(load_words(pairs) << 16);
+    /* AVX2 has no register to spare for this mask, so the compiler must not know that it is constant. */
+    static const uint32_t high_half = 0xffff0000;
+    const uint32_t *mask = &high_half;
+    __asm__ volatile("" : "+r"(mask), "+r"(pairs));
+    return (floats)(load_words(pairs) & *mask);
+}
+
+/* The vectors that one step of a tile multiplies by: halves of the words at two places in each panel. */
+typedef struct {
+    const char *start;
+    size_t panel_bytes, second_bytes;
+    int halves[2];
+} tile_columns;
+
+INLINE floats load_column(tile_columns c, int v)
+{
+    return load_half(c.start + v / 2 * c.panel_bytes + v % 2 * c.second_bytes, c.halves[v % 2]);
+}
+
+/* sums[r][v] += (row r's number) * (column v), holding whichever of the two takes fewer registers. */
+INLINE void add_outer_product(int height, int n_vectors, tile_sums sums, const void *rows, size_t row_bytes,
+                              tile_columns columns)
+{
+    int n_held = n_vectors == 2 ? 2 : 1;
+    UNROLLED
+    for (int first = 0; first < n_vectors; first += n_held) {
+        floats held[2];
+        held[0] = load_column(columns, first);
+        held[1] = n_held == 2 ? load_column(columns, first + 1) : held[0];
+        FOR_EACH_CELL(r, height, v, n_held)
+        {
+            float number = *(const float *)((const char *)rows + r * row_bytes);
+            sums[r][first + v] = accumulate(splat(number), held[v], sums[r][first + v]);
+        }
+    }
+}
 
 INLINE bool fits_two_panels(int height)
 {
@@ -42,9 +94,7 @@ INLINE bool fits_two_panels(int height)
 /* Even heights, since a low tile has too few chains to keep the multipliers busy: 8 rows are 4 and 4. */
 INLINE int next_tile_height(int n_rows_left)
 {
-    return n_rows_left <= TILE_ROWS      ? n_rows_left
-           : n_rows_left < 2 * TILE_ROWS ? (n_rows_left + 1) / 2
-                                         : TILE_ROWS;
+    return n_rows_left <= TILE_ROWS ? n_rows_left : MIN(TILE_ROWS, (n_rows_left + 1) / 2);
 }
 
 #ifdef HAS_PAIR_PRODUCTS
@@ -58,7 +108,7 @@ static void stage(void *staged, const bf16 *in, int n)
 INLINE void add_two_inputs(int height, int n_vectors, tile_sums sums, const char *rows, size_t row_bytes,
                            const char *weights, size_t panel_bytes)
 {
-    FOR_EACH_SUM(r, height, v, n_vectors)
+    FOR_EACH_CELL(r, height, v, n_vectors)
     {
         uint32_t pair;
         memcpy(&pair, rows + r * row_bytes, sizeof pair);
@@ -78,16 +128,9 @@ INLINE void add_two_inputs(int height, int n_vectors, tile_sums sums, const char
                            const char *weights, size_t panel_bytes)
 {
     UNROLLED
-    for (int half = 0; half < 2; half++) {
-        FOR_EACH_SUM(r, height, v, n_vectors)
-        {
-            float input = ((const float *)(rows + r * row_bytes))[half];
-            words pairs = load_words(weights + v / 2 * panel_bytes + v % 2 * sizeof(words));
-            sums[r][v] = multiply_add(splat(input), half_of_pairs(pairs, half), sums[r][v]);
-        }
-        /* Loading the pairs again is free, but a compiler that keeps them runs out of registers. */
-        __asm__("" : "+r"(weights));
-    }
+    for (int half = 0; half < 2; half++)
+        add_outer_product(height, n_vectors, sums, rows + half * sizeof(float), row_bytes,
+                          (tile_columns){weights, panel_bytes, sizeof(words), {half, half}});
 }
 #endif
 
@@ -104,11 +147,15 @@ INLINE void multiply_tile(int height, int n_vectors, const panel_product *p, int
     const char *weights = (const char *)p->panels + panel * panel_bytes, *end = weights + panel_bytes;
     const char *wanted = weights + ahead.offset;
     tile_sums sums;
-    FOR_EACH_SUM(r, height, v, n_vectors)
-    sums[r][v] = (floats){0};
+    FOR_EACH_CELL(r, height, v, n_vectors)
+    {
+        sums[r][v] = (floats){0};
+    }
     do {
-        FOR_EACH_SUM(i, n_vectors / 2, line, CEIL_DIV(PAIR_ROW_BYTES, CACHE_LINE_BYTES))
-        __builtin_prefetch(wanted + i * panel_bytes + line * CACHE_LINE_BYTES, 0, 2);
+        FOR_EACH_CELL(i, n_vectors / 2, line, CEIL_DIV(PAIR_ROW_BYTES, CACHE_LINE_BYTES))
+        {
+            __builtin_prefetch(wanted + i * panel_bytes + line * CACHE_LINE_BYTES);
+        }
         add_two_inputs(height, n_vectors, sums, rows, row_bytes, weights, panel_bytes);
         rows += 2 * sizeof(staged_item);
         wanted += ahead.step;
@@ -116,8 +163,10 @@ INLINE void multiply_tile(int height, int n_vectors, const panel_product *p, int
     } while (weights != end);
     float *out = p->sums + row * p->sum_stride + panel * PANEL_WIDTH;
     size_t sum_stride = p->sum_stride;
-    FOR_EACH_SUM(r, height, v, n_vectors)
-    store(out + r * sum_stride + v * LANES, sums[r][v], LANES);
+    FOR_EACH_CELL(r, height, v, n_vectors)
+    {
+        store(out + r * sum_stride + v * LANES, sums[r][v], LANES);
+    }
 }
 
 static __attribute__((noinline)) void multiply_any_tile(int height, int n_panels, const panel_product *p,
@@ -128,8 +177,8 @@ static __attribute__((noinline)) void multiply_any_tile(int height, int n_panels
 
 static void multiply(const panel_product *p)
 {
-    int n_tiles = CEIL_DIV(p->n_rows, TILE_ROWS),
-        most_panels = 1 + fits_two_panels(next_tile_height(p->n_rows));
+    int n_tiles = CEIL_DIV(p->n_rows, TILE_ROWS);
+    int most_panels = 1 + fits_two_panels(next_tile_height(p->n_rows));
     size_t n_pairs = p->n_in / 2, step = p->streaming ? CEIL_DIV(PAIR_ROW_BYTES, n_tiles) : 0;
     for (int panel = 0; panel < p->n_panels; panel += most_panels) {
         int n_panels = MIN(most_panels, p->n_panels - panel);

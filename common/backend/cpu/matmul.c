@@ -7,12 +7,12 @@ enum {
     BLOCK_BYTES = 192 << 10, /* staged rows stay in the second-level cache while weights stream past */
     MIN_BLOCK_ROWS = 8 * TILE_ROWS,
     MAX_BLOCK_ROWS = 32 * TILE_ROWS,
-    ROW_PADDING_BYTES = 64, /* keeps rows of a power-of-two size out of each other's cache sets */
 };
 
 size_t staged_row_bytes(const cpu_kernels *kernels, int n_in)
 {
-    return n_in * kernels->staged_item_bytes + ROW_PADDING_BYTES;
+    /* The padding keeps rows of a power-of-two size out of each other's cache sets. */
+    return n_in * kernels->staged_item_bytes + CACHE_LINE_BYTES;
 }
 
 void *stage_rows(cpu_worker *w, const bf16 *in, const int32_t *in_rows, size_t stride, int n_rows, int n_in)

@@ -6,7 +6,6 @@
 #include "backend/cpu/cpu.h"
 
 enum {
-    CACHE_LINE_BYTES = 64,
     BLOCK_ALIGN = 256,
     HUGE_PAGE_BYTES = 2 << 20,
     SLAB_BYTES = 64 << 20,

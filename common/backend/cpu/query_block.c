@@ -1,6 +1,6 @@
 #include "backend/cpu/query_block.h"
 
-enum { QUERY_BATCH = 4 * TILE_ROWS, STATE_ALIGN = 64 };
+enum { QUERY_BATCH = 4 * TILE_ROWS };
 
 /* One tile's keys and values, packed once for all the queries of a block. */
 typedef struct {
@@ -17,7 +17,7 @@ static size_t sum_width(const cpu_kernels *kernels, const query_block *block)
 size_t attention_state_bytes(const cpu_kernels *kernels, const query_block *block)
 {
     size_t query_bytes = sum_width(kernels, block) * sizeof(float) + sizeof(running_softmax);
-    return ROUND_UP(query_block_size(block) * query_bytes, STATE_ALIGN);
+    return ROUND_UP(query_block_size(block) * query_bytes, CACHE_LINE_BYTES);
 }
 
 attention_state attention_state_at(const cpu_kernels *kernels, const query_block *block, void *memory)
@@ -89,11 +89,23 @@ static void pack_expanded(cpu_worker *w, const query_block *block, const bf16 *p
     k->pack_values(tile->values, expanded + skipped + nope_dim, stride, tile->n_keys, op->v_dim);
 }
 
+/* Brings rows into the cache with many misses in flight, where packing them would meet the misses a few at a
+ * time. These are real loads: a burst of prefetches gained nothing when measured. */
+static void fetch_rows(const volatile bf16 *rows, size_t stride, int n_rows, int n_cols)
+{
+    for (int row = 0; row < n_rows; row++, rows += stride)
+        for (int col = 0; col < n_cols; col += CACHE_LINE_BYTES / sizeof *rows)
+            (void)rows[col];
+}
+
 static void pack_cached(cpu_worker *w, const query_block *block, const bf16 *page, const packed_tile *tile)
 {
     const attention_op *op = block->op;
     const bf16 *keys = page + block->kv_head * op->qk_dim;
     const bf16 *values = block->form == KEYS_LATENT ? page : keys + op->n_kv_heads * op->qk_dim;
+    fetch_rows(keys, op->kv.row_width, tile->n_keys, tile->keys.n_in);
+    if (block->form == KEYS_PER_HEAD)
+        fetch_rows(values, op->kv.row_width, tile->n_keys, op->v_dim);
     pack_keys(tile, 0, tile->keys.n_in, keys, op->kv.row_width);
     w->kernels->pack_values(tile->values, values, op->kv.row_width, tile->n_keys, op->v_dim);
 }
@@ -101,7 +113,7 @@ static void pack_cached(cpu_worker *w, const query_block *block, const bf16 *pag
 static void attend_tile(const cpu_kernels *k, const query_block *block, const char *queries,
                         const packed_tile *tile, attention_state state)
 {
-    _Alignas(STATE_ALIGN) float scores[QUERY_BATCH * KEY_TILE];
+    _Alignas(CACHE_LINE_BYTES) float scores[QUERY_BATCH * KEY_TILE];
     int n_keys[QUERY_BATCH], n_queries = query_block_size(block);
     size_t row_bytes = staged_row_bytes(k, tile->keys.n_in), width = sum_width(k, block);
     for (int first = first_query_from(block, tile->first_position); first < n_queries; first += QUERY_BATCH) {

@@ -105,12 +105,6 @@ INLINE void store_bf16(bf16 *to, floats v, int n)
     }
 }
 
-/* The first (half 0) or second (half 1) BF16 number of each word. */
-INLINE floats half_of_pairs(words pairs, int half)
-{
-    return (floats)(half ? pairs & 0xffff0000 : pairs << 16);
-}
-
 /* For x up to 0, to a few units in the last place. Keeps NaN, and gives 0 in place of subnormals. */
 INLINE floats exp_nonpositive(floats x)
 {
