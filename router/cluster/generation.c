@@ -80,6 +80,7 @@ static void send_cancel(cluster *c, worker *w, uint64_t id)
 /* The one way out of an attempt. `done` is a worker that has forgotten it already, or NULL. */
 static void end_attempt(cluster *c, generation *g, const worker *done)
 {
+    CHECK(g->decode);
     if (g->decode != done)
         send_cancel(c, g->decode, g->id);
     if (g->phase == PREFILLING && g->prefill != done)
