@@ -105,8 +105,10 @@ template <typename T> DEVICE void write_output(const product &p, const row_tile 
     }
 }
 
+/* Before Hopper, shared memory holds only one tall tile, which may then have all the registers. */
 template <typename T>
-static __global__ void __launch_bounds__(T::THREADS, 2) product_kernel(const __grid_constant__ product p)
+static __global__ void __launch_bounds__(T::THREADS, HAS_WARP_GROUPS ? 2 : 1)
+    product_kernel(const __grid_constant__ product p)
 {
     extern __shared__ __align__(1024) float stages[];
     uint32_t shared = shared_address(stages);

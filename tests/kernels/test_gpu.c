@@ -1,0 +1,149 @@
+/* What only a GPU does: graphs, kernels that overlap, and weights that arrive in pieces. */
+#include <pthread.h>
+
+#include "tests/kernels/harness.h"
+
+enum { WIDTH = 8200, INNER = 264, N_ROWS = 5, N_LAYERS = 20 }; /* wider than one pass of a norm */
+
+typedef struct {
+    matmul_op gate_up, down;
+    tensor x, residual, weight;
+} network;
+
+static rig *start_gpu(void **state)
+{
+    backend_limits limits = small_model_limits;
+    limits.width = WIDTH;
+    rig_needs_gpu(state);
+    return rig_start(state, &limits);
+}
+
+/* One product is prepared and one is not, so that both kinds of kernel take part. */
+static network network_random(rig *r)
+{
+    error err;
+    network n = {.x = tensor_random_bf16(r, N_ROWS * WIDTH, 1),
+                 .residual = tensor_random_f32(r, N_ROWS * WIDTH, 1),
+                 .weight = tensor_random_f32(r, WIDTH, 2)};
+    n.gate_up = (matmul_op){.weights = test_matrix_random(r, 1, 2 * INNER, WIDTH, 0.02f).device,
+                            .in = n.x.device,
+                            .out = tensor_poisoned(r, N_ROWS * 2 * INNER, DTYPE_BF16).device,
+                            .n_rows = N_ROWS,
+                            .in_stride = WIDTH,
+                            .out_stride = 2 * INNER};
+    n.down = (matmul_op){.weights = test_matrix_random(r, 1, WIDTH, INNER, 0.1f).device,
+                         .in = tensor_poisoned(r, N_ROWS * INNER, DTYPE_BF16).device,
+                         .out = n.x.device,
+                         .n_rows = N_ROWS,
+                         .in_stride = INNER,
+                         .out_stride = WIDTH};
+    assert_ok(r->b->matmul_prepare(r->b, &n.down, &err), err);
+    return n;
+}
+
+static void enqueue_step(backend *b, const network *n, int step)
+{
+    bf16 *x = n->x.device;
+    if (step % 4 == 0)
+        b->norm(b, &(norm_op){x, n->residual.device, false, n->weight.device, x, N_ROWS, WIDTH, WIDTH, WIDTH,
+                              1e-6f});
+    else if (step % 4 == 2)
+        b->swiglu(b, &(swiglu_op){n->gate_up.out, (bf16 *)n->down.in, N_ROWS, INNER});
+    else
+        b->matmul(b, step % 4 == 1 ? &n->gate_up : &n->down);
+}
+
+static void enqueue_layers(backend *b, const network *n)
+{
+    for (int step = 0; step < 4 * N_LAYERS; step++)
+        enqueue_step(b, n, step);
+}
+
+static void reset(rig *r, const network *n)
+{
+    tensor_upload(r, &n->x);
+    tensor_upload(r, &n->residual);
+}
+
+static const bf16 *result(rig *r, const network *n)
+{
+    return rig_download(r, n->x.device, n->x.count * sizeof(bf16));
+}
+
+static void queued_and_replayed_work_equals_work_done_a_step_at_a_time(void **state)
+{
+    rig *r = start_gpu(state);
+    backend *b = r->b;
+    network n = network_random(r);
+    error err;
+    b->graph_begin(b);
+    enqueue_layers(b, &n);
+    backend_graph *graph = b->graph_end(b, &err);
+    assert_ok(graph, err);
+    for (int round = 0; round < 3; round++) {
+        tensor_set(&n.x, round, 50);
+        reset(r, &n);
+        for (int step = 0; step < 4 * N_LAYERS; step++) {
+            enqueue_step(b, &n, step);
+            rig_finish(r);
+        }
+        const bf16 *expected = result(r, &n);
+        assert_true(isnormal(bf16_to_float(expected[0])));
+        reset(r, &n);
+        enqueue_layers(b, &n);
+        assert_memory_equal(result(r, &n), expected, n.x.count * sizeof(bf16));
+        reset(r, &n);
+        b->graph_launch(b, graph);
+        assert_memory_equal(result(r, &n), expected, n.x.count * sizeof(bf16));
+    }
+    b->graph_release(b, graph);
+}
+
+static void *checksum_fresh_memory(void *argument)
+{
+    backend *b = argument;
+    error err;
+    uint64_t sum = 0;
+    b->attach_thread(b);
+    void *zeros = b->alloc(b, sizeof sum);
+    bool ok = zeros && b->checksum(b, zeros, sizeof sum, &sum, &err) && sum == checksum_word(0, 0);
+    return ok ? zeros : NULL;
+}
+
+static void the_transfer_thread_works_while_a_graph_is_recorded(void **state)
+{
+    rig *r = start_gpu(state);
+    backend *b = r->b;
+    network n = network_random(r);
+    pthread_t thread;
+    void *memory;
+    error err;
+    b->graph_begin(b);
+    enqueue_layers(b, &n);
+    assert_int_equal(pthread_create(&thread, NULL, checksum_fresh_memory, b), 0);
+    assert_int_equal(pthread_join(thread, &memory), 0);
+    backend_graph *graph = b->graph_end(b, &err);
+    assert_ok(graph, err);
+    assert_non_null(memory);
+    b->graph_release(b, graph);
+    b->release(b, memory);
+}
+
+static void a_large_matrix_arrives_whole(void **state)
+{
+    enum { N_OUT = 3304 };
+    rig *r = start_gpu(state);
+    test_matrix m = test_matrix_random(r, 1, N_OUT, WIDTH, 1);
+    size_t bytes = (size_t)N_OUT * WIDTH * sizeof(bf16);
+    assert_int_equal(memcmp(rig_download(r, m.device->data, bytes), m.host, bytes), 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(queued_and_replayed_work_equals_work_done_a_step_at_a_time),
+        cmocka_unit_test(the_transfer_thread_works_while_a_graph_is_recorded),
+        cmocka_unit_test(a_large_matrix_arrives_whole),
+    };
+    return run_kernel_tests(tests);
+}
