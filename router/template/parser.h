@@ -24,6 +24,7 @@ node *parser_constant(parser *p, value constant);
 /* Links `item` at `tail`, and returns the new tail. */
 static inline node **parser_append(node **tail, node *item)
 {
+    CHECK(item);
     *tail = item;
     return &item->next;
 }
