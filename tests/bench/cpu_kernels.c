@@ -201,7 +201,8 @@ static void measure(bench *t, int n_rows)
     for (part p = 0; p < N_PARTS; p++) {
         size_t count = t->times_us[p].count;
         qsort(t->times_us[p].items, count, sizeof(int64_t), compare_times);
-        double ms = (double)t->times_us[p].items[count / 2] * (double)count / 1e3 / n_steps;
+        int64_t median_us = t->times_us[p].items[count / 2];
+        double ms = (double)median_us * (double)count / 1e3 / n_steps;
         printf(" %s %.2f", parts[p].name, ms);
         sum_ms += ms;
         vec_free(&t->times_us[p]);

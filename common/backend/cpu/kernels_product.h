@@ -11,8 +11,10 @@ enum {
 
 typedef floats tile_sums[TILE_ROWS][MAX_TILE_VECTORS];
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names that it declares. */
 #define FOR_EACH_CELL(r, height, v, n_vectors)                                                               \
     UNROLLED for (int r = 0; (r) < (height); (r)++) UNROLLED for (int v = 0; (v) < (n_vectors); (v)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* multiply_add for tiles. Left to itself, GCC moves sums between registers and then runs out of them, which
  * halves the speed. */

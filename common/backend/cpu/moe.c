@@ -45,8 +45,8 @@ static void exclude_weak_groups(const moe_route_op *op, const float *ranks, bool
         group_ranks[group] = group_rank(op->scoring, ranks + group * size, size);
     for (int i = 0; i < op->n_kept_groups; i++)
         take_best(group_ranks, kept, op->n_groups);
-    for (int expert = 0; expert < op->n_experts; expert++)
-        excluded[expert] = !kept[expert / size];
+    for (int group = 0; group < op->n_groups; group++)
+        memset(excluded + group * size, !kept[group], size * sizeof *excluded);
 }
 
 static void route_row(cpu_worker *w, const void *job, int row)
@@ -76,7 +76,7 @@ static void route_row(cpu_worker *w, const void *job, int row)
 
 void cpu_moe_route(backend *b, const moe_route_op *op)
 {
-    CHECK(op->n_experts <= MAX_EXPERTS);
+    CHECK(op->n_experts <= MAX_EXPERTS && (op->n_groups <= 1 || op->n_experts % op->n_groups == 0));
     cpu_run(b, op->n_rows, (size_t)op->n_experts * op->width / 8, route_row, op);
 }
 
