@@ -114,7 +114,8 @@ static bool open_pool(engine *e, const options *flags, size_t model_bytes, error
 
 static bool open_checkpoint(engine *e, const options *flags, safetensors **files, error *err)
 {
-    char *folder = hub_locate(flags->model, err);
+    char *folder = hub_locate_parts(
+        flags->model, flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     bool ok = folder && model_config_load(folder, &e->config, err);
     if (ok && flags->load_format == LOAD_SAFETENSORS) {
         *files = safetensors_open(folder, err);
