@@ -6,9 +6,9 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "deploy/cli/api.h"
 #include "deploy/cli/commands.h"
-#include "deploy/cli/terminal.h"
+#include "deploy/client/api.h"
+#include "deploy/client/terminal.h"
 
 enum { MAX_PROMPT_BYTES = 16 << 20 };
 

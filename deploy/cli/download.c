@@ -6,7 +6,7 @@
 #include <openssl/evp.h>
 #include <unistd.h>
 
-#include "deploy/cli/progress.h"
+#include "deploy/client/progress.h"
 
 enum { MAX_DAMAGED_COPIES = 2 };
 

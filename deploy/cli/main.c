@@ -5,7 +5,7 @@
 
 #include "base/macros.h"
 #include "deploy/cli/commands.h"
-#include "deploy/cli/terminal.h"
+#include "deploy/client/terminal.h"
 #include "options/suggest.h"
 
 static const struct {

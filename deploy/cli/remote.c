@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/macros.h"
-#include "deploy/cli/terminal.h"
+#include "deploy/client/terminal.h"
 
 enum { MAX_FAILURES = 5, FIRST_WAIT_MS = 250, MAX_WAIT_S = 300, DEFAULT_STALL_S = 30, MAX_STALL_S = 3600 };
 enum { MAX_TOKEN_BYTES = 4096, MAX_LISTING_PAGES = 100, SHA1_DIGITS = 40 };

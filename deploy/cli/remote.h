@@ -3,7 +3,7 @@
 
 #include "base/sha256.h"
 #include "base/vec.h"
-#include "deploy/cli/http.h"
+#include "deploy/client/http.h"
 #include "hub/hub.h"
 
 typedef enum { CHECK_SIZE, CHECK_GIT_SHA1, CHECK_SHA256 } file_check;

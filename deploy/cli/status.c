@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "deploy/cli/api.h"
 #include "deploy/cli/commands.h"
-#include "deploy/cli/terminal.h"
+#include "deploy/client/api.h"
+#include "deploy/client/terminal.h"
 
 typedef struct {
     api_client api;

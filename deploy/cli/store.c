@@ -12,7 +12,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 #include "deploy/cli/download.h"
-#include "deploy/cli/progress.h"
+#include "deploy/client/progress.h"
 
 typedef struct {
     char *blob, *partial, *lock;

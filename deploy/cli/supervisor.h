@@ -1,8 +1,8 @@
 /* Starts the processes of a local cluster, keeps them running, and stops them. */
 #pragma once
 
-#include "deploy/cli/api.h"
 #include "deploy/cli/child.h"
+#include "deploy/client/api.h"
 
 /* Runs until a signal asks it to stop, and reaps every child. `children[0]` is the router, which `router`
  * talks to; `on_ready` is called once. If a child fails to start, returns false, leaving `err` empty when the

@@ -1,25 +1,24 @@
-#include "deploy/cli/http.h"
+#include "deploy/client/http.h"
 
-#include <curl/curl.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "base/alloc.h"
 #include "base/macros.h"
+#include "deploy/client/http_steps.h"
 
 enum { MAX_BODY_BYTES = 16 << 20, MAX_REDIRECTS = 8, CONNECT_TIMEOUT_S = 10, RECEIVE_BYTES = 512 << 10 };
 
 struct http_client {
     CURL *curl;
     char cause[CURL_ERROR_SIZE];
-};
 
-typedef struct {
-    CURL *curl;
+    /* Of the request that is running */
     const http_request *request;
+    struct curl_slist *headers;
     http_response *response;
     error *err;
-} exchange;
+};
 
 http_client *http_client_create(void)
 {
@@ -45,24 +44,25 @@ static int status_of(CURL *curl)
 
 static size_t on_data(char *data, size_t size, size_t count, void *context)
 {
-    exchange *x = context;
+    http_client *client = context;
     size_t length = size * count;
-    int status = status_of(x->curl);
-    if (x->request->sink && status / 100 == 2)
-        return x->request->sink(x->request->context, status, data, length, x->err) ? length : 0;
-    if (x->response->body.length + length > MAX_BODY_BYTES) {
-        error_set(x->err, "the reply is larger than %d bytes", MAX_BODY_BYTES);
+    int status = status_of(client->curl);
+    if (client->request->sink && status / 100 == 2)
+        return client->request->sink(client->request->context, status, data, length, client->err) ? length
+                                                                                                  : 0;
+    if (client->response->body.length + length > MAX_BODY_BYTES) {
+        error_set(client->err, "the reply is larger than %d bytes", MAX_BODY_BYTES);
         return 0;
     }
-    buf_append(&x->response->body, data, length);
+    buf_append(&client->response->body, data, length);
     return length;
 }
 
 static int on_progress(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d)
 {
     (void)a, (void)b, (void)c, (void)d;
-    const exchange *x = context;
-    return *x->request->cancelled;
+    const http_client *client = context;
+    return *client->request->cancelled;
 }
 
 static const char *first_variable(const char *const *names, size_t count)
@@ -174,32 +174,44 @@ static bool fits_a_header(const char *text)
     return !*text;
 }
 
-http_outcome http_send(http_client *client, const http_request *request, http_response *response, error *err)
+CURL *http_begin(http_client *client, const http_request *request, http_response *response, error *err)
 {
     *response = (http_response){0};
     if (request->token && !fits_a_header(request->token)) {
         error_set(err, "the key or token holds a control character");
-        return HTTP_GAVE_UP;
+        return NULL;
     }
     CURL *curl = client->curl;
-    exchange x = {.curl = curl, .request = request, .response = response, .err = err};
+    client->request = request;
+    client->response = response;
+    client->err = err;
     curl_easy_reset(curl);
     set_route(curl, request);
     set_limits(curl, request);
-    struct curl_slist *headers = set_message(curl, request);
+    client->headers = set_message(curl, request);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->cause);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_data);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &x);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, client);
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
-    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &x);
+    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, client);
+    return curl;
+}
 
-    CURLcode code = curl_easy_perform(curl);
+http_outcome http_end(http_client *client, CURLcode code)
+{
+    CURL *curl = client->curl;
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 1L); /* Closing a connection reports progress too. */
-    curl_slist_free_all(headers);
-    response->status = status_of(curl);
+    curl_slist_free_all(client->headers);
+    client->response->status = status_of(curl);
     if (code != CURLE_OK && code != CURLE_WRITE_ERROR)
-        error_set(err, "%s", client->cause[0] ? client->cause : curl_easy_strerror(code));
+        error_set(client->err, "%s", client->cause[0] ? client->cause : curl_easy_strerror(code));
     return outcome_of(curl, code);
+}
+
+http_outcome http_send(http_client *client, const http_request *request, http_response *response, error *err)
+{
+    CURL *curl = http_begin(client, request, response, err);
+    return curl ? http_end(client, curl_easy_perform(curl)) : HTTP_GAVE_UP;
 }
 
 const char *http_header(http_client *client, const char *name)

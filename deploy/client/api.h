@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "deploy/cli/http.h"
+#include "deploy/client/http.h"
 #include "options/flags.h"
 
 enum { API_TIMEOUT_MS = 10000 };
@@ -28,6 +28,15 @@ typedef struct {
 /* clang-format on */
 
 void api_close(api_client *api);
+
+/* The caller frees the result. */
+char *api_url(const api_client *api, const char *path);
+
+/* What a reply or chunk says went wrong, in the forms that servers use; NULL if it is no error. */
+const char *api_error_message(const json_t *reply);
+
+/* Puts a reply whose status is not 200 into words. */
+void api_describe_refusal(const api_client *api, const http_response *response, error *err);
 
 /* POSTs `body`, or with NULL GETs. Returns the JSON object of a 200 reply, which the caller owns. */
 json_t *api_call(api_client *api, const char *path, const json_t *body, error *err);

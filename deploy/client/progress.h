@@ -1,4 +1,4 @@
-/* A download's progress on standard error: a bar on a terminal, and now and then a line elsewhere. */
+/* Progress on standard error: a bar on a terminal, and now and then a line elsewhere. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,6 +18,12 @@ typedef struct {
 /* Such as "269.1 MB". */
 size_text format_size(int64_t bytes);
 
+/* For any kind of work: draw whenever it is due. `label` follows the figures, and must outlive `progress`. */
+progress progress_start(const char *label);
+bool progress_is_due(const progress *p);
+void progress_draw(progress *p, int percent, const char *figures);
+
+/* For a download. */
 progress progress_begin(const char *label, int64_t done_bytes, int64_t total_bytes);
 void progress_update(progress *p, int64_t done_bytes);
 void progress_finish(progress *p);

@@ -1,9 +1,10 @@
-#include "deploy/cli/api.h"
+#include "deploy/client/api.h"
 
 #include <string.h>
 
 #include "base/alloc.h"
-#include "deploy/cli/sse.h"
+#include "base/json_field.h"
+#include "deploy/client/sse.h"
 
 typedef struct {
     api_chunk_handler *on_chunk;
@@ -17,7 +18,7 @@ void api_close(api_client *api)
     api->http = NULL;
 }
 
-static char *url_of(const api_client *api, const char *path)
+char *api_url(const api_client *api, const char *path)
 {
     size_t length = strlen(api->url);
     while (length && api->url[length - 1] == '/')
@@ -27,15 +28,20 @@ static char *url_of(const api_client *api, const char *path)
     return xformat("%.*s%s", (int)length, api->url, path);
 }
 
-static const char *error_message(const json_t *reply)
+const char *api_error_message(const json_t *reply)
 {
-    return json_string_value(json_object_get(json_object_get(reply, "error"), "message"));
+    const char *kind = json_string_value(json_object_get(reply, "object"));
+    const json_t *failure = kind && strcmp(kind, "error") == 0 ? reply : json_field(reply, "error");
+    if (!failure)
+        return NULL;
+    const json_t *message = json_is_string(failure) ? failure : json_object_get(failure, "message");
+    return json_is_string(message) ? json_string_value(message) : "an error without a message";
 }
 
-static void describe_refusal(const api_client *api, const http_response *response, error *err)
+void api_describe_refusal(const api_client *api, const http_response *response, error *err)
 {
     json_t *reply = json_loadb(buf_text(&response->body), response->body.length, 0, NULL);
-    const char *message = error_message(reply);
+    const char *message = api_error_message(reply);
     if (response->status == 401)
         error_set(err, "%s %s; set --api-key or BATON_API_KEY", api->url,
                   api->api_key ? "refused the API key" : "needs an API key");
@@ -51,7 +57,7 @@ static bool exchange(api_client *api, const char *path, const json_t *body, http
 {
     if (!api->http)
         api->http = http_client_create();
-    char *url = url_of(api, path), *json = body ? json_dumps(body, JSON_COMPACT) : NULL;
+    char *url = api_url(api, path), *json = body ? json_dumps(body, JSON_COMPACT) : NULL;
     request.url = url;
     request.json = json;
     request.token = api->api_key;
@@ -65,7 +71,7 @@ static bool exchange(api_client *api, const char *path, const json_t *body, http
     else if (outcome != HTTP_ANSWERED)
         error_prefix(err, "%s", api->url);
     else if (response->status != 200)
-        describe_refusal(api, response, err);
+        api_describe_refusal(api, response, err);
     return outcome == HTTP_ANSWERED && response->status == 200;
 }
 
@@ -107,7 +113,7 @@ static bool on_event(void *context, const char *data, size_t length, error *err)
     json_t *chunk = parse_object(data, length, err);
     if (!chunk)
         return false;
-    const char *message = error_message(chunk);
+    const char *message = api_error_message(chunk);
     bool ok = message ? FAIL(err, "%s", message) : s->on_chunk(s->context, chunk, err);
     json_decref(chunk);
     return ok;

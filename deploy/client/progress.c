@@ -1,4 +1,4 @@
-#include "deploy/cli/progress.h"
+#include "deploy/client/progress.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -28,31 +28,50 @@ static int terminal_columns(void)
     return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : DEFAULT_COLUMNS;
 }
 
-static void show(progress *p, int64_t done_bytes)
+progress progress_start(const char *label)
+{
+    int64_t now_ms = clock_ms();
+    return (progress){
+        .label = label, .start_ms = now_ms, .shown_ms = now_ms, .on_terminal = isatty(STDERR_FILENO)};
+}
+
+bool progress_is_due(const progress *p)
+{
+    return clock_ms() - p->shown_ms >= (p->on_terminal ? BAR_PERIOD_MS : LINE_PERIOD_MS);
+}
+
+void progress_draw(progress *p, int percent, const char *figures)
 {
     p->shown_ms = clock_ms();
-    int percent = p->total_bytes ? (int)(100.0 * (double)done_bytes / (double)p->total_bytes) : 100;
-    int64_t bytes_per_s = MAX(done_bytes - p->first_bytes, 0) * 1000 / MAX(p->shown_ms - p->start_ms, 1);
-    char figures[64], bar[BAR_CELLS + 1] = {0}, line[320];
-    snprintf(figures, sizeof figures, "%3d%% of %8s %8s/s", percent, format_size(p->total_bytes).text,
-             format_size(bytes_per_s).text);
     if (!p->on_terminal) {
-        fprintf(stderr, "%s  %s\n", figures, p->label);
+        fprintf(stderr, "%3d%% %s  %s\n", percent, figures, p->label);
         return;
     }
+    char bar[BAR_CELLS + 1] = {0}, line[320];
     memset(bar, '-', BAR_CELLS);
     memset(bar, '#', (size_t)MIN(percent, 100) * BAR_CELLS / 100);
-    snprintf(line, sizeof line, "[%s] %s  %s", bar, figures, p->label);
+    snprintf(line, sizeof line, "[%s] %3d%% %s  %s", bar, percent, figures, p->label);
     /* A line that wrapped could not be drawn over. */
     fprintf(stderr, "\r%.*s\033[K", terminal_columns() - 1, line);
     p->bar_is_drawn = true;
 }
 
+static void show(progress *p, int64_t done_bytes)
+{
+    int percent = p->total_bytes ? (int)(100.0 * (double)done_bytes / (double)p->total_bytes) : 100;
+    int64_t elapsed_ms = clock_ms() - p->start_ms;
+    int64_t bytes_per_s = MAX(done_bytes - p->first_bytes, 0) * 1000 / MAX(elapsed_ms, 1);
+    char figures[64];
+    snprintf(figures, sizeof figures, "of %8s %8s/s", format_size(p->total_bytes).text,
+             format_size(bytes_per_s).text);
+    progress_draw(p, percent, figures);
+}
+
 progress progress_begin(const char *label, int64_t done_bytes, int64_t total_bytes)
 {
-    progress p = {.label = label, .total_bytes = total_bytes, .first_bytes = done_bytes};
-    p.start_ms = p.shown_ms = clock_ms();
-    p.on_terminal = isatty(STDERR_FILENO);
+    progress p = progress_start(label);
+    p.total_bytes = total_bytes;
+    p.first_bytes = done_bytes;
     if (p.on_terminal)
         show(&p, done_bytes);
     return p;
@@ -60,7 +79,7 @@ progress progress_begin(const char *label, int64_t done_bytes, int64_t total_byt
 
 void progress_update(progress *p, int64_t done_bytes)
 {
-    if (clock_ms() - p->shown_ms >= (p->on_terminal ? BAR_PERIOD_MS : LINE_PERIOD_MS))
+    if (progress_is_due(p))
         show(p, done_bytes);
 }
 

@@ -1,4 +1,4 @@
-#include "deploy/cli/terminal.h"
+#include "deploy/client/terminal.h"
 
 #include <stdio.h>
 #include <string.h>

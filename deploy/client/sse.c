@@ -1,4 +1,4 @@
-#include "deploy/cli/sse.h"
+#include "deploy/client/sse.h"
 
 #include <string.h>
 
