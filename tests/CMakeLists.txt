@@ -29,5 +29,6 @@ foreach(name ${folders})
   endif()
 endforeach()
 baton_tests(kernels test_kernel baton_backend)
+baton_tests(simulation test_simulation baton_prefill baton_decode)
 
 add_subdirectory(bench)

@@ -1,0 +1,103 @@
+#include "tests/simulation/toy_model.h"
+
+#include "tests/unit/unit.h"
+
+static uint64_t main_row(int position, int32_t token)
+{
+    return random_at((uint64_t)token, (uint64_t)position);
+}
+
+static int32_t draw(uint64_t state, uint64_t seed)
+{
+    return (int32_t)(random_at(state, seed) % TOY_VOCAB);
+}
+
+void toy_generate(token_vec *tokens, uint64_t seed, int count)
+{
+    uint64_t state = 0;
+    for (size_t position = 0, end = tokens->count + count; tokens->count < end; position++) {
+        state += main_row((int)position, tokens->items[position]);
+        if (position + 1 == tokens->count)
+            vec_push(tokens, draw(state, seed));
+    }
+}
+
+static toy_row *row_at(const toy_model *model, const sequence *seq, int position)
+{
+    CHECK((size_t)position / PAGE_TOKENS < seq->pages.count);
+    return &model->pages[seq->pages.items[position / PAGE_TOKENS]].rows[position % PAGE_TOKENS];
+}
+
+static uint64_t state_at(const toy_model *model, const sequence *seq, int position)
+{
+    uint64_t state = 0;
+    for (int i = 0; i <= position; i++)
+        state += row_at(model, seq, i)->main;
+    return state;
+}
+
+static void run_chunk(const toy_model *model, const step_chunk *chunk)
+{
+    sequence *seq = chunk->seq;
+    int end = chunk->first_position + chunk->n_tokens;
+    for (int at = chunk->first_position; at < end; at++)
+        *row_at(model, seq, at) = (toy_row){main_row(at, seq->tokens.items[at]),
+                                            at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1};
+    uint64_t state = state_at(model, seq, end - 1);
+    if (end == seq->n_prompt)
+        memcpy(seq->hidden, &state, sizeof state);
+}
+
+/* Mostly right, and wrong wherever the state says so. Drafting scribbles on the rows after the last. */
+static void make_drafts(const toy_model *model, const step *s, step_group *group, int last_row)
+{
+    int position = group->first_position + last_row;
+    for (int at = 0; at < group->first_position; at++)
+        assert_int_equal(row_at(model, group->seq, at)->draft, group->seq->tokens.items[at + 1]);
+    uint64_t state = state_at(model, group->seq, position);
+    int32_t token = group->sampled[last_row];
+    for (int i = 0; i < s->n_drafts && position + i < group->draft_limit; i++) {
+        row_at(model, group->seq, position + i)->draft = token;
+        state += main_row(position + i + 1, token);
+        group->drafts[i] = token = draw(state, group->rules[0].seed + (state % 4 == 0));
+    }
+}
+
+static void run_group(toy_model *model, const step *s, step_group *group, int32_t *sampled)
+{
+    int last_row = 0;
+    assert_in_range(group->n_rows, 1, step_group_rows(s));
+    for (int i = 0; i < group->n_rows; i++) {
+        toy_row *row = row_at(model, group->seq, group->first_position + i);
+        uint64_t state;
+        if (s->starting) {
+            memcpy(&state, group->seq->hidden, sizeof state);
+        } else {
+            row->main = main_row(group->first_position + i, group->tokens[i]);
+            state = state_at(model, group->seq, group->first_position + i);
+        }
+        sampled[i] = draw(state, group->rules[i].seed);
+        row->draft = group->next_tokens[i] == NEXT_IS_SAMPLED ? sampled[i] : group->next_tokens[i];
+        last_row += i == last_row + 1 && group->tokens[i] == sampled[last_row];
+        model->scores[i].finite = 1;
+    }
+    group->sampled = sampled;
+    group->scores = model->scores;
+    if (s->n_drafts && group->draft_limit)
+        make_drafts(model, s, group, last_row);
+}
+
+void toy_run(toy_model *model, const step_limits *limits, step *s)
+{
+    int n_prompt_tokens = 0;
+    for (size_t i = 0; i < s->chunks.count; i++) {
+        n_prompt_tokens += s->chunks.items[i].n_tokens;
+        run_chunk(model, &s->chunks.items[i]);
+    }
+    assert_in_range(n_prompt_tokens, s->chunks.count, limits->max_prompt_tokens);
+    assert_in_range(s->chunks.count, 0, s->starting ? 0 : limits->max_chunks);
+    assert_in_range(s->groups.count, 0, limits->max_groups);
+    vec_reserve(&model->sampled, s->groups.count * MAX_GROUP_ROWS);
+    for (size_t i = 0; i < s->groups.count; i++)
+        run_group(model, s, &s->groups.items[i], model->sampled.items + i * MAX_GROUP_ROWS);
+}

@@ -1,0 +1,27 @@
+/* A model of integers that runs steps in place of the runner. Each draw depends on every KV row before it,
+ * read through the page table, so any wrong, stale or missing row changes the reply. */
+#pragma once
+
+#include "engine/sequence.h"
+
+enum { TOY_VOCAB = 50, TOY_WIDTH = sizeof(uint64_t) / sizeof(bf16) };
+
+typedef struct {
+    uint64_t main, draft;
+} toy_row;
+
+typedef struct {
+    toy_row rows[PAGE_TOKENS];
+} toy_page;
+
+typedef struct {
+    toy_page *pages;
+    VEC(int32_t) sampled;
+    token_scores scores[MAX_GROUP_ROWS];
+} toy_model;
+
+/* Asserts that the step keeps to the limits, and that the draft rows which it reads are right. */
+void toy_run(toy_model *model, const step_limits *limits, step *s);
+
+/* Appends `count` tokens to a prompt, with no pages, batches or drafts. */
+void toy_generate(token_vec *tokens, uint64_t seed, int count);
