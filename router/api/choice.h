@@ -2,12 +2,7 @@
  * or on whether it is streamed. */
 #pragma once
 
-#include "router/api/request.h"
-
-typedef struct {
-    int32_t token;
-    float logprob;
-} scored_token;
+#include "router/api/reply_format.h"
 
 /* What has been committed and not yet written. */
 typedef struct {

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     api_kind kind;
     char *model_name;
+    json_t *kept; /* by an endpoint's translator, for its reply format; may be NULL */
     VEC(api_prompt) prompts;
     int n; /* choices for each prompt */
 
