@@ -72,6 +72,11 @@ typedef struct {
     void (*on_output)(void *context, const Wire__Output *output, generation_route route);
     void (*on_failure)(void *context, generation_failure kind, const char *message);
     void *context;
+
+    Wire__Constraint *constraint; /* or NULL */
+    /* NULL, or asks for the prompt's log-probabilities, which needs sampling.top_logprobs >= 0. Called once,
+     * just before the first output, with all of them (positions 1 and on). It may not cancel anything. */
+    void (*on_prompt_scores)(void *context, const Wire__PromptScores *scores);
 } generation_request;
 
 generation *cluster_generate(cluster *c, const generation_request *request, int64_t now_ms);

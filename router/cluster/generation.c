@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "cache/page_key.h"
+#include "router/cluster/prompt_scores.h"
 #include "router/cluster/state.h"
 
 enum { RETRY_STEP_MS = 50, MAX_FAILED_TRANSFERS = 2 };
@@ -20,6 +21,7 @@ struct generation {
     TAILQ_ENTRY(generation) entry;
     generation_request request;
     token_vec generated;
+    prompt_scores scores; /* gathered until the first output */
     phase phase;
 
     /* The running attempt */
@@ -101,6 +103,7 @@ static generation_request end_generation(cluster *c, generation *g, const worker
         end_attempt(c, g, done);
     generation_request request = g->request;
     vec_free(&g->generated);
+    prompt_scores_free(&g->scores);
     free(g->prefill_class);
     free(g->decode_class);
     free(g->prompt_class);
@@ -123,6 +126,12 @@ static void retry(cluster *c, generation *g, const worker *done, const char *why
     cluster_wake_within(c, 0);
 }
 
+static bool lacks_scores(const generation *g)
+{
+    return g->request.on_prompt_scores && !g->generated.count &&
+           prompt_scores_next_position(&g->scores) < g->request.prompt->count;
+}
+
 static placement_need need_of(const generation *g)
 {
     const Wire__Sampling *sampling = &g->request.sampling;
@@ -134,7 +143,7 @@ static placement_need need_of(const generation *g)
                             .prompt_class = g->prompt_class,
                             .failed_decode = g->failed_decode,
                             .failed_prefill = g->failed_prefill,
-                            .local_only = g->n_failed_transfers >= MAX_FAILED_TRANSFERS};
+                            .local_only = lacks_scores(g) || g->n_failed_transfers >= MAX_FAILED_TRANSFERS};
 }
 
 static digest key_root(cluster *c, const generation *g, const char *foreign_class)
@@ -155,6 +164,8 @@ static void send_generate(cluster *c, generation *g, const placement_choice *cho
     body.n_generated = g->generated.count;
     body.sampling = &sampling;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
+    body.constraint = g->request.constraint;
+    body.score_from = lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
     body.local_limit = choice->local_limit;
     body.priority = g->request.priority;
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
@@ -249,6 +260,25 @@ static void on_prefilled(cluster *c, worker *from, const Wire__Prefilled *prefil
     g->phase = PREFILLED;
 }
 
+static void on_prompt_scores(cluster *c, const worker *from, const Wire__PromptScores *piece)
+{
+    generation *g = idmap_get(&c->attempts, piece->id);
+    if (!g || g->decode != from)
+        return;
+    if (lacks_scores(g) &&
+        prompt_scores_add(&g->scores, piece, g->request.prompt->count, g->request.sampling.top_logprobs))
+        g->n_failures = 0;
+    else
+        retry(c, g, NULL, "a worker's prompt log-probabilities were out of order or malformed");
+}
+
+static void deliver_scores(generation *g)
+{
+    Wire__PromptScores all = prompt_scores_view(&g->scores);
+    g->request.on_prompt_scores(g->request.context, &all);
+    prompt_scores_free(&g->scores);
+}
+
 static bool is_well_formed(const generation *g, const Wire__Output *output)
 {
     size_t n = output->n_tokens, total = g->generated.count + n;
@@ -276,11 +306,13 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
     generation *g = idmap_get(&c->attempts, output->id);
     if (!g || g->decode != from)
         return;
-    if (output->first_index != g->generated.count || !is_well_formed(g, output)) {
+    if (output->first_index != g->generated.count || lacks_scores(g) || !is_well_formed(g, output)) {
         log_warn("decode worker %016" PRIx64 " sent an output that is out of order or malformed", from->id);
         retry(c, g, NULL, "a worker's output was out of order or malformed");
         return;
     }
+    if (g->request.on_prompt_scores && !g->generated.count)
+        deliver_scores(g);
     record_progress(g, output);
     generation_route route = g->route;
     if (output->finish == WIRE__FINISH__FINISH_NONE) {
@@ -323,6 +355,9 @@ void generations_receive(cluster *c, worker *from, const Wire__ToRouter *message
     case WIRE__TO_ROUTER__BODY_OUTPUTS:
         for (size_t i = 0; i < message->outputs->n_outputs; i++)
             on_output(c, from, message->outputs->outputs[i]);
+        break;
+    case WIRE__TO_ROUTER__BODY_PROMPT_SCORES:
+        on_prompt_scores(c, from, message->prompt_scores);
         break;
     case WIRE__TO_ROUTER__BODY_FAILED:
         on_failed(c, from, message->failed);

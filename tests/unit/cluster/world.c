@@ -115,8 +115,13 @@ fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens)
     client->world = w;
     client->seed = random_next(&w->random);
     client->prompt = (token_vec){xcalloc(n_prompt, sizeof(int32_t)), n_prompt, n_prompt};
-    generation_request request = {&client->prompt, WIRE__SAMPLING__INIT, "salt", 4, 0,
-                                  on_output,       on_failure,           client};
+    generation_request request = {.prompt = &client->prompt,
+                                  .sampling = WIRE__SAMPLING__INIT,
+                                  .salt = "salt",
+                                  .salt_length = 4,
+                                  .on_output = on_output,
+                                  .on_failure = on_failure,
+                                  .context = client};
     request.sampling.seed = client->seed;
     request.sampling.max_tokens = max_tokens;
     request.sampling.top_logprobs = -1;

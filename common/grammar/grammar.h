@@ -1,0 +1,58 @@
+/* Builds the grammar that a reply must follow, as bytes for Constraint.grammar. One thread for each builder.
+ *
+ * Building never fails on the spot: the first error is kept, later calls do nothing of note, and
+ * grammar_finish reports it. Time and memory are bounded for any schema. A node may be used many times. */
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+#include "base/buf.h"
+#include "tokenizer/tokenizer.h"
+
+enum {
+    GRAMMAR_MAX_BYTES = 4 << 20, /* of a finished grammar */
+    GRAMMAR_UNBOUNDED = INT32_MAX,
+};
+
+typedef struct grammar_builder grammar_builder;
+typedef int32_t grammar_node;
+
+/* `t` outlives the builder. It may be NULL, and then markup is plain text. */
+grammar_builder *grammar_begin(const tokenizer *t);
+
+/* Appends the grammar whose whole text is `root`, and frees the builder, after a failure too. The error is
+ * fit for a client, and names the schema keyword that caused it. */
+bool grammar_finish(grammar_builder *b, grammar_node root, buf *out, error *err);
+
+/* Exactly these bytes, spelt with any tokens but special ones. */
+grammar_node grammar_literal(grammar_builder *b, const char *text, size_t length);
+
+/* A chat format's fixed text. Each added or special token in it must be spelt as that one token. */
+grammar_node grammar_markup(grammar_builder *b, const char *text);
+
+/* Any UTF-8 text without special tokens, then the first occurrence of `terminator`, which is markup. */
+grammar_node grammar_text_until(grammar_builder *b, const char *terminator);
+
+/* A short run of JSON whitespace, or none. */
+grammar_node grammar_whitespace(grammar_builder *b);
+
+/* An empty sequence matches the empty text, and an empty choice matches nothing. */
+grammar_node grammar_sequence(grammar_builder *b, const grammar_node *parts, size_t n_parts);
+grammar_node grammar_choice(grammar_builder *b, const grammar_node *options, size_t n_options);
+grammar_node grammar_repeat(grammar_builder *b, grammar_node item, int min, int max);
+
+#define GRAMMAR_NODES(...)                                                                                   \
+    (const grammar_node[]){__VA_ARGS__}, sizeof((grammar_node[]){__VA_ARGS__}) / sizeof(grammar_node)
+#define GRAMMAR_SEQUENCE(b, ...) grammar_sequence(b, GRAMMAR_NODES(__VA_ARGS__))
+#define GRAMMAR_CHOICE(b, ...) grammar_choice(b, GRAMMAR_NODES(__VA_ARGS__))
+
+/* One of the strings in a JSON array, as bare text. */
+grammar_node grammar_string_choice(grammar_builder *b, const json_t *strings);
+
+/* JSON values have no whitespace before or after them. */
+grammar_node grammar_json_object(grammar_builder *b);
+
+/* A value that `schema` accepts; NULL accepts any. Each $ref is looked up in `document`, which is usually
+ * the schema itself. Both outlive the builder. */
+grammar_node grammar_json_schema(grammar_builder *b, const json_t *schema, const json_t *document);
