@@ -7,7 +7,6 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "router/api/reply.h"
-#include "router/api/tokenize.h"
 
 enum {
     MAX_INLINE_BYTES = 4096, /* larger bodies are read off the loop */
@@ -26,7 +25,7 @@ struct call {
     LIST_ENTRY(call) entry;
     service *service;
     http_exchange *exchange;
-    call_kind kind;
+    const api_endpoint *endpoint;
     uint32_t max_context;
 
     /* While `reading`, another thread owns these, and ending the call only marks it `abandoned`. */
@@ -35,13 +34,14 @@ struct call {
     buf body;
     bool valid;
     api_error error;
-    api_request *request; /* of a completion */
-    buf answer;           /* of any other call */
+    api_reading read;
 
     reply *reply;
     strand *strands;
     size_t n_strands;
     bool named_workers;
+    struct event *keep_alive; /* of a stream */
+    bool wrote_lately;
 };
 
 static cluster *cluster_of(const call *c)
@@ -68,17 +68,27 @@ static void end(void *context)
         cancel(&c->strands[i]);
     LIST_REMOVE(c, entry);
     c->service->n_calls--;
+    if (c->keep_alive)
+        event_free(c->keep_alive);
     free(c->strands);
     reply_free(c->reply);
-    api_request_free(c->request);
-    buf_free(&c->answer);
+    api_request_free(c->read.request);
+    buf_free(&c->read.answer);
     buf_free(&c->body);
     free(c);
 }
 
 static void fail(call *c, const api_error *err)
 {
-    service_fail(c->exchange, err);
+    if (http_stream_started(c->exchange)) {
+        buf events = {0};
+        reply_fail_stream(c->reply, err, &events);
+        http_stream_write(c->exchange, &events);
+        http_stream_end(c->exchange);
+        buf_free(&events);
+    } else {
+        service_refuse(c->exchange, c->endpoint->format, err);
+    }
     end(c);
 }
 
@@ -93,7 +103,8 @@ static void name_worker(call *c, const char *header, uint64_t id)
 static void deliver(call *c, const buf *data)
 {
     bool complete = reply_is_complete(c->reply);
-    if (c->request->stream) {
+    if (c->read.request->stream) {
+        c->wrote_lately = true;
         http_stream_write(c->exchange, data);
         if (complete)
             http_stream_end(c->exchange);
@@ -110,7 +121,7 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     call *c = s->call;
     if (output->finish != WIRE__FINISH__FINISH_NONE)
         s->generation = NULL;
-    if (!c->named_workers) {
+    if (!c->named_workers && !http_stream_started(c->exchange)) {
         c->named_workers = true;
         name_worker(c, "x-baton-decode", route.decode);
         name_worker(c, "x-baton-prefill", route.prefill);
@@ -137,10 +148,35 @@ static void on_failure(void *context, generation_failure kind, const char *messa
     fail(s->call, &err);
 }
 
+static void keep_alive(evutil_socket_t fd, short what, void *context)
+{
+    (void)fd, (void)what;
+    call *c = context;
+    if (!c->wrote_lately) {
+        const char *event = c->endpoint->format->keep_alive;
+        buf data = {0};
+        buf_append_text(&data, event ? event : ": keep-alive\n\n");
+        http_stream_write(c->exchange, &data);
+        buf_free(&data);
+    }
+    c->wrote_lately = false;
+}
+
+/* Proxies drop a silent connection, and a long queue or prompt is silent. */
+static void start_keep_alive(call *c)
+{
+    struct timeval period = {.tv_sec = c->service->options->stream_keep_alive_s};
+    c->keep_alive = event_new(c->service->base, -1, EV_PERSIST, keep_alive, c);
+    CHECK(c->keep_alive && event_add(c->keep_alive, &period) == 0);
+}
+
 static void generate(call *c, uint32_t max_context)
 {
-    const api_request *request = c->request;
-    c->reply = reply_create(request, c->service->model->tokenizer, random_id(), time(NULL));
+    const api_request *request = c->read.request;
+    reply_origin origin = {request, c->service->model->tokenizer, random_id(), time(NULL)};
+    c->reply = reply_create(c->endpoint->format, &origin);
+    if (request->stream && c->service->options->stream_keep_alive_s)
+        start_keep_alive(c);
     c->n_strands = api_request_n_choices(request);
     c->strands = xcalloc(c->n_strands, sizeof *c->strands);
     for (size_t i = 0; i < c->n_strands; i++) {
@@ -159,17 +195,8 @@ static void generate(call *c, uint32_t max_context)
 static void read_body(void *context)
 {
     call *c = context;
-    const served_model *model = c->service->model;
-    if (c->abandoned)
-        return;
-    if (c->kind == CALL_TOKENIZE) {
-        c->valid = api_tokenize(model, &c->body, c->max_context, &c->answer, &c->error);
-    } else if (c->kind == CALL_DETOKENIZE) {
-        c->valid = api_detokenize(model, &c->body, &c->answer, &c->error);
-    } else {
-        c->request = api_request_read(model, c->kind == CALL_CHAT ? API_CHAT : API_TEXT, &c->body, &c->error);
-        c->valid = c->request != NULL;
-    }
+    c->valid = !c->abandoned && api_endpoint_read(c->endpoint, c->service->model, &c->body, c->max_context,
+                                                  &c->read, &c->error);
     buf_free(&c->body);
 }
 
@@ -180,10 +207,10 @@ static void after_reading(void *context)
     uint32_t max_context = service_max_context(c->service);
     if (c->abandoned) {
         end(c);
-    } else if (!c->valid || (c->request && !api_request_fits(c->request, max_context, &c->error))) {
+    } else if (!c->valid || (c->read.request && !api_request_fits(c->read.request, max_context, &c->error))) {
         fail(c, &c->error);
-    } else if (!c->request) {
-        http_reply(c->exchange, 200, &c->answer);
+    } else if (!c->read.request) {
+        http_reply(c->exchange, 200, &c->read.answer);
         end(c);
     } else if (!cluster_max_context(cluster_of(c))) {
         fail(c, &NO_WORKER);
@@ -207,17 +234,17 @@ static bool admit(const service *s, const http_exchange *x, api_error *err)
     return true;
 }
 
-void call_start(service *s, http_exchange *x, call_kind kind)
+void call_start(service *s, http_exchange *x, const api_endpoint *endpoint)
 {
     api_error err;
     if (!admit(s, x, &err)) {
-        service_fail(x, &err);
+        service_refuse(x, endpoint->format, &err);
         return;
     }
     call *c = xcalloc(1, sizeof *c);
     c->service = s;
     c->exchange = x;
-    c->kind = kind;
+    c->endpoint = endpoint;
     c->max_context = service_max_context(s);
     c->reading = true;
     LIST_INSERT_HEAD(&s->calls, c, entry);

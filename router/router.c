@@ -84,7 +84,13 @@ static void create_loop(router *r)
 static bool start(router *r, const options *o, error *err)
 {
     service *s = &r->service;
-    if (!(s->model = served_model_load(o->model, o->served_model_name, o->chat_template, err)) ||
+    served_model_settings settings = {.model = o->model,
+                                      .names = o->served_model_name,
+                                      .template_path = o->chat_template,
+                                      .tool_format = o->tool_format,
+                                      .allow_control_tokens = o->allow_control_tokens};
+    s->base = r->base;
+    if (!(s->model = served_model_load(&settings, err)) ||
         !(r->http = http_server_open(r->base, o->host, o->port, routes_handle, s, err)))
         return false;
     cluster_config config = {.model = s->model->description, .split = o->split, .seed = random_id()};

@@ -59,15 +59,15 @@ static bool get_model(service *s, const char *path, buf *out, api_error *err)
 typedef struct {
     const char *path;                                                    /* with a closing slash, a prefix */
     bool (*get)(service *s, const char *path, buf *out, api_error *err); /* NULL for a POST route */
-    call_kind call;
+    const api_endpoint *call;
     bool needs_no_key;
 } route;
 
 static const route ROUTES[] = {
-    {"/v1/chat/completions", .call = CALL_CHAT},
-    {"/v1/completions", .call = CALL_TEXT},
-    {"/tokenize", .call = CALL_TOKENIZE},
-    {"/detokenize", .call = CALL_DETOKENIZE},
+    {"/v1/chat/completions", .call = &CHAT_ENDPOINT},
+    {"/v1/completions", .call = &TEXT_ENDPOINT},
+    {"/tokenize", .call = &TOKENIZE_ENDPOINT},
+    {"/detokenize", .call = &DETOKENIZE_ENDPOINT},
     {"/v1/models", .get = get_models},
     {MODEL_PATH, .get = get_model},
     {"/cluster", .get = get_cluster},
@@ -134,7 +134,7 @@ void routes_handle(void *context, http_exchange *x)
     api_error err;
     buf body = {0};
     if (!may_use(s, x, r, &err) || (r->get && !r->get(s, http_path(x), &body, &err)))
-        service_fail(x, &err);
+        service_refuse(x, r && r->call ? r->call->format : &OPENAI_FORMAT, &err);
     else if (r->get)
         http_reply(x, 200, &body);
     else

@@ -1,7 +1,5 @@
 #include "router/service.h"
 
-#include "router/api/reply.h"
-
 const api_error SHUTTING_DOWN = {503, "shutting_down", "", {"the router is shutting down"}};
 const api_error NO_WORKER = {503, "no_worker", "", {"no decode worker is ready"}};
 
@@ -11,18 +9,17 @@ uint32_t service_max_context(const service *s)
     return longest ? longest : (uint32_t)s->model->config.max_context;
 }
 
+void service_refuse(http_exchange *x, const reply_format *format, const api_error *err)
+{
+    if (err->status == 429 || err->status == 503)
+        http_add_header(x, "Retry-After", "1");
+    buf body = {0};
+    format->write_error(err, &body);
+    http_reply(x, err->status, &body);
+    buf_free(&body);
+}
+
 void service_fail(http_exchange *x, const api_error *err)
 {
-    buf body = {0};
-    if (http_stream_started(x)) {
-        reply_write_stream_error(err, &body);
-        http_stream_write(x, &body);
-        http_stream_end(x);
-    } else {
-        if (err->status == 429 || err->status == 503)
-            http_add_header(x, "Retry-After", "1");
-        api_error_write(err, &body);
-        http_reply(x, err->status, &body);
-    }
-    buf_free(&body);
+    service_refuse(x, &OPENAI_FORMAT, err);
 }

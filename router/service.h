@@ -3,13 +3,14 @@
 
 #include <sys/queue.h>
 
-#include "router/api/served_model.h"
+#include "router/api/reply_format.h"
 #include "router/control.h"
 #include "router/http/server.h"
 #include "router/offload.h"
 
 typedef struct {
     const options *options;
+    struct event_base *base;
     served_model *model;
     control *control;
     offload *offload;
@@ -26,5 +27,8 @@ uint32_t service_max_context(const service *s);
 
 extern const api_error SHUTTING_DOWN, NO_WORKER;
 
-/* Ends the exchange with an error: as its status or, once a stream has begun, as its last event. */
+/* Answers, in `format`, with an error's status and body. */
+void service_refuse(http_exchange *x, const reply_format *format, const api_error *err);
+
+/* The same in OpenAI's format. */
 void service_fail(http_exchange *x, const api_error *err);

@@ -9,6 +9,7 @@
 typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_DECODE = 8 } program;
 
 typedef enum { SPLIT_AUTO, SPLIT_ALWAYS, SPLIT_NEVER } split_mode;
+typedef enum { PLACEMENT_COST, PLACEMENT_ROUND_ROBIN, PLACEMENT_PREFIX } placement_policy;
 typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
 typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16 } kv_dtype;
 typedef enum { TRANSPORT_UCX } transport_kind;
@@ -31,9 +32,13 @@ typedef struct {
     int control_port; /* where workers dial in; 8100 */
     const char *served_model_name;
     const char *chat_template; /* a file that replaces the checkpoint's */
+    const char *tool_format;
+    bool allow_control_tokens;
+    int stream_keep_alive_s; /* 0: never */
     const char *api_key;
     int max_requests;
     split_mode split;
+    placement_policy placement;
 
     /* Workers */
     const char *router; /* HOST:PORT[,...]; 127.0.0.1:8100 */

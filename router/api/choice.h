@@ -3,28 +3,29 @@
 #pragma once
 
 #include "router/api/reply_format.h"
-
-/* What has been committed and not yet written. */
-typedef struct {
-    buf text;
-    token_vec tokens;
-    VEC(scored_token) scores; /* if asked for; for each token, its own and then the top ones */
-    token_vec text_offsets;   /* with the scores: the characters before each token */
-} choice_piece;
+#include "router/parse/pieces.h"
 
 typedef struct {
     const api_request *request;
+    const api_prompt *prompt;
     const tokenizer *tokenizer;
     text_stream stream;
-    choice_piece piece;
-    const char *finish_reason; /* NULL until it ends */
-    uint32_t n_tokens, cached_tokens, accepted_drafts, rejected_drafts;
+    buf text; /* on its way from the stream */
+
+    /* What has been committed and not yet told. */
+    pieces said;
+    reply_tokens tokens;
+
+    bool ended;
+    reply_ending ending;
+    uint32_t n_tokens, cached_tokens, n_calls;
 } choice;
 
-void choice_init(choice *c, const api_request *request, const tokenizer *t);
+void choice_init(choice *c, const api_request *request, size_t index, const tokenizer *t);
 void choice_free(choice *c);
 
-/* Commits tokens up to the first ending. */
-void choice_add(choice *c, const Wire__Output *output);
+/* Commits tokens up to the first ending, and adds them to `usage`. */
+void choice_add(choice *c, const Wire__Output *output, reply_usage *usage);
 
-void choice_clear_piece(choice *c);
+/* Forgets `said` and `tokens`. */
+void choice_clear(choice *c);

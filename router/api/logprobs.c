@@ -4,7 +4,8 @@
 #include "router/text/token_text.h"
 
 typedef struct {
-    const choice *choice;
+    const tokenizer *tokenizer;
+    const reply_tokens *tokens;
     size_t n_top;
     buf *out, spelling;
 } writer;
@@ -12,7 +13,7 @@ typedef struct {
 /* A token's own score; the top ones follow it. */
 static const scored_token *scores_at(const writer *w, size_t index)
 {
-    return &w->choice->piece.scores.items[index * (w->n_top + 1)];
+    return &w->tokens->scores.items[index * (w->n_top + 1)];
 }
 
 /* True if the token is whole characters. */
@@ -28,7 +29,7 @@ static bool spell(writer *w, const token_text *token)
 static void write_chat_entry(writer *w, const scored_token *score)
 {
     token_text token;
-    token_text_read(w->choice->tokenizer, score->token, &token);
+    token_text_read(w->tokenizer, score->token, &token);
     spell(w, &token);
     buf_append_text(w->out, "{\"token\":");
     json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
@@ -58,7 +59,7 @@ static void write_chat_token(writer *w, const scored_token *scores)
 static void write_name(writer *w, const scored_token *score)
 {
     token_text token;
-    token_text_read(w->choice->tokenizer, score->token, &token);
+    token_text_read(w->tokenizer, score->token, &token);
     if (!spell(w, &token)) {
         buf_truncate(&w->spelling, 0);
         buf_append_text(&w->spelling, "bytes:");
@@ -101,28 +102,28 @@ static void write_list(writer *w, const char *lead, void (*write_item)(writer *,
 {
     buf_append_text(w->out, lead);
     buf_append_byte(w->out, '[');
-    for (size_t i = 0; i < w->choice->piece.tokens.count; i++) {
+    for (size_t i = 0; i < w->tokens->tokens.count; i++) {
         json_out_separator(w->out, i);
         write_item(w, scores_at(w, i));
     }
     buf_append_byte(w->out, ']');
 }
 
-void logprobs_write(const choice *c, buf *out)
+void logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens, buf *out)
 {
-    if (c->request->sampling.top_logprobs < 0) {
+    if (request->sampling.top_logprobs < 0) {
         buf_append_text(out, "null");
         return;
     }
-    writer w = {.choice = c, .n_top = c->request->sampling.top_logprobs, .out = out};
-    if (c->request->kind == API_CHAT) {
+    writer w = {.tokenizer = t, .tokens = tokens, .n_top = request->sampling.top_logprobs, .out = out};
+    if (request->kind == API_CHAT) {
         write_list(&w, "{\"content\":", write_chat_token);
     } else {
         write_list(&w, "{\"tokens\":", write_name);
         write_list(&w, ",\"token_logprobs\":", write_value);
         write_list(&w, ",\"top_logprobs\":", write_alternatives);
         buf_append_text(out, ",\"text_offset\":");
-        json_out_integers(out, c->piece.text_offsets.items, c->piece.text_offsets.count);
+        json_out_integers(out, tokens->text_offsets.items, tokens->text_offsets.count);
     }
     buf_append_byte(out, '}');
     buf_free(&w.spelling);

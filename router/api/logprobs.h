@@ -1,7 +1,7 @@
 /* Log-probabilities in the shapes of OpenAI's two APIs. */
 #pragma once
 
-#include "router/api/choice.h"
+#include "router/api/reply_format.h"
 
-/* Appends the value of "logprobs" for the choice's current piece: null if the request asked for none. */
-void logprobs_write(const choice *c, buf *out);
+/* Appends the value of "logprobs" for these tokens: null if the request asked for none. */
+void logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens, buf *out);

@@ -1,12 +1,11 @@
-/* A reply in OpenAI's format, whole or as server-sent events, made from workers' outputs. It does no I/O. */
+/* A reply, made from workers' outputs and told to a format. It does no I/O. */
 #pragma once
 
-#include "router/api/request.h"
+#include "router/api/reply_format.h"
 
 typedef struct reply reply;
 
-/* `request` and `t` outlive the reply; `t` may be NULL. */
-reply *reply_create(const api_request *request, const tokenizer *t, uint64_t id, int64_t created_s);
+reply *reply_create(const reply_format *format, const reply_origin *origin);
 void reply_free(reply *r);
 
 /* Adds to a choice that has not ended, and appends what is now to be sent, if anything. True if the choice
@@ -16,5 +15,5 @@ bool reply_add(reply *r, size_t index, const Wire__Output *output, buf *out);
 /* Once true, reply_add has appended the last of the reply. */
 bool reply_is_complete(const reply *r);
 
-/* The events that end a stream that cannot go on. */
-void reply_write_stream_error(const api_error *err, buf *out);
+/* Appends the events that end a stream that cannot go on. */
+void reply_fail_stream(reply *r, const api_error *err, buf *out);

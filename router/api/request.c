@@ -107,16 +107,11 @@ static bool read_fields(const served_model *m, const fields *request, api_reques
            read_scheduling(request, r) && read_prompts(m, request, r);
 }
 
-api_request *api_request_read(const served_model *m, api_kind kind, const buf *body, api_error *err)
+api_request *api_request_read(const served_model *m, api_kind kind, const fields *request)
 {
-    json_t *root = fields_parse(body, err);
-    if (!root)
-        return NULL;
     api_request *r = xcalloc(1, sizeof *r);
     r->kind = kind;
-    bool ok = read_fields(m, &(fields){.object = root, .err = err}, r);
-    json_decref(root);
-    if (ok)
+    if (read_fields(m, request, r))
         return r;
     api_request_free(r);
     return NULL;
@@ -132,6 +127,7 @@ void api_request_free(api_request *r)
     sampling_free(&r->sampling);
     stop_set_free(&r->stops);
     buf_free(&r->cache_salt);
+    json_decref(r->kept);
     free(r->model_name);
     free(r);
 }

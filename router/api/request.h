@@ -33,7 +33,7 @@ typedef struct {
     bool stream, include_usage, continuous_usage;
 } api_request;
 
-api_request *api_request_read(const served_model *m, api_kind kind, const buf *body, api_error *err);
+api_request *api_request_read(const served_model *m, api_kind kind, const fields *request);
 void api_request_free(api_request *r);
 
 /* Whether each prompt and its reply fit in `max_context` tokens. */

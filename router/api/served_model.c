@@ -51,21 +51,22 @@ static void read_names(served_model *m, const char *names, const char *model)
         vec_push(&m->names, xstrdup(model));
 }
 
-served_model *served_model_load(const char *model, const char *names, const char *template_path, error *err)
+served_model *served_model_load(const served_model_settings *settings, error *err)
 {
-    char *dir = hub_locate(model, err);
+    char *dir = hub_locate(settings->model, err);
     if (!dir)
         return NULL;
     served_model *m = xcalloc(1, sizeof *m);
     bool ok = model_config_load(dir, &m->config, err) && load_tokenizer(m, dir, err) &&
-              load_end_tokens(m, dir, err) && chat_template_load(dir, template_path, &m->chat_template, err);
+              load_end_tokens(m, dir, err) &&
+              chat_template_load(dir, settings->template_path, &m->chat_template, err);
     free(dir);
     if (!ok) {
         served_model_free(m);
         return NULL;
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
-    read_names(m, names, model);
+    read_names(m, settings->names, settings->model);
     return m;
 }
 

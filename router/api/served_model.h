@@ -16,8 +16,14 @@ typedef struct {
     bool any_name;
 } served_model;
 
-/* `names` is as for --served-model-name. It and `template_path` may be NULL. */
-served_model *served_model_load(const char *model, const char *names, const char *template_path, error *err);
+/* As the flags give them. Only `model` is required. */
+typedef struct {
+    const char *model, *names, *template_path;
+    const char *tool_format; /* NULL or "auto" detects it */
+    bool allow_control_tokens;
+} served_model_settings;
+
+served_model *served_model_load(const served_model_settings *settings, error *err);
 void served_model_free(served_model *m);
 
 bool served_model_has_name(const served_model *m, const char *name, api_error *err);

@@ -14,20 +14,17 @@ static bool read_text(const served_model *m, const fields *request, token_vec *t
     return field_required_string(request, "prompt", &prompt) && prompt_from_value(m, request, prompt, tokens);
 }
 
-bool api_tokenize(const served_model *m, const buf *body, uint32_t max_context, buf *out, api_error *err)
+bool api_tokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out)
 {
-    json_t *root = fields_parse(body, err);
-    fields request = {.object = root, .err = err};
     token_vec tokens = {0};
-    bool ok = root && served_model_read_name(m, &request) && unsupported_check(&request) &&
-              read_text(m, &request, &tokens);
+    bool ok =
+        served_model_read_name(m, request) && unsupported_check(request) && read_text(m, request, &tokens);
     if (ok) {
         buf_format(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.count, max_context);
         json_out_integers(out, tokens.items, tokens.count);
         buf_append_byte(out, '}');
     }
     vec_free(&tokens);
-    json_decref(root);
     return ok;
 }
 
@@ -46,17 +43,16 @@ static bool decode(const served_model *m, const fields *request, const token_vec
     return true;
 }
 
-bool api_detokenize(const served_model *m, const buf *body, buf *out, api_error *err)
+bool api_detokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out)
 {
-    json_t *root = fields_parse(body, err);
-    fields request = {.object = root, .err = err};
-    const json_t *list = json_field(root, "tokens");
+    (void)max_context;
+    const json_t *list = json_field(request->object, "tokens");
     token_vec tokens = {0};
     buf text = {0};
-    bool ok = root && served_model_read_name(m, &request) &&
-              (json_is_array(list) || FIELD_FAIL(&request, "tokens", "must be a list of token ids")) &&
-              field_tokens(&request, "tokens", list, m->config.vocab, &tokens) &&
-              decode(m, &request, &tokens, &text);
+    bool ok = served_model_read_name(m, request) &&
+              (json_is_array(list) || FIELD_FAIL(request, "tokens", "must be a list of token ids")) &&
+              field_tokens(request, "tokens", list, m->config.vocab, &tokens) &&
+              decode(m, request, &tokens, &text);
     if (ok) {
         buf_append_text(out, "{\"prompt\":");
         json_out_string(out, buf_text(&text), text.length);
@@ -64,6 +60,5 @@ bool api_detokenize(const served_model *m, const buf *body, buf *out, api_error 
     }
     buf_free(&text);
     vec_free(&tokens);
-    json_decref(root);
     return ok;
 }

@@ -3,5 +3,5 @@
 
 #include "router/api/served_model.h"
 
-bool api_tokenize(const served_model *m, const buf *body, uint32_t max_context, buf *out, api_error *err);
-bool api_detokenize(const served_model *m, const buf *body, buf *out, api_error *err);
+bool api_tokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out);
+bool api_detokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out);

@@ -24,11 +24,10 @@ static size_t line_separator_length(const uint8_t *text, size_t length)
     return text[0] == 0xe2 && length >= 3 && text[1] == 0x80 && (text[2] | 1) == 0xa9 ? 3 : 0;
 }
 
-void json_out_string(buf *out, const char *text, size_t length)
+void json_out_characters(buf *out, const char *text, size_t length)
 {
     const uint8_t *bytes = (const uint8_t *)text;
     size_t written = 0;
-    buf_append_byte(out, '"');
     for (size_t i = 0; i < length; i++) {
         size_t separator = line_separator_length(bytes + i, length - i);
         if (!separator && bytes[i] >= ' ' && bytes[i] != '"' && bytes[i] != '\\')
@@ -43,6 +42,12 @@ void json_out_string(buf *out, const char *text, size_t length)
         written = i + 1;
     }
     buf_append(out, text + written, length - written);
+}
+
+void json_out_string(buf *out, const char *text, size_t length)
+{
+    buf_append_byte(out, '"');
+    json_out_characters(out, text, length);
     buf_append_byte(out, '"');
 }
 

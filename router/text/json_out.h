@@ -8,6 +8,9 @@
 /* `text` is UTF-8, and may hold NUL. */
 void json_out_string(buf *out, const char *text, size_t length);
 
+/* The same without the quotes. */
+void json_out_characters(buf *out, const char *text, size_t length);
+
 /* For a C string of any bytes: those that are not UTF-8 become U+FFFD. NULL becomes null. */
 void json_out_text(buf *out, const char *text);
 

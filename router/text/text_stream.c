@@ -30,15 +30,15 @@ void stop_set_free(stop_set *set)
     set->count = 0;
 }
 
-/* The length of the longest stop string that ends with this byte, or 0. */
-static size_t match_byte(text_stream *s, char byte)
+/* The longest stop string that ends with this byte, or NULL. */
+static const stop_string *match_byte(text_stream *s, char byte)
 {
-    size_t longest = 0;
+    const stop_string *longest = NULL;
     for (size_t i = 0; i < s->stops->count; i++) {
         const stop_string *stop = &s->stops->items[i];
         s->n_matched[i] = advance(stop, s->n_matched[i], byte);
-        if (s->n_matched[i] == stop->length)
-            longest = MAX(longest, stop->length);
+        if (s->n_matched[i] == stop->length && (!longest || stop->length > longest->length))
+            longest = stop;
     }
     return longest;
 }
@@ -54,9 +54,10 @@ static bool search(text_stream *s, size_t start, bool may_stop, buf *out)
 {
     s->n_characters += utf8_count_characters(buf_text(&s->held) + start, s->held.length - start);
     for (size_t i = start; i < s->held.length; i++) {
-        size_t found = match_byte(s, s->held.data[i]);
+        const stop_string *found = match_byte(s, s->held.data[i]);
         if (found && may_stop) {
-            release(s, i + 1 - (s->stops->kept ? 0 : found), out);
+            release(s, i + 1 - (s->stops->kept ? 0 : found->length), out);
+            s->stopped_by = found;
             return true;
         }
     }

@@ -30,6 +30,7 @@ typedef struct {
     buf held;
     uint16_t n_matched[MAX_STOP_STRINGS];
     size_t n_characters; /* decoded so far, held or not */
+    const stop_string *stopped_by;
 } text_stream;
 
 /* Appends to `out` the text that is now certain. True if a stop string ended the text, which only happens

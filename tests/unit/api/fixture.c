@@ -5,7 +5,8 @@
 int fixture_load_model(void **state)
 {
     error err;
-    assert_ok(*state = served_model_load("tests/data/tiny-v3", "tiny,alias", NULL, &err), err);
+    served_model_settings settings = {.model = "tests/data/tiny-v3", .names = "tiny,alias"};
+    assert_ok(*state = served_model_load(&settings, &err), err);
     return 0;
 }
 
@@ -34,10 +35,7 @@ api_request *fixture_try_request(const served_model *m, api_kind kind, const cha
         kind == API_CHAT ? "'messages':[{'role':'user','content':'hi'}]" : "'prompt':[5,6,7]";
     char *text = xformat("{%s%s%s}", prompt, *extra ? "," : "", extra);
     json_t *root = fixture_json(text);
-    buf body = {.data = json_dumps(root, 0)};
-    body.length = strlen(body.data);
-    api_request *request = api_request_read(m, kind, &body, err);
-    buf_free(&body);
+    api_request *request = api_request_read(m, kind, &(fields){.object = root, .err = err});
     json_decref(root);
     free(text);
     return request;

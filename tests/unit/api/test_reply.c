@@ -32,7 +32,7 @@ static void play(const api_request *request, const script *s, uint32_t cuts, buf
         logprobs[i] = -0.5f * (float)i;
         alternatives[i] = 9;
     }
-    reply *r = reply_create(request, s->tokenizer, 1, 0);
+    reply *r = reply_create(&OPENAI_FORMAT, &(reply_origin){request, s->tokenizer, 1, 0});
     for (size_t start = 0, end = 1; !reply_is_complete(r); end++) {
         if (end < s->tokens.count && !(cuts >> (end - 1) & 1))
             continue;
@@ -178,8 +178,9 @@ static void drafts_past_a_stop_string_are_not_counted(void **state)
     script s = {NULL, {(int32_t[]){10, 11, 12, 13, 14, 15}, 6, 6}, WIRE__FINISH__FINISH_LENGTH};
     api_request *request = fixture_request(*state, API_TEXT, "'stop':'3>','return_token_ids':true");
     json_t *result = result_of(request, &s, 1 << 1, true);
-    expect_members(result, "{'text':'<10><11><12><1','token_ids':[10,11,12,13],'completion_tokens_details':"
-                           "{'accepted_prediction_tokens':3,'rejected_prediction_tokens':1}}");
+    expect_members(result,
+                   "{'text':'<10><11><12><1','token_ids':[10,11,12,13],'completion_tokens_details':"
+                   "{'reasoning_tokens':0,'accepted_prediction_tokens':3,'rejected_prediction_tokens':1}}");
     json_decref(result);
     api_request_free(request);
 }

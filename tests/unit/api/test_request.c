@@ -190,7 +190,7 @@ static void a_model_without_a_tokenizer_takes_only_token_ids(void **state)
 {
     (void)state;
     error err;
-    served_model *m = served_model_load("tests/data/shapes/qwen3-8b", "*", NULL, &err);
+    served_model *m = served_model_load(&(served_model_settings){.model = "tests/data/shapes/qwen3-8b", .names = "*"}, &err);
     assert_ok(m, err);
     api_request *r = fixture_request(m, API_TEXT, "'model':'anything'");
     assert_string_equal(r->model_name, "anything");
