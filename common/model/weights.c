@@ -23,7 +23,6 @@ struct weights {
     bool failed;
     error failure;
     size_t bytes;
-    uint64_t random_state;
     VEC(void *) objects;
     VEC(void *) buffers;
     VEC(matrix *) matrices;
@@ -127,6 +126,17 @@ const float *weights_constant(weights *w, const float *values, size_t count)
     return memory;
 }
 
+/* From the tensor's name, so that workers which load different parts of a model agree on the rest. */
+static uint64_t random_seed(const weights *w, const char *name)
+{
+    uint64_t seed = 0;
+    for (const char *c = w->prefix; *c; c++)
+        seed = random_at(seed, (uint8_t)*c);
+    for (const char *c = name; *c; c++)
+        seed = random_at(seed, (uint8_t)*c);
+    return seed;
+}
+
 static bool find(weights *w, const char *name, int n_rows, int n_cols, tensor *out)
 {
     char full_name[NAME_SIZE];
@@ -143,7 +153,7 @@ bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *o
         for (size_t i = 0; i < count; i++)
             out[i] = dtype_read(found.data, found.type, i);
     } else if (loading(w)) {
-        uint64_t seed = random_next(&w->random_state);
+        uint64_t seed = random_seed(w, name);
         for (size_t i = 0; i < count; i++)
             out[i] = bf16_to_float(matrix_random_item(seed, i, RANDOM_BOUND));
     }
@@ -179,13 +189,10 @@ matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
     w->bytes += (size_t)count * m->n_out * m->n_in * sizeof(bf16);
     if (!loading(w))
         return m;
-    if (!w->backend->matrix_alloc(w->backend, m)) {
+    if (w->backend->matrix_alloc(w->backend, m))
+        vec_push(&w->matrices, m);
+    else
         ran_out_of_memory(w);
-        return m;
-    }
-    vec_push(&w->matrices, m);
-    if (!w->files)
-        w->backend->matrix_randomize(w->backend, m, random_next(&w->random_state), RANDOM_BOUND);
     return m;
 }
 
@@ -195,6 +202,8 @@ void weights_fill(weights *w, matrix *m, int index, int first_row, const char *n
     if (w->files && find(w, name, n_rows, n_cols, &found))
         w->backend->matrix_load(w->backend, m,
                                 &(matrix_rows){index, first_row, n_rows, n_cols, found.data, found.type});
+    else if (!w->files && loading(w) && index == 0 && first_row == 0)
+        w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
 }
 
 static bool same_shape(const matmul_op *a, const matmul_op *b)

@@ -40,7 +40,8 @@ bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *o
 /* Rounds both sizes up to WIDTH_ALIGN, with zeros. */
 __attribute__((returns_nonnull)) matrix *weights_matrix(weights *w, int count, int n_out, int n_in);
 
-/* Loads the tensor [n_rows, n_cols] into matrix `index`, from `first_row` on. */
+/* Loads the tensor [n_rows, n_cols] into matrix `index`, from `first_row` on. With random weights, the
+ * first tensor of a stack fills all of it. */
 void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols);
 
 /* Lets the backend choose kernels for a product, once for each shape. */

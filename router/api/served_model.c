@@ -53,7 +53,7 @@ static void read_names(served_model *m, const char *names, const char *model)
 
 served_model *served_model_load(const served_model_settings *settings, error *err)
 {
-    char *dir = hub_locate(settings->model, err);
+    char *dir = hub_locate_parts(settings->model, HUB_WITHOUT_WEIGHTS, err);
     if (!dir)
         return NULL;
     served_model *m = xcalloc(1, sizeof *m);

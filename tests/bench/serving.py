@@ -149,19 +149,25 @@ def measure_route(shape: Shape, flags: str, limits: dict) -> None:
         for batch in DECODE_BATCHES:
             seconds, context = decode_step(cluster, shape, batch)
             floor = shape.decode_bytes(batch, context) / limits["bytes_per_s"]
-            print(f"  decode, batch {batch:<3}      {seconds * 1e3:8.2f} ms a step  {floor / seconds:6.1%} of the floor")
+            print(
+                f"  decode, batch {batch:<3}      {seconds * 1e3:8.2f} ms a step  {floor / seconds:6.1%} of the floor"
+            )
         for batch, length in [*((batch, PROMPT_TOKENS) for batch in PREFILL_BATCHES), (1, LONG_PROMPT_TOKENS)]:
             seconds = prefill_seconds(cluster, shape, batch, length)
             share = shape.prefill_flops(batch, length) / seconds / limits["flops"]
             peer = limits["prefill_s"].get(str(batch)) if length == PROMPT_TOKENS else None
             against = f", {peer / seconds:.2f}x transformers" if peer else ""
-            print(f"  prefill, {batch:>2} x {length:<5}    {seconds * 1e3:8.1f} ms         {share:6.1%} of the ceiling{against}")
+            print(
+                f"  prefill, {batch:>2} x {length:<5}    {seconds * 1e3:8.1f} ms         {share:6.1%} of the ceiling{against}"
+            )
         sys.stdout.flush()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", nargs="?", type=Path, default=DATA / "shapes/qwen3-8b", help="a folder with config.json")
+    parser.add_argument(
+        "shape", nargs="?", type=Path, default=DATA / "shapes/qwen3-8b", help="a folder with config.json"
+    )
     parser.add_argument("--route", action="append", help="flags of baton up; by default, split and then unsplit")
     parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
     parser.add_argument("--references-only", action="store_true", help="print the ceilings and the peer as JSON")

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,9 @@ class Cluster:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         try:
-            connection.request("GET" if data is None else "POST", path, data, {"Content-Type": "application/json"} | headers)
+            connection.request(
+                "GET" if data is None else "POST", path, data, {"Content-Type": "application/json"} | headers
+            )
             with connection.getresponse() as response:
                 yield response
         finally:
@@ -182,7 +185,9 @@ def launch(program: str, *arguments: object, port: int = 0, env: dict[str, str] 
     """Runs one of the four programs, and afterwards kills it and its children. A failure gets the end of its log."""
     with tempfile.NamedTemporaryFile() as log:
         command = [str(word) for word in (BIN / program, *arguments)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True
+        )
         cluster = Cluster(port, process, Path(log.name))
         try:
             yield cluster
@@ -200,7 +205,7 @@ def start(flags: str = "", model: Path | str = TINY, env: dict[str, str] | None 
     """A ready cluster. Afterwards it must hold no request or page, and must exit cleanly on SIGTERM."""
     port = free_port()
     words = f"--prefill 1 --decode 1 --kv-tokens 32768 {os.environ.get('BATON_TEST_FLAGS', '')} {flags}".split()
-    last = dict(zip(words, words[1:], strict=False))
+    last = dict(pairwise(words))
     with launch("baton", "up", "--model", model, "--port", port, *words, port=port, env=env) as cluster:
         wait_for(lambda: cluster.is_ready(int(last["--prefill"]) + int(last["--decode"])), "the cluster")
         yield cluster

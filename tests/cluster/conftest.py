@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("cluster")
 
-from cluster import Cluster, start  # noqa: E402
+from cluster import Cluster, start
 
 
 @pytest.fixture(scope="module")

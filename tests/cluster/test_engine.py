@@ -1,6 +1,5 @@
 """tiny-v3 gives transformers' answers, and the same bits whatever the route."""
 
-
 import random
 import shutil
 import statistics

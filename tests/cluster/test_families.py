@@ -14,7 +14,8 @@ MEAN_TOLERANCE = 0.05
 def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Path) -> None:
     cases = json.loads((model / "reference.json").read_text())["cases"]
     requests = [
-        {"prompt": case["prompt"], "max_tokens": len(case["reply"]), "ignore_eos": True, "logprobs": 5} for case in cases
+        {"prompt": case["prompt"], "max_tokens": len(case["reply"]), "ignore_eos": True, "logprobs": 5}
+        for case in cases
     ]
     with start(PLAIN, model=model) as cluster:
         wanted = [cluster.ask(request) for request in requests]

@@ -9,7 +9,7 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
-#include "base/file.h"
+#include "base/cores.h"
 #include "base/macros.h"
 
 enum {
@@ -211,28 +211,8 @@ void thread_pool_free(thread_pool *pool)
     free(pool);
 }
 
-/* The control group's quota in whole cores, rounded up. The file holds "QUOTA PERIOD" or "max PERIOD". */
-static long quota_cores(void)
-{
-    buf text = {0};
-    error ignored;
-    long cores = MAX_THREADS;
-    if (file_read_text("/sys/fs/cgroup/cpu.max", 256, &text, &ignored)) {
-        char *rest;
-        long quota_us = strtol(buf_text(&text), &rest, 10), period_us = strtol(rest, NULL, 10);
-        if (quota_us > 0 && period_us > 0)
-            cores = CEIL_DIV(quota_us, period_us);
-    }
-    buf_free(&text);
-    return cores;
-}
-
 int thread_pool_default_size(void)
 {
-    cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
-                                                                     : sysconf(_SC_NPROCESSORS_ONLN);
-    long quota = quota_cores();
-    cores = MIN(cores, quota);
-    return (int)MAX(1, MIN(cores, MAX_THREADS));
+    int cores = cores_available();
+    return MIN(cores, MAX_THREADS);
 }
