@@ -16,6 +16,7 @@ static const struct {
     {"pull", "Download a model from the Hugging Face hub", pull_command},
     {"chat", "Talk to a cluster", chat_command},
     {"status", "Show a cluster's workers", status_command},
+    {"bench", "Load a server and measure it", bench_command},
 };
 
 static void print_usage(FILE *out)
