@@ -31,4 +31,12 @@ endforeach()
 baton_tests(kernels test_kernel baton_backend)
 baton_tests(simulation test_simulation baton_prefill baton_decode)
 
+# Takes NCCL's place in the transfer tests on a CPU.
+add_library(nccl_standin SHARED nccl/standin.c)
+set_target_properties(nccl_standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/standin)
+target_compile_options(nccl_standin PRIVATE -Wno-missing-prototypes)
+target_link_libraries(nccl_standin PRIVATE Threads::Threads)
+add_dependencies(test_transfer_support nccl_standin)
+
 add_subdirectory(bench)

@@ -9,6 +9,7 @@
 
 typedef struct backend backend;
 typedef struct backend_graph backend_graph;
+typedef struct backend_stream backend_stream;
 
 /* The largest operations that will be asked for, so that all scratch memory is taken at start-up. */
 typedef struct {
@@ -87,6 +88,11 @@ struct backend {
     bool (*pages_gather)(backend *b, const page_copy_op *op, uint64_t *checksum, error *err);
     bool (*pages_scatter)(backend *b, const page_copy_op *op, error *err);
     bool (*checksum)(backend *b, const void *staging, size_t bytes, uint64_t *checksum, error *err);
+
+    /* A CUDA stream for another library's work; NULL on a CPU. Any thread. Closing waits for the work too. */
+    backend_stream *(*stream_open)(backend *b, error *err);
+    bool (*stream_wait)(backend *b, backend_stream *stream, error *err);
+    void (*stream_close)(backend *b, backend_stream *stream);
 };
 
 /* `device` is "auto", "cpu", "cuda" or "cuda:N". `n_threads` 0 means every core this process may use. */

@@ -5,7 +5,7 @@
 
 #include "transfer/transfer.h"
 
-enum { CARRIER_MAX_HEADER_BYTES = 256 };
+enum { CARRIER_MAX_HEADER_BYTES = 288 }; /* the protocol's, and a carrier's that wraps another */
 
 /* From `send` or `accept` until its CARRIER_MOVED, this struct and its memory are the carrier's and the
  * peer's. That lasts as long as the peer is frozen: no timeout can stop a late write. */
@@ -13,6 +13,7 @@ typedef struct {
     void *data;
     size_t bytes; /* never 0 */
     bool on_device;
+    int64_t linked_us; /* a carrier may say when it finished connecting, which is not time spent moving */
 } carrier_payload;
 
 typedef enum {
@@ -64,6 +65,7 @@ struct carrier {
 typedef carrier *carrier_opener(const transfer_config *config, error *err);
 
 carrier *carrier_open_ucx(const transfer_config *config, error *err);
+carrier *carrier_open_nccl(const transfer_config *config, error *err);
 
 /* As transfer_open. `open_carrier` runs on the transfer thread. */
 transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config *config, error *err);

@@ -31,7 +31,8 @@ void station_count(station *st, const parcel *p)
 {
     /* Parcels overlap, and their common time counts once. */
     int64_t now_us = clock_us();
-    st->busy_us += now_us - MAX(p->taken_us, st->busy_until_us);
+    int64_t since_us = MAX(p->taken_us, p->payload.linked_us);
+    st->busy_us += now_us - MAX(since_us, st->busy_until_us);
     st->busy_until_us = now_us;
     st->total_bytes += p->payload.bytes;
 }

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "transfer/nccl_library.h"
 #include "transfer/station.h"
 
 enum { DEFAULT_MESSAGE_BYTES = 8 << 20, DEFAULT_STALL_MS = 10000 };
@@ -34,12 +35,12 @@ static bool start(transfer *t, error *err)
     b->attach_thread(b);
     if (!(st->carrier = t->open_carrier(&st->config, err)))
         return false;
-    bool on_device = b->is_gpu && st->carrier->moves_device;
+    bool on_device = st->carrier->moves_device;
     if (!(st->staging = staging_create(b, st->pages_per_message * st->page_bytes, on_device, err)))
         return false;
-    const char *host_memory = b->is_gpu ? "pinned host" : "host";
+    const char *gpu_staging = on_device ? "GPU" : "pinned host";
     snprintf(t->description, sizeof t->description, "%s, %s memory, %s", st->carrier->name,
-             on_device ? "GPU" : host_memory, st->carrier->routes);
+             b->is_gpu ? gpu_staging : "host", st->carrier->routes);
     t->side = st->config.receives ? receiver_create(st) : sender_create(st);
     return true;
 }
@@ -171,9 +172,21 @@ transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config
     return NULL;
 }
 
+bool transfer_prepare(const transfer_config *config, char name[TRANSFER_NAME_SIZE], error *err)
+{
+    nccl_library library;
+    if (config->over_nccl) {
+        nccl_set_defaults(config);
+        if (!nccl_library_load(&library, err))
+            return false;
+    }
+    snprintf(name, TRANSFER_NAME_SIZE, "%s", config->over_nccl ? library.name : "ucx");
+    return true;
+}
+
 transfer *transfer_open(const transfer_config *config, error *err)
 {
-    return transfer_open_over(carrier_open_ucx, config, err);
+    return transfer_open_over(config->over_nccl ? carrier_open_nccl : carrier_open_ucx, config, err);
 }
 
 void transfer_close(transfer *t)

@@ -22,6 +22,8 @@ typedef struct {
     digest layout;    /* peers must have the same */
     const char *host; /* the address that peers reach this process at */
     bool receives;    /* else it sends */
+    bool over_nccl;   /* else pages go over UCX too */
+    bool shares_gpu;  /* with a peer, which NCCL must be talked into */
 
     /* 0 for the defaults. */
     size_t message_bytes; /* rounded down to whole pages, but at least one; peers must have the same */
@@ -41,6 +43,12 @@ typedef struct {
 typedef struct {
     uint64_t bytes, busy_us;
 } transfer_totals;
+
+enum { TRANSFER_NAME_SIZE = 32 };
+
+/* Before transfer_open, and before the process has other threads; `backend`, `store` and `layout` are not yet
+ * needed. Gives the transport's name, which peers must share: "ucx", "nccl 2.28.9". */
+bool transfer_prepare(const transfer_config *config, char name[TRANSFER_NAME_SIZE], error *err);
 
 transfer *transfer_open(const transfer_config *config, error *err);
 

@@ -61,6 +61,16 @@ static bool is_loopback(const struct sockaddr *address)
     return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
 }
 
+bool host_is_loopback(const char *host)
+{
+    struct addrinfo *addresses;
+    if (getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses) != 0)
+        return false;
+    bool answer = is_loopback(addresses->ai_addr);
+    freeaddrinfo(addresses);
+    return answer;
+}
+
 static bool is_wildcard(const struct sockaddr *address)
 {
     if (address->sa_family == AF_INET)
@@ -206,7 +216,7 @@ ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error 
         return NULL;
 
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-    c->moves_device = ucp_context_query(context, &attributes) == UCS_OK &&
+    c->moves_device = config->backend->is_gpu && ucp_context_query(context, &attributes) == UCS_OK &&
                       attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
     snprintf(c->name, sizeof c->name, "ucx %s", ucp_get_version_string());
     list_routes(context, c);

@@ -7,3 +7,5 @@
 
 /* Also fills in the carrier's `name`, `routes` and `moves_device`. */
 ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err);
+
+bool host_is_loopback(const char *host);

@@ -1,5 +1,6 @@
 /* KV transfer between two processes on this machine, from pool to pool: gather, wire, checksum and scatter.
- * BATON_TEST_BACKENDS=cuda puts the pools on the GPU. An argument sets the message size in MiB. */
+ * BATON_TEST_BACKENDS=cuda puts the pools on the GPU.
+ * Usage: bench_transfer [nccl] [MESSAGE_MIB] */
 #include <stdio.h>
 #include <string.h>
 
@@ -61,10 +62,11 @@ static double best_ms(rig *from, rig *to, span pages)
     return (double)best_us / 1e3;
 }
 
-static void measure(const shape *s, size_t message_bytes)
+static void measure(const shape *s, bool over_nccl, size_t message_bytes)
 {
     size_t page_bytes = s->n_layers * s->layer_page_bytes;
-    rig_options options = {.n_layers = s->n_layers,
+    rig_options options = {.over_nccl = over_nccl,
+                           .n_layers = s->n_layers,
                            .n_pages = (int)(POOL_BYTES / page_bytes),
                            .layer_page_bytes = s->layer_page_bytes,
                            .message_bytes = message_bytes};
@@ -85,8 +87,10 @@ static void measure(const shape *s, size_t message_bytes)
 int main(int argc, char **argv)
 {
     rig_serve_if_child(argc, argv);
+    bool over_nccl = argc > 1 && strcmp(argv[1], "nccl") == 0;
+    size_t message_bytes = argc > 1 + over_nccl ? strtoul(argv[1 + over_nccl], NULL, 10) << 20 : 0;
     for (size_t i = 0; i < COUNT_OF(SHAPES); i++)
-        measure(&SHAPES[i], argc > 1 ? strtoul(argv[1], NULL, 10) << 20 : 0);
+        measure(&SHAPES[i], over_nccl, message_bytes);
     printf("one host memcpy: %.2f GB/s (all figures are the best of %d)\n", memcpy_gb_per_s(), N_RUNS);
     return 0;
 }

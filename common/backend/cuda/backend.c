@@ -271,6 +271,26 @@ static bool checksum(backend *b, const void *staging, size_t bytes, uint64_t *su
     return cuda_mover_checksum(gpu_of(b)->mover, staging, bytes, sum, err);
 }
 
+static backend_stream *stream_open(backend *b, error *err)
+{
+    attach_thread(b);
+    cudaStream_t stream = NULL;
+    return cuda_open_urgent_stream(&stream, err) ? (backend_stream *)stream : NULL;
+}
+
+static bool stream_wait(backend *b, backend_stream *stream, error *err)
+{
+    attach_thread(b);
+    return cuda_wait((cudaStream_t)stream, "finish a transfer", err);
+}
+
+static void stream_close(backend *b, backend_stream *stream)
+{
+    attach_thread(b);
+    cudaStreamSynchronize((cudaStream_t)stream);
+    cudaStreamDestroy((cudaStream_t)stream);
+}
+
 static const backend TABLE = {
     .is_gpu = true,
     .close = close_gpu,
@@ -312,6 +332,9 @@ static const backend TABLE = {
     .pages_gather = pages_gather,
     .pages_scatter = pages_scatter,
     .checksum = checksum,
+    .stream_open = stream_open,
+    .stream_wait = stream_wait,
+    .stream_close = stream_close,
 };
 
 static bool find_device(int index, struct cudaDeviceProp *device, error *err)

@@ -12,19 +12,23 @@ struct cuda_mover {
     uint64_t *sum, *host_sum;
 };
 
+bool cuda_open_urgent_stream(cudaStream_t *stream, error *err)
+{
+    int lowest = 0, highest = 0;
+    cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    return cuda_ok(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, highest), "make a stream",
+                   err);
+}
+
 cuda_mover *cuda_mover_create(error *err)
 {
     cuda_mover *mover = xmalloc(sizeof *mover);
     *mover = (cuda_mover){.sum_lock = PTHREAD_MUTEX_INITIALIZER,
                           .sum = cuda_alloc(sizeof *mover->sum),
                           .host_sum = cuda_alloc_host(sizeof *mover->host_sum)};
-    /* At the highest priority, a copy does not queue behind all the blocks of a long prefill kernel. */
-    int lowest = 0, highest = 0;
-    cudaDeviceGetStreamPriorityRange(&lowest, &highest);
     cuda_pages_preload();
     if (((mover->sum && mover->host_sum) || FAIL(err, "too little memory is left to move pages")) &&
-        cuda_ok(cudaStreamCreateWithPriority(&mover->stream, cudaStreamNonBlocking, highest), "make a stream",
-                err))
+        cuda_open_urgent_stream(&mover->stream, err))
         return mover;
     cuda_mover_free(mover);
     return NULL;

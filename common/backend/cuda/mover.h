@@ -2,10 +2,15 @@
  * on which the device is current. */
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include "backend/ops.h"
 #include "base/error.h"
 
 typedef struct cuda_mover cuda_mover;
+
+/* At the highest priority, a copy does not queue behind all the blocks of a long prefill kernel. */
+bool cuda_open_urgent_stream(cudaStream_t *stream, error *err);
 
 cuda_mover *cuda_mover_create(error *err);
 void cuda_mover_free(cuda_mover *mover);

@@ -1,6 +1,9 @@
 #include "tests/unit/transfer/rig.h"
 
+#include <dlfcn.h>
 #include <glob.h>
+#include <libgen.h>
+#include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <poll.h>
@@ -74,14 +77,32 @@ static void *layer_page(const rig *r, int layer, int page)
     return (char *)r->store.base + ((size_t)layer * r->store.n_pages + page) * r->store.layer_page_bytes;
 }
 
+bool rig_uses_gpu(void)
+{
+    const char *backends = getenv("BATON_TEST_BACKENDS");
+    return backends && strstr(backends, "cuda");
+}
+
+/* Once it is loaded, it answers to NCCL's name. */
+static void *load_standin(void)
+{
+    char program[PATH_MAX] = {0};
+    CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+    char *path = xformat("%s/../tests/standin/libnccl.so.2", dirname(program));
+    void *library = dlopen(path, RTLD_NOW);
+    free(path);
+    if (!library)
+        log_error("%s", dlerror());
+    CHECK(library);
+    return library;
+}
+
 static void open_pool(rig *r)
 {
     const rig_options *o = &r->options;
-    const char *backends = getenv("BATON_TEST_BACKENDS");
     error err;
-    backend *b = r->backend = !o->on_cpu && backends && strstr(backends, "cuda")
-                                  ? backend_open_cuda(0, &err)
-                                  : backend_open_cpu(NULL, 1, &err);
+    backend *b = r->backend =
+        !o->on_cpu && rig_uses_gpu() ? backend_open_cuda(0, &err) : backend_open_cpu(NULL, 1, &err);
     require(b, &err);
     r->store = (page_store){b->alloc(b, o->layer_page_bytes * o->n_layers * o->n_pages), o->n_layers,
                             o->n_pages, o->layer_page_bytes};
@@ -101,15 +122,22 @@ static void open_here(rig *r)
 {
     const rig_options *o = &r->options;
     r->self.seed = random_id();
-    open_pool(r);
-    transfer_config config = {.backend = r->backend,
-                              .store = r->store,
-                              .layout = {{o->layout}},
+    transfer_config config = {.layout = {{o->layout}},
                               .host = "127.0.0.1",
                               .receives = o->receives,
+                              .over_nccl = o->over_nccl,
+                              .shares_gpu = !o->hides_sharing,
                               .message_bytes = o->message_bytes,
                               .stall_ms = o->stall_ms};
+    void *standin = o->over_nccl && !rig_uses_gpu() ? load_standin() : NULL;
+    char name[TRANSFER_NAME_SIZE];
     error err;
+    require(transfer_prepare(&config, name, &err), &err);
+    open_pool(r);
+    if (standin)
+        ((void (*)(backend *))dlsym(standin, "standin_add_streams"))(r->backend);
+    config.backend = r->backend;
+    config.store = r->store;
     r->transfer = o->carrier ? transfer_open_over(o->carrier, &config, &err) : transfer_open(&config, &err);
     require(r->transfer, &err);
     const void *address = transfer_address(r->transfer, &r->self.address_length);
@@ -256,6 +284,7 @@ void rig_serve_if_child(int argc, char **argv)
         refuse_cma(options.refused_cma_errno);
     if (options.puts)
         setenv("UCX_RNDV_SCHEME", "put_zcopy", 1);
+    unsetenv("NCCL_HOSTID"); /* a sender in the parent may have set it */
     options.in_child = false;
     rig *r = rig_open(options);
     CHECK(write(STDIN_FILENO, &r->self, sizeof r->self) == sizeof r->self);

@@ -12,7 +12,9 @@ typedef struct {
     bool receives;
     bool in_child;
     bool on_cpu;             /* even with BATON_TEST_BACKENDS=cuda */
-    carrier_opener *carrier; /* NULL for UCX; not in a child */
+    carrier_opener *carrier; /* NULL for a real one; not in a child */
+    bool over_nccl;          /* on a CPU, the stand-in's */
+    bool hides_sharing;      /* NCCL is not told that all rigs are on one GPU */
     int n_layers, n_pages;
     size_t layer_page_bytes, message_bytes;
     int stall_ms;
@@ -40,6 +42,8 @@ typedef struct {
 
 /* Call first in main: in a child, it serves the parent and exits. */
 void rig_serve_if_child(int argc, char **argv);
+
+bool rig_uses_gpu(void);
 
 rig *rig_open(rig_options options);
 void rig_close(rig *r);
