@@ -65,6 +65,9 @@ typedef struct {
     void (*shift_divide)(float *out, const float *in, float shift, float divisor, int n);
     /* out = exp(in - shift), where no item exceeds `shift`. Returns their sum. */
     float (*exponentiate)(float *out, const float *in, float shift, int n);
+
+    /* The sum of checksum_word over whole words, the first of which has the index `first`. */
+    uint64_t (*sum_words)(const void *data, size_t n_words, uint64_t first);
 } cpu_kernels;
 
 extern const cpu_kernels kernels_plain, kernels_avx2, kernels_avx512;

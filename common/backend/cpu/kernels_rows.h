@@ -86,3 +86,20 @@ static float exponentiate(float *out, const float *in, float shift, int n)
     }
     return (float)total;
 }
+
+/* Stepping checksum_word's offset saves one of its three products, which are dear in vectors. */
+static uint64_t sum_words(const void *data, size_t n_words, uint64_t first)
+{
+    typedef uint64_t any_word __attribute__((may_alias, aligned(1)));
+    enum { BLOCK = 256 }; /* a fixed count, so that the compiler vectorises the loop */
+    const any_word *in = data;
+    uint64_t sum = 0, offset = first * RANDOM_STRIDE;
+    /* Narrower vectors are slower at this than none. */
+    for (; LANES >= 8 && n_words >= BLOCK; n_words -= BLOCK, in += BLOCK) {
+        for (size_t i = 0; i < BLOCK; i++, offset += RANDOM_STRIDE)
+            sum += checksum_word(in[i] + offset, 0);
+    }
+    for (size_t i = 0; i < n_words; i++, offset += RANDOM_STRIDE)
+        sum += checksum_word(in[i] + offset, 0);
+    return sum;
+}

@@ -29,4 +29,5 @@ const cpu_kernels KERNEL_SET = {
     .largest = largest,
     .shift_divide = shift_divide,
     .exponentiate = exponentiate,
+    .sum_words = sum_words,
 };

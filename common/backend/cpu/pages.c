@@ -1,15 +1,9 @@
 /* Moves pages for the transfer thread, on that thread alone: the pool belongs to the one that computes. */
 #include "backend/cpu/cpu.h"
 
-static uint64_t sum_words(const char *data, size_t bytes, uint64_t first_index)
+static uint64_t sum_words(backend *b, const void *data, size_t bytes, uint64_t first_index)
 {
-    uint64_t sum = 0;
-    for (size_t i = 0; i < bytes / sizeof sum; i++) {
-        uint64_t word;
-        memcpy(&word, data + i * sizeof word, sizeof word);
-        sum += checksum_word(word, first_index + i);
-    }
-    return sum;
+    return cpu_of(b)->kernels->sum_words(data, bytes / sizeof(uint64_t), first_index);
 }
 
 /* A piece is one layer of one page. The staging buffer holds them in order. */
@@ -23,12 +17,12 @@ static char *piece_in_pool(const page_copy_op *op, size_t piece)
 
 bool cpu_pages_gather(backend *b, const page_copy_op *op, uint64_t *checksum, error *err)
 {
-    (void)b, (void)err;
+    (void)err;
     size_t bytes = op->store.layer_page_bytes;
     *checksum = 0;
     for (size_t piece = 0; piece < (size_t)op->n_pages * op->store.n_layers; piece++) {
         const char *staged = memcpy((char *)op->staging + piece * bytes, piece_in_pool(op, piece), bytes);
-        *checksum += sum_words(staged, bytes, piece * bytes / sizeof *checksum);
+        *checksum += sum_words(b, staged, bytes, piece * bytes / sizeof *checksum);
     }
     return true;
 }
@@ -44,7 +38,7 @@ bool cpu_pages_scatter(backend *b, const page_copy_op *op, error *err)
 
 bool cpu_checksum(backend *b, const void *staging, size_t bytes, uint64_t *checksum, error *err)
 {
-    (void)b, (void)err;
-    *checksum = sum_words(staging, bytes, 0);
+    (void)err;
+    *checksum = sum_words(b, staging, bytes, 0);
     return true;
 }
