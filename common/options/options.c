@@ -64,8 +64,10 @@ static const flag FLAGS[] = {
      .help = "Where workers dial the router: 8100, or a free port under baton up"},
     {"router", "HOST:PORT[,...]", FLAG_TEXT, AT(router), "127.0.0.1:8100", .audiences = WORKERS,
      .help = "The control addresses of the routers to serve"},
-    {"transport", "ucx", FLAG_CHOICE, AT(transport), "ucx", .audiences = COMPUTING,
+    {"transport", "ucx|nccl", FLAG_CHOICE, AT(transport), "ucx", .audiences = COMPUTING,
      .help = "How KV travels between workers"},
+    {"shares-gpu", NULL, FLAG_ON_OFF, AT(shares_gpu), "off", .audiences = WORKERS,
+     .help = "Whether a worker of the other role is on this GPU, which NCCL must be told"},
 
     {"device", "auto|cpu|cuda[:N]", FLAG_TEXT, AT(device), "auto", .is_valid = is_device, .audiences = COMPUTING,
      .help = "Where a worker computes"},

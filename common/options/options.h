@@ -12,7 +12,7 @@ typedef enum { SPLIT_AUTO, SPLIT_ALWAYS, SPLIT_NEVER } split_mode;
 typedef enum { PLACEMENT_COST, PLACEMENT_ROUND_ROBIN, PLACEMENT_PREFIX } placement_policy;
 typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
 typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16 } kv_dtype;
-typedef enum { TRANSPORT_UCX } transport_kind;
+typedef enum { TRANSPORT_UCX, TRANSPORT_NCCL } transport_kind;
 
 enum { DRAFT_TOKENS_AUTO = -1 };
 
@@ -53,6 +53,7 @@ typedef struct {
     bool prefix_cache, graphs;
     int draft_tokens; /* 0 to 4, or DRAFT_TOKENS_AUTO */
     transport_kind transport;
+    bool shares_gpu; /* with a worker of the other role */
 
     /* baton up, for which `control_port` and `memory_share` are negative until it chooses them */
     int n_prefill, n_decode;

@@ -36,7 +36,7 @@ static char *describe_routing(const moe_config *m)
                    m->normalize ? ", normalised" : "", m->scale);
 }
 
-void kv_layout_describe(kv_layout *layout, const engine *e)
+void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport)
 {
     const model_config *c = &e->config;
     *layout = (kv_layout){0};
@@ -54,6 +54,7 @@ void kv_layout_describe(kv_layout *layout, const engine *e)
     add(layout, "page",
         xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
                 e->store.layer_page_bytes));
+    add(layout, "transport", xstrdup(transport));
 
     sha256 *hash = sha256_create();
     for (size_t i = 0; i < layout->n_properties; i++)

@@ -14,5 +14,5 @@ typedef struct {
 } kv_layout;
 
 /* The result points into itself, so it stays where it is. */
-void kv_layout_describe(kv_layout *layout, const engine *e);
+void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport);
 void kv_layout_free(kv_layout *layout);

@@ -111,17 +111,22 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     int64_t start_ms = clock_ms();
     bool decodes = type->wire_role == WIRE__ROLE__ROLE_DECODE;
     const engine *e = &w->engine;
+    transfer_config kv = {.host = flags->control_host,
+                          .receives = decodes,
+                          .over_nccl = flags->transport == TRANSPORT_NCCL,
+                          .shares_gpu = flags->shares_gpu};
+    char transport[TRANSFER_NAME_SIZE];
+    if (!transfer_prepare(&kv, transport, err))
+        return false;
     w->id = random_id();
     w->routers = routers_open(flags->control_host, flags->router, w->id, err);
     if (!w->routers || !engine_open(&w->engine, flags, decodes, err))
         return false;
-    kv_layout_describe(&w->layout, e);
-    w->transfer = transfer_open(&(transfer_config){.backend = e->backend,
-                                                   .store = e->store,
-                                                   .layout = w->layout.summary,
-                                                   .host = flags->control_host,
-                                                   .receives = decodes},
-                                err);
+    kv_layout_describe(&w->layout, e, transport);
+    kv.backend = e->backend;
+    kv.store = e->store;
+    kv.layout = w->layout.summary;
+    w->transfer = transfer_open(&kv, err);
     if (!w->transfer)
         return false;
     w->pool = page_pool_create(e->store.n_pages);

@@ -20,7 +20,7 @@ static int threads_for(int n_cores, int n_workers, int n_in_role)
 
 worker_plan plan_worker(const options *o, const machine *m, int index)
 {
-    int n_workers = o->n_decode + o->n_prefill, n_sharing = n_workers;
+    int n_workers = o->n_decode + o->n_prefill, n_sharing = n_workers, n_decode_sharing = o->n_decode;
     bool is_auto = strcmp(o->device, "auto") == 0, is_decode = index < o->n_decode;
     bool on_cpu = strcmp(o->device, "cpu") == 0 || (is_auto && !m->n_gpus);
     worker_plan plan = {.role = is_decode ? PROGRAM_DECODE : PROGRAM_PREFILL, .threads = o->threads};
@@ -28,10 +28,12 @@ worker_plan plan_worker(const options *o, const machine *m, int index)
         int gpu = index % m->n_gpus;
         snprintf(plan.device, sizeof plan.device, "cuda:%d", gpu);
         n_sharing = CEIL_DIV(n_workers - gpu, m->n_gpus);
+        n_decode_sharing = gpu < o->n_decode ? CEIL_DIV(o->n_decode - gpu, m->n_gpus) : 0;
     } else {
         /* Unchanged, so that the worker says why it cannot use a GPU. */
         snprintf(plan.device, sizeof plan.device, "%s", o->device);
     }
+    plan.shares_gpu = !on_cpu && n_decode_sharing > 0 && n_decode_sharing < n_sharing;
     double in_all = o->memory_share > 0 ? o->memory_share : on_cpu ? CPU_MEMORY_SHARE : DEFAULT_MEMORY_SHARE;
     plan.memory_share = MAX(in_all / n_sharing, MIN_MEMORY_SHARE);
     if (!plan.threads)

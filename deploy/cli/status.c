@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     const char *title;
     const char *field, *member; /* of a worker, and of that field if it is an object */
+    const char *per;            /* a field of microseconds, which makes the cell a rate */
 } column;
 
 static const flag FLAGS[] = {
@@ -29,11 +30,27 @@ static const command STATUS = {
 };
 
 static const column COLUMNS[] = {
-    {"WORKER", "id", NULL},     {"ROLE", "role", NULL},         {"STATE", "state", NULL},
-    {"PID", "pid", NULL},       {"REQUESTS", "requests", NULL}, {"PAGES", "pages", "total"},
-    {"HELD", "pages", "held"},  {"CACHED", "pages", "cached"},  {"FREE", "pages", "free"},
-    {"DEVICE", "device", NULL},
+    {"WORKER", .field = "id"},
+    {"ROLE", .field = "role"},
+    {"STATE", .field = "state"},
+    {"PID", .field = "pid"},
+    {"REQUESTS", .field = "requests"},
+    {"PAGES", .field = "pages", .member = "total"},
+    {"HELD", .field = "pages", .member = "held"},
+    {"CACHED", .field = "pages", .member = "cached"},
+    {"FREE", .field = "pages", .member = "free"},
+    {"GB/S", .field = "transferred_bytes", .per = "transfer_us"},
+    {"DEVICE", .field = "device"},
+    {"TRANSPORT", .field = "transport"},
 };
+
+static void format_rate(buf *cell, const json_t *bytes, const json_t *us)
+{
+    if (json_number_value(us) > 0)
+        buf_format(cell, "%.2f", json_number_value(bytes) / json_number_value(us) / 1e3);
+    else
+        buf_append_text(cell, "-");
+}
 
 /* Row 0 holds the titles. */
 static void format_cell(buf *cell, const json_t *workers, size_t row, const column *c)
@@ -46,7 +63,9 @@ static void format_cell(buf *cell, const json_t *workers, size_t row, const colu
     const json_t *value = json_object_get(json_array_get(workers, row - 1), c->field);
     if (c->member)
         value = json_object_get(value, c->member);
-    if (json_is_string(value))
+    if (c->per)
+        format_rate(cell, value, json_object_get(json_array_get(workers, row - 1), c->per));
+    else if (json_is_string(value))
         terminal_escape(cell, json_string_value(value), json_string_length(value), TEXT_ONE_LINE);
     else if (json_is_integer(value))
         buf_format(cell, "%" JSON_INTEGER_FORMAT, json_integer_value(value));

@@ -79,6 +79,7 @@ static bool run_cluster(const options *o, const machine *m, error *err)
         own.device = plan.device;
         own.threads = plan.threads;
         own.memory_share = plan.memory_share;
+        own.shares_gpu = plan.shares_gpu && o->transport == TRANSPORT_NCCL;
         children[i] = make_child(plan.role, &own);
     }
 
