@@ -6,12 +6,24 @@
 
 #include "base/log.h"
 
+/* A message that was cut to fit may end inside its last character, so that character goes. */
+static void drop_cut_character(error *err)
+{
+    size_t end = sizeof err->message - 1;
+    while (end > sizeof err->message - 4 && (err->message[end - 1] & 0xc0) == 0x80)
+        end--;
+    if ((err->message[end - 1] & 0xc0) == 0xc0)
+        err->message[end - 1] = '\0';
+}
+
 void error_set(error *err, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    vsnprintf(err->message, sizeof err->message, format, args);
+    int length = vsnprintf(err->message, sizeof err->message, format, args);
     va_end(args);
+    if (length >= (int)sizeof err->message)
+        drop_cut_character(err);
 }
 
 void error_prefix(error *err, const char *format, ...)
