@@ -13,6 +13,15 @@ enum { MAX_LINE_BYTES = 16 << 20, MAX_LINES = 4 * TRACE_MAX_REQUESTS, MAX_IDS = 
 /* Leaves room for milliseconds since 1970. */
 #define MAX_TIMESTAMP_MS 1e14
 
+/* Takes 7.0 for 7, as far as a double tells whole numbers apart. */
+static bool read_id(const json_t *json, uint64_t *id)
+{
+    double real = json_real_value(json);
+    bool is_whole_real = json_is_real(json) && fabs(real) < 0x1p53 && real == floor(real);
+    *id = (uint64_t)(is_whole_real ? (int64_t)real : json_integer_value(json));
+    return is_whole_real || json_is_integer(json);
+}
+
 static bool read_ids(trace *t, const json_t *ids, trace_request *request, error *err)
 {
     if (!json_is_array(ids))
@@ -25,10 +34,10 @@ static bool read_ids(trace *t, const json_t *ids, trace_request *request, error 
     if (t->ids.count + request->n_ids > MAX_IDS)
         return FAIL(err, "the trace has more than %d blocks", MAX_IDS);
     for (int i = 0; i < request->n_ids; i++) {
-        const json_t *id = json_array_get(ids, i);
-        if (!json_is_integer(id))
+        uint64_t id;
+        if (!read_id(json_array_get(ids, i), &id))
             return FAIL(err, "hash_ids[%d] must be a whole number", i);
-        vec_push(&t->ids, (uint64_t)json_integer_value(id));
+        vec_push(&t->ids, id);
     }
     return true;
 }

@@ -22,7 +22,7 @@ static void an_untidy_file_is_read_in_order_of_arrival(void **state)
     trace t;
     error err;
     const char *text = "\xef\xbb\xbf" LINE(1500.5, 1, 0, "7") "\r\n\r\n \t\n" LINE(
-        1000, 1024, 9, "7, -8") "\r" LINE(1000, 2, 3, "9");
+        1000, 1024, 9, "7, -8.0") "\r" LINE(1000, 2, 3, "9");
     assert_ok(read_text(state, text, &t, &err), err);
     assert_int_equal(t.requests.count, 3);
     const trace_request *r = t.requests.items;
