@@ -216,7 +216,7 @@ static void drive_users(load *l)
 
 bool load_run(const load_plan *plan, tally *results, error *err)
 {
-    load l = {.plan = plan, .results = results, .progress = progress_start("")};
+    load l = {.plan = plan, .results = results, .progress = progress_start(workload_path(plan->workload))};
     if (!(l.streams = streams_create(on_stream_end, &l, err)))
         return false;
     l.url = api_url(plan->api, workload_path(plan->workload));

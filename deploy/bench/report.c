@@ -23,7 +23,7 @@ static json_t *describe_samples(sample_vec *samples)
                      "max", s.max);
 }
 
-/* A message that was cut to fit may end inside a character. */
+/* As much as is UTF-8: a message may quote the command line. */
 static json_t *describe_message(const char *message)
 {
     json_t *text = NULL;
