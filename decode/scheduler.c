@@ -135,6 +135,7 @@ static void begin_prompt(const role *r, reply *admitted)
     if ((uint32_t)(seq->n_prompt - seq->n_computed) > admitted->local_limit) {
         int n_held = seq->n_computed / PAGE_TOKENS;
         admitted->state = REPLY_RECEIVING;
+        admitted->seq.imported = true;
         r->setup.io.expect(r->setup.io.transfer, seq->id, seq->pages.items + n_held,
                            CEIL_DIV(seq->n_prompt, PAGE_TOKENS) - n_held);
     }

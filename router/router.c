@@ -93,7 +93,8 @@ static bool start(router *r, const options *o, error *err)
     if (!(s->model = served_model_load(&settings, err)) ||
         !(r->http = http_server_open(r->base, o->host, o->port, routes_handle, s, err)))
         return false;
-    cluster_config config = {.model = s->model->description, .split = o->split, .seed = random_id()};
+    cluster_config config = {
+        .model = s->model->description, .split = o->split, .placement = o->placement, .seed = random_id()};
     if (!(s->control = control_open(r->base, o->control_host, o->control_port, &config, err)))
         return false;
     s->offload = offload_create(r->base);

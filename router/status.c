@@ -35,6 +35,21 @@ static void write_load(const worker *w, buf *out)
                status->transfer_us);
 }
 
+static void write_placement(const worker *w, buf *out)
+{
+    const float *ms = w->rates.ms;
+    buf_format(out, ",\"other_requests\":%u,\"queued_tokens\":%" PRId64, w->others.n_requests,
+               worker_queued(w).tokens);
+    buf_format(out, ",\"index\":{\"pages\":%zu,\"guessed\":%zu,\"exact\":%s,\"snapshots\":%" PRIu64 "}",
+               w->cache.stored.count, w->cache.guessed.count, mirror_is_exact(&w->cache) ? "true" : "false",
+               w->cache.n_snapshots);
+    buf_format(out,
+               ",\"rates\":{\"token_ms\":%.4g,\"attended_ms\":%.4g,\"prefix_ms\":%.4g,\"step_ms\":%.4g,"
+               "\"stream_ms\":%.4g,\"context_ms\":%.4g,\"page_ms\":%.4g}",
+               ms[RATE_TOKEN], ms[RATE_ATTENDED], ms[RATE_PREFIX], ms[RATE_STEP], ms[RATE_STREAM],
+               ms[RATE_CONTEXT], ms[RATE_PAGE]);
+}
+
 static void write_worker(const worker *w, buf *out)
 {
     const Wire__Status *status = w->status;
@@ -43,6 +58,7 @@ static void write_worker(const worker *w, buf *out)
     if (w->refusal)
         write_text_member(out, "reason", w->refusal);
     write_load(w, out);
+    write_placement(w, out);
     write_text_member(out, "address", status->address);
     write_text_member(out, "model", status->model);
     write_text_member(out, "device", status->device);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "base/sha256.h"
 #include "cache/page.h"
@@ -11,6 +12,30 @@
 static inline size_t page_key_count(size_t n_prompt_tokens)
 {
     return n_prompt_tokens ? (n_prompt_tokens - 1) / PAGE_TOKENS : 0;
+}
+
+/* Enough of a key for a hint. Its lowest bit is set, so it is never 0. */
+static inline uint64_t page_key_short(const digest *key)
+{
+    uint64_t bits;
+    memcpy(&bits, key->bytes, sizeof bits);
+    return bits | 1;
+}
+
+/* A cache event is the short key of a page that was stored or, with that bit cleared, evicted. */
+static inline uint64_t page_event(uint64_t short_key, bool stored)
+{
+    return stored ? short_key : short_key ^ 1;
+}
+
+static inline bool page_event_stores(uint64_t event)
+{
+    return event & 1;
+}
+
+static inline uint64_t page_event_key(uint64_t event)
+{
+    return event | 1;
 }
 
 /* Where a prompt's chain starts. `foreign_class` is empty, or the numeric class of another worker that

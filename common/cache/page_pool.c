@@ -6,6 +6,7 @@
 #include "base/alloc.h"
 #include "base/error.h"
 #include "base/idmap.h"
+#include "cache/page_key.h"
 
 typedef struct page_state {
     TAILQ_ENTRY(page_state) by_age; /* while cached */
@@ -20,13 +21,13 @@ struct page_pool {
     int n_pages, n_free, n_cached;
     TAILQ_HEAD(, page_state) cached;
     idmap by_key;
+    short_key_vec *events;
 };
 
-static uint64_t short_key(const digest *key)
+static void record(page_pool *pool, const page_state *page)
 {
-    uint64_t id;
-    memcpy(&id, key->bytes, sizeof id);
-    return id;
+    if (pool->events)
+        vec_push(pool->events, page_event(page_key_short(&page->key), page->published));
 }
 
 page_pool *page_pool_create(int n_pages)
@@ -72,8 +73,9 @@ static int32_t evict_oldest(page_pool *pool)
 {
     page_state *page = TAILQ_FIRST(&pool->cached);
     leave_cache(pool, page);
-    idmap_remove(&pool->by_key, short_key(&page->key));
+    idmap_remove(&pool->by_key, page_key_short(&page->key));
     page->published = false;
+    record(pool, page);
     return (int32_t)(page - pool->pages);
 }
 
@@ -90,7 +92,7 @@ bool page_pool_take(page_pool *pool, int n, int32_t *out)
 
 int32_t page_pool_find(page_pool *pool, const digest *key)
 {
-    page_state *page = idmap_get(&pool->by_key, short_key(key));
+    page_state *page = idmap_get(&pool->by_key, page_key_short(key));
     if (!page || memcmp(&page->key, key, sizeof *key) != 0)
         return NO_PAGE;
     if (page->n_references++ == 0)
@@ -107,12 +109,13 @@ static page_state *held_page(page_pool *pool, int32_t page)
 void page_pool_publish(page_pool *pool, int32_t page, const digest *key)
 {
     page_state *state = held_page(pool, page);
-    if (idmap_get(&pool->by_key, short_key(key)))
+    if (idmap_get(&pool->by_key, page_key_short(key)))
         return;
     CHECK(!state->published);
     state->published = true;
     state->key = *key;
-    idmap_put(&pool->by_key, short_key(key), state);
+    idmap_put(&pool->by_key, page_key_short(key), state);
+    record(pool, state);
 }
 
 void page_pool_release(page_pool *pool, int32_t page)
@@ -126,4 +129,16 @@ void page_pool_release(page_pool *pool, int32_t page)
     } else {
         pool->free_pages[pool->n_free++] = page;
     }
+}
+
+void page_pool_record(page_pool *pool, short_key_vec *events)
+{
+    pool->events = events;
+}
+
+void page_pool_list(const page_pool *pool, short_key_vec *keys)
+{
+    for (int i = 0; i < pool->n_pages; i++)
+        if (pool->pages[i].published)
+            vec_push(keys, page_key_short(&pool->pages[i].key));
 }

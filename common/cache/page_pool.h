@@ -8,6 +8,7 @@
 #include <stdbool.h>
 
 #include "base/sha256.h"
+#include "base/vec.h"
 
 enum { NO_PAGE = -1 };
 
@@ -36,3 +37,11 @@ int32_t page_pool_find(page_pool *pool, const digest *key);
 void page_pool_publish(page_pool *pool, int32_t page, const digest *key);
 
 void page_pool_release(page_pool *pool, int32_t page);
+
+typedef VEC(uint64_t) short_key_vec;
+
+/* From now on, appends a page_event to `events` whenever a key is published or evicted. */
+void page_pool_record(page_pool *pool, short_key_vec *events);
+
+/* Appends the short key of every published page. */
+void page_pool_list(const page_pool *pool, short_key_vec *keys);

@@ -104,4 +104,5 @@ void sequence_evict(sequence *seq, page_pool *pool)
     while (seq->pages.count)
         page_pool_release(pool, seq->pages.items[--seq->pages.count]);
     seq->n_computed = seq->n_published = 0;
+    seq->imported = false;
 }

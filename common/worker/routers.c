@@ -8,7 +8,7 @@
 #include "base/macros.h"
 #include "base/vec.h"
 
-enum { MAX_ROUTERS = 64, REPORT_INTERVAL_MS = 50, LINGER_MS = 500 };
+enum { LINGER_MS = 500 };
 
 typedef struct {
     char *address;
@@ -24,7 +24,7 @@ typedef struct {
     uint32_t link;
     uint8_t *packed;
     size_t length;
-    worker_load load;
+    worker_load *load;
 } order;
 
 struct routers {
@@ -76,26 +76,13 @@ static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
 
 static void send_status(routers *r, router *peer, int64_t now_ms)
 {
-    Wire__Pages pages = WIRE__PAGES__INIT;
-    pages.total = r->load.pages.total;
-    pages.free = r->load.pages.free;
-    pages.cached = r->load.pages.cached;
-    pages.held = r->load.pages.held;
-    Wire__Status status = r->status;
-    status.link = (uint32_t)(peer - r->all.items);
-    status.epoch = peer->epoch;
-    status.state = r->load.draining ? WIRE__WORKER_STATE__WORKER_DRAINING : WIRE__WORKER_STATE__WORKER_READY;
-    status.pages = &pages;
-    status.n_requests = r->load.n_requests;
-    status.n_steps = r->load.n_steps;
-    status.n_graph_steps = r->load.n_graph_steps;
-    status.n_preemptions = r->load.n_preemptions;
-    status.transferred_bytes = r->load.transferred_bytes;
-    status.transfer_us = r->load.transfer_us;
+    status_report report;
+    worker_load_report(&r->load, &r->status, (uint32_t)(peer - r->all.items), &report);
+    report.status.epoch = peer->epoch;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.worker = r->worker_id;
     message.body_case = WIRE__TO_ROUTER__BODY_STATUS;
-    message.status = &status;
+    message.status = &report.status;
     rpc_link_send(peer->link, &message.base);
     peer->reported_ms = now_ms;
     peer->has_news = false;
@@ -117,15 +104,25 @@ static void tend(routers *r, router *peer, int64_t now_ms)
         send_status(r, peer, now_ms);
 }
 
+static void forward(routers *r, const order *o)
+{
+    for (uint32_t link = 0; link < r->all.count; link++) {
+        router *peer = &r->all.items[link];
+        bool wanted = o->link == EVERY_ROUTER ? peer->session != 0 : o->link == link;
+        if (wanted && !rpc_link_send_packed(peer->link, o->packed, o->length))
+            lose(r, peer, "it stopped reading");
+    }
+}
+
 /* False for ORDER_STOP. */
 static bool obey(routers *r, const order *o)
 {
     if (o->kind == ORDER_SEND) {
-        if (!rpc_link_send_packed(r->all.items[o->link].link, o->packed, o->length))
-            lose(r, &r->all.items[o->link], "it stopped reading");
+        forward(r, o);
         free(o->packed);
     } else if (o->kind == ORDER_REPORT) {
-        r->load = o->load;
+        r->load = *o->load;
+        free(o->load);
         for (size_t i = 0; i < r->all.count; i++)
             r->all.items[i].has_news = true;
     }
@@ -261,5 +258,5 @@ void routers_report(routers *r, const worker_load *load)
     if (memcmp(load, &r->engine_load, sizeof *load) == 0)
         return;
     r->engine_load = *load;
-    mailbox_post(r->orders, &(order){.kind = ORDER_REPORT, .load = *load});
+    mailbox_post(r->orders, &(order){.kind = ORDER_REPORT, .load = xmemdup(load, sizeof *load)});
 }

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "base/mailbox.h"
-#include "cache/page_pool.h"
 #include "rpc/rpc.h"
+#include "worker/cache_feed.h"
+#include "worker/load.h"
 
 typedef struct routers routers;
 
@@ -13,13 +14,6 @@ typedef struct {
     Wire__ToWorker
         *message; /* the reader frees it; NULL when the router was lost, and its requests with it */
 } router_event;
-
-/* The part of a Status that changes. Compared as bytes, so it has no padding. */
-typedef struct {
-    page_counts pages;
-    uint32_t n_requests, draining;
-    uint64_t n_steps, n_graph_steps, n_preemptions, transferred_bytes, transfer_us;
-} worker_load;
 
 /* Listens on `host` and dials `addresses` (HOST:PORT[,...]), but says nothing yet. */
 routers *routers_open(const char *host, const char *addresses, uint64_t worker_id, error *err);
@@ -33,5 +27,6 @@ void routers_close(routers *r);
 /* Holds router_event items. */
 mailbox *routers_events(routers *r);
 
+/* `link` may be EVERY_ROUTER. */
 void routers_send(routers *r, uint32_t link, Wire__ToRouter *message);
 void routers_report(routers *r, const worker_load *load);

@@ -22,6 +22,8 @@ typedef struct {
     page_pool *pool;
     role *role;
     step step;
+    step_timing timing;
+    cache_feed feed;
 } worker;
 
 static atomic_int n_stop_signals;
@@ -74,16 +76,17 @@ static worker_load current_load(const worker *w)
 {
     runner_totals steps = runner_get_totals(w->engine.runner);
     transfer_totals moved = transfer_get_totals(w->transfer);
-    return (worker_load){
-        .pages = page_pool_counts(w->pool),
-        .n_requests = (uint32_t)w->role->requests.ranked.count,
-        .draining = w->role->draining,
-        .n_steps = steps.n_steps,
-        .n_graph_steps = steps.n_graph_steps,
-        .n_preemptions = w->role->n_preemptions,
-        .transferred_bytes = moved.bytes,
-        .transfer_us = moved.busy_us,
-    };
+    const page_store *store = &w->engine.store;
+    worker_load load;
+    worker_load_measure(&load, w->role);
+    load.n_steps = steps.n_steps;
+    load.n_graph_steps = steps.n_graph_steps;
+    load.transferred_bytes = moved.bytes;
+    load.transfer_us = moved.busy_us;
+    load.page_bytes = store->n_layers * store->layer_page_bytes;
+    load.n_cache_events = w->feed.n_events;
+    load.timing = w->timing;
+    return load;
 }
 
 static void announce(worker *w)
@@ -102,6 +105,7 @@ static void announce(worker *w)
     status.transfer_address.data = (uint8_t *)transfer_address(w->transfer, &status.transfer_address.len);
     status.max_context = e->limits.max_context;
     status.drafting = e->limits.drafting;
+    status.prefix_cache = w->role->setup.rules.prefix_cache;
     worker_load load = current_load(w);
     routers_start(w->routers, &status, &load);
 }
@@ -130,6 +134,11 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     if (!w->transfer)
         return false;
     w->pool = page_pool_create(e->store.n_pages);
+    w->feed = (cache_feed){.pool = w->pool,
+                           .links = w->routers,
+                           .send = send_to_router,
+                           .keys_per_message = CACHE_FEED_KEYS_PER_MESSAGE};
+    cache_feed_start(&w->feed);
     w->role = create_role(w, type, flags);
     catch_stop_signals();
     log_info("worker %016" PRIx64 " ready in %.2f s on %s: KV for %d tokens%s, %s", w->id,
@@ -146,6 +155,7 @@ static void worker_close(worker *w)
     if (w->role)
         w->role->type->free(w->role);
     step_free(&w->step);
+    cache_feed_free(&w->feed);
     page_pool_free(w->pool);
     kv_layout_free(&w->layout);
     engine_close(&w->engine);
@@ -154,10 +164,12 @@ static void worker_close(worker *w)
 static void take_events(worker *w)
 {
     for (router_event event; mailbox_take(routers_events(w->routers), &event);) {
-        if (event.message)
-            role_on_message(w->role, event.message, clock_ms());
-        else
+        if (!event.message)
             role_on_router_lost(w->role, event.link);
+        else if (event.message->body_case == WIRE__TO_WORKER__BODY_RESYNC)
+            cache_feed_send_snapshot(&w->feed, event.link);
+        else
+            role_on_message(w->role, event.message, clock_ms());
         rpc_message_free(event.message);
     }
     for (transfer_event event; mailbox_take(transfer_events(w->transfer), &event);) {
@@ -178,6 +190,18 @@ static void wait_for_events(const worker *w)
     eventfd_read(stop_fd, &count);
 }
 
+static bool run_step(worker *w, error *err)
+{
+    int64_t start_us = clock_us();
+    if (!runner_run(w->engine.runner, &w->step, err))
+        return false;
+    step_timing_observe(&w->timing, &w->step, (double)(clock_us() - start_us) / 1000);
+    w->role->type->commit(w->role, &w->step);
+    /* Routers hear of a prompt's pages before they hear that it is done. */
+    cache_feed_flush(&w->feed);
+    return true;
+}
+
 static bool worker_run(worker *w, error *err)
 {
     role *r = w->role;
@@ -186,12 +210,12 @@ static bool worker_run(worker *w, error *err)
         take_events(w);
         step_clear(&w->step);
         r->type->plan(r, &w->step, clock_ms());
+        cache_feed_flush(&w->feed);
         worker_load load = current_load(w);
         routers_report(w->routers, &load);
         if (!step_is_empty(&w->step)) {
-            if (!runner_run(w->engine.runner, &w->step, err))
+            if (!run_step(w, err))
                 return false;
-            r->type->commit(r, &w->step);
         } else if (r->draining && !load.n_requests) {
             break;
         } else {

@@ -5,6 +5,8 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/random.h"
+#include "router/cluster/cost.h"
+#include "router/cluster/rates.h"
 #include "router/cluster/state.h"
 #include "rpc/rpc.h"
 
@@ -16,7 +18,7 @@ cluster *cluster_create(const cluster_config *config, const cluster_io *io)
     c->io = *io;
     c->model = config->model;
     c->random = config->seed;
-    c->placement.split = config->split;
+    c->placement = placement_create(config->placement, config->split);
     c->next_tick_ms = INT64_MAX;
     c->hash = sha256_create();
     TAILQ_INIT(&c->waiting);
@@ -48,6 +50,7 @@ void cluster_free(cluster *c)
     idmap_free(&c->workers_by_id);
     idmap_free(&c->attempts);
     sha256_free(c->hash);
+    placement_free(c->placement);
     free(c);
 }
 
@@ -101,20 +104,34 @@ static void ping(cluster *c, worker *w)
     cluster_send(c, w, &message);
 }
 
+static void repair_index(cluster *c, worker *w)
+{
+    if (!w->connected || !mirror_wants_snapshot(&w->cache, c->now_ms))
+        return;
+    Wire__Resync body = WIRE__RESYNC__INIT;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_RESYNC;
+    message.resync = &body;
+    cluster_send(c, w, &message);
+}
+
 /* Runs once for each worker, so each mismatched pair is reported once. */
 static void find_layout_group(cluster *c, worker *w)
 {
-    w->layout_group = w->session;
+    w->layout_group = w->kind = w->session;
     for (size_t i = 0; i < c->workers.count; i++) {
         const worker *other = c->workers.items[i];
         error why;
         if (other->refusal || other->lost)
             continue;
-        if (worker_layouts_agree(w, other, &why))
+        if (worker_layouts_agree(w, other, &why)) {
             w->layout_group = other->layout_group;
-        else if (worker_decodes(w) != worker_decodes(other))
+            if (!strcmp(w->status->numeric_class, other->status->numeric_class))
+                w->kind = other->kind;
+        } else if (worker_decodes(w) != worker_decodes(other)) {
             log_warn("%s worker %016" PRIx64 " and %s worker %016" PRIx64 " are never paired: %s",
                      worker_role_name(w), w->id, worker_role_name(other), other->id, why.message);
+        }
     }
 }
 
@@ -155,20 +172,44 @@ void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
         return;
     }
     w->heard_ms = now_ms;
+    if (status && status->n_steps != w->status->n_steps)
+        w->stepped_ms = now_ms;
     if (status)
         worker_set_status(w, status);
+    else if (message->body_case == WIRE__TO_ROUTER__BODY_CACHE_EVENTS)
+        mirror_on_events(&w->cache, message->cache_events);
+    else if (message->body_case == WIRE__TO_ROUTER__BODY_SNAPSHOT)
+        mirror_on_snapshot(&w->cache, message->snapshot);
     else
         generations_receive(c, w, message);
+    repair_index(c, w);
+}
+
+/* An empty worker among busy ones would draw every request at once. It starts as worn as its peers and, if
+ * they were here well before it, ramps up. */
+static void ease_in(const cluster *c, worker *w)
+{
+    int n_peers = 0;
+    for (size_t i = 0; i < c->workers.count; i++) {
+        const worker *peer = c->workers.items[i];
+        if (!worker_is_ready(peer) || worker_decodes(peer) != worker_decodes(w))
+            continue;
+        w->recent_ms += (peer->recent_ms - w->recent_ms) / ++n_peers;
+        if (w->met_ms - peer->met_ms > COST_RAMP_MS)
+            w->ramp_end_ms = c->now_ms + COST_RAMP_MS;
+    }
 }
 
 static void welcome(cluster *c, worker *w)
 {
+    ease_in(c, w);
     w->connected = true;
     if (worker_decodes(w))
         c->last_max_context = w->status->max_context;
     log_info("%s worker %016" PRIx64 " joined from %s, on %s", worker_role_name(w), w->id, w->status->address,
              w->status->device);
     ping(c, w);
+    repair_index(c, w);
 }
 
 static void await_connection(cluster *c, worker *w)
@@ -213,6 +254,7 @@ void cluster_tick(cluster *c, int64_t now_ms)
     for (size_t i = 0; i < c->workers.count; i++)
         check_worker(c, c->workers.items[i], ping_due);
     forget_lost_workers(c);
+    rates_refresh(&c->workers, now_ms);
     generations_tick(c);
     bool busy = c->n_waiting || c->attempts.count;
     cluster_wake_within(c, MIN(c->next_ping_ms - now_ms, busy ? BUSY_TICK_MS : RPC_HEARTBEAT_MS));

@@ -26,6 +26,7 @@ typedef struct {
     const char *model; /* what Status.model must be; outlives the cluster */
     split_mode split;
     uint64_t seed; /* of request ids and sessions; differs between routers */
+    placement_policy placement;
 } cluster_config;
 
 typedef struct cluster cluster;

@@ -20,6 +20,7 @@ typedef enum {
 struct generation {
     TAILQ_ENTRY(generation) entry;
     generation_request request;
+    prompt_keys keys;
     token_vec generated;
     prompt_scores scores; /* gathered until the first output */
     phase phase;
@@ -28,7 +29,8 @@ struct generation {
     uint64_t id;
     uint32_t max_tokens;
     worker *decode;
-    worker *prefill; /* NULL when DECODING; counts this request until PREFILLED */
+    worker *prefill;                   /* NULL when DECODING */
+    claim decode_claim, prefill_claim; /* the latter until PREFILLED */
     generation_route route;
     char *prefill_class; /* of the prefill worker, if it was used */
 
@@ -63,8 +65,7 @@ static void stop_waiting(cluster *c, generation *g)
 
 static void start_decoding(generation *g)
 {
-    if (g->prefill && g->phase != PREFILLED)
-        g->prefill->n_requests--;
+    claim_release(&g->prefill_claim);
     g->prefill = NULL;
     g->phase = DECODING;
 }
@@ -88,7 +89,7 @@ static void end_attempt(cluster *c, generation *g, const worker *done)
     if (g->phase == PREFILLING && g->prefill != done)
         send_cancel(c, g->prefill, g->id);
     start_decoding(g);
-    g->decode->n_requests--;
+    claim_release(&g->decode_claim);
     g->decode = NULL;
     idmap_remove(&c->attempts, g->id);
     TAILQ_REMOVE(&c->running, g, entry);
@@ -103,6 +104,7 @@ static generation_request end_generation(cluster *c, generation *g, const worker
         end_attempt(c, g, done);
     generation_request request = g->request;
     vec_free(&g->generated);
+    prompt_keys_clear(&g->keys);
     prompt_scores_free(&g->scores);
     free(g->prefill_class);
     free(g->decode_class);
@@ -132,13 +134,16 @@ static bool lacks_scores(const generation *g)
            prompt_scores_next_position(&g->scores) < g->request.prompt->count;
 }
 
-static placement_need need_of(const generation *g)
+static placement_need need_of(const cluster *c, generation *g)
 {
     const Wire__Sampling *sampling = &g->request.sampling;
     size_t n_prompt = g->request.prompt->count;
     size_t n_reply = MAX(MAX(sampling->max_tokens, sampling->min_tokens), g->generated.count + 1);
-    return (placement_need){.n_prompt = n_prompt,
+    return (placement_need){.keys = &g->keys,
                             .n_context = n_prompt + n_reply,
+                            .n_generated = g->generated.count,
+                            .max_tokens = sampling->max_tokens,
+                            .now_ms = c->now_ms,
                             .decode_class = g->decode_class,
                             .prompt_class = g->prompt_class,
                             .failed_decode = g->failed_decode,
@@ -195,25 +200,24 @@ static void send_prefill(cluster *c, generation *g, uint32_t held_pages)
 /* False if no decode worker will do. */
 static bool start_attempt(cluster *c, generation *g)
 {
-    placement_need need = need_of(g);
-    placement_choice choice = placement_choose(&c->placement, &c->workers, &need);
-    if (!choice.decode)
+    placement_need need = need_of(c, g);
+    placement_choice choice = placement_choose(c->placement, &c->workers, &need);
+    if (!choice.decode.worker)
         return false;
     stop_waiting(c, g);
     TAILQ_INSERT_TAIL(&c->running, g, entry);
     g->phase = RESERVING;
     g->id = cluster_mint_id(c);
     idmap_put(&c->attempts, g->id, g);
-    g->decode = choice.decode;
-    g->prefill = choice.prefill;
-    g->decode->n_requests++;
-    if (g->prefill)
-        g->prefill->n_requests++;
+    g->decode_claim = choice.decode;
+    g->prefill_claim = choice.prefill;
+    g->decode = choice.decode.worker;
+    g->prefill = choice.prefill.worker;
     g->route = (generation_route){.decode = g->decode->id};
     replace_text(&g->prefill_class, NULL);
     g->max_tokens = g->request.sampling.max_tokens;
     if (!g->max_tokens)
-        g->max_tokens = g->decode->status->max_context - (uint32_t)need.n_prompt;
+        g->max_tokens = g->decode->status->max_context - (uint32_t)g->request.prompt->count;
     send_generate(c, g, &choice);
     return true;
 }
@@ -223,6 +227,8 @@ generation *cluster_generate(cluster *c, const generation_request *request, int6
     c->now_ms = now_ms;
     generation *g = xcalloc(1, sizeof *g);
     g->request = *request;
+    g->keys =
+        (prompt_keys){.prompt = request->prompt, .salt = request->salt, .salt_length = request->salt_length};
     start_waiting(c, g, 0);
     start_attempt(c, g);
     cluster_wake_within(c, BUSY_TICK_MS);
@@ -234,11 +240,22 @@ void cluster_cancel(cluster *c, generation *g)
     end_generation(c, g, NULL);
 }
 
+/* The index promised pages that the decode worker turned out not to have. */
+static void add_prefill_worker(cluster *c, generation *g)
+{
+    placement_need need = need_of(c, g);
+    claim_drop_work(&g->decode_claim);
+    g->prefill_claim = placement_choose_prefill(c->placement, &c->workers, &need, g->decode);
+    g->prefill = g->prefill_claim.worker;
+}
+
 static void on_reserved(cluster *c, const worker *from, const Wire__Reserved *reserved)
 {
     generation *g = idmap_get(&c->attempts, reserved->id);
     if (!g || g->decode != from || g->phase != RESERVING)
         return;
+    if (!reserved->local && !g->prefill)
+        add_prefill_worker(c, g);
     if (reserved->local) {
         start_decoding(g);
     } else if (!g->prefill || !worker_is_ready(g->prefill)) {
@@ -251,12 +268,12 @@ static void on_reserved(cluster *c, const worker *from, const Wire__Reserved *re
     }
 }
 
-static void on_prefilled(cluster *c, worker *from, const Wire__Prefilled *prefilled)
+static void on_prefilled(cluster *c, const worker *from, const Wire__Prefilled *prefilled)
 {
     generation *g = idmap_get(&c->attempts, prefilled->id);
     if (!g || g->prefill != from || g->phase != PREFILLING)
         return;
-    from->n_requests--;
+    claim_release(&g->prefill_claim);
     g->phase = PREFILLED;
 }
 
@@ -297,6 +314,8 @@ static void record_progress(generation *g, const Wire__Output *output)
         replace_text(&g->prompt_class, g->prefill_class ? g->prefill_class : g->decode_class);
     }
     start_decoding(g);
+    claim_end_prompt(&g->decode_claim);
+    claim_add_tokens(&g->decode_claim, (int64_t)output->n_tokens);
     vec_append(&g->generated, output->tokens, output->n_tokens);
     g->n_failures = 0;
 }
@@ -318,6 +337,7 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
     if (output->finish == WIRE__FINISH__FINISH_NONE) {
         g->request.on_output(g->request.context, output, route);
     } else {
+        placement_observe_reply(c->placement, g->generated.count);
         generation_request request = end_generation(c, g, from);
         request.on_output(request.context, output, route);
     }

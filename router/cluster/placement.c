@@ -1,84 +1,295 @@
 #include "router/cluster/placement.h"
 
+#include "base/macros.h"
+#include "router/cluster/cost.h"
+
+enum {
+    ASSUMED_REPLY_TOKENS = 256,
+    REPLIES_REMEMBERED = 64,
+    REQUESTS_REMEMBERED = 256, /* for each worker, in `recent_ms` */
+    PREFIX_RULE_PERCENT = 30,
+};
+
+/* The smaller drawback wins, then the smaller score, then fewer requests, then the longer wait for a turn. */
+typedef struct {
+    worker *worker;
+    int drawback;
+    double score;
+    int64_t n_cached; /* tokens */
+} candidate;
+
+/* The best prefill worker for one kind of decode worker. */
+typedef struct {
+    uint64_t kind;
+    candidate best;
+    bool foreign;    /* of another numeric class */
+    bool backlogged; /* as are all the others */
+} partner;
+
+struct placement {
+    placement_policy policy;
+    split_mode split;
+    uint64_t turn;
+    double mean_reply_tokens;
+    sha256 *hash;
+
+    /* The choice being made */
+    const worker_vec *workers;
+    const placement_need *need;
+    cost_request request;
+    VEC(mirror_search) searches; /* one for each worker */
+    VEC(partner) partners;
+};
+
+placement *placement_create(placement_policy policy, split_mode split)
+{
+    placement *p = xmalloc(sizeof *p);
+    *p = (placement){
+        .policy = policy, .split = split, .mean_reply_tokens = ASSUMED_REPLY_TOKENS, .hash = sha256_create()};
+    return p;
+}
+
+void placement_free(placement *p)
+{
+    if (!p)
+        return;
+    sha256_free(p->hash);
+    vec_free(&p->searches);
+    vec_free(&p->partners);
+    free(p);
+}
+
+void placement_observe_reply(placement *p, size_t n_tokens)
+{
+    p->mean_reply_tokens += ((double)n_tokens - p->mean_reply_tokens) / REPLIES_REMEMBERED;
+}
+
+static mirror_search search_in(placement *p, const worker *w, const char *foreign_class)
+{
+    if (!worker_is_ready(w) || !w->status->prefix_cache)
+        return (mirror_search){0};
+    return (mirror_search){.mirror = &w->cache,
+                           .keys =
+                               prompt_keys_get(p->need->keys, p->hash, w->status->drafting, foreign_class),
+                           .n_most = (uint32_t)page_key_count(p->request.n_prompt)};
+}
+
+static void begin(placement *p, const worker_vec *workers, const placement_need *need)
+{
+    double n_reply = p->mean_reply_tokens;
+    if (need->max_tokens)
+        n_reply = MIN(n_reply, (double)(need->max_tokens - need->n_generated));
+    p->workers = workers;
+    p->need = need;
+    p->request = (cost_request){need->now_ms, (int64_t)need->keys->prompt->count, n_reply};
+    p->partners.count = p->searches.count = 0;
+    for (size_t i = 0; i < workers->count; i++)
+        vec_push(&p->searches, search_in(p, workers->items[i], ""));
+    mirror_match(p->searches.items, p->searches.count);
+}
+
+static candidate candidate_at(const placement *p, size_t index, int drawback)
+{
+    return (candidate){p->workers->items[index], drawback, 0, p->searches.items[index].n_held * PAGE_TOKENS};
+}
+
 static bool of_class(const worker *w, const char *numeric_class)
 {
     return !strcmp(w->status->numeric_class, numeric_class);
 }
 
-/* The smaller drawback wins, then the smaller load, then the longer wait for a turn. */
+static bool is_better(const placement *p, const candidate *c, const candidate *rival)
+{
+    if (!rival->worker || c->drawback != rival->drawback)
+        return !rival->worker || c->drawback < rival->drawback;
+    if (c->score != rival->score)
+        return c->score < rival->score;
+    if (p->policy != PLACEMENT_ROUND_ROBIN && c->worker->n_requests != rival->worker->n_requests)
+        return c->worker->n_requests < rival->worker->n_requests;
+    return c->worker->last_turn < rival->worker->last_turn;
+}
+
+static double baseline_score(const placement *p, int64_t n_cached)
+{
+    bool follows =
+        p->policy == PLACEMENT_PREFIX && 100 * n_cached >= PREFIX_RULE_PERCENT * p->request.n_prompt;
+    return follows ? -(double)n_cached : 0;
+}
+
+static partner find_partner(const placement *p, const worker *decode, const char *wanted_class)
+{
+    partner found = {.kind = decode->kind, .backlogged = true};
+    for (size_t i = 0; i < p->workers->count; i++) {
+        const worker *w = p->workers->items[i];
+        if (worker_decodes(w) || !worker_is_ready(w) || w->layout_group != decode->layout_group ||
+            w->status->max_context < p->request.n_prompt || w->id == p->need->failed_prefill)
+            continue;
+        candidate c = candidate_at(p, i, wanted_class ? !of_class(w, wanted_class) : w->kind != decode->kind);
+        c.score = p->policy == PLACEMENT_COST ? cost_prefill_ms(w, &p->request, c.n_cached) + cost_wear_ms(w)
+                                              : baseline_score(p, c.n_cached);
+        found.backlogged = found.backlogged && cost_queue_ms(w, p->request.now_ms) > AUTO_BACKLOG_MS;
+        if (is_better(p, &c, &found.best))
+            found.best = c;
+    }
+    found.foreign = found.best.worker && found.best.worker->kind != decode->kind;
+    return found;
+}
+
+static partner partner_of(placement *p, const worker *decode)
+{
+    if (p->need->local_only || p->split == SPLIT_NEVER)
+        return (partner){0};
+    for (size_t i = 0; i < p->partners.count; i++)
+        if (p->partners.items[i].kind == decode->kind)
+            return p->partners.items[i];
+    vec_push(&p->partners, find_partner(p, decode, p->need->prompt_class));
+    return p->partners.items[p->partners.count - 1];
+}
+
+/* One way to serve the request. */
 typedef struct {
-    worker *worker;
-    int drawback;
-} candidate;
+    candidate decode;
+    partner prefill;
+    bool remote;
+} route;
 
-static void consider(candidate *best, worker *w, int drawback)
+static const char *foreign_class_of(const route *r)
 {
-    const worker *rival = best->worker;
-    bool better = true;
-    if (rival && drawback != best->drawback)
-        better = drawback < best->drawback;
-    else if (rival && w->n_requests != rival->n_requests)
-        better = w->n_requests < rival->n_requests;
-    else if (rival)
-        better = w->last_turn < rival->last_turn;
-    if (better)
-        *best = (candidate){w, drawback};
+    return r->remote && r->prefill.foreign ? r->prefill.best.worker->status->numeric_class : "";
 }
 
-static worker *take_turn(placement *p, worker *w)
+/* What the decode worker holds under the keys that pages from this partner would have. */
+static int64_t held_for_transfer(placement *p, const route *r)
 {
-    if (w)
-        w->last_turn = ++p->turn;
-    return w;
+    if (!r->prefill.foreign)
+        return r->decode.n_cached;
+    mirror_search search = search_in(p, r->decode.worker, r->prefill.best.worker->status->numeric_class);
+    mirror_match(&search, 1);
+    return search.n_held * PAGE_TOKENS;
 }
 
-static worker *choose_decode(placement *p, const worker_vec *workers, const placement_need *need)
+static bool goes_remote(const placement *p, const route *r, bool remote_is_cheaper)
 {
-    candidate best = {0};
-    for (size_t i = 0; i < workers->count; i++) {
-        worker *w = workers->items[i];
+    /* A reply goes on from a prompt with the bits that it began with. */
+    const char *prompt_class = p->need->prompt_class;
+    bool began_there = r->prefill.foreign && prompt_class && of_class(r->prefill.best.worker, prompt_class);
+    if (p->split == SPLIT_ALWAYS || began_there)
+        return true;
+    int64_t n_uncached = p->request.n_prompt - r->decode.n_cached;
+    if (p->policy != PLACEMENT_COST)
+        return n_uncached > AUTO_LOCAL_TOKENS;
+    if (n_uncached > AUTO_LOCAL_TOKENS && !r->prefill.backlogged)
+        return true;
+    return n_uncached > AUTO_ALWAYS_LOCAL_TOKENS && remote_is_cheaper;
+}
+
+static route route_through(placement *p, candidate decode)
+{
+    route r = {.decode = decode, .prefill = partner_of(p, decode.worker)};
+    const candidate *prefill = &r.prefill.best;
+    double prompt_ms = cost_prefill_ms(decode.worker, &p->request, decode.n_cached);
+    if (prefill->worker) {
+        int64_t n_held = held_for_transfer(p, &r);
+        double remote_ms = cost_prefill_ms(prefill->worker, &p->request, prefill->n_cached) +
+                           cost_transfer_ms(prefill->worker, &p->request, n_held);
+        r.remote = goes_remote(p, &r, remote_ms < prompt_ms);
+        if (r.remote) {
+            prompt_ms = remote_ms;
+            r.decode.n_cached = n_held;
+        }
+    }
+    r.decode.score = p->policy == PLACEMENT_COST
+                         ? prompt_ms + cost_decode_ms(decode.worker, &p->request, r.decode.n_cached) +
+                               cost_wear_ms(decode.worker)
+                         : baseline_score(p, r.decode.n_cached);
+    return r;
+}
+
+static route best_route(placement *p)
+{
+    const placement_need *need = p->need;
+    route best = {0};
+    for (size_t i = 0; i < p->workers->count; i++) {
+        const worker *w = p->workers->items[i];
         if (!worker_decodes(w) || !worker_is_ready(w) || w->status->max_context < need->n_context)
             continue;
         bool other_class = need->decode_class && !of_class(w, need->decode_class);
-        consider(&best, w, 2 * (w->id == need->failed_decode) + other_class);
+        route r = route_through(p, candidate_at(p, i, 2 * (w->id == need->failed_decode) + other_class));
+        if (is_better(p, &r.decode, &best.decode))
+            best = r;
     }
-    return take_turn(p, best.worker);
+    return best;
 }
 
-static worker *choose_prefill(placement *p, const worker_vec *workers, const placement_need *need,
-                              const worker *decode)
+/* Older work fades as the workers of a role are given new. */
+static void wear(const placement *p, worker *chosen, double work_ms)
 {
-    const char *wanted_class = need->prompt_class ? need->prompt_class : decode->status->numeric_class;
-    candidate best = {0};
-    for (size_t i = 0; i < workers->count; i++) {
-        worker *w = workers->items[i];
-        if (!worker_decodes(w) && worker_is_ready(w) && w->layout_group == decode->layout_group &&
-            w->status->max_context >= need->n_prompt && w->id != need->failed_prefill)
-            consider(&best, w, !of_class(w, wanted_class));
-    }
-    return take_turn(p, best.worker);
+    size_t n_peers = 0;
+    for (size_t i = 0; i < p->workers->count; i++)
+        n_peers += worker_decodes(p->workers->items[i]) == worker_decodes(chosen);
+    double kept = 1 - 1 / (double)(REQUESTS_REMEMBERED * n_peers);
+    for (size_t i = 0; i < p->workers->count; i++)
+        if (worker_decodes(p->workers->items[i]) == worker_decodes(chosen))
+            p->workers->items[i]->recent_ms *= kept;
+    chosen->recent_ms += work_ms;
 }
 
-static bool may_split(const placement *p, const placement_need *need)
+static claim take(placement *p, const candidate *c, bool computes, const char *foreign_class)
 {
-    if (need->local_only || p->split == SPLIT_NEVER)
-        return false;
-    return p->split == SPLIT_ALWAYS || need->n_prompt > AUTO_LOCAL_TOKENS;
+    int64_t n_prompt = p->request.n_prompt;
+    claim taken = {.worker = c->worker,
+                   .context_tokens = n_prompt + (int64_t)p->need->n_generated,
+                   .arriving_tokens = n_prompt - c->n_cached};
+    if (computes)
+        taken.work = prompt_work_between(c->n_cached, n_prompt);
+    mirror_search search = search_in(p, c->worker, foreign_class);
+    if (search.keys) {
+        taken.new_keys = search.keys + c->n_cached / PAGE_TOKENS;
+        taken.n_new_keys = search.n_most - c->n_cached / PAGE_TOKENS;
+    }
+    claim_take(&taken);
+    c->worker->last_turn = ++p->turn;
+    return taken;
+}
+
+static claim take_computing(placement *p, const candidate *c)
+{
+    wear(p, c->worker, cost_compute_ms(c->worker, &p->request, c->n_cached));
+    return take(p, c, true, "");
+}
+
+/* The worker has the last word: it may hold more than the index knows, or less. */
+static uint32_t local_limit_of(const placement *p, const route *r)
+{
+    /* Pages keyed as another class's must never be computed here. */
+    if (r->remote && (r->prefill.foreign || p->split == SPLIT_ALWAYS))
+        return 0;
+    if (r->remote)
+        return p->policy == PLACEMENT_COST ? AUTO_ALWAYS_LOCAL_TOKENS : AUTO_LOCAL_TOKENS;
+    bool meant_to_be_short = p->request.n_prompt - r->decode.n_cached <= AUTO_LOCAL_TOKENS;
+    return r->prefill.best.worker && !r->prefill.foreign && meant_to_be_short ? AUTO_LOCAL_TOKENS
+                                                                              : UINT32_MAX;
 }
 
 placement_choice placement_choose(placement *p, const worker_vec *workers, const placement_need *need)
 {
-    placement_choice choice = {choose_decode(p, workers, need), NULL, UINT32_MAX, ""};
-    if (choice.decode && may_split(p, need))
-        choice.prefill = choose_prefill(p, workers, need, choice.decode);
-    if (!choice.prefill)
-        return choice;
-    if (of_class(choice.prefill, choice.decode->status->numeric_class)) {
-        choice.local_limit = p->split == SPLIT_AUTO ? AUTO_LOCAL_TOKENS : 0;
-    } else {
-        /* Pages keyed as another class's must never be computed here. */
-        choice.local_limit = 0;
-        choice.foreign_class = choice.prefill->status->numeric_class;
+    begin(p, workers, need);
+    route r = best_route(p);
+    placement_choice choice = {.local_limit = local_limit_of(p, &r), .foreign_class = foreign_class_of(&r)};
+    if (r.remote) {
+        wear(p, r.decode.worker, cost_transfer_ms(r.prefill.best.worker, &p->request, r.decode.n_cached));
+        choice.decode = take(p, &r.decode, false, choice.foreign_class);
+        choice.prefill = take_computing(p, &r.prefill.best);
+    } else if (r.decode.worker) {
+        choice.decode = take_computing(p, &r.decode);
     }
     return choice;
+}
+
+claim placement_choose_prefill(placement *p, const worker_vec *workers, const placement_need *need,
+                               const worker *decode)
+{
+    begin(p, workers, need);
+    partner found = find_partner(p, decode, NULL);
+    return found.best.worker && !found.foreign ? take_computing(p, &found.best) : (claim){0};
 }

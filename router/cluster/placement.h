@@ -1,20 +1,28 @@
-/* The choice of workers for a request: the least loaded, with ties broken in rotation. */
+/* The choice of workers for a request. docs/placement.md describes the policies. */
 #pragma once
 
 #include "options/options.h"
-#include "router/cluster/worker.h"
+#include "router/cluster/claim.h"
+#include "router/index/prompt_keys.h"
 
-/* Under --split auto, a decode worker prefills this many uncached tokens by itself. */
-enum { AUTO_LOCAL_TOKENS = 1024 };
+/* Under --split auto */
+enum {
+    AUTO_ALWAYS_LOCAL_TOKENS = 2 * PAGE_TOKENS, /* this few uncached tokens ride along in a decode step */
+    AUTO_LOCAL_TOKENS = 1024,                   /* more go to a prefill worker, unless all are backlogged */
+    AUTO_BACKLOG_MS = 1000,
+};
+
+typedef struct placement placement;
+
+placement *placement_create(placement_policy policy, split_mode split);
+void placement_free(placement *p);
 
 typedef struct {
-    split_mode split;
-    uint64_t turn;
-} placement;
-
-typedef struct {
-    size_t n_prompt;
-    size_t n_context; /* the least max_context that will do */
+    prompt_keys *keys; /* the claims point into it */
+    size_t n_context;  /* the least max_context that will do */
+    size_t n_generated;
+    size_t max_tokens; /* 0 for no limit */
+    int64_t now_ms;
 
     /* What earlier attempts left behind; zeroed for the first. */
     const char *decode_class, *prompt_class; /* the numeric classes that gave the tokens so far */
@@ -24,10 +32,18 @@ typedef struct {
 } placement_need;
 
 typedef struct {
-    worker *decode;  /* NULL if none will do */
-    worker *prefill; /* NULL if the decode worker is to prefill by itself */
+    claim decode;  /* without a worker if none will do */
+    claim prefill; /* without one if the decode worker is to prefill by itself */
     uint32_t local_limit;
     const char *foreign_class; /* for the decode worker's page keys */
 } placement_choice;
 
+/* The claims are taken, and the caller releases them. */
 placement_choice placement_choose(placement *p, const worker_vec *workers, const placement_need *need);
+
+/* For a decode worker that was chosen alone, and then found less in its cache than the index promised. */
+claim placement_choose_prefill(placement *p, const worker_vec *workers, const placement_need *need,
+                               const worker *decode);
+
+/* Learns how long replies are. */
+void placement_observe_reply(placement *p, size_t n_tokens);

@@ -22,7 +22,7 @@ struct cluster {
     worker_vec workers;
     idmap workers_by_id;
     uint32_t last_max_context;
-    placement placement;
+    placement *placement;
 
     struct generation_list waiting, running; /* oldest first */
     size_t n_waiting;
@@ -38,7 +38,7 @@ void cluster_wake_within(cluster *c, int64_t delay_ms);
 /* Addresses the message and sends it. A worker that does not take it is lost. */
 void cluster_send(cluster *c, worker *w, Wire__ToWorker *message);
 
-/* Any message but a Status. */
+/* Any message about a request. */
 void generations_receive(cluster *c, worker *from, const Wire__ToRouter *message);
 
 /* Takes back every attempt that depends on a lost worker. */

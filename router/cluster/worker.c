@@ -1,5 +1,7 @@
 #include "router/cluster/worker.h"
 
+#include "base/macros.h"
+#include "cache/page.h"
 #include "rpc/rpc.h"
 
 worker *worker_create(uint64_t id, const Wire__Status *status)
@@ -14,7 +16,31 @@ void worker_free(worker *w)
 {
     wire__status__free_unpacked(w->status, NULL);
     free(w->refusal);
+    mirror_free(&w->cache);
     free(w);
+}
+
+static int64_t bounded(uint64_t count)
+{
+    return (int64_t)MIN(count, UINT64_C(1) << 56);
+}
+
+static void read_load(worker *w, const Wire__Load *load)
+{
+    w->done = (prompt_work){bounded(load->done_tokens), bounded(load->done_attended)};
+    w->others.queued = (prompt_work){bounded(load->queued_tokens), bounded(load->queued_attended)};
+    w->others.n_requests = load->n_requests;
+    w->others.context_tokens = bounded(load->context_tokens);
+}
+
+static void read_rates(worker *w, const Wire__Rates *r)
+{
+    static const float SLOWEST_MS = 1e9f;
+    w->reported = (worker_rates){
+        {r->token_ms, r->attended_ms, r->prefix_ms, r->step_ms, r->stream_ms, r->context_ms, r->page_ms}};
+    for (int i = 0; i < N_RATES; i++)
+        if (!(w->reported.ms[i] >= 0 && w->reported.ms[i] < SLOWEST_MS))
+            w->reported.ms[i] = 0;
 }
 
 void worker_set_status(worker *w, const Wire__Status *status)
@@ -25,6 +51,15 @@ void worker_set_status(worker *w, const Wire__Status *status)
     free(packed);
     wire__status__free_unpacked(w->status, NULL);
     w->status = copy;
+    if (status->load)
+        read_load(w, status->load);
+    if (status->rates)
+        read_rates(w, status->rates);
+    if (status->pages) {
+        w->pool_tokens = (int64_t)status->pages->total * PAGE_TOKENS;
+        w->held_tokens = (int64_t)status->pages->held * PAGE_TOKENS;
+    }
+    mirror_on_heartbeat(&w->cache, status->n_cache_events);
 }
 
 const char *worker_role_name(const worker *w)

@@ -3,7 +3,15 @@
 
 #include "base/error.h"
 #include "base/vec.h"
-#include "baton.pb-c.h"
+#include "cache/prompt_work.h"
+#include "router/index/mirror.h"
+
+enum { RATE_TOKEN, RATE_ATTENDED, RATE_PREFIX, RATE_STEP, RATE_STREAM, RATE_CONTEXT, RATE_PAGE, N_RATES };
+
+/* As in Rates. */
+typedef struct {
+    float ms[N_RATES];
+} worker_rates;
 
 typedef struct {
     uint64_t id, session;
@@ -14,9 +22,31 @@ typedef struct {
     bool lost; /* it is forgotten at the next tick */
     bool reported_unreachable;
     uint64_t layout_group; /* equal for workers whose layouts are */
+    uint64_t kind;         /* equal for those whose numeric classes are too */
     int64_t met_ms, heard_ms;
-    uint32_t n_requests; /* this router's own */
-    uint64_t last_turn;  /* when placement last chose it */
+    mirror cache;
+
+    /* The sums of this router's claims */
+    uint32_t n_requests;
+    int64_t context_tokens, arriving_tokens;
+    prompt_work claimed;
+
+    /* From the Status, within sane bounds */
+    prompt_work done; /* of `claimed` */
+    struct {
+        prompt_work queued;
+        uint32_t n_requests;
+        int64_t context_tokens;
+    } others; /* routers */
+    int64_t pool_tokens, held_tokens;
+    worker_rates reported;
+    int64_t stepped_ms; /* when it was last seen to work */
+
+    /* Placement's */
+    worker_rates rates;
+    uint64_t last_turn; /* when it was last chosen */
+    double recent_ms;   /* the work that it was given lately */
+    int64_t ramp_end_ms;
 } worker;
 
 typedef VEC(worker *) worker_vec;
@@ -34,6 +64,12 @@ static inline bool worker_decodes(const worker *w)
 static inline bool worker_is_ready(const worker *w)
 {
     return w->connected && !w->lost && w->status->state == WIRE__WORKER_STATE__WORKER_READY;
+}
+
+/* Prompt work that it has still to do, for any router. */
+static inline prompt_work worker_queued(const worker *w)
+{
+    return prompt_work_plus(prompt_work_minus(w->claimed, w->done), w->others.queued);
 }
 
 const char *worker_role_name(const worker *w);

@@ -1,6 +1,8 @@
 /* A worker that follows baton.proto, and whose tokens depend only on the seed and their place. */
 #include "base/macros.h"
 #include "base/random.h"
+#include "cache/page_key.h"
+#include "router/index/prompt_keys.h"
 #include "rpc/rpc.h"
 #include "tests/unit/cluster/world.h"
 #include "tests/unit/unit.h"
@@ -81,7 +83,7 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
         return;
     Wire__Reserved reserved = WIRE__RESERVED__INIT;
     reserved.id = generate->id;
-    reserved.local = generate->n_prompt <= generate->local_limit;
+    reserved.local = generate->n_prompt <= (uint64_t)generate->local_limit + fake->n_held_tokens;
     TELL(fake, RESERVED, reserved, &reserved);
     vec_push(&fake->jobs, (fake_job){.id = generate->id,
                                      .seed = sampling->seed,
@@ -166,6 +168,24 @@ void fake_worker_step(fake_worker *fake)
         fake->next_status_ms = fake->world->now_ms + RPC_HEARTBEAT_MS;
         TELL(fake, STATUS, status, &fake->status);
     }
+}
+
+void fake_worker_announce(fake_worker *fake, int32_t topic, size_t n_tokens, bool stored)
+{
+    token_vec prompt = fake_prompt(topic, n_tokens + 1, n_tokens + 1, 0);
+    prompt_keys keys = {.prompt = &prompt, .salt = "salt", .salt_length = 4};
+    sha256 *hash = sha256_create();
+    Wire__CacheEvents events = WIRE__CACHE_EVENTS__INIT;
+    events.first = fake->status.n_cache_events;
+    events.n_events = page_key_count(prompt.count);
+    events.events = (uint64_t *)prompt_keys_get(&keys, hash, false, "");
+    for (size_t i = 0; i < events.n_events; i++)
+        events.events[i] = page_event(events.events[i], stored);
+    TELL(fake, CACHE_EVENTS, cache_events, &events);
+    fake->status.n_cache_events += events.n_events;
+    sha256_free(hash);
+    prompt_keys_clear(&keys);
+    vec_free(&prompt);
 }
 
 void fake_worker_forget_router(fake_worker *fake)

@@ -170,10 +170,13 @@ static void every_request_ends_once_under_seeded_faults(void **state)
         bool harsh = seed % 2;
         world *w = world_create(seed % 4 < 2 ? SPLIT_ALWAYS : SPLIT_AUTO, seed);
         fake_worker *workers[4];
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 4; i++) {
             workers[i] = world_add_worker(w, i % 2 ? AS_DECODE : AS_PREFILL);
+            workers[i]->status.prefix_cache = true;
+        }
         for (int turn = 0; turn < 200; turn++) {
-            world_ask(w, 1 + random_below(&w->random, 2000), 1 + random_below(&w->random, 100));
+            world_ask_about(w, turn % 3, 1500, 1 + random_below(&w->random, 2000),
+                            1 + random_below(&w->random, 100));
             world_run(w, (int64_t)STEP_MS * random_below(&w->random, 8));
             if (turn % (harsh ? 2 : 8) == 0)
                 disturb(w, &workers[random_below(&w->random, 4)], harsh);

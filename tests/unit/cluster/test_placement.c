@@ -73,8 +73,8 @@ static void the_split_mode_and_the_prompt_decide_who_prefills(void **state)
         uint32_t local_limit;
     } CASES[] = {{SPLIT_ALWAYS, 1, true, 0},
                  {SPLIT_NEVER, 3000, false, UINT32_MAX},
-                 {SPLIT_AUTO, 1024, false, UINT32_MAX},
-                 {SPLIT_AUTO, 1025, true, 1024}};
+                 {SPLIT_AUTO, 1024, false, 1024},
+                 {SPLIT_AUTO, 1025, true, 128}};
     for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
         world *w = world_create(CASES[i].split, 1);
         const fake_worker *prefill = world_add_worker(w, AS_PREFILL),

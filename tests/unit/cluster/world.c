@@ -46,11 +46,16 @@ static void wake_at(void *context, int64_t time_ms)
 
 world *world_create(split_mode split, uint64_t seed)
 {
+    return world_create_placing(PLACEMENT_COST, split, seed);
+}
+
+world *world_create_placing(placement_policy policy, split_mode split, uint64_t seed)
+{
     world *w = xcalloc(1, sizeof *w);
     w->random = seed;
     w->wake_ms = INT64_MAX;
     w->cluster =
-        cluster_create(&(cluster_config){"model", split, seed},
+        cluster_create(&(cluster_config){"model", split, seed, policy},
                        &(cluster_io){w, link_connect, link_disconnect, link_send, link_probe, wake_at});
     return w;
 }
@@ -75,6 +80,12 @@ fake_worker *world_add_worker(world *w, Wire__Role role)
     fake->status.numeric_class = fake->status.device = "cpu";
     fake->status.max_context = WORLD_MAX_CONTEXT;
     fake->status.model = "model";
+    wire__load__init(&fake->load);
+    wire__rates__init(&fake->rates);
+    wire__pages__init(&fake->pages);
+    fake->status.load = &fake->load;
+    fake->status.rates = &fake->rates;
+    fake->status.pages = &fake->pages;
     return fake;
 }
 
@@ -108,13 +119,26 @@ static void on_failure(void *context, generation_failure kind, const char *messa
     client_leave(w->clients.items[random_below(&w->random, w->clients.count)]);
 }
 
+token_vec fake_prompt(int32_t topic, size_t n_shared, size_t n_prompt, int32_t rest)
+{
+    token_vec prompt = {0};
+    for (size_t i = 0; i < n_prompt; i++)
+        vec_push(&prompt, i < n_shared ? topic : rest);
+    return prompt;
+}
+
 fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens)
+{
+    return world_ask_about(w, 0, 0, n_prompt, max_tokens);
+}
+
+fake_client *world_ask_about(world *w, int32_t topic, size_t n_shared, size_t n_prompt, uint32_t max_tokens)
 {
     fake_client *client = xcalloc(1, sizeof *client);
     vec_push(&w->clients, client);
     client->world = w;
     client->seed = random_next(&w->random);
-    client->prompt = (token_vec){xcalloc(n_prompt, sizeof(int32_t)), n_prompt, n_prompt};
+    client->prompt = fake_prompt(topic, n_shared, n_prompt, 1000 + (int32_t)w->clients.count);
     generation_request request = {.prompt = &client->prompt,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "salt",
@@ -168,8 +192,11 @@ static void expect_clean(const world *w)
     for (size_t i = 0; i < w->clients.count; i++)
         assert_int_equal(w->clients.items[i]->n_endings, 1);
     const worker_vec *known = cluster_workers(w->cluster);
-    for (size_t i = 0; i < known->count; i++)
-        assert_int_equal(known->items[i]->n_requests, 0);
+    for (size_t i = 0; i < known->count; i++) {
+        const worker *idle = known->items[i];
+        assert_int_equal(idle->n_requests + idle->context_tokens + idle->arriving_tokens, 0);
+        assert_int_equal(idle->claimed.tokens + idle->claimed.attended + idle->cache.guessed.count, 0);
+    }
     for (size_t i = 0; i < w->workers.count; i++) {
         const fake_worker *fake = w->workers.items[i];
         assert_true(fake->dead || fake->frozen || !fake->jobs.count);

@@ -25,9 +25,13 @@ typedef struct {
     world *world;
     uint64_t id, session;
     Wire__Status status;
+    Wire__Load load;
+    Wire__Rates rates;
+    Wire__Pages pages;
     Wire__Property property, *layout;
     char address[32];
     bool dead, frozen, unreachable;
+    uint32_t n_held_tokens; /* of any prompt, whatever its events said */
     bool breaks_transfers, drops_next_output;
     enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD } mood;
 
@@ -62,12 +66,18 @@ struct world {
 };
 
 world *world_create(split_mode split, uint64_t seed);
+world *world_create_placing(placement_policy policy, split_mode split, uint64_t seed);
 
 /* Lets every client end, then checks that each did so once, and that no load is left anywhere. */
 void world_finish(world *w);
 
 fake_worker *world_add_worker(world *w, Wire__Role role);
 fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens);
+
+/* Prompts about one topic share their first `n_shared` tokens, and no others. */
+fake_client *world_ask_about(world *w, int32_t topic, size_t n_shared, size_t n_prompt, uint32_t max_tokens);
+token_vec fake_prompt(int32_t topic, size_t n_shared, size_t n_prompt, int32_t rest);
+
 void world_run(world *w, int64_t duration_ms);
 
 void client_leave(fake_client *client);
@@ -79,5 +89,6 @@ const char *world_state_of(const world *w, const fake_worker *fake);
 int32_t fake_token(uint64_t seed, uint32_t index);
 void fake_worker_step(fake_worker *fake);
 void fake_worker_forget_router(fake_worker *fake);
+void fake_worker_announce(fake_worker *fake, int32_t topic, size_t n_tokens, bool stored);
 void message_queue_push(message_queue *queue, const ProtobufCMessage *message);
 void message_queue_clear(message_queue *queue);

@@ -1,0 +1,67 @@
+#include "worker/load.h"
+
+#include "base/macros.h"
+
+void worker_load_measure(worker_load *load, const role *r)
+{
+    *load = (worker_load){.pages = page_pool_counts(r->setup.pool),
+                          .n_requests = (uint32_t)r->requests.ranked.count,
+                          .draining = r->draining,
+                          .n_preemptions = r->n_preemptions,
+                          .chunk_tokens = r->setup.limits.max_prompt_tokens};
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        const sequence *seq = r->requests.ranked.items[i];
+        link_load *link = &load->links[seq->link];
+        link->n_requests++;
+        link->context_tokens += (int64_t)seq->tokens.count;
+        if (seq->imported)
+            continue;
+        int n_computed = MIN(seq->n_computed, seq->n_prompt), n_cached = MIN(seq->n_cached, n_computed);
+        link->queued = prompt_work_plus(link->queued, prompt_work_between(n_computed, seq->n_prompt));
+        if (seq->tokens.count == (size_t)seq->n_prompt)
+            link->done = prompt_work_plus(link->done, prompt_work_between(n_cached, n_computed));
+    }
+}
+
+static void report_links(const worker_load *load, uint32_t link, Wire__Load *out)
+{
+    for (uint32_t other = 0; other < MAX_ROUTERS; other++) {
+        const link_load *theirs = &load->links[other];
+        if (other == link)
+            continue;
+        out->queued_tokens += theirs->queued.tokens;
+        out->queued_attended += theirs->queued.attended;
+        out->n_requests += theirs->n_requests;
+        out->context_tokens += theirs->context_tokens;
+    }
+    out->done_tokens = load->links[link].done.tokens;
+    out->done_attended = load->links[link].done.attended;
+}
+
+void worker_load_report(const worker_load *load, const Wire__Status *fixed, uint32_t link, status_report *out)
+{
+    *out = (status_report){*fixed, WIRE__PAGES__INIT, WIRE__RATES__INIT, WIRE__LOAD__INIT};
+    out->pages.total = load->pages.total;
+    out->pages.free = load->pages.free;
+    out->pages.cached = load->pages.cached;
+    out->pages.held = load->pages.held;
+    step_timing_get_rates(&load->timing, (int)load->chunk_tokens, &out->rates);
+    if (load->transferred_bytes)
+        out->rates.page_ms = (float)((double)load->transfer_us / 1000 * (double)load->page_bytes /
+                                     (double)load->transferred_bytes);
+    report_links(load, link, &out->load);
+
+    Wire__Status *status = &out->status;
+    status->link = link;
+    status->state = load->draining ? WIRE__WORKER_STATE__WORKER_DRAINING : WIRE__WORKER_STATE__WORKER_READY;
+    status->pages = &out->pages;
+    status->rates = &out->rates;
+    status->load = &out->load;
+    status->n_requests = load->n_requests;
+    status->n_steps = load->n_steps;
+    status->n_graph_steps = load->n_graph_steps;
+    status->n_preemptions = load->n_preemptions;
+    status->transferred_bytes = load->transferred_bytes;
+    status->transfer_us = load->transfer_us;
+    status->n_cache_events = load->n_cache_events;
+}

@@ -1,0 +1,23 @@
+/* Learns what steps take on this worker: a running least-squares fit of their times to their sizes. */
+#pragma once
+
+#include "baton.pb-c.h"
+#include "engine/step.h"
+
+/* As in Rates. Where steps do not tell two terms apart, the fit favours the earlier. */
+enum { TERM_TOKEN, TERM_STEP, TERM_ATTENDED, TERM_STREAM, TERM_PREFIX, TERM_CONTEXT, N_STEP_TERMS };
+
+/* A zeroed one knows nothing. */
+typedef struct {
+    double products[N_STEP_TERMS][N_STEP_TERMS], moments[N_STEP_TERMS]; /* the normal equations */
+    double unit_ms[N_STEP_TERMS];
+    uint64_t n_prompt_steps, n_reply_steps;
+} step_timing;
+
+/* How many units of each term a step has. */
+void step_timing_terms(const step *s, double terms[N_STEP_TERMS]);
+
+void step_timing_observe(step_timing *timing, const step *s, double elapsed_ms);
+
+/* Sets all rates but page_ms, as they are for prompts that go in chunks of `chunk_tokens`. */
+void step_timing_get_rates(const step_timing *timing, int chunk_tokens, Wire__Rates *rates);

@@ -1,0 +1,26 @@
+/* What one attempt counts for on one worker. A worker's load is the sum of its claims, so it cannot drift. */
+#pragma once
+
+#include "router/cluster/worker.h"
+
+typedef struct {
+    worker *worker; /* NULL for no claim, on which these calls do nothing */
+    int64_t context_tokens;
+
+    /* Until the prompt is done */
+    int64_t arriving_tokens; /* that need fresh pages */
+    prompt_work work;        /* that this worker computes */
+    const uint64_t *new_keys;
+    size_t n_new_keys;
+} claim;
+
+void claim_take(const claim *c);
+
+/* The prompt will be computed elsewhere after all. */
+void claim_drop_work(claim *c);
+
+/* From here on, only the worker's own events say that it has the prompt's pages. */
+void claim_end_prompt(claim *c);
+
+void claim_add_tokens(claim *c, int64_t n_tokens);
+void claim_release(claim *c);

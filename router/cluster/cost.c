@@ -1,0 +1,83 @@
+#include "router/cluster/cost.h"
+
+#include "base/macros.h"
+#include "cache/page.h"
+
+/* Work delays not only its own request but those that queue behind it, and its pages push others out. */
+static const double COMPUTE_WEIGHT = 4;
+
+/* A millisecond spread over a stream's tokens is felt less than one before its first. */
+static const double STREAM_WEIGHT = 1.0 / 8;
+
+/* Without it, a quiet cluster would send every prompt that shares a first page to one worker, and use one
+ * cache of many. With it, a prefix is copied once the lopsided work has cost about as much as the copy. */
+static const double WEAR_WEIGHT = 1.0 / 16;
+
+static const double HANDOFF_MS = 2; /* the messages before a transfer can start */
+static const double RAMP_START = 4;
+
+static double ramp(const worker *w, int64_t now_ms)
+{
+    int64_t left_ms = w->ramp_end_ms - now_ms;
+    return left_ms > 0 ? 1 + (RAMP_START - 1) * (double)left_ms / COST_RAMP_MS : 1;
+}
+
+static double work_ms(const worker *w, prompt_work work)
+{
+    return w->rates.ms[RATE_TOKEN] * (double)work.tokens + w->rates.ms[RATE_ATTENDED] * (double)work.attended;
+}
+
+static double n_streams(const worker *w)
+{
+    return worker_decodes(w) ? (double)w->n_requests + w->others.n_requests : 0;
+}
+
+double cost_queue_ms(const worker *w, int64_t now_ms)
+{
+    return ramp(w, now_ms) * work_ms(w, worker_queued(w));
+}
+
+double cost_compute_ms(const worker *w, const cost_request *r, int64_t n_cached)
+{
+    return work_ms(w, prompt_work_between(n_cached, r->n_prompt)) +
+           w->rates.ms[RATE_PREFIX] * (double)n_cached;
+}
+
+double cost_prefill_ms(const worker *w, const cost_request *r, int64_t n_cached)
+{
+    return cost_queue_ms(w, r->now_ms) +
+           (COMPUTE_WEIGHT + STREAM_WEIGHT * n_streams(w)) * cost_compute_ms(w, r, n_cached);
+}
+
+double cost_transfer_ms(const worker *prefill, const cost_request *r, int64_t n_held)
+{
+    int64_t n_pages = CEIL_DIV(r->n_prompt - n_held, PAGE_TOKENS);
+    return HANDOFF_MS + prefill->rates.ms[RATE_PAGE] * (double)n_pages;
+}
+
+/* The share of the running replies that must end before this one fits. Their contexts overstate the pages in
+ * use if they share some, and the worker's count does if it is late, so the lesser is taken. */
+static double overflow(const worker *w, const cost_request *r, int64_t n_held)
+{
+    double in_use = (double)MIN(w->context_tokens + w->others.context_tokens,
+                                w->held_tokens + w->arriving_tokens + w->others.queued.tokens);
+    double excess = in_use + (double)(r->n_prompt - n_held) + r->n_reply - (double)w->pool_tokens;
+    return excess > 0 && in_use > 0 && w->pool_tokens ? excess / in_use : 0;
+}
+
+double cost_decode_ms(const worker *w, const cost_request *r, int64_t n_held)
+{
+    const float *ms = w->rates.ms;
+    double own_ms = ms[RATE_STREAM] + ms[RATE_CONTEXT] * (double)r->n_prompt;
+    double batch_ms = ms[RATE_STREAM] * n_streams(w) +
+                      ms[RATE_CONTEXT] * (double)(w->context_tokens + w->others.context_tokens);
+    double step_ms = ms[RATE_STEP] + own_ms + batch_ms;
+    double shared_ms = ramp(w, r->now_ms) * (batch_ms + own_ms * n_streams(w));
+    return overflow(w, r, n_held) * r->n_reply * step_ms +
+           STREAM_WEIGHT * (r->n_reply * (ms[RATE_STEP] + own_ms + shared_ms) + cost_queue_ms(w, r->now_ms));
+}
+
+double cost_wear_ms(const worker *w)
+{
+    return WEAR_WEIGHT * w->recent_ms;
+}

@@ -1,0 +1,35 @@
+#include "router/index/prompt_keys.h"
+
+static uint64_t *hash_chain(const prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class)
+{
+    size_t n_keys = page_key_count(p->prompt->count);
+    digest root = page_key_root(hash, p->salt, p->salt_length, foreign_class);
+    digest *whole = xmalloc((n_keys + 1) * sizeof *whole);
+    uint64_t *keys = xmalloc((n_keys + 1) * sizeof *keys);
+    page_key_chain(hash, &root, p->prompt->items, p->prompt->count, drafting, whole);
+    for (size_t i = 0; i < n_keys; i++)
+        keys[i] = page_key_short(&whole[i]);
+    free(whole);
+    return keys;
+}
+
+const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class)
+{
+    for (size_t i = 0; i < p->chains.count; i++) {
+        const key_chain *chain = &p->chains.items[i];
+        if (chain->drafting == drafting && !strcmp(chain->foreign_class, foreign_class))
+            return chain->keys;
+    }
+    uint64_t *keys = hash_chain(p, hash, drafting, foreign_class);
+    vec_push(&p->chains, (key_chain){drafting, xstrdup(foreign_class), keys});
+    return keys;
+}
+
+void prompt_keys_clear(prompt_keys *p)
+{
+    for (size_t i = 0; i < p->chains.count; i++) {
+        free(p->chains.items[i].foreign_class);
+        free(p->chains.items[i].keys);
+    }
+    vec_free(&p->chains);
+}

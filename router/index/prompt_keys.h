@@ -1,0 +1,24 @@
+/* A prompt's short page keys, hashed once for each way in which some worker names its pages. */
+#pragma once
+
+#include "base/vec.h"
+#include "cache/page_key.h"
+
+typedef struct {
+    bool drafting;
+    char *foreign_class;
+    uint64_t *keys;
+} key_chain;
+
+/* The caller fills in the first three, which must outlive it, and zeroes the rest. */
+typedef struct {
+    const token_vec *prompt;
+    const char *salt;
+    size_t salt_length;
+    VEC(key_chain) chains;
+} prompt_keys;
+
+/* page_key_count(prompt->count) keys, valid until prompt_keys_clear. The arguments are as in page_key.h. */
+const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class);
+
+void prompt_keys_clear(prompt_keys *p);
