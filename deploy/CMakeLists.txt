@@ -1,5 +1,6 @@
 baton_library(trace trace baton_base)
 baton_library(client client baton_options PkgConfig::curl)
 baton_library(bench bench baton_client baton_trace)
-baton_library(cli cli baton_bench baton_client baton_hub baton_checkpoint ${CMAKE_DL_LIBS})
+baton_library(sim sim baton_trace baton_cluster baton_prefill baton_decode)
+baton_library(cli cli baton_sim baton_bench baton_client baton_hub baton_checkpoint ${CMAKE_DL_LIBS})
 baton_program(baton cli/main.c baton_cli)

@@ -72,7 +72,7 @@ static void close_turn(load *l, user *u)
     TAILQ_REMOVE(&l->waiting, u, link);
     l->n_waiting--;
     l->results->n_chunks += u->reply.n_chunks;
-    reply_free(&u->reply);
+    reply_clear(&u->reply);
     buf_free(&u->stream.response.body);
     free(u->body);
 }

@@ -117,7 +117,7 @@ void reply_init(reply *r, bool keep_text)
     *r = (reply){.keeps_text = keep_text, .events = {.on_event = on_event, .context = r}};
 }
 
-void reply_free(reply *r)
+void reply_clear(reply *r)
 {
     buf_free(&r->text);
     sse_free(&r->events);

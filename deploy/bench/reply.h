@@ -35,7 +35,7 @@ typedef struct {
 
 /* `r` must stay where it is. */
 void reply_init(reply *r, bool keep_text);
-void reply_free(reply *r);
+void reply_clear(reply *r);
 
 /* These two set `failure` and `err` when they return false. */
 bool reply_feed(reply *r, const char *bytes, size_t length, int64_t now_us, error *err);

@@ -9,5 +9,6 @@ enum { STATUS_OK = 0, STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_INTERRUPTED = 
 int up_command(int argc, char **argv, error *err);
 int pull_command(int argc, char **argv, error *err);
 int chat_command(int argc, char **argv, error *err);
+int sim_command(int argc, char **argv, error *err);
 int status_command(int argc, char **argv, error *err);
 int bench_command(int argc, char **argv, error *err);

@@ -15,6 +15,7 @@ static const struct {
     {"up", "Run a cluster on this machine", up_command},
     {"pull", "Download a model from the Hugging Face hub", pull_command},
     {"chat", "Talk to a cluster", chat_command},
+    {"sim", "Simulate a cluster on a trace of requests", sim_command},
     {"status", "Show a cluster's workers", status_command},
     {"bench", "Load a server and measure it", bench_command},
 };

@@ -17,6 +17,7 @@ cluster *cluster_create(const cluster_config *config, const cluster_io *io)
     cluster *c = xcalloc(1, sizeof *c);
     c->io = *io;
     c->model = config->model;
+    c->quiet = config->quiet;
     c->random = config->seed;
     c->placement = placement_create(config->placement, config->split);
     c->next_tick_ms = INT64_MAX;
@@ -206,8 +207,9 @@ static void welcome(cluster *c, worker *w)
     w->connected = true;
     if (worker_decodes(w))
         c->last_max_context = w->status->max_context;
-    log_info("%s worker %016" PRIx64 " joined from %s, on %s", worker_role_name(w), w->id, w->status->address,
-             w->status->device);
+    if (!c->quiet)
+        log_info("%s worker %016" PRIx64 " joined from %s, on %s", worker_role_name(w), w->id,
+                 w->status->address, w->status->device);
     ping(c, w);
     repair_index(c, w);
 }

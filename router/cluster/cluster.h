@@ -27,6 +27,7 @@ typedef struct {
     split_mode split;
     uint64_t seed; /* of request ids and sessions; differs between routers */
     placement_policy placement;
+    bool quiet; /* does not log the workers that join */
 } cluster_config;
 
 typedef struct cluster cluster;

@@ -16,6 +16,7 @@ TAILQ_HEAD(generation_list, generation);
 struct cluster {
     cluster_io io;
     const char *model;
+    bool quiet;
     uint64_t random;
     int64_t now_ms, next_tick_ms, next_ping_ms;
 

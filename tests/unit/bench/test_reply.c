@@ -49,7 +49,7 @@ static void servers_styles_give_the_same_times_and_counts(void **state)
         assert_int_equal(r.first_output_us, 1);
         assert_int_equal(r.last_chunk_us, 3);
         assert_true(r.usage.n_prompt == 7 && r.usage.n_output == 5 && r.usage.n_cached == -1);
-        reply_free(&r);
+        reply_clear(&r);
     }
 }
 
@@ -61,7 +61,7 @@ static void a_reply_without_text_is_timed_at_its_end(void **state)
     reply_init(&r, false);
     assert_ok(follow(&r, (const char *[]){TEXT(""), TEXT(""), ENDING, NULL}, 0, &err), err);
     assert_int_equal(r.first_output_us, 2);
-    reply_free(&r);
+    reply_clear(&r);
 }
 
 static void a_bad_stream_fails_with_its_cause(void **state)
@@ -88,7 +88,7 @@ static void a_bad_stream_fails_with_its_cause(void **state)
         assert_false(follow(&r, (const char *[]){TEXT("a"), cases[i].rest, NULL}, i, &err));
         assert_int_equal(r.failure, cases[i].kind);
         assert_contains(err.message, cases[i].words);
-        reply_free(&r);
+        reply_clear(&r);
     }
 }
 

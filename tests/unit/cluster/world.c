@@ -55,7 +55,7 @@ world *world_create_placing(placement_policy policy, split_mode split, uint64_t 
     w->random = seed;
     w->wake_ms = INT64_MAX;
     w->cluster =
-        cluster_create(&(cluster_config){"model", split, seed, policy},
+        cluster_create(&(cluster_config){.model = "model", .split = split, .seed = seed, .placement = policy},
                        &(cluster_io){w, link_connect, link_disconnect, link_send, link_probe, wake_at});
     return w;
 }
