@@ -220,17 +220,25 @@ PORTABLE float logit_edit_apply(const logit_edit *edit, float logit)
     return (logit > 0 ? logit / edit->repetition : logit * edit->repetition) - edit->penalty;
 }
 
-/* Edits apply first. At temperature 0 the largest logit wins. Otherwise, with z = (logit - largest) /
- * temperature, three filters apply in turn, each keeping all that tie with its last survivor: exp(z) at
- * least min_p; the top_k largest; the fewest largest that hold top_p of the mass that is left. The survivor
- * with the largest z + sample_noise() wins. Ties go to the lower token. */
+/* Only tokens in the mask take part. Edits apply first. At temperature 0 the largest logit wins. Otherwise,
+ * with z = (logit - largest) / temperature, three filters apply in turn, each keeping all that tie with its
+ * last survivor: exp(z) at least min_p; the top_k largest; the fewest largest that hold top_p of the mass
+ * that is left. The survivor with the largest z + sample_noise() wins. Ties go to the lower token. */
 typedef struct {
     uint64_t seed;
     float temperature, top_p, min_p; /* top_p 1 and min_p 0 filter nothing */
     int32_t top_k;                   /* 0 filters nothing */
     int32_t first_edit, n_edits;     /* each token at most once */
     int32_t n_top_logprobs;          /* -1 asks for no scores at all */
+    int32_t mask;                    /* 1 + an index into the masks, or 0 to allow every token */
+    int32_t forced;                  /* 1 + a token to take instead of drawing, or 0 */
 } sample_rule;
+
+/* A mask has bit token % 32 of word token / 32 set for each token that it allows. */
+PORTABLE int sample_mask_words(int vocab)
+{
+    return (vocab + 31) / 32;
+}
 
 /* Gumbel noise for drawing the token that will stand at `position`. */
 PORTABLE uint64_t sample_stream(uint64_t seed, int32_t position)
@@ -245,7 +253,7 @@ PORTABLE float sample_noise(uint64_t stream, int32_t token)
     return -logf(-log1pf(-u));
 }
 
-/* Log-probabilities of the unedited logits at temperature 1. */
+/* Log-probabilities of the unedited, unmasked logits at temperature 1. */
 typedef struct {
     float logprob;
     int32_t finite; /* 0 if a logit was NaN or +inf; always set, and the token is still in range */
@@ -259,12 +267,20 @@ typedef struct {
     const sample_rule *rules;
     const int32_t *rule_of_row; /* [n_rows], or NULL for the row's own index */
     const logit_edit *edits;
+    const uint32_t *masks;    /* [any, sample_mask_words]; NULL ignores each rule's `mask` and `forced` */
     const int32_t *positions; /* [n_rows] */
     int position_offset;      /* the token drawn will stand at positions[row] + position_offset */
     int32_t *tokens;          /* [n_rows] */
     token_scores *scores;     /* [n_rows] or NULL */
     int n_rows, vocab, stride;
 } sample_op;
+
+/* NULL if the row has none. */
+PORTABLE const uint32_t *sample_mask_of(const sample_op *op, const sample_rule *rule)
+{
+    return op->masks && rule->mask ? op->masks + (size_t)(rule->mask - 1) * sample_mask_words(op->vocab)
+                                   : NULL;
+}
 
 /* Finds where each group's drafts stop agreeing with the main model, and sets up the next drafts. */
 typedef struct {

@@ -24,6 +24,7 @@ typedef struct {
     int position_offset;
     logit_edit *edits;
     int n_edits;
+    uint32_t *masks; /* [n_rows, sample_mask_words], or NULL */
     token_scores *scores;
 } batch;
 
@@ -69,20 +70,23 @@ static void run(rig *r, backend *b, batch *s)
     for (int row = 0; row < n; row++)
         memcpy((float *)logits.host + (size_t)row * stride, logits_of(s, row), s->vocab * sizeof(float));
     tensor_upload(r, &logits);
-    b->sample(b, &(sample_op){
-                     .logits = logits.device,
-                     .rules = rig_upload(r, s->rules, n * sizeof *s->rules),
-                     .rule_of_row =
-                         s->rule_of_row ? rig_upload(r, s->rule_of_row, n * sizeof *s->rule_of_row) : NULL,
-                     .edits = rig_upload(r, s->edits, s->n_edits * sizeof *s->edits),
-                     .positions = rig_upload(r, s->positions, n * sizeof *s->positions),
-                     .position_offset = s->position_offset,
-                     .tokens = tokens.device,
-                     .scores = scores.device,
-                     .n_rows = n,
-                     .vocab = s->vocab,
-                     .stride = stride,
-                 });
+    b->sample(
+        b,
+        &(sample_op){
+            .logits = logits.device,
+            .rules = rig_upload(r, s->rules, n * sizeof *s->rules),
+            .rule_of_row = s->rule_of_row ? rig_upload(r, s->rule_of_row, n * sizeof *s->rule_of_row) : NULL,
+            .edits = rig_upload(r, s->edits, s->n_edits * sizeof *s->edits),
+            .masks =
+                s->masks ? rig_upload(r, s->masks, sizeof *s->masks * n * sample_mask_words(s->vocab)) : NULL,
+            .positions = rig_upload(r, s->positions, n * sizeof *s->positions),
+            .position_offset = s->position_offset,
+            .tokens = tokens.device,
+            .scores = scores.device,
+            .n_rows = n,
+            .vocab = s->vocab,
+            .stride = stride,
+        });
     tensor_download(r, &tokens);
     tensor_download(r, &scores);
     s->tokens = tokens.host;
@@ -124,6 +128,12 @@ static entry *sorted_logits(rig *r, const batch *s, int row, const sample_rule *
     for (int i = 0; edited_by && i < edited_by->n_edits; i++) {
         const logit_edit *edit = &s->edits[edited_by->first_edit + i];
         entries[edit->token].value = logit_edit_apply(edit, logits_of(s, row)[edit->token]);
+    }
+    if (edited_by && s->masks && edited_by->mask) {
+        const uint32_t *mask = s->masks + (size_t)(edited_by->mask - 1) * sample_mask_words(s->vocab);
+        for (int32_t token = 0; token < s->vocab; token++)
+            if (!(mask[token / 32] >> token % 32 & 1))
+                entries[token].value = -INFINITY;
     }
     qsort(entries, s->vocab, sizeof *entries, best_first);
     return entries;
@@ -195,7 +205,8 @@ static void run_and_check(rig *r, batch *s)
     for (int row = 0; row < s->n_rows; row++) {
         const sample_rule *rule = &s->rules[s->rule_of_row ? s->rule_of_row[row] : row];
         int position = s->positions[row] + s->position_offset;
-        assert_int_equal(s->tokens[row], twin_draw(sorted_logits(r, s, row, rule), s->vocab, rule, position));
+        int32_t drawn = twin_draw(sorted_logits(r, s, row, rule), s->vocab, rule, position);
+        assert_int_equal(s->tokens[row], s->masks && rule->forced ? rule->forced - 1 : drawn);
         assert_true(s->scores[row].finite);
         if (rule->n_top_logprobs >= 0)
             check_scores(r, s, row, rule->n_top_logprobs);
@@ -233,6 +244,41 @@ static void draws_and_scores_match_the_twin(void **state)
         s.rule_of_row = i % 2 ? rig_shuffled(r, s.n_rows) : NULL;
         s.position_offset = i;
         run_and_check(r, &s);
+    }
+}
+
+/* From one token to nearly all, in another row's place. Some rows get none, and some a forced token. */
+static void mix_masks(rig *r, batch *s)
+{
+    static const uint32_t percents[] = {0, 1, 50, 99};
+    int n_words = sample_mask_words(s->vocab);
+    s->masks = rig_host(r, (size_t)s->n_rows * n_words, sizeof *s->masks);
+    for (int row = 0; row < s->n_rows; row++) {
+        sample_rule *rule = &s->rules[row];
+        int index = s->n_rows - 1 - row;
+        int32_t sure = rule->n_edits ? s->edits[rule->first_edit].token : s->vocab - 1; /* never banned */
+        for (int32_t token = 0; token < 32 * n_words; token++)
+            if (token == sure || random_below(&r->random, 100) < percents[row % COUNT_OF(percents)])
+                s->masks[(size_t)index * n_words + token / 32] |= 1u << token % 32;
+        rule->mask = row % 5 == 4 ? 0 : 1 + index;
+        rule->forced = row % 7 == 6 ? 1 + (int32_t)random_below(&r->random, s->vocab) : 0;
+    }
+}
+
+static void masks_and_forced_tokens_steer_draws_and_leave_scores_alone(void **state)
+{
+    static const struct {
+        int n_rows, vocab;
+    } sizes[] = {{40, 7}, {100, 1025}, {24, 17001}, {4, LARGE_VOCAB}};
+    rig *r = rig_start(state, &limits);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        batch s = batch_random(r, sizes[i].n_rows, sizes[i].vocab, 3);
+        mix_rules(r, &s);
+        mix_masks(r, &s);
+        run_and_check(r, &s);
+        s.masks = NULL; /* as when drafting with the same rules */
+        if (s.vocab < LARGE_VOCAB)
+            run_and_check(r, &s);
     }
 }
 
@@ -362,6 +408,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_and_scores_match_the_twin),
+        cmocka_unit_test(masks_and_forced_tokens_steer_draws_and_leave_scores_alone),
         cmocka_unit_test(ties_survive_together_and_rank_by_token),
         cmocka_unit_test(each_filter_cuts_at_exactly_the_right_token),
         cmocka_unit_test(draws_follow_the_filtered_distribution),

@@ -85,19 +85,33 @@ static int32_t first_equal(const float *logits, int vocab, float value)
     return 0;
 }
 
+static void apply_mask(float *logits, int vocab, const uint32_t *mask)
+{
+    for (int first = 0; first < vocab; first += 32) {
+        uint32_t allowed = mask[first / 32];
+        for (int i = 0; allowed != UINT32_MAX && i < MIN(32, vocab - first); i++)
+            logits[first + i] = allowed >> i & 1 ? logits[first + i] : -INFINITY;
+    }
+}
+
 /* `largest` is the largest of the unedited `logits`, which stay as they are. */
 static int32_t draw(cpu_worker *w, const sample_op *op, const sample_rule *rule, const float *logits,
                     float largest, int position)
 {
+    if (op->masks && rule->forced)
+        return rule->forced - 1;
     const cpu_kernels *k = w->kernels;
+    const uint32_t *mask = sample_mask_of(op, rule);
     float *z = worker_scratch(w, SCRATCH_ROWS, op->vocab, sizeof *z);
-    if (rule->n_edits > 0) {
+    if (rule->n_edits > 0 || mask) {
         logits = memcpy(z, logits, op->vocab * sizeof *z);
         for (int i = 0; i < rule->n_edits; i++) {
             const logit_edit *edit = &op->edits[rule->first_edit + i];
             CHECK(edit->token >= 0 && edit->token < op->vocab);
             z[edit->token] = logit_edit_apply(edit, z[edit->token]);
         }
+        if (mask)
+            apply_mask(z, op->vocab, mask);
         largest = k->largest(z, op->vocab);
     }
     int32_t best = first_equal(logits, op->vocab, largest);

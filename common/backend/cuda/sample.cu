@@ -31,7 +31,7 @@ struct workspace {
     int found_bin, n_listed;
 };
 
-/* After the workspace comes one bit for each token, set if it is edited. */
+/* After the workspace comes one bit for each token, set if it is edited or masked out. */
 static constexpr size_t shared_bytes(int vocab)
 {
     return sizeof(workspace) + CEIL_DIV(vocab, 32) * sizeof(uint32_t);
@@ -44,6 +44,7 @@ struct field {
     const float *logits;
     int vocab;
     const logit_edit *edits = nullptr;
+    const uint32_t *mask = nullptr;
     int n_edits = 0;
     float largest = 0, temperature = 1, max_gap = INFINITY;
     int n_listed = -1; /* or how many tokens the list holds */
@@ -69,7 +70,7 @@ template <typename Visit> DEVICE void for_each_token(const field &f, Visit visit
         return;
     }
     auto visit_unless_edited = [&](float logit, unsigned token) {
-        if (f.n_edits == 0 || !(f.edited()[token / 32] >> token % 32 & 1))
+        if ((f.n_edits == 0 && !f.mask) || !(f.edited()[token / 32] >> token % 32 & 1))
             visit(candidate{logit, (int)token});
     };
     for (int first = threadIdx.x; first < f.vocab; first += BATCH * THREADS) {
@@ -82,8 +83,11 @@ template <typename Visit> DEVICE void for_each_token(const field &f, Visit visit
             if (first + i * THREADS < f.vocab)
                 visit_unless_edited(logits[i], first + i * THREADS);
     }
-    for (int i = threadIdx.x; i < f.n_edits; i += THREADS)
-        visit(candidate{logit_edit_apply(&f.edits[i], f.logits[f.edits[i].token]), f.edits[i].token});
+    for (int i = threadIdx.x; i < f.n_edits; i += THREADS) {
+        int token = f.edits[i].token;
+        if (!f.mask || f.mask[token / 32] >> token % 32 & 1)
+            visit(candidate{logit_edit_apply(&f.edits[i], f.logits[token]), token});
+    }
 }
 
 /* Calls visit(candidate, gap) for each token within the limit. NaN is never within it. */
@@ -123,15 +127,16 @@ template <typename Score> DEVICE candidate find_best(const field &f, Score score
     return best;
 }
 
-static __device__ void apply_edits(field &f, const logit_edit *edits, int n_edits)
+static __device__ void apply_edits(field &f, const logit_edit *edits, int n_edits, const uint32_t *mask)
 {
     for (int i = threadIdx.x; i < CEIL_DIV(f.vocab, 32); i += THREADS)
-        f.edited()[i] = 0;
+        f.edited()[i] = mask ? ~mask[i] : 0;
     __syncthreads();
     for (int i = threadIdx.x; i < n_edits; i += THREADS)
         atomicOr(&f.edited()[edits[i].token / 32], 1u << edits[i].token % 32);
     __syncthreads();
     f.edits = edits;
+    f.mask = mask;
     f.n_edits = n_edits;
 }
 
@@ -314,12 +319,15 @@ static __global__ void __launch_bounds__(THREADS) sample_kernel(sample_op op)
     whole.largest = top.logit + 0.0f;
 
     field edited = whole;
-    if (rule.n_edits > 0) {
-        apply_edits(edited, op.edits + rule.first_edit, rule.n_edits);
+    const uint32_t *mask = sample_mask_of(&op, &rule);
+    if (rule.n_edits > 0 || mask) {
+        apply_edits(edited, op.edits + rule.first_edit, rule.n_edits, mask);
         top = find_best(edited, [](candidate c) { return c.logit; });
     }
     int token = top.token == NO_TOKEN ? 0 : top.token;
-    if (rule.temperature > 0 && isfinite(top.logit))
+    if (op.masks && rule.forced)
+        token = rule.forced - 1;
+    else if (rule.temperature > 0 && isfinite(top.logit))
         token = draw(edited, rule, top, sample_stream(rule.seed, position + op.position_offset));
 
     if (threadIdx.x == 0) {
