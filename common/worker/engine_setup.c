@@ -48,8 +48,6 @@ static bool choose_limits(engine *e, const options *flags, bool samples, const s
         bool adaptive = flags->draft_tokens == DRAFT_TOKENS_AUTO;
         limits->min_drafts = adaptive ? 0 : flags->draft_tokens;
         limits->max_drafts = adaptive ? MAX_AUTO_DRAFTS : flags->draft_tokens;
-    } else if (flags->draft_tokens > 0 || (flags->draft_tokens && e->config.n_draft_layers)) {
-        log_warn("the checkpoint has no MTP layer, so no drafts are made");
     }
     return true;
 }
@@ -135,8 +133,12 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
               (e->backend = backend_open(flags->device, flags->threads, err)) &&
               choose_limits(e, flags, samples, files, err) && load_model(e, files, &model_bytes, err);
     safetensors_close(files);
-    return ok && open_pool(e, flags, model_bytes, err) &&
-           (e->runner = runner_open(e->backend, e->model, &e->config, &e->limits, flags->graphs, err));
+    ok = ok && open_pool(e, flags, model_bytes, err) &&
+         (e->runner = runner_open(e->backend, e->model, &e->config, &e->limits, flags->graphs, err));
+    bool expects_drafts = flags->draft_tokens > 0 || (flags->draft_tokens && e->config.n_draft_layers);
+    if (ok && samples && expects_drafts && !e->limits.drafting)
+        log_warn("the checkpoint has no MTP layer, so no drafts are made");
+    return ok;
 }
 
 void engine_close(engine *e)

@@ -43,7 +43,11 @@ def copy_of_tiny(folder: Path, change: Callable[[Path], None] | None) -> Path:
         (edit_config(num_hidden_layers=5), "", "model.layers.4.input_layernorm.weight"),
         (edit_config(moe_intermediate_size=64), "", "model.layers.1.mlp.experts.0.gate_proj.weight"),
         (edit_config(model_type="mamba"), "", "mamba"),
-        (edit_config(hidden_size=65536, intermediate_size=1 << 20), "--load-format random", "too little memory"),
+        (
+            edit_config(hidden_size=65536, intermediate_size=1 << 18, first_k_dense_replace=3),
+            "--load-format random",
+            "too little memory",
+        ),
         (None, "--kv-tokens 60000000", "too little memory"),
         (None, "--kv-tokens 1024 --max-context 2048", "--max-context"),
         (None, "--router nowhere", "--router"),
@@ -69,7 +73,7 @@ def test_a_worker_that_cannot_start_names_the_cause_in_one_line(tmp_path: Path, 
 )
 def test_a_prefill_worker_that_differs_is_not_paired(tmp_path: Path, change, flags: str, field: str) -> None:
     port, control_port = free_port(), free_port()
-    joining = ("--router", f"127.0.0.1:{control_port}", "--kv-tokens", 1024)
+    joining = ("--router", f"127.0.0.1:{control_port}", "--kv-tokens", 4096)
     serving = ("--model", TINY, "--port", port, "--control-port", control_port, "--split", "always")
     with ExitStack() as running:
         router = running.enter_context(launch("baton-router", *serving, port=port))
