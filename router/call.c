@@ -25,6 +25,7 @@ struct call {
     LIST_ENTRY(call) entry;
     service *service;
     http_exchange *exchange;
+    tenant *tenant;
     const api_endpoint *endpoint;
     uint32_t max_context;
 
@@ -60,7 +61,7 @@ static void cancel(strand *s)
 static void end(void *context)
 {
     call *c = context;
-    if (c->reading) {
+    if (c->reading && !offload_cancel(c->service->offload, c)) {
         c->abandoned = true;
         return;
     }
@@ -68,6 +69,7 @@ static void end(void *context)
         cancel(&c->strands[i]);
     LIST_REMOVE(c, entry);
     c->service->n_calls--;
+    c->tenant->n_requests--;
     if (c->keep_alive)
         event_free(c->keep_alive);
     free(c->strands);
@@ -198,6 +200,8 @@ static void read_body(void *context)
     c->valid = !c->abandoned && api_endpoint_read(c->endpoint, c->service->model, &c->body, c->max_context,
                                                   &c->read, &c->error);
     buf_free(&c->body);
+    if (c->read.request)
+        tenant_confine_salt(c->tenant, &c->read.request->cache_salt);
 }
 
 static void after_reading(void *context)
@@ -219,40 +223,42 @@ static void after_reading(void *context)
     }
 }
 
-static bool admit(const service *s, const http_exchange *x, api_error *err)
+static bool admit(const service *s, const tenant *t, api_error *err)
 {
     if (s->draining) {
         *err = SHUTTING_DOWN;
         return false;
     }
-    if (http_body_length(x) > HTTP_MAX_BODY_BYTES)
-        return API_FAIL(err, 413, "request_too_large", "", "the body is larger than %d MiB",
-                        HTTP_MAX_BODY_BYTES >> 20);
+    if (t->max_requests && t->n_requests >= t->max_requests)
+        return API_FAIL(err, 429, "too_many_requests", "",
+                        "this API key is at its limit of %d requests at once", t->max_requests);
     if (s->n_calls >= s->options->max_requests)
         return API_FAIL(err, 429, "too_many_requests", "",
                         "the router is at its limit of %d requests at once", s->options->max_requests);
     return true;
 }
 
-void call_start(service *s, http_exchange *x, const api_endpoint *endpoint)
+void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint)
 {
     api_error err;
-    if (!admit(s, x, &err)) {
+    if (!admit(s, t, &err)) {
         service_refuse(x, endpoint->format, &err);
         return;
     }
     call *c = xcalloc(1, sizeof *c);
     c->service = s;
     c->exchange = x;
+    c->tenant = t;
     c->endpoint = endpoint;
     c->max_context = service_max_context(s);
     c->reading = true;
     LIST_INSERT_HEAD(&s->calls, c, entry);
     s->n_calls++;
-    http_take_body(x, &c->body);
+    t->n_requests++;
+    c->body = http_take_body(x);
     http_on_leave(x, end, c);
     if (c->body.length > MAX_INLINE_BYTES) {
-        offload_run(s->offload, read_body, after_reading, c);
+        offload_run(s->offload, c->body.length, read_body, after_reading, c);
     } else {
         read_body(c);
         after_reading(c);

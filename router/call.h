@@ -5,6 +5,6 @@
 #include "router/service.h"
 
 /* Admits the request or refuses it, and answers it in time either way. */
-void call_start(service *s, http_exchange *x, const api_endpoint *endpoint);
+void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint);
 
 void call_fail_all(service *s, const api_error *err);

@@ -1,7 +1,9 @@
-/* Threads for work that would stall the loop. These functions are for the loop's thread. */
+/* Threads for work that would stall the loop. Large jobs never get all of them, so small ones do not wait for
+ * large ones. These functions are for the loop's thread. */
 #pragma once
 
 #include <event2/event.h>
+#include <stdbool.h>
 
 typedef struct offload offload;
 
@@ -10,6 +12,9 @@ offload *offload_create(struct event_base *base);
 /* Completes every job first. */
 void offload_free(offload *pool);
 
-/* Calls `work` on another thread, oldest job first, and then `done` from the loop. The caller bounds the
- * number of jobs. */
-void offload_run(offload *pool, void (*work)(void *job), void (*done)(void *job), void *job);
+/* Calls `work` on another thread, and then `done` from the loop. `n_bytes` is the size of its input; jobs of
+ * like size start oldest first. The caller bounds the number of jobs. */
+void offload_run(offload *pool, size_t n_bytes, void (*work)(void *job), void (*done)(void *job), void *job);
+
+/* True if the job had not started. Then neither function is called. */
+bool offload_cancel(offload *pool, const void *job);

@@ -7,11 +7,16 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/random.h"
+#include "router/access/headers.h"
 #include "router/call.h"
 #include "router/routes.h"
 
-/* Together within the 30 s that Kubernetes gives a pod by default. */
-enum { DRAIN_MS = 25000, FLUSH_MS = 1000 };
+enum {
+    FLUSH_MS = 1000, /* the end of ROUTER_STOP_MS, for telling the clients that are left */
+    IDLE_MS = 75000, /* longer than the 60 s of common load balancers, which should be the ones to close */
+    PATIENCE_MS = 30000,
+    FILES_FOR_WORKERS = 1024,
+};
 
 static const struct timeval DRAIN_POLL = {.tv_usec = 20000};
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
@@ -30,9 +35,9 @@ static void check_drained(evutil_socket_t fd, short what, void *context)
     (void)fd, (void)what;
     router *r = context;
     int64_t waited_ms = clock_ms() - r->drain_started_ms;
-    if (waited_ms >= DRAIN_MS)
+    if (waited_ms >= ROUTER_STOP_MS - FLUSH_MS)
         call_fail_all(&r->service, &SHUTTING_DOWN);
-    if (http_server_is_idle(r->http) || waited_ms >= DRAIN_MS + FLUSH_MS)
+    if (http_server_is_idle(r->http) || waited_ms >= ROUTER_STOP_MS)
         event_base_loopbreak(r->base);
 }
 
@@ -81,6 +86,37 @@ static void create_loop(router *r)
     CHECK(r->drain_timer);
 }
 
+/* Clients must not use up the descriptors that workers need to join. */
+static size_t connection_limit(const options *o)
+{
+    struct rlimit files;
+    CHECK(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    rlim_t room = files.rlim_cur - MIN(FILES_FOR_WORKERS + HTTP_SPARE_CONNECTIONS, files.rlim_cur / 2);
+    if (room < (rlim_t)MIN(o->max_connections, o->max_requests))
+        log_warn("the limit on open files (ulimit -Hn) leaves room for only %zu connections", (size_t)room);
+    return MIN(room, (rlim_t)o->max_connections);
+}
+
+static bool open_to_clients(router *r, const options *o, error *err)
+{
+    if (!cors_check_origins(o->cors_origins, err)) {
+        error_prefix(err, "--cors-origins");
+        return false;
+    }
+    http_settings settings = {.host = o->host,
+                              .port = o->port,
+                              .tls_cert = o->tls_cert,
+                              .tls_key = o->tls_key,
+                              .max_connections = connection_limit(o),
+                              .max_body_bytes = (size_t)o->max_body_mib << 20,
+                              .max_buffered_bytes = (size_t)o->max_buffered_mib << 20,
+                              .idle_ms = IDLE_MS,
+                              .patience_ms = PATIENCE_MS};
+    http_handlers handlers = routes_handlers(&r->service);
+    return (r->service.keys = key_ring_load(o->api_key, o->api_key_file, err)) &&
+           (r->http = http_server_open(r->base, &settings, &handlers, err));
+}
+
 static bool start(router *r, const options *o, error *err)
 {
     service *s = &r->service;
@@ -90,8 +126,7 @@ static bool start(router *r, const options *o, error *err)
                                       .tool_format = o->tool_format,
                                       .allow_control_tokens = o->allow_control_tokens};
     s->base = r->base;
-    if (!(s->model = served_model_load(&settings, err)) ||
-        !(r->http = http_server_open(r->base, o->host, o->port, routes_handle, s, err)))
+    if (!(s->model = served_model_load(&settings, err)) || !open_to_clients(r, o, err))
         return false;
     cluster_config config = {
         .model = s->model->description, .split = o->split, .placement = o->placement, .seed = random_id()};
@@ -131,6 +166,7 @@ void router_close(router *r)
     http_server_close(r->http);
     offload_free(s->offload);
     control_close(s->control);
+    key_ring_free(s->keys);
     served_model_free(s->model);
     buf_free(&s->scratch);
     event_free(r->drain_timer);

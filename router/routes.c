@@ -1,11 +1,10 @@
 #include "router/routes.h"
 
 #include <event2/http.h>
-#include <openssl/crypto.h>
 #include <strings.h>
 
 #include "base/macros.h"
-#include "base/sha256.h"
+#include "router/access/headers.h"
 #include "router/call.h"
 #include "router/status.h"
 
@@ -85,59 +84,89 @@ static const route *find_route(const char *path)
     return NULL;
 }
 
-/* Compares digests, so that the time taken tells nothing of the key or its length. */
-static bool is_key(const char *offered, const char *key)
+static void refuse(http_exchange *x, const api_error *err)
 {
-    if (!offered)
-        return false;
-    sha256 *hash = sha256_create();
-    sha256_add(hash, offered, strlen(offered));
-    digest a = sha256_finish(hash);
-    sha256_add(hash, key, strlen(key));
-    digest b = sha256_finish(hash);
-    sha256_free(hash);
-    return CRYPTO_memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
+    const route *r = find_route(http_path(x));
+    service_refuse(x, r && r->call ? r->call->format : &OPENAI_FORMAT, err);
 }
 
-static const char *bearer_token(const http_exchange *x)
+static void add_common_headers(const service *s, http_exchange *x)
 {
-    static const char SCHEME[] = "Bearer ";
-    const char *value = http_header(x, "Authorization");
-    if (!value || strncasecmp(value, SCHEME, strlen(SCHEME)) != 0)
-        return NULL;
-    value += strlen(SCHEME);
-    return value + strspn(value, " ");
+    access_add_request_id(x);
+    cors_add_headers(s->options->cors_origins, x);
 }
 
-static bool may_use(const service *s, http_exchange *x, const route *r, api_error *err)
+static bool is_allowed_method(const route *r, const char *method)
 {
-    const char *key = s->options->api_key, *method = http_method(x);
-    if (key && *key && !(r && r->needs_no_key) && !is_key(bearer_token(x), key) &&
-        !is_key(http_header(x, "x-api-key"), key)) {
+    return r->call ? !strcmp(method, "POST") : !strcmp(method, "GET") || !strcmp(method, "HEAD");
+}
+
+/* `t` is NULL if the request bears no valid key. */
+static bool may_use(http_exchange *x, const route *r, const tenant *t, api_error *err)
+{
+    if (!t && !(r && r->needs_no_key)) {
         http_add_header(x, "WWW-Authenticate", "Bearer");
         return API_FAIL(err, 401, "invalid_api_key", "", "the API key is missing or wrong");
     }
     if (!r)
         return API_FAIL(err, 404, "unknown_route", "", "there is no route %.200s", http_path(x));
-    const char *allowed = r->get ? "GET, HEAD" : "POST";
-    if (!*method || !strstr(allowed, method)) {
+    if (!is_allowed_method(r, http_method(x))) {
+        const char *allowed = r->call ? "POST" : "GET, HEAD";
         http_add_header(x, "Allow", allowed);
         return API_FAIL(err, 405, "method_not_allowed", "", "%s takes only %s", r->path, allowed);
     }
-    return true;
+    const char *encoding = http_header(x, "Content-Encoding");
+    return !encoding || !strcasecmp(encoding, "identity") ||
+           API_FAIL(err, 415, "unsupported_encoding", "", "the body must come without a Content-Encoding");
 }
 
-void routes_handle(void *context, http_exchange *x)
+static void answer_preflight(const service *s, http_exchange *x)
+{
+    static const api_error FOREIGN = {
+        403, "origin_not_allowed", "", {"this origin is not in --cors-origins"}};
+    if (cors_allows(s->options->cors_origins, x))
+        http_reply(x, 204, &(buf){0});
+    else
+        refuse(x, &FOREIGN);
+}
+
+/* All that can be refused without the body is refused before a byte of it is kept. */
+static void on_head(void *context, http_exchange *x)
 {
     service *s = context;
+    add_common_headers(s, x);
+    if (cors_is_preflight(x)) {
+        answer_preflight(s, x);
+        return;
+    }
     const route *r = find_route(http_path(x));
+    tenant *t = access_authenticate(s->keys, x);
     api_error err;
     buf body = {0};
-    if (!may_use(s, x, r, &err) || (r->get && !r->get(s, http_path(x), &body, &err)))
-        service_refuse(x, r && r->call ? r->call->format : &OPENAI_FORMAT, &err);
+    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, http_path(x), &body, &err)))
+        refuse(x, &err);
     else if (r->get)
         http_reply(x, 200, &body);
     else
-        call_start(s, x, r->call);
+        http_read_body(x, t);
     buf_free(&body);
+}
+
+static void on_body(void *context, http_exchange *x, void *caller)
+{
+    call_start(context, x, caller, find_route(http_path(x))->call);
+}
+
+static void on_refusal(void *context, http_exchange *x, int status, const char *code, const char *message)
+{
+    if (!http_has_added_headers(x))
+        add_common_headers(context, x);
+    api_error err;
+    api_error_set(&err, status, code, "", "%s", message);
+    refuse(x, &err);
+}
+
+http_handlers routes_handlers(service *s)
+{
+    return (http_handlers){on_head, on_body, on_refusal, s};
 }

@@ -1,7 +1,6 @@
-/* The table of routes, and who may use them. */
+/* Decides who may ask for what, and answers or starts a call. Loop thread only. */
 #pragma once
 
 #include "router/service.h"
 
-/* An http_handler whose context is the service. */
-void routes_handle(void *context, http_exchange *x);
+http_handlers routes_handlers(service *s);

@@ -18,8 +18,3 @@ void service_refuse(http_exchange *x, const reply_format *format, const api_erro
     http_reply(x, err->status, &body);
     buf_free(&body);
 }
-
-void service_fail(http_exchange *x, const api_error *err)
-{
-    service_refuse(x, &OPENAI_FORMAT, err);
-}

@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "router/access/keys.h"
 #include "router/api/reply_format.h"
 #include "router/control.h"
 #include "router/http/server.h"
@@ -12,6 +13,7 @@ typedef struct {
     const options *options;
     struct event_base *base;
     served_model *model;
+    key_ring *keys;
     control *control;
     offload *offload;
     int64_t started_s;
@@ -29,6 +31,3 @@ extern const api_error SHUTTING_DOWN, NO_WORKER;
 
 /* Answers, in `format`, with an error's status and body. */
 void service_refuse(http_exchange *x, const reply_format *format, const api_error *err);
-
-/* The same in OpenAI's format. */
-void service_fail(http_exchange *x, const api_error *err);

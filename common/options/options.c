@@ -51,6 +51,20 @@ static const flag FLAGS[] = {
      .help = "How often a silent stream gets a comment; 0 sends none"},
     {"api-key", "KEY", FLAG_TEXT, AT(api_key), .audiences = ROUTING, .secret = true,
      .help = "Require this key; BATON_API_KEY keeps it out of process lists"},
+    {"api-key-file", "FILE", FLAG_TEXT, AT(api_key_file), .audiences = ROUTING,
+     .help = "Require one of these keys; each line is KEY [salt=NAME] [max-requests=N]"},
+    {"tls-cert", "FILE", FLAG_TEXT, AT(tls_cert), .audiences = ROUTING,
+     .help = "Serve only HTTPS, with this PEM certificate and its chain"},
+    {"tls-key", "FILE", FLAG_TEXT, AT(tls_key), .audiences = ROUTING,
+     .help = "The certificate's PEM private key"},
+    {"cors-origins", "ORIGIN[,...]", FLAG_TEXT, AT(cors_origins), .audiences = ROUTING,
+     .help = "Web origins whose pages may call the API; * allows any"},
+    {"max-connections", "N", FLAG_INT, AT(max_connections), "16384", .min = 1, .max = 1 << 20, .audiences = ROUTING,
+     .help = "Connections with a request at once; more get 503"},
+    {"max-body-mib", "N", FLAG_INT, AT(max_body_mib), "32", .min = 1, .max = 1024, .audiences = ROUTING,
+     .help = "The largest request body; larger ones get 413"},
+    {"max-buffered-mib", "N", FLAG_INT, AT(max_buffered_mib), "2048", .min = 1, .max = 1 << 20, .audiences = ROUTING,
+     .help = "The bodies of all open requests together; more get 503"},
     {"max-requests", "N", FLAG_INT, AT(max_requests), "1024", .min = 1, .max = 1 << 20, .audiences = ROUTING,
      .help = "Requests admitted at once; more get 429"},
     {"split", "auto|always|never", FLAG_CHOICE, AT(split), "auto", .audiences = ROUTING,
@@ -121,6 +135,14 @@ static command command_of(program which)
     return c;
 }
 
+static bool check_access(const options *o, error *err)
+{
+    if (!o->tls_cert != !o->tls_key)
+        return FAIL(err, "--tls-cert and --tls-key go together; they may name the same file");
+    return o->max_body_mib <= o->max_buffered_mib ||
+           FAIL(err, "--max-buffered-mib must be at least --max-body-mib, which is %d", o->max_body_mib);
+}
+
 options_result options_parse(program which, int argc, char **argv, options *out, error *err)
 {
     command c = command_of(which);
@@ -132,6 +154,8 @@ options_result options_parse(program which, int argc, char **argv, options *out,
         error_set(err, "--model is required: a folder or OWNER/NAME");
         return OPTIONS_INVALID;
     }
+    if ((which & ROUTING) && !check_access(out, err))
+        return OPTIONS_INVALID;
     if (which != PROGRAM_UP && out->control_port < 0)
         out->control_port = DEFAULT_CONTROL_PORT;
     if (which != PROGRAM_UP && out->memory_share < 0)

@@ -16,6 +16,9 @@ typedef enum { TRANSPORT_UCX, TRANSPORT_NCCL } transport_kind;
 
 enum { DRAFT_TOKENS_AUTO = -1 };
 
+/* From SIGTERM to a router's exit at the latest: within the 30 s that Kubernetes gives a pod by default. */
+enum { ROUTER_STOP_MS = 26000 };
+
 #define DEFAULT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define DEFAULT_MEMORY_SHARE 0.9
 
@@ -35,8 +38,10 @@ typedef struct {
     const char *tool_format;
     bool allow_control_tokens;
     int stream_keep_alive_s; /* 0: never */
-    const char *api_key;
-    int max_requests;
+    const char *api_key, *api_key_file;
+    const char *tls_cert, *tls_key; /* both or neither */
+    const char *cors_origins;
+    int max_requests, max_connections, max_body_mib, max_buffered_mib;
     split_mode split;
     placement_policy placement;
 

@@ -9,10 +9,11 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "options/options.h"
 
 enum { PROBE_PERIOD_MS = 20, HOLD_COMPLAINT_MS = 3000 };
 enum { FIRST_BACKOFF_MS = 200, MAX_BACKOFF_MS = 3200, HEALTHY_LIFE_MS = 10000 };
-enum { ROUTER_STOP_MS = 15000, WORKER_STOP_MS = 5000 };
+enum { EXIT_MS = 500, WORKER_STOP_MS = 5000 };
 
 #define NEVER INT64_MAX
 
@@ -75,7 +76,7 @@ static void enter(supervisor *s, phase next)
     if (next == STOPPING_ROUTER) {
         signal_all(s, SIGCONT);
         child_signal(&s->children[0], SIGTERM);
-        s->deadline_ms = clock_ms() + ROUTER_STOP_MS;
+        s->deadline_ms = clock_ms() + ROUTER_STOP_MS + EXIT_MS;
     } else if (next == STOPPING_WORKERS) {
         signal_all(s, SIGTERM); /* The router's second, if it is still there, ends it at once. */
         s->deadline_ms = clock_ms() + WORKER_STOP_MS;

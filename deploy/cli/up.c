@@ -1,7 +1,9 @@
 /* `baton up`: prepares the model, the ports and each child's arguments, and hands over to the supervisor. */
+#include <inttypes.h>
 #include <unistd.h>
 
 #include "base/cores.h"
+#include "base/random.h"
 #include "deploy/cli/commands.h"
 #include "deploy/cli/host.h"
 #include "deploy/cli/plan.h"
@@ -65,9 +67,13 @@ static child make_child(program role, const options *o)
 static bool run_cluster(const options *o, const machine *m, error *err)
 {
     char *control = dial_address(o->control_host, o->control_port), *http = dial_address(o->host, o->port);
-    char *url = xformat("http://%s", http);
-    if (o->api_key)
-        setenv("BATON_API_KEY", o->api_key, 1);
+    char *url = xformat("%s://%s", o->tls_cert ? "https" : "http", http);
+    /* The keys in a file are other people's, so this process asks its router with one of its own. */
+    char own_key[33];
+    snprintf(own_key, sizeof own_key, "%016" PRIx64 "%016" PRIx64, random_id(), random_id());
+    const char *key = o->api_key || !o->api_key_file ? o->api_key : own_key;
+    if (key)
+        setenv("BATON_API_KEY", key, 1);
 
     size_t n_children = 1 + (size_t)o->n_decode + (size_t)o->n_prefill;
     child *children = xcalloc(n_children, sizeof *children);
@@ -83,7 +89,8 @@ static bool run_cluster(const options *o, const machine *m, error *err)
         children[i] = make_child(plan.role, &own);
     }
 
-    api_client router = {.url = url, .api_key = o->api_key, .direct = true, .timeout_ms = PROBE_TIMEOUT_MS};
+    api_client router = {
+        .url = url, .api_key = key, .direct = true, .any_certificate = true, .timeout_ms = PROBE_TIMEOUT_MS};
     bool ok = supervise(children, n_children, &router, print_welcome, err);
     api_close(&router);
     for (size_t i = 0; i < n_children; i++)

@@ -62,6 +62,7 @@ static bool exchange(api_client *api, const char *path, const json_t *body, http
     request.json = json;
     request.token = api->api_key;
     request.direct = api->direct;
+    request.any_certificate = api->any_certificate;
     request.cancelled = api->cancelled;
     http_outcome outcome = http_send(api->http, &request, response, err);
     free(json);

@@ -12,8 +12,9 @@ enum { API_TIMEOUT_MS = 10000 };
 typedef struct {
     const char *url; /* with or without a final /v1 */
     const char *api_key;
-    bool direct;    /* ignores proxies */
-    int timeout_ms; /* of api_call; 0 for none */
+    bool direct;          /* ignores proxies */
+    bool any_certificate; /* as in http_request */
+    int timeout_ms;       /* of api_call; 0 for none */
     const volatile sig_atomic_t *cancelled;
     http_client *http;
 } api_client;

@@ -100,6 +100,8 @@ static void set_route(CURL *curl, const http_request *request)
     curl_easy_setopt(curl, CURLOPT_URL, request->url);
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR, secure ? "https" : "http,https");
+    curl_easy_setopt(curl, CURLOPT_SSL_VERIFYPEER, (long)!request->any_certificate);
+    curl_easy_setopt(curl, CURLOPT_SSL_VERIFYHOST, request->any_certificate ? 0L : 2L);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, (long)request->follow_redirects);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)MAX_REDIRECTS);
     set_authorities(curl);

@@ -24,6 +24,7 @@ typedef struct {
     int stall_s;           /* without a byte arriving; 0 for none */
     bool follow_redirects; /* never from https to http */
     bool direct;           /* ignores proxies */
+    bool any_certificate;  /* only for this process's own child, on a port that it reserved */
     http_sink *sink;       /* NULL collects the body, up to 16 MiB */
     void *context;
     const volatile sig_atomic_t *cancelled; /* may be NULL */

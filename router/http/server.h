@@ -1,5 +1,5 @@
-/* An HTTP server on libevent that notices clients who leave, and bounds what each may pile up. Loop thread
- * only. */
+/* An HTTP/1.1 server on libevent's buffered sockets. It shows a request's headers before it reads the body,
+ * notices clients who leave, and bounds what each may pile up. Loop thread only. */
 #pragma once
 
 #include <event2/event.h>
@@ -8,9 +8,10 @@
 #include "base/error.h"
 
 enum {
-    HTTP_MAX_BODY_BYTES =
-        32 << 20, /* the handler sees bodies of up to twice this, to refuse in its own words */
-    HTTP_MAX_UNSENT_BYTES = 8 << 20 /* a stream's reader who falls further behind is dropped */
+    HTTP_MAX_UNSENT_BYTES = 8 << 20,  /* a stream's reader who falls further behind is dropped */
+    HTTP_SMALL_BODY_BYTES = 64 << 10, /* never refused for the sake of `max_buffered_bytes` */
+    HTTP_MIN_BYTES_PER_S = 16 << 10,  /* of a body, or of a finished reply, once `patience_ms` is used up */
+    HTTP_SPARE_CONNECTIONS = 256,     /* beyond `max_connections`, for probes and refusals */
 };
 
 typedef struct http_server http_server;
@@ -19,10 +20,32 @@ typedef struct http_server http_server;
  * it is told that the client has left. */
 typedef struct http_exchange http_exchange;
 
-typedef void http_handler(void *context, http_exchange *x);
+typedef struct {
+    /* The headers have come. Before returning, it replies or calls http_read_body. */
+    void (*on_head)(void *context, http_exchange *x);
 
-http_server *http_server_open(struct event_base *base, const char *host, int port, http_handler *handler,
-                              void *context, error *err);
+    void (*on_body)(void *context, http_exchange *x, void *note);
+
+    /* The request is malformed or over a limit, maybe before `on_head`. Before returning, it replies.
+     * `code` is a constant. */
+    void (*on_refusal)(void *context, http_exchange *x, int status, const char *code, const char *message);
+
+    void *context;
+} http_handlers;
+
+typedef struct {
+    const char *host;
+    int port;
+    const char *tls_cert, *tls_key; /* paths; both NULL for plain HTTP */
+    size_t max_connections;         /* that have a request with a body; idle ones make way */
+    size_t max_body_bytes;
+    size_t max_buffered_bytes; /* the bodies of all open requests */
+    int idle_ms;               /* between requests, and without a byte of a reply being taken */
+    int patience_ms;           /* for a head, and the head start of a body or reply on the least rate */
+} http_settings;
+
+http_server *http_server_open(struct event_base *base, const http_settings *settings,
+                              const http_handlers *handlers, error *err);
 void http_server_close(http_server *server);
 
 int http_server_port(const http_server *server);
@@ -33,20 +56,29 @@ void http_server_stop_keep_alive(http_server *server);
 /* True when every reply has been written out. */
 bool http_server_is_idle(const http_server *server);
 
-/* "GET", "HEAD", "POST" or "" for any other. */
+/* Both are empty if the request is too malformed to tell. */
 const char *http_method(const http_exchange *x);
 const char *http_path(const http_exchange *x);
+
 const char *http_header(const http_exchange *x, const char *name);
-size_t http_body_length(const http_exchange *x);
-void http_take_body(http_exchange *x, buf *out);
+
+/* Gives the exchange back to the server. `on_body`, with `note`, or `on_refusal` follows, unless the client
+ * leaves first. */
+void http_read_body(http_exchange *x, void *note);
+
+/* The caller frees it. */
+buf http_take_body(http_exchange *x);
 
 /* For a handler that answers later. `left` is called from the loop, never from inside these functions. */
 void http_on_leave(http_exchange *x, void (*left)(void *context), void *context);
 
+/* `value` holds no line break. */
 void http_add_header(http_exchange *x, const char *name, const char *value);
+bool http_has_added_headers(const http_exchange *x);
 
-/* Sends a JSON body. */
+/* Sends a JSON body, or one of the given type. Status 204 sends neither. */
 void http_reply(http_exchange *x, int status, const buf *body);
+void http_reply_as(http_exchange *x, int status, const char *content_type, const buf *body);
 
 /* Sends server-sent events. The first call sends the headers too, with status 200. */
 void http_stream_write(http_exchange *x, const buf *events);

@@ -5,12 +5,19 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "base/macros.h"
 #include "router/http/server.h"
 #include "tests/unit/unit.h"
 
-enum { PATIENCE_MS = 60000 };
+enum { PATIENCE_MS = 60000, MAX_BODY_BYTES = 1 << 20 };
 
 static const char REQUEST[] = "POST /path?query HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi";
+static const http_settings SETTINGS = {.host = "127.0.0.1",
+                                       .max_connections = 8,
+                                       .max_body_bytes = MAX_BODY_BYTES,
+                                       .max_buffered_bytes = MAX_BODY_BYTES,
+                                       .idle_ms = PATIENCE_MS,
+                                       .patience_ms = PATIENCE_MS};
 static char filler[1 << 16];
 
 /* A server whose handler only keeps the exchange, and one client, both on this thread. */
@@ -21,6 +28,7 @@ typedef struct {
     int client, n_left;
     buf received;
     bool closed;
+    int n_heads;
     int64_t deadline_ms;
 } rig;
 
@@ -31,26 +39,67 @@ static void on_leave(void *context)
     r->n_left++;
 }
 
-static void keep(void *context, http_exchange *x)
+static buf text_of(const char *text)
 {
+    return (buf){(char *)text, strlen(text), 0};
+}
+
+static void refuse(void *context, http_exchange *x, int status, const char *code, const char *message)
+{
+    (void)context, (void)code;
+    buf body = text_of(message);
+    http_reply(x, status, &body);
+}
+
+static void look(void *context, http_exchange *x)
+{
+    ((rig *)context)->n_heads++;
+    if (strcmp(http_path(x), "/early") == 0)
+        refuse(context, x, 401, "", "answered early");
+    else
+        http_read_body(x, NULL);
+}
+
+static void keep(void *context, http_exchange *x, void *note)
+{
+    (void)note;
     rig *r = context;
     assert_null(r->exchange);
     r->exchange = x;
     http_on_leave(x, on_leave, r);
 }
 
-static int set_up(void **state)
+/* Goes on with a new client, and returns the old one. */
+static int dial(rig *r)
 {
-    rig *r = *state = xcalloc(1, sizeof *r);
-    error err;
-    r->base = event_base_new();
-    r->deadline_ms = clock_ms() + PATIENCE_MS;
-    assert_ok(r->server = http_server_open(r->base, "127.0.0.1", 0, keep, r, &err), err);
     struct sockaddr_in address = {.sin_family = AF_INET,
                                   .sin_port = htons(http_server_port(r->server)),
                                   .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    int old = r->client;
     r->client = socket(AF_INET, SOCK_STREAM, 0);
-    return connect(r->client, (struct sockaddr *)&address, sizeof address);
+    assert_int_equal(connect(r->client, (struct sockaddr *)&address, sizeof address), 0);
+    buf_truncate(&r->received, 0);
+    r->closed = false;
+    return old;
+}
+
+static void serve(rig *r, const http_settings *settings)
+{
+    error err;
+    http_server_close(r->server);
+    assert_ok(r->server = http_server_open(r->base, settings, &(http_handlers){look, keep, refuse, r}, &err),
+              err);
+    int old = dial(r);
+    if (old >= 0)
+        close(old);
+}
+
+static int set_up(void **state)
+{
+    rig *r = *state = xmalloc(sizeof *r);
+    *r = (rig){.base = event_base_new(), .client = -1, .deadline_ms = clock_ms() + PATIENCE_MS};
+    serve(r, &SETTINGS);
+    return 0;
 }
 
 static int tear_down(void **state)
@@ -94,11 +143,6 @@ static void await_text(rig *r, const char *text)
         r->closed = length == 0 || (length < 0 && errno != EAGAIN);
         buf_append(&r->received, piece, length > 0 ? length : 0);
     }
-}
-
-static buf text_of(const char *text)
-{
-    return (buf){(char *)text, strlen(text), 0};
 }
 
 static void hang_up(rig *r)
@@ -185,11 +229,140 @@ static void a_stream_to_an_old_client_ends_by_closing(void **state)
     assert_null(strstr(buf_text(&r->received), "Content-Length"));
 }
 
+/* Waits for a reply that ends the connection. */
+static void await_refusal(rig *r, const char *status, const char *words)
+{
+    await_text(r, NULL);
+    assert_contains(buf_text(&r->received), status);
+    assert_contains(buf_text(&r->received), "Connection: close");
+    assert_contains(buf_text(&r->received), words);
+    assert_null(r->exchange);
+}
+
+static void an_unread_body_is_not_taken_for_the_next_request(void **state)
+{
+    rig *r = *state;
+    say(r, "POST /early HTTP/1.1\r\nContent-Length: 18\r\n\r\nGET / HTTP/1.1\r\n\r\n");
+    await_refusal(r, "401", "answered early");
+    assert_int_equal(r->n_heads, 1);
+}
+
+static void only_a_wanted_body_is_asked_for(void **state)
+{
+    rig *r = *state;
+    say(r, "POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n");
+    await_text(r, "HTTP/1.1 100 Continue\r\n\r\n");
+    say(r, "hi");
+    await_request(r);
+    hang_up(r);
+    close(dial(r));
+    say(r, "POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 1048577\r\n\r\n");
+    await_refusal(r, "413", "limit of 1 MiB");
+    assert_null(strstr(buf_text(&r->received), "100 Continue"));
+}
+
+static void a_client_that_closes_its_side_still_gets_a_ready_reply(void **state)
+{
+    rig *r = *state;
+    say(r, "GET /early HTTP/1.1\r\n\r\n");
+    shutdown(r->client, SHUT_WR);
+    await_text(r, "answered early");
+    await_text(r, NULL);
+}
+
+static void slow_senders_are_told_and_silent_ones_closed(void **state)
+{
+    rig *r = *state;
+    http_settings hasty = SETTINGS;
+    hasty.patience_ms = 1;
+    serve(r, &hasty);
+    say(r, "POST / HTTP/1.1\r\nContent-");
+    await_refusal(r, "408", "the headers took longer");
+    close(dial(r));
+    say(r, "POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf");
+    await_refusal(r, "408", "16 KiB a second");
+    hasty.idle_ms = 1;
+    serve(r, &hasty);
+    await_text(r, NULL);
+    assert_int_equal(r->received.length, 0);
+}
+
+static void a_stalled_reader_is_dropped_below_the_byte_limit(void **state)
+{
+    rig *r = *state;
+    http_settings hasty = SETTINGS;
+    hasty.idle_ms = 100;
+    serve(r, &hasty);
+    int small = 4096;
+    setsockopt(r->client, SOL_SOCKET, SO_RCVBUF, &small, sizeof small);
+    say(r, REQUEST);
+    await_request(r);
+    for (size_t n_bytes = 0; n_bytes < HTTP_MAX_UNSENT_BYTES - (1 << 20); n_bytes += sizeof filler)
+        http_stream_write(r->exchange, &(buf){filler, sizeof filler, 0});
+    while (r->exchange)
+        turn(r);
+    assert_int_equal(r->n_left, 1);
+}
+
+static void send_body(rig *r, size_t length)
+{
+    char head[96];
+    snprintf(head, sizeof head, "POST / HTTP/1.1\r\nContent-Length: %zu\r\n\r\n", length);
+    say(r, head);
+    for (ssize_t sent; length; length -= MAX(sent, 0), turn(r))
+        sent = send(r->client, filler, MIN(length, sizeof filler), MSG_DONTWAIT);
+}
+
+static void large_bodies_share_a_budget_that_spares_small_ones(void **state)
+{
+    rig *r = *state;
+    send_body(r, MAX_BODY_BYTES);
+    http_exchange *first = await_request(r);
+    r->exchange = NULL;
+    int holder = dial(r);
+    send_body(r, HTTP_SMALL_BODY_BYTES + 1);
+    await_refusal(r, "503", "limit of 1 MiB");
+    close(dial(r));
+    send_body(r, HTTP_SMALL_BODY_BYTES);
+    http_reply(await_request(r), 200, &(buf){0});
+    r->exchange = NULL;
+    http_reply(first, 200, &(buf){0});
+    send_body(r, MAX_BODY_BYTES);
+    await_request(r);
+    hang_up(r);
+    close(holder);
+}
+
+static void connections_past_the_limit_are_refused_and_idle_ones_make_way(void **state)
+{
+    rig *r = *state;
+    http_settings narrow = SETTINGS;
+    narrow.max_connections = 1;
+    serve(r, &narrow);
+    say(r, REQUEST);
+    http_exchange *held = await_request(r);
+    r->exchange = NULL;
+    int earlier[HTTP_SPARE_CONNECTIONS + 1];
+    for (size_t i = 0; i < COUNT_OF(earlier); i++)
+        earlier[i] = dial(r);
+    say(r, "GET /early HTTP/1.1\r\n\r\n");
+    await_text(r, "answered early");
+    say(r, REQUEST);
+    await_refusal(r, "503", "limit of 1 connections");
+    assert_int_equal(recv(earlier[1], filler, 1, 0), 0);
+    assert_int_equal(r->n_left, 0);
+    http_reply(held, 200, &(buf){0});
+    hang_up(r);
+    for (size_t i = 0; i < COUNT_OF(earlier); i++)
+        close(earlier[i]);
+}
+
 static void a_busy_port_is_named(void **state)
 {
     rig *r = *state;
     error err;
-    assert_null(http_server_open(r->base, "127.0.0.1", http_server_port(r->server), keep, r, &err));
+    http_settings settings = {.host = "127.0.0.1", .port = http_server_port(r->server)};
+    assert_null(http_server_open(r->base, &settings, &(http_handlers){0}, &err));
     assert_contains(err.message, "cannot listen on 127.0.0.1:");
     assert_contains(err.message, strerror(EADDRINUSE));
 }
@@ -206,6 +379,13 @@ int main(void)
         TEST(a_client_that_does_not_read_is_dropped),
         TEST(a_client_that_keeps_sending_during_a_reply_is_dropped),
         TEST(a_stream_to_an_old_client_ends_by_closing),
+        TEST(an_unread_body_is_not_taken_for_the_next_request),
+        TEST(only_a_wanted_body_is_asked_for),
+        TEST(a_client_that_closes_its_side_still_gets_a_ready_reply),
+        TEST(slow_senders_are_told_and_silent_ones_closed),
+        TEST(a_stalled_reader_is_dropped_below_the_byte_limit),
+        TEST(large_bodies_share_a_budget_that_spares_small_ones),
+        TEST(connections_past_the_limit_are_refused_and_idle_ones_make_way),
         TEST(a_busy_port_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,0 +1,114 @@
+#include "router/access/headers.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/random.h"
+
+enum { MAX_ID_LENGTH = 128 };
+
+static const char SEPARATORS[] = ", ";
+
+static const char *bearer_token(const http_exchange *x)
+{
+    static const char SCHEME[] = "Bearer ";
+    const char *value = http_header(x, "Authorization");
+    if (!value || strncasecmp(value, SCHEME, strlen(SCHEME)) != 0)
+        return NULL;
+    value += strlen(SCHEME);
+    return value + strspn(value, " ");
+}
+
+tenant *access_authenticate(key_ring *ring, const http_exchange *x)
+{
+    tenant *bearer = key_ring_find(ring, bearer_token(x));
+    return bearer ? bearer : key_ring_find(ring, http_header(x, "x-api-key"));
+}
+
+static bool is_harmless(const char *id)
+{
+    size_t length = 0;
+    while (id[length] && (isalnum((unsigned char)id[length]) || strchr("-_.:/+=", id[length])))
+        length++;
+    return length && length <= MAX_ID_LENGTH && !id[length];
+}
+
+void access_add_request_id(http_exchange *x)
+{
+    char minted[32];
+    const char *id = http_header(x, "x-request-id");
+    if (!id || !is_harmless(id)) {
+        snprintf(minted, sizeof minted, "req_%016" PRIx64, random_id());
+        id = minted;
+    }
+    http_add_header(x, "x-request-id", id);
+    http_add_header(x, "request-id", id); /* where Anthropic's clients look */
+}
+
+/* Moves `*at` to the next item of a list, and returns its length, which is 0 at the end. */
+static size_t next_item(const char **at)
+{
+    *at += strspn(*at, SEPARATORS);
+    return strcspn(*at, SEPARATORS);
+}
+
+static bool allows_any(const char *origins)
+{
+    return origins && strcmp(origins, "*") == 0;
+}
+
+bool cors_check_origins(const char *origins, error *err)
+{
+    if (!origins || allows_any(origins))
+        return true;
+    for (size_t length; (length = next_item(&origins)); origins += length) {
+        const char *end = origins + length, *mark = memmem(origins, length, "://", 3);
+        if (!mark || mark == origins || mark + 3 == end || mark + 3 + strcspn(mark + 3, "/*") < end)
+            return FAIL(err,
+                        "\"%.*s\" is not an origin: give SCHEME://HOST[:PORT] without a path, or * alone",
+                        (int)length, origins);
+    }
+    return true;
+}
+
+bool cors_allows(const char *origins, const http_exchange *x)
+{
+    const char *origin = http_header(x, "Origin");
+    if (!origins || !origin)
+        return false;
+    if (allows_any(origins))
+        return true;
+    for (size_t length; (length = next_item(&origins)); origins += length)
+        if (length == strlen(origin) && strncasecmp(origins, origin, length) == 0)
+            return true;
+    return false;
+}
+
+bool cors_is_preflight(const http_exchange *x)
+{
+    return strcmp(http_method(x), "OPTIONS") == 0 && http_header(x, "Origin") &&
+           http_header(x, "Access-Control-Request-Method");
+}
+
+void cors_add_headers(const char *origins, http_exchange *x)
+{
+    if (origins)
+        http_add_header(x, "Vary", "Origin");
+    if (!cors_allows(origins, x))
+        return;
+    http_add_header(x, "Access-Control-Allow-Origin", allows_any(origins) ? "*" : http_header(x, "Origin"));
+    if (!cors_is_preflight(x)) {
+        http_add_header(x, "Access-Control-Expose-Headers",
+                        "x-request-id, request-id, retry-after, x-baton-decode, x-baton-prefill");
+        return;
+    }
+    /* Named one by one, because a wildcard does not cover Authorization. */
+    const char *wanted = http_header(x, "Access-Control-Request-Headers");
+    if (wanted)
+        http_add_header(x, "Access-Control-Allow-Headers", wanted);
+    http_add_header(x, "Access-Control-Allow-Methods", "GET, HEAD, POST");
+    http_add_header(x, "Access-Control-Max-Age", "7200");
+}

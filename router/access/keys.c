@@ -1,0 +1,201 @@
+#include "router/access/keys.h"
+
+#include <ctype.h>
+#include <openssl/crypto.h>
+
+#include "base/file.h"
+#include "base/vec.h"
+
+enum {
+    MAX_FILE_BYTES = 4 << 20,
+    MAX_KEYS = 4096,
+    MIN_KEY_LENGTH = 16, /* so that a stray word does not become a key */
+    MAX_REQUESTS = 1 << 20,
+};
+
+static const char BLANKS[] = " \t";
+
+typedef struct {
+    digest key;
+    size_t line;
+    tenant tenant;
+} entry;
+
+struct key_ring {
+    VEC(entry) entries;
+    tenant everyone;
+    sha256 *hash;
+};
+
+static digest digest_of(key_ring *ring, const char *purpose, const char *text)
+{
+    sha256_add(ring->hash, purpose, strlen(purpose) + 1);
+    sha256_add(ring->hash, text, strlen(text));
+    return sha256_finish(ring->hash);
+}
+
+/* The salt is a function of the key, so that every router gives a tenant the same pages. */
+static entry entry_of(key_ring *ring, const char *key, size_t line)
+{
+    return (entry){.key = digest_of(ring, "key", key),
+                   .line = line,
+                   .tenant = {.has_salt = true, .salt = digest_of(ring, "salt of key", key)}};
+}
+
+static entry *find(const key_ring *ring, const digest *key)
+{
+    entry *found = NULL;
+    for (size_t i = 0; i < ring->entries.count; i++)
+        if (CRYPTO_memcmp(ring->entries.items[i].key.bytes, key->bytes, sizeof key->bytes) == 0)
+            found = &ring->entries.items[i];
+    return found;
+}
+
+/* The characters of a bearer token, which leave out what separates and quotes in other kinds of file. */
+static bool is_token(const char *text)
+{
+    const char *at = text;
+    while (*at && (isalnum((unsigned char)*at) || strchr("-._~+/", *at)))
+        at++;
+    return at > text && !at[strspn(at, "=")];
+}
+
+static const char *value_of(const char *word, const char *prefix)
+{
+    return strncmp(word, prefix, strlen(prefix)) == 0 ? word + strlen(prefix) : NULL;
+}
+
+static bool read_limit(const char *text, int *limit, error *err)
+{
+    long number = text[strspn(text, "0123456789")] ? 0 : strtol(text, NULL, 10);
+    if (number < 1 || number > MAX_REQUESTS)
+        return FAIL(err, "max-requests must be a whole number from 1 to %d", MAX_REQUESTS);
+    *limit = (int)number;
+    return true;
+}
+
+/* NULL at the end of the line or the start of a comment. */
+static char *take_word(char **rest)
+{
+    char *word = strtok_r(NULL, BLANKS, rest);
+    return word && *word != '#' ? word : NULL;
+}
+
+static bool read_settings(key_ring *ring, char *rest, tenant *t, error *err)
+{
+    bool named_salt = false;
+    int position = 2;
+    for (const char *word, *value; (word = take_word(&rest)); position++) {
+        if ((value = value_of(word, "salt=")) && !named_salt) {
+            if (!is_token(value))
+                return FAIL(err, "salt must be a name made of letters, digits and -._~+/");
+            t->salt = digest_of(ring, "named salt", value);
+            named_salt = true;
+        } else if ((value = value_of(word, "max-requests=")) && !t->max_requests) {
+            if (!read_limit(value, &t->max_requests, err))
+                return false;
+        } else {
+            return FAIL(
+                err, "word %d must be salt=NAME or max-requests=N, each at most once, or start a # comment",
+                position);
+        }
+    }
+    return true;
+}
+
+static bool read_line(key_ring *ring, char *rest, size_t line, error *err)
+{
+    const char *key = take_word(&rest);
+    if (!key)
+        return true;
+    if (!is_token(key) || strlen(key) < MIN_KEY_LENGTH)
+        return FAIL(
+            err,
+            "a line must start with # or with a key of at least %d letters, digits and -._~+/, without "
+            "quotes and followed by a space",
+            MIN_KEY_LENGTH);
+    if (ring->entries.count == MAX_KEYS)
+        return FAIL(err, "there may be at most %d keys", MAX_KEYS);
+    entry e = entry_of(ring, key, line);
+    const entry *twin = find(ring, &e.key);
+    if (twin)
+        return FAIL(err, "the same key is on line %zu", twin->line);
+    if (!read_settings(ring, rest, &e.tenant, err))
+        return false;
+    vec_push(&ring->entries, e);
+    return true;
+}
+
+static bool read_lines(key_ring *ring, const char *path, buf *text, error *err)
+{
+    if (strlen(buf_text(text)) != text->length)
+        return FAIL(err, "%s holds NUL bytes: save it as UTF-8, not UTF-16", path);
+    size_t line = 1;
+    for (char *at = text->data, *next; at && *at; at = next, line++) {
+        char *end = at + strcspn(at, "\r\n");
+        next = end + (strncmp(end, "\r\n", 2) == 0 ? 2 : *end != '\0');
+        *end = '\0';
+        if (!read_line(ring, at, line, err)) {
+            error_prefix(err, "%s, line %zu", path, line);
+            return false;
+        }
+    }
+    return ring->entries.count || FAIL(err, "%s holds no key", path);
+}
+
+static bool read_file(key_ring *ring, const char *path, error *err)
+{
+    buf text = {0};
+    bool ok = file_read_text(path, MAX_FILE_BYTES, &text, err) && read_lines(ring, path, &text, err);
+    buf_free(&text);
+    return ok;
+}
+
+key_ring *key_ring_load(const char *key, const char *path, error *err)
+{
+    key_ring *ring = xcalloc(1, sizeof *ring);
+    ring->hash = sha256_create();
+    if (path && !read_file(ring, path, err)) {
+        key_ring_free(ring);
+        return NULL;
+    }
+    if (key) {
+        entry e = entry_of(ring, key, 0);
+        if (!find(ring, &e.key))
+            vec_push(&ring->entries, e);
+    }
+    return ring;
+}
+
+void key_ring_free(key_ring *ring)
+{
+    if (!ring)
+        return;
+    vec_free(&ring->entries);
+    sha256_free(ring->hash);
+    free(ring);
+}
+
+tenant *key_ring_find(key_ring *ring, const char *offered)
+{
+    if (!ring->entries.count)
+        return &ring->everyone;
+    if (!offered)
+        return NULL;
+    digest key = digest_of(ring, "key", offered);
+    entry *found = find(ring, &key);
+    return found ? &found->tenant : NULL;
+}
+
+void tenant_confine_salt(const tenant *t, buf *salt)
+{
+    if (!t->has_salt)
+        return;
+    sha256 *hash = sha256_create();
+    sha256_add(hash, t->salt.bytes, sizeof t->salt.bytes);
+    sha256_add(hash, buf_text(salt), salt->length);
+    digest confined = sha256_finish(hash);
+    sha256_free(hash);
+    buf_truncate(salt, 0);
+    buf_append(salt, confined.bytes, sizeof confined.bytes);
+}

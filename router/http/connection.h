@@ -1,0 +1,72 @@
+/* What the server's own files share. A connection has one exchange at a time, so the two are one object. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "router/http/framing.h"
+#include "router/http/server.h"
+#include "router/http/tls.h"
+
+typedef TAILQ_HEAD(, http_exchange) connection_list;
+
+struct http_server {
+    struct event_base *base;
+    http_settings settings;
+    http_handlers handlers;
+    tls_identity *tls; /* may be NULL */
+    struct evconnlistener *listener;
+    struct event *accept_timer;
+    int port;
+    bool keep_alive;
+
+    connection_list admitted; /* from http_read_body to the end of the reply */
+    connection_list others;   /* the one that has waited longest is first */
+    size_t n_admitted, n_connections, n_answering, buffered_bytes;
+};
+
+typedef enum {
+    READING_HEAD,
+    READING_BODY,
+    ANSWERING, /* the handler holds the exchange */
+    FLUSHING,  /* the whole reply is in the output */
+    LINGERING, /* discards input, since closing on unread input could destroy the reply */
+} connection_phase;
+
+/* Zeroed between requests. */
+typedef struct {
+    http_head head;
+    body_frame frame;
+    buf body;
+    void *note;
+    size_t buffered_bytes;
+    int64_t body_started_ms;
+    bool admitted;
+    bool fully_read;
+
+    buf reply_headers;
+    void (*left)(void *context);
+    void *context;
+    bool streaming, closing, dropped;
+} request_state;
+
+struct http_exchange {
+    TAILQ_ENTRY(http_exchange) entry;
+    http_server *server;
+    struct bufferevent *socket;
+    struct event *deadline;
+    connection_phase phase;
+    bool input_ended;
+    request_state request;
+};
+
+/* Takes over `fd`. */
+void connection_open(http_server *server, int fd);
+
+/* Tells a handler that holds it, so not for use under a handler's call. */
+void connection_close(http_exchange *x);
+
+/* Closes it from a later event, as if the client had left. */
+void connection_drop(http_exchange *x);
+
+/* The last byte of the reply is in the output. */
+void connection_flush(http_exchange *x);
