@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "base/macros.h"
+#include "options/cluster_token.h"
 #include "options/flags.h"
 
 enum {
@@ -73,11 +74,26 @@ static const flag FLAGS[] = {
      .help = "How workers are chosen; the last two are baselines"},
 
     {"control-host", "ADDRESS", FLAG_TEXT, AT(control_host), "127.0.0.1",
-     .help = "The address at which other roles reach this machine"},
-    {"control-port", "auto|N", FLAG_INT, AT(control_port), "auto", .max = MAX_PORT, .audiences = ROUTING,
-     .help = "Where workers dial the router: 8100, or a free port under baton up"},
+     .help = "Where to listen for control messages and KV; may be 0.0.0.0 or ::"},
+    {"advertise-host", "HOST", FLAG_TEXT, AT(advertise_host),
+     .help = "What other roles dial; by default the control host or, for a wildcard, the address that routes "
+             "to the router"},
+    {"control-port", "auto|N", FLAG_INT, AT(control_port), "auto", .max = MAX_PORT,
+     .help = "The port for control messages: 8100 for a router, a free one for a worker and under baton up"},
+    {"cluster-token", "TOKEN", FLAG_TEXT, AT(cluster_token), .secret = true,
+     .help = "A secret of 16 or more characters that all roles share; BATON_CLUSTER_TOKEN keeps it out of "
+             "process lists"},
+    {"cluster-token-file", "FILE", FLAG_TEXT, AT(cluster_token_file),
+     .help = "Read the cluster token from this file"},
+    {"insecure-cluster", NULL, FLAG_ON_OFF, AT(insecure_cluster), "off",
+     .help = "Allow a control host beyond loopback without a cluster token"},
     {"router", "HOST:PORT[,...]", FLAG_TEXT, AT(router), "127.0.0.1:8100", .audiences = WORKERS,
-     .help = "The control addresses of the routers to serve"},
+     .help = "The control addresses of the routers to serve; a name may stand for several, and may change"},
+    {"probe-port", "N", FLAG_INT, AT(probe_port), .max = MAX_PORT, .audiences = WORKERS,
+     .help = "Answer GET /health and /ready on this port of the control host"},
+    {"step-timeout", "auto|SECONDS", FLAG_INT, AT(step_timeout_s), "auto", .min = 1, .max = 86400,
+     .audiences = COMPUTING,
+     .help = "A worker whose step takes longer counts as stuck; auto is far longer than any of its steps"},
     {"transport", "ucx|nccl", FLAG_CHOICE, AT(transport), "ucx", .audiences = COMPUTING,
      .help = "How KV travels between workers"},
     {"shares-gpu", NULL, FLAG_ON_OFF, AT(shares_gpu), "off", .audiences = WORKERS,
@@ -156,8 +172,10 @@ options_result options_parse(program which, int argc, char **argv, options *out,
     }
     if ((which & ROUTING) && !check_access(out, err))
         return OPTIONS_INVALID;
+    if (!cluster_token_apply(out, err))
+        return OPTIONS_INVALID;
     if (which != PROGRAM_UP && out->control_port < 0)
-        out->control_port = DEFAULT_CONTROL_PORT;
+        out->control_port = which == PROGRAM_ROUTER ? DEFAULT_CONTROL_PORT : 0;
     if (which != PROGRAM_UP && out->memory_share < 0)
         out->memory_share = DEFAULT_MEMORY_SHARE;
     return OPTIONS_RUN;

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/hmac.h"
 #include "base/vec.h"
 
 typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_DECODE = 8 } program;
@@ -27,12 +28,16 @@ typedef struct {
     /* Every role */
     const char *model;
     load_format load_format;
-    const char *control_host; /* the address that other roles reach this one at; 127.0.0.1 */
+    const char *control_host;   /* what this role binds for control messages and KV; 127.0.0.1 */
+    const char *advertise_host; /* what its peers dial, if that differs */
+    int control_port;           /* 8100 for a router, and for a worker 0, which takes a free one */
+    const char *cluster_token, *cluster_token_file;
+    cluster_key cluster_key; /* from either of those */
+    bool insecure_cluster;
 
     /* Router */
     const char *host;
     int port;
-    int control_port; /* where workers dial in; 8100 */
     const char *served_model_name;
     const char *chat_template; /* a file that replaces the checkpoint's */
     const char *tool_format;
@@ -47,6 +52,8 @@ typedef struct {
 
     /* Workers */
     const char *router; /* HOST:PORT[,...]; 127.0.0.1:8100 */
+    int probe_port;     /* 0: none */
+    int step_timeout_s; /* or negative, to follow the worker's own steps */
     const char *device;
     int threads;         /* 0: every core */
     int kv_tokens;       /* 0: from free memory */
@@ -72,5 +79,6 @@ options_result options_parse(program which, int argc, char **argv, options *out,
 typedef VEC(char *) argument_vec;
 
 /* Appends the arguments that give `role` these options when it inherits this process's environment. The API
- * key is left out, since anyone can read a command line. The caller frees each item. */
+ * key and the cluster token are left out, since anyone can read a command line. The caller frees each item.
+ */
 void options_to_arguments(const options *o, program role, argument_vec *out);

@@ -1,10 +1,8 @@
 #include "deploy/cli/host.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <netdb.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -67,47 +65,4 @@ int host_finish_gpu_count(int fd)
         count = 0;
     close(fd);
     return count;
-}
-
-static int bind_shared(const struct addrinfo *at, int *port)
-{
-    int fd = socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), yes = 1;
-    struct sockaddr_storage bound;
-    socklen_t length = sizeof bound;
-    char service[NI_MAXSERV];
-    if (fd < 0)
-        return -1;
-    if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
-        bind(fd, at->ai_addr, at->ai_addrlen) == 0 &&
-        getsockname(fd, (struct sockaddr *)&bound, &length) == 0 &&
-        getnameinfo((struct sockaddr *)&bound, length, NULL, 0, service, sizeof service, NI_NUMERICSERV) ==
-            0) {
-        *port = (int)strtol(service, NULL, 10);
-        return fd;
-    }
-    int cause = errno;
-    close(fd);
-    errno = cause;
-    return -1;
-}
-
-int host_reserve_port(const char *address, int *port, error *err)
-{
-    char service[16];
-    snprintf(service, sizeof service, "%d", *port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
-    int unknown = getaddrinfo(address, service, &hints, &found);
-    if (unknown) {
-        error_set(err, "cannot listen on %s: %s", address, gai_strerror(unknown));
-        return -1;
-    }
-    /* A name with both kinds of address is served on IPv4. */
-    const struct addrinfo *at = found;
-    while (at->ai_family != AF_INET && at->ai_next)
-        at = at->ai_next;
-    int fd = bind_shared(at, port);
-    if (fd < 0)
-        error_set(err, "cannot listen on %s port %d: %s", address, *port, strerror(errno));
-    freeaddrinfo(found);
-    return fd;
 }

@@ -1,8 +1,6 @@
 /* What `baton up` asks of the machine. Call these while the process has one thread. */
 #pragma once
 
-#include "base/error.h"
-
 /* A path relative to the folder of this program's executable, for the caller to free. */
 char *host_path_beside_program(const char *name);
 
@@ -10,7 +8,3 @@ char *host_path_beside_program(const char *name);
  * does not survive a fork. Returns a descriptor for host_finish_gpu_count, or -1 if there can be none. */
 int host_begin_gpu_count(void);
 int host_finish_gpu_count(int fd);
-
-/* Binds `*port`, or with 0 a free one, without listening. While the returned socket is open, the kernel gives
- * the port to nobody by chance, yet a server can listen on it. -1 on failure. */
-int host_reserve_port(const char *address, int *port, error *err);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/cores.h"
+#include "base/net.h"
 #include "base/random.h"
 #include "deploy/cli/commands.h"
 #include "deploy/cli/host.h"
@@ -16,7 +17,7 @@ enum { PROBE_TIMEOUT_MS = 1000 };
 static char *dial_address(const char *host, int port)
 {
     host = strcmp(host, "0.0.0.0") == 0 ? "127.0.0.1" : strcmp(host, "::") == 0 ? "::1" : host;
-    return strchr(host, ':') ? xformat("[%s]:%d", host, port) : xformat("%s:%d", host, port);
+    return net_join(host, port);
 }
 
 static bool can_tokenize(api_client *router, const char *input)
@@ -74,6 +75,8 @@ static bool run_cluster(const options *o, const machine *m, error *err)
     const char *key = o->api_key || !o->api_key_file ? o->api_key : own_key;
     if (key)
         setenv("BATON_API_KEY", key, 1);
+    if (o->cluster_token)
+        setenv("BATON_CLUSTER_TOKEN", o->cluster_token, 1);
 
     size_t n_children = 1 + (size_t)o->n_decode + (size_t)o->n_prefill;
     child *children = xcalloc(n_children, sizeof *children);
@@ -82,6 +85,8 @@ static bool run_cluster(const options *o, const machine *m, error *err)
         worker_plan plan = plan_worker(o, m, (int)i - 1);
         options own = *o;
         own.router = control;
+        own.control_port = -1;
+        own.probe_port = 0;
         own.device = plan.device;
         own.threads = plan.threads;
         own.memory_share = plan.memory_share;
@@ -120,6 +125,16 @@ static bool run_model(options o, error *err)
     return ok;
 }
 
+/* Holds `*port`, or with 0 a free one, for the child that will listen on it. */
+static int reserve_port(const char *host, int *port, error *err)
+{
+    net_address bound;
+    int fd = net_bind(host, *port, &bound, err);
+    if (fd >= 0)
+        *port = net_port(&bound);
+    return fd;
+}
+
 int up_command(int argc, char **argv, error *err)
 {
     options o;
@@ -128,12 +143,12 @@ int up_command(int argc, char **argv, error *err)
         return parsed == OPTIONS_ANSWERED ? STATUS_OK : STATUS_USAGE;
     if (o.control_port < 0)
         o.control_port = 0;
-    int http = host_reserve_port(o.host, &o.port, err);
+    int http = reserve_port(o.host, &o.port, err);
     if (http < 0) {
         error_prefix(err, "--host and --port");
         return STATUS_FAILED;
     }
-    int control = host_reserve_port(o.control_host, &o.control_port, err);
+    int control = reserve_port(o.control_host, &o.control_port, err);
     if (control < 0)
         error_prefix(err, "--control-host and --control-port");
     bool ok = control >= 0 && run_model(o, err);

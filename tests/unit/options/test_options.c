@@ -74,9 +74,11 @@ static void defaults_are_the_documented_ones(void **state)
     assert_string_equal(o.host, "127.0.0.1");
     assert_string_equal(o.router, "127.0.0.1:8100");
     assert_string_equal(o.device, "auto");
-    assert_true(o.port == 8000 && o.control_port == 8100 && o.max_requests == 1024);
+    assert_true(o.port == 8000 && o.control_port == 0 && o.max_requests == 1024);
     assert_true(o.memory_share == 0.9 && o.prefix_cache && o.graphs && o.draft_tokens == DRAFT_TOKENS_AUTO);
     assert_true(!o.api_key && !o.threads && !o.kv_tokens && o.split == SPLIT_AUTO);
+
+    assert_int_equal(parsed(PROGRAM_ROUTER, "--model m").control_port, 8100);
 
     o = parsed(PROGRAM_UP, "");
     assert_string_equal(o.model, "HuggingFaceTB/SmolLM2-135M-Instruct");
