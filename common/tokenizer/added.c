@@ -5,6 +5,7 @@
 typedef struct added_node {
     uint64_t number; /* from 1; the root is 0 */
     added_token token;
+    bool leads_to_control;
 } node;
 
 static uint64_t child_key(const node *parent, char byte)
@@ -17,11 +18,12 @@ void added_set_put(added_set *set, text_span text, added_token token)
     node *at = NULL;
     for (size_t i = 0; i < text.length; i++) {
         uint64_t key = child_key(at, text.data[i]);
-        if ((at = idmap_get(&set->children, key)))
-            continue;
-        at = xmemdup(&(node){.number = set->nodes.count + 1, .token.id = NO_TOKEN}, sizeof *at);
-        vec_push(&set->nodes, at);
-        idmap_put(&set->children, key, at);
+        if (!(at = idmap_get(&set->children, key))) {
+            at = xmemdup(&(node){.number = set->nodes.count + 1, .token.id = NO_TOKEN}, sizeof *at);
+            vec_push(&set->nodes, at);
+            idmap_put(&set->children, key, at);
+        }
+        at->leads_to_control |= token.control;
     }
     CHECK(at);
     at->token = token;
@@ -56,6 +58,21 @@ int32_t added_set_find(const added_set *set, text_span text)
     size_t end = 0;
     const added_token *token = match_at(set, text, 0, &end);
     return token && end == text.length ? token->id : NO_TOKEN;
+}
+
+bool added_set_meets_control(const added_set *set, text_span text, size_t start)
+{
+    if (!set->first_bytes[(uint8_t)text.data[start]])
+        return false;
+    const node *at = NULL;
+    for (size_t i = start; i < text.length; i++) {
+        at = idmap_get(&set->children, child_key(at, text.data[i]));
+        if (!at || !at->leads_to_control)
+            return false;
+        if (at->token.control)
+            break;
+    }
+    return true;
 }
 
 static bool touches_word(text_span text, size_t start, size_t end)

@@ -8,6 +8,7 @@ typedef struct {
     int32_t id;
     bool lstrip, rstrip; /* takes the white space on that side with it */
     bool single_word;    /* does not match next to a word character */
+    bool control;        /* markup, not a piece of ordinary text */
 } added_token;
 
 /* A trie. A zeroed one is empty. */
@@ -23,6 +24,9 @@ void added_set_free(added_set *set);
 
 /* The id of the token with exactly this text, or NO_TOKEN. */
 int32_t added_set_find(const added_set *set, text_span text);
+
+/* Whether a control token starts at byte `start`, or would if the text went on. */
+bool added_set_meets_control(const added_set *set, text_span text, size_t start);
 
 /* A walk over valid UTF-8. Set the first two members and zero the rest. */
 typedef struct {

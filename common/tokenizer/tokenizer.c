@@ -1,6 +1,7 @@
 #include "tokenizer/tokenizer.h"
 
 #include "base/file.h"
+#include "base/guard.h"
 #include "base/macros.h"
 #include "tokenizer/added.h"
 #include "tokenizer/bpe.h"
@@ -108,6 +109,12 @@ static bool assign_id(tokenizer *t, text_span text, int32_t *next_id, int32_t *i
     return true;
 }
 
+static bool looks_like_markup(text_span text)
+{
+    char first = text.data[0], last = text.data[text.length - 1];
+    return (first == '<' && last == '>') || (first == '[' && last == ']') || strstr(text.data, "｜");
+}
+
 static bool read_added_token(tokenizer *t, const json_t *json, int32_t *next_id, error *err)
 {
     text_span text = {.length = json_string_length(json_field(json, "content"))};
@@ -127,7 +134,9 @@ static bool read_added_token(tokenizer *t, const json_t *json, int32_t *next_id,
         !json_field_flag(json, "single_word", &token.single_word, err) ||
         !assign_id(t, text, next_id, &token.id, err))
         return false;
+    t->vocab.tokens.items[token.id].added = true;
     t->vocab.tokens.items[token.id].special |= special;
+    token.control = special || looks_like_markup(text);
     buf storage = {0};
     if (normalized)
         added_set_put(&t->added_normalized, normalize(t, text, &storage), token);
@@ -194,7 +203,8 @@ void tokenizer_free(tokenizer *t)
 typedef struct {
     const tokenizer *t;
     token_vec *ids;
-    buf normalized;
+    bool guarded;
+    buf normalized, unguarded;
     split_state split;
     bpe_state merge;
 } encoder;
@@ -215,8 +225,26 @@ static bool encode_around(encoder *e, const added_set *set, text_span text,
     }
 }
 
+static text_span remove_guards(text_span text, buf *storage)
+{
+    const char *at = text.data, *end = at + text.length, *guard;
+    buf_truncate(storage, 0);
+    while ((guard = memmem(at, (size_t)(end - at), GUARD, GUARD_BYTES))) {
+        const char *after = guard + GUARD_BYTES;
+        bool doubled = end - after >= GUARD_BYTES && !memcmp(after, GUARD, GUARD_BYTES);
+        buf_append(storage, at, (size_t)((doubled ? after : guard) - at));
+        at = doubled ? after + GUARD_BYTES : after;
+    }
+    if (at == text.data)
+        return text;
+    buf_append(storage, at, (size_t)(end - at));
+    return (text_span){buf_text(storage), storage->length};
+}
+
 static bool split_and_merge(encoder *e, text_span text, error *err)
 {
+    if (e->guarded)
+        text = remove_guards(text, &e->unguarded);
     if (!splitter_split(e->t->splits, text, &e->split, err))
         return false;
     for (size_t i = 0; i < e->split.pieces.count; i++)
@@ -230,9 +258,10 @@ static bool normalize_and_encode(encoder *e, text_span text, error *err)
                          err);
 }
 
-bool tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_vec *ids,
-                      error *err)
+static bool encode(encoder e, const char *text, size_t length, bool add_special, error *err)
 {
+    const tokenizer *t = e.t;
+    token_vec *ids = e.ids;
     if (length > MAX_TEXT_BYTES)
         return FAIL(err, "the text is longer than %d bytes", MAX_TEXT_BYTES);
     text_span whole = {length ? text : "", length};
@@ -242,14 +271,70 @@ bool tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool 
 
     if (add_special && t->prefix.count)
         vec_append(ids, t->prefix.items, t->prefix.count);
-    encoder e = {.t = t, .ids = ids};
     bool ok = encode_around(&e, &t->added_raw, whole, normalize_and_encode, err);
     if (add_special && t->suffix.count)
         vec_append(ids, t->suffix.items, t->suffix.count);
     buf_free(&e.normalized);
+    buf_free(&e.unguarded);
     split_state_free(&e.split);
     bpe_state_free(&e.merge);
     return ok;
+}
+
+bool tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_vec *ids,
+                      error *err)
+{
+    return encode((encoder){.t = t, .ids = ids}, text, length, add_special, err);
+}
+
+bool tokenizer_encode_guarded(const tokenizer *t, const char *text, size_t length, bool add_special,
+                              token_vec *ids, error *err)
+{
+    return encode((encoder){.t = t, .ids = ids, .guarded = true}, text, length, add_special, err);
+}
+
+/* A template may trim a text before it puts the next one right after it. */
+static text_span trim_end(text_span text)
+{
+    for (size_t at = text.length; at; text.length = at) {
+        int32_t code = span_previous(text, &at);
+        if (code >= ' ' && !unicode_is_white(code))
+            break;
+    }
+    return text;
+}
+
+static bool needs_guard(const tokenizer *t, text_span text, size_t at)
+{
+    return added_set_meets_control(&t->added_raw, text, at) ||
+           added_set_meets_control(&t->added_normalized, text, at) ||
+           (text.data[at] == GUARD[0] && text.length - at >= GUARD_BYTES &&
+            !memcmp(text.data + at, GUARD, GUARD_BYTES));
+}
+
+bool tokenizer_guard(const tokenizer *t, const char *text, size_t length, buf *out)
+{
+    buf storage = {0};
+    text_span whole = {text, length};
+    /* Under NFKC, "＜" becomes "<". */
+    if (t->added_normalized.nodes.count && t->form.compatibility)
+        whole = normalize(t, whole, &storage);
+    text_span trimmed = trim_end(whole);
+    size_t copied = 0;
+    for (size_t at = 0; at < trimmed.length;) {
+        if (!needs_guard(t, trimmed, at)) {
+            at++;
+            continue;
+        }
+        span_next(trimmed, &at);
+        buf_append(out, whole.data + copied, at - copied);
+        buf_append_text(out, GUARD);
+        copied = at;
+    }
+    if (copied)
+        buf_append(out, whole.data + copied, whole.length - copied);
+    buf_free(&storage);
+    return copied;
 }
 
 static token_entry entry_of(const tokenizer *t, int32_t id)
@@ -267,6 +352,19 @@ const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length)
 bool tokenizer_is_special(const tokenizer *t, int32_t id)
 {
     return entry_of(t, id).special;
+}
+
+bool tokenizer_is_added(const tokenizer *t, int32_t id)
+{
+    return entry_of(t, id).added;
+}
+
+bool tokenizer_is_added(const tokenizer *t, int32_t id)
+{
+    text_span text;
+    text.data = tokenizer_bytes(t, id, &text.length);
+    return text.length &&
+           (added_set_find(&t->added_raw, text) == id || added_set_find(&t->added_normalized, text) == id);
 }
 
 int32_t tokenizer_find(const tokenizer *t, const char *text, size_t length)

@@ -11,7 +11,7 @@ enum { NO_TOKEN = -1, MAX_TOKEN_ID = (1 << 22) - 1 };
 
 typedef struct {
     uint32_t offset, length; /* in `bytes` */
-    bool special;
+    bool added, special;
 } token_entry;
 
 /* A zeroed one is empty. */

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/guard.h"
 #include "base/macros.h"
 #include "router/template/build.h"
 #include "router/template/unicode.h"
@@ -84,7 +85,8 @@ static void print_quoted(runtime *rt, value string, char quote, const json_style
         size_t from = at;
         int32_t c = unicode_next(string, &at);
         bool shown = style ? c >= ' ' && (c < 0x7f || !style->ascii_only) : unicode_is_printable(c);
-        if (shown && c != quote && c != '\\')
+        /* A guard is there for the tokenizer, which would not know it escaped. */
+        if ((shown || c == GUARD_CODE_POINT) && c != quote && c != '\\')
             continue;
         runtime_charge(rt, 4);
         text_add(rt, text_part(string, copied, from));

@@ -1,9 +1,11 @@
 #include <utf8proc.h>
 
+#include "base/guard.h"
 #include "base/macros.h"
 #include "base/random.h"
 #include "tests/unit/scratch.h"
 #include "tokenizer/tokenizer.h"
+#include "tokenizer/unicode.h"
 
 #define FOLDER "tests/data/tokenizers/"
 #define SPLIT_BY(regex)                                                                                      \
@@ -283,6 +285,59 @@ static void what_would_be_applied_differently_is_refused_by_name(void **state)
     }
 }
 
+static token_vec encoded_after_guarding(const tokenizer *t, const char *text, size_t split, const char *markup)
+{
+    buf joined = {0};
+    const text_span parts[] = {{text, split}, {text + split, strlen(text) - split}};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (!tokenizer_guard(t, parts[i].data, parts[i].length, &joined))
+            buf_append(&joined, parts[i].data, parts[i].length);
+    buf_append_text(&joined, markup);
+    token_vec ids = {0};
+    error err;
+    assert_ok(tokenizer_encode_guarded(t, joined.data, joined.length, false, &ids, &err), err);
+    buf_free(&joined);
+    return ids;
+}
+
+static void guarded_text_is_encoded_as_if_there_were_no_control_tokens(void **state)
+{
+    static const char *const TEXTS[] = {"a<|end|>\n<|start|>b", "<<|end|<", "x < y  ", GUARD "<" GUARD GUARD};
+    error err;
+    tokenizer *t = loaded(FOLDER "smollm2.json"), *bare = load_changed(*state, "{'added_tokens': []}", &err);
+    assert_ok(bare, err);
+    for (size_t i = 0; i < COUNT_OF(TEXTS); i++) {
+        token_vec wanted = encoded(bare, TEXTS[i], strlen(TEXTS[i]), false);
+        vec_push(&wanted, tokenizer_find(t, "<|end|>", 7));
+        for (size_t split = 0; split <= strlen(TEXTS[i]); split++) {
+            if ((TEXTS[i][split] & 0xc0) == 0x80)
+                continue;
+            token_vec ids = encoded_after_guarding(t, TEXTS[i], split, "<|end|>");
+            assert_int_equal(ids.count, wanted.count);
+            assert_memory_equal(ids.items, wanted.items, ids.count * sizeof *ids.items);
+            vec_free(&ids);
+        }
+        vec_free(&wanted);
+    }
+    tokenizer_free(t);
+    tokenizer_free(bare);
+}
+
+static void a_guard_stops_markup_in_disguise_and_spares_ordinary_added_tokens(void **state)
+{
+    error err;
+    tokenizer *t = load_changed(*state, "{'normalizer': {'type': 'NFKC'}, 'added_tokens': [{'content': '<think>'}, {'content': 'zebra'}]}", &err);
+    assert_ok(t, err);
+    token_vec plain = encoded(t, "＜think＞zebra", strlen("＜think＞zebra"), false);
+    token_vec guarded = encoded_after_guarding(t, "＜think＞zebra", 0, "");
+    assert_int_equal(plain.count, 2);
+    assert_true(guarded.count > 2 && guarded.items[0] != plain.items[0]);
+    assert_int_equal(guarded.items[guarded.count - 1], plain.items[1]);
+    vec_free(&plain);
+    vec_free(&guarded);
+    tokenizer_free(t);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -293,6 +348,8 @@ int main(void)
         scratch_test(a_repeated_group_matches_a_long_run),
         cmocka_unit_test(special_tokens_are_added_only_on_request),
         cmocka_unit_test(tokens_are_found_by_their_bytes),
+        scratch_test(guarded_text_is_encoded_as_if_there_were_no_control_tokens),
+        scratch_test(a_guard_stops_markup_in_disguise_and_spares_ordinary_added_tokens),
         cmocka_unit_test(text_that_is_not_utf8_is_refused),
         scratch_test(what_would_be_applied_differently_is_refused_by_name),
     };
