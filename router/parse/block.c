@@ -1,0 +1,222 @@
+#include "router/parse/block.h"
+
+#include "router/parse/schema_types.h"
+
+static const char NAME_ENDS[] = " <>\"`\\";
+
+bool block_can_name(const char *name, size_t length)
+{
+    cursor c = {name, name + length + 1}, found;
+    return cursor_take_name(&c, NAME_ENDS, &found) == MATCH_YES && cursor_length(found) == length;
+}
+
+static void start_call(block *b, cursor name, pieces *out)
+{
+    pieces_add(out, PIECE_CALL_START, name.at, cursor_length(name));
+    b->schema = json_object_getn(b->schemas, name.at, cursor_length(name));
+    b->state = b->format->key_open ? BLOCK_PARAMETERS : BLOCK_JSON;
+    b->n_arguments = 0;
+    b->scanner = (json_scanner){0};
+}
+
+static void end_call(block *b, const char *last_arguments, pieces *out)
+{
+    pieces_add(out, PIECE_CALL_ARGUMENTS, last_arguments, strlen(last_arguments));
+    pieces_add(out, PIECE_CALL_END, "", 0);
+    b->n_calls++;
+    b->in_head = false;
+    b->state = b->single_call ? BLOCK_FULL : *b->format->closer ? BLOCK_BETWEEN_CALLS : BLOCK_OUTSIDE;
+}
+
+/* A call is believed once its arguments, or its end, are seen to follow the name. */
+static verdict take_head(const tool_format *f, cursor *c, cursor *name)
+{
+    cursor next = *c;
+    verdict v = cursor_take(&next, f->call_open);
+    if (v == MATCH_YES && cursor_take_exact(&next, "\n") == MATCH_UNDECIDED)
+        v = MATCH_UNDECIDED;
+    if (v == MATCH_YES)
+        v = cursor_take_name(&next, NAME_ENDS, name);
+    if (v == MATCH_YES)
+        v = cursor_take(&next, f->name_close);
+    if (v == MATCH_YES)
+        v = cursor_sees_either(next, f->key_open ? f->key_open : "{", f->call_close);
+    if (v == MATCH_YES)
+        *c = next;
+    return v;
+}
+
+static bool read_opening(block *b, cursor *c, pieces *out)
+{
+    cursor next = {c->at + strlen(b->format->opener), c->end}, name;
+    verdict v = take_head(b->format, &next, &name);
+    if (v == MATCH_YES) {
+        *c = next;
+        start_call(b, name, out);
+    } else if (v == MATCH_NO && b->format->json_envelope && cursor_sees(next, "{") == MATCH_YES) {
+        b->state = BLOCK_ENVELOPE;
+        b->n_scanned = (size_t)(next.at - c->at);
+        b->scanner = (json_scanner){0};
+        buf_truncate(&b->json, 0);
+    } else if (v == MATCH_NO) {
+        b->state = BLOCK_REFUTED;
+    }
+    return v != MATCH_UNDECIDED;
+}
+
+static bool read_envelope(block *b, cursor *c, pieces *out)
+{
+    cursor next = {c->at + b->n_scanned, c->end};
+    verdict v = json_scan(&b->scanner, &next, &b->json);
+    b->n_scanned = (size_t)(next.at - c->at);
+    if (v == MATCH_UNDECIDED)
+        return false;
+    buf name = {0}, arguments = {0};
+    b->state = BLOCK_REFUTED;
+    if (v == MATCH_YES && json_read_envelope(&b->json, &name, &arguments) &&
+        block_can_name(name.data, name.length)) {
+        *c = next;
+        start_call(b, (cursor){name.data, name.data + name.length}, out);
+        end_call(b, arguments.data, out);
+    }
+    buf_free(&name);
+    buf_free(&arguments);
+    return true;
+}
+
+static bool read_json(block *b, cursor *c, pieces *out)
+{
+    if (!b->scanner.depth && cursor_sees(*c, "{") == MATCH_NO) {
+        end_call(b, "{}", out);
+        return true;
+    }
+    buf_truncate(&b->json, 0);
+    verdict v = json_scan(&b->scanner, c, &b->json);
+    pieces_add(out, PIECE_CALL_ARGUMENTS, b->json.data, b->json.length);
+    if (v != MATCH_UNDECIDED)
+        end_call(b, "", out);
+    return v != MATCH_UNDECIDED;
+}
+
+static verdict take_key(const tool_format *f, cursor *c, cursor *key, argument_mark *mark)
+{
+    cursor next = *c;
+    verdict v = cursor_take(&next, f->key_open);
+    if (v == MATCH_YES)
+        v = cursor_take_name(&next, (char[]){f->key_close[0], '\0'}, key);
+    if (v != MATCH_YES)
+        return v;
+    *mark = f->json_key_close ? WRITTEN_AS_TEXT : WRITTEN_UNTYPED;
+    if ((v = cursor_take(&next, f->key_close)) == MATCH_NO && f->json_key_close) {
+        *mark = WRITTEN_AS_JSON;
+        v = cursor_take(&next, f->json_key_close);
+    }
+    if (v == MATCH_YES)
+        *c = next;
+    return v;
+}
+
+/* Stray text between parameters is dropped. */
+static bool read_parameters(block *b, cursor *c, pieces *out)
+{
+    cursor key;
+    argument_mark mark;
+    verdict v = take_key(b->format, c, &key, &mark);
+    if (v == MATCH_YES) {
+        unsigned types = schema_types(schema_of_member(b->schema, key.at, cursor_length(key)), b->schema);
+        argument_begin(&b->argument, !b->n_arguments++, key, types, mark, out);
+        b->state = b->format->padded_values ? BLOCK_VALUE_START : BLOCK_VALUE;
+    } else if (v == MATCH_NO && (v = cursor_take(c, b->format->call_close)) == MATCH_YES) {
+        end_call(b, b->n_arguments ? "}" : "{}", out);
+    } else if (v == MATCH_NO) {
+        c->at++;
+    }
+    return v != MATCH_UNDECIDED;
+}
+
+/* Values have no escapes, so their closing tag counts only where the call can go on after it. */
+static verdict take_value_end(const tool_format *f, cursor *c)
+{
+    cursor next = *c;
+    if (f->padded_values)
+        cursor_take_exact(&next, "\n");
+    verdict v = cursor_take_exact(&next, f->value_close);
+    if (v == MATCH_YES)
+        v = cursor_sees_either(next, f->key_open, f->call_close);
+    if (v == MATCH_YES)
+        *c = next;
+    return v;
+}
+
+static bool read_value(block *b, cursor *c, pieces *out)
+{
+    cursor text = {c->at, c->at};
+    verdict v = MATCH_NO;
+    while (c->at < c->end &&
+           ((*c->at != '<' && *c->at != '\n') || (v = take_value_end(b->format, c)) == MATCH_NO))
+        text.end = ++c->at;
+    argument_add(&b->argument, text, out);
+    if (v == MATCH_YES) {
+        argument_end(&b->argument, out);
+        b->state = BLOCK_PARAMETERS;
+    }
+    return v == MATCH_YES;
+}
+
+/* A model that forgets the closer goes straight on to the next opener. */
+static verdict take_closer(const tool_format *f, cursor *c)
+{
+    verdict v = cursor_take(c, f->closer);
+    return v == MATCH_NO ? cursor_take_exact(&(cursor){c->at, c->end}, f->opener) : v;
+}
+
+/* Whatever is not another call or the closer is dropped, the last call's own end included. */
+static bool read_between_calls(block *b, cursor *c, pieces *out)
+{
+    cursor name;
+    verdict v = take_head(b->format, c, &name);
+    b->in_head = v == MATCH_UNDECIDED && cursor_sees(*c, b->format->call_open) == MATCH_YES;
+    if (v == MATCH_YES)
+        start_call(b, name, out);
+    else if (v == MATCH_NO && (v = take_closer(b->format, c)) == MATCH_YES)
+        b->state = BLOCK_OUTSIDE;
+    else if (v == MATCH_NO)
+        c->at++;
+    return v != MATCH_UNDECIDED;
+}
+
+static bool read_value_start(block *b, cursor *c, pieces *out)
+{
+    (void)out;
+    cursor_take_exact(c, "\n");
+    b->state = BLOCK_VALUE;
+    return true;
+}
+
+/* Each reader returns false when it needs more text. */
+void block_read(block *b, cursor *c, pieces *out)
+{
+    static bool (*const READERS[BLOCK_FULL + 1])(block *, cursor *,
+                                                 pieces *) = {[BLOCK_OPENING] = read_opening,
+                                                              [BLOCK_ENVELOPE] = read_envelope,
+                                                              [BLOCK_JSON] = read_json,
+                                                              [BLOCK_PARAMETERS] = read_parameters,
+                                                              [BLOCK_VALUE_START] = read_value_start,
+                                                              [BLOCK_VALUE] = read_value,
+                                                              [BLOCK_BETWEEN_CALLS] = read_between_calls};
+    while (c->at < c->end && READERS[b->state] && READERS[b->state](b, c, out))
+        continue;
+}
+
+bool block_is_inside_call(const block *b)
+{
+    if (b->state == BLOCK_BETWEEN_CALLS)
+        return b->in_head;
+    return b->state != BLOCK_OUTSIDE && b->state != BLOCK_FULL;
+}
+
+void block_free(block *b)
+{
+    argument_free(&b->argument);
+    buf_free(&b->json);
+}

@@ -1,0 +1,49 @@
+/* One block of tool calls, from its opener to its closer. */
+#pragma once
+
+#include <jansson.h>
+
+#include "router/parse/argument.h"
+#include "router/parse/json_text.h"
+#include "router/parse/tool_format.h"
+
+typedef enum {
+    BLOCK_OUTSIDE,
+    BLOCK_OPENING,  /* no call has begun, and the opener may yet prove to be plain text */
+    BLOCK_ENVELOPE, /* the same, in a JSON object that does not start with the name */
+    BLOCK_JSON,
+    BLOCK_PARAMETERS,
+    BLOCK_VALUE_START,
+    BLOCK_VALUE,
+    BLOCK_BETWEEN_CALLS,
+    BLOCK_REFUTED, /* it was plain text, of which nothing has been taken */
+    BLOCK_FULL,    /* it has made the only call that was allowed */
+} block_state;
+
+/* Set the first three members and zero the rest. */
+typedef struct {
+    const tool_format *format;
+    const json_t *schemas; /* of each tool's arguments, by its name */
+    bool single_call;
+
+    block_state state;
+    size_t n_calls; /* that have ended, in earlier blocks too */
+    bool in_head;   /* between calls: the next one has begun, but has no name yet */
+    const json_t *schema;
+    size_t n_arguments, n_scanned;
+    argument argument;
+    json_scanner scanner;
+    buf json;
+} block;
+
+/* With the state BLOCK_OPENING, `c` is at an opener. Takes what it can of the text; the rest must be offered
+ * again, with more. */
+void block_read(block *b, cursor *c, pieces *out);
+
+/* Whether text that ended here would leave a call unfinished. */
+bool block_is_inside_call(const block *b);
+
+/* Whether a call to a tool of this name would be recognised. */
+bool block_can_name(const char *name, size_t length);
+
+void block_free(block *b);

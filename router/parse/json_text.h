@@ -1,0 +1,22 @@
+/* JSON kept as text, so that its spacing and its numbers stay as the model wrote them. */
+#pragma once
+
+#include "base/buf.h"
+#include "router/parse/cursor.h"
+
+/* Finds the end of an object. A zeroed one is before its opening brace. */
+typedef struct {
+    size_t depth;
+    bool in_string, escaped;
+} json_scanner;
+
+/* Moves past bytes of the object, and appends them with the control characters in strings escaped. MATCH_NO
+ * stops at a byte that can only be markup: the object was never closed. */
+verdict json_scan(json_scanner *s, cursor *c, buf *out);
+
+/* Reads {"name": ..., "arguments": ...} in any order. Arguments may be absent, or a string that holds them.
+ */
+bool json_read_envelope(const buf *object, buf *name, buf *arguments);
+
+/* Appends `text` with each integer that 64 bits might not hold made a string. */
+void json_quote_long_integers(cursor text, buf *out);

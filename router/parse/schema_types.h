@@ -1,0 +1,25 @@
+/* Which kinds of JSON value a schema allows, for formats that do not write a value's type. */
+#pragma once
+
+#include <jansson.h>
+
+enum {
+    TYPE_STRING = 1,
+    TYPE_NUMBER = 2,
+    TYPE_BOOLEAN = 4,
+    TYPE_NULL = 8,
+    TYPE_ARRAY = 16,
+    TYPE_OBJECT = 32,
+    TYPE_ANY = 63,
+};
+
+/* A set of those: TYPE_ANY where the schema does not say. `document` is what each $ref points into. */
+unsigned schema_types(const json_t *schema, const json_t *document);
+
+unsigned schema_type_of(const json_t *value);
+
+/* Follows $ref, and an allOf of one. NULL if that leads nowhere. */
+const json_t *schema_resolve(const json_t *schema, const json_t *document);
+
+/* The schema of one member of the objects that `document` describes, or NULL. */
+const json_t *schema_of_member(const json_t *document, const char *key, size_t length);
