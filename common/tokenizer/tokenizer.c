@@ -359,14 +359,6 @@ bool tokenizer_is_added(const tokenizer *t, int32_t id)
     return entry_of(t, id).added;
 }
 
-bool tokenizer_is_added(const tokenizer *t, int32_t id)
-{
-    text_span text;
-    text.data = tokenizer_bytes(t, id, &text.length);
-    return text.length &&
-           (added_set_find(&t->added_raw, text) == id || added_set_find(&t->added_normalized, text) == id);
-}
-
 int32_t tokenizer_find(const tokenizer *t, const char *text, size_t length)
 {
     text_span wanted = {text, length};

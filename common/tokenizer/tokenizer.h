@@ -31,7 +31,6 @@ bool tokenizer_encode_guarded(const tokenizer *t, const char *text, size_t lengt
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 
 bool tokenizer_is_special(const tokenizer *t, int32_t id);
-bool tokenizer_is_added(const tokenizer *t, int32_t id);
 
 /* Whether it is cut out of a text before anything else splits it. Special tokens are. */
 bool tokenizer_is_added(const tokenizer *t, int32_t id);
