@@ -16,6 +16,7 @@ add_subdirectory(router)
 add_subdirectory(prefill)
 add_subdirectory(decode)
 add_subdirectory(deploy)
+include(cmake/Install.cmake)
 
 if(BATON_TESTS)
   enable_testing()
