@@ -12,12 +12,14 @@ typedef VEC(const remote_file *) file_vec;
 
 typedef struct {
     const char *name;
-    bool verify;
+    bool verify, no_weights;
 } pull_settings;
 
 static const flag FLAGS[] = {
     {"verify", NULL, FLAG_SWITCH, offsetof(pull_settings, verify),
      .help = "Also check files that are already there, and replace damaged ones"},
+    {"no-weights", NULL, FLAG_SWITCH, offsetof(pull_settings, no_weights),
+     .help = "Fetch only the configuration and tokenizer, which is all that a router needs"},
 };
 
 static const command PULL = {
@@ -134,8 +136,9 @@ int pull_command(int argc, char **argv, error *err)
         error_set(err, "--verify needs the hub's checksums, but HF_HUB_OFFLINE is set");
         return STATUS_FAILED;
     }
-    char *folder = is_offline() ? pull_if_missing(name, HUB_WHOLE_MODEL, err)
-                                : download_model(name, HUB_WHOLE_MODEL, s.verify, err);
+    hub_parts parts = s.no_weights ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL;
+    char *folder =
+        is_offline() ? pull_if_missing(name, parts, err) : download_model(name, parts, s.verify, err);
     if (!folder)
         return STATUS_FAILED;
     puts(folder);

@@ -242,6 +242,14 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(hub, tmp_path
     assert b"\r[--------------------]   0%" in shown and b"\r[####################] 100%" in shown
 
 
+def test_no_weights_fetches_what_a_router_needs_and_a_later_pull_adds_the_rest(hub):
+    folder = Path(pull(NAME, "--no-weights").stdout.strip())
+    assert (folder / "tokenizer.json").exists() and not hub.requests_for(SHARD)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert (pull(NAME, "--no-weights", env=offline).returncode, pull(NAME, env=offline).returncode) == (0, 1)
+    assert pulled() == folder
+
+
 def test_up_downloads_a_missing_model_and_then_needs_no_hub(hub):
     with start("--load-format random --prefill 0", model=NAME):
         assert hub.requests_for("tokenizer.json") and not hub.requests_for(SHARD)
