@@ -1,0 +1,66 @@
+{{/* Templates that take a dict get the chart's context as `root`, and router, prefill or decode as `role`. */}}
+
+{{/* Short enough for any suffix to fit in a DNS label. */}}
+{{- define "baton.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 49 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+{{- with .role }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end -}}
+
+{{/* Also takes `suffix` for the name, and any more `labels`. */}}
+{{- define "baton.metadata" -}}
+name: {{ include "baton.name" .root }}{{ with .suffix }}-{{ . }}{{ end }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "baton.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
+  {{- with .labels }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}
+
+{{/* Those entries of a dict that are not empty, each on a new line. */}}
+{{- define "baton.given" -}}
+{{- range $key, $value := . }}{{ if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}{{ end }}
+{{- end -}}
+
+{{- define "baton.image" -}}
+{{- $image := .Values.image -}}
+{{- required "image.repository is required: build deploy/docker/Dockerfile and push the image" $image.repository -}}
+{{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end -}}
+{{- end -}}
+
+{{- define "baton.model" -}}
+{{- $model := .Values.model -}}
+{{- if eq (empty $model.hubName) (empty $model.path) }}{{ fail "set one of model.hubName and model.path" }}{{ end -}}
+{{- if and $model.path (not $model.volume) }}{{ fail "model.path needs a model.volume that holds it" }}{{ end -}}
+{{- $model.hubName | default (printf "/models/%s" $model.path | clean) -}}
+{{- end -}}
+
+{{- define "baton.tokenSecret" -}}
+{{- .Values.secrets.clusterToken.name | default (printf "%s-cluster-token" (include "baton.name" .)) -}}
+{{- end -}}
+
+{{/* The user's flags, as items of a list. They are arguments, not variables, so that a misspelt one is an error. */}}
+{{- define "baton.flags" -}}
+{{- $owned := list "model" "served-model-name" "host" "port" "control-host" "control-port" "advertise-host" "probe-port"
+      "router" "device" "cluster-token" "cluster-token-file" "api-key" "api-key-file" "tls-cert" "tls-key" -}}
+{{- $flags := dict -}}
+{{- range list .root.Values.flags (index .root.Values .role).flags -}}
+  {{- range $name, $value := . }}{{ $_ := set $flags $name $value }}{{ end -}}
+{{- end -}}
+{{- range $name, $value := $flags -}}
+  {{- if has $name $owned }}{{ fail (printf "the flag %s is set by the chart, from its other values" $name) }}{{ end -}}
+  {{- /* YAML reads on and off as booleans, and printf would write a million as 1e+06. */ -}}
+  {{- if kindIs "bool" $value }}{{ $value = ternary "on" "off" $value }}{{ end -}}
+  {{- if not (kindIs "string" $value) }}{{ $value = toJson $value }}{{ end }}
+- {{ printf "--%s=%s" $name $value | quote }}
+{{- end -}}
+{{- end -}}

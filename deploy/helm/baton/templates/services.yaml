@@ -1,0 +1,31 @@
+{{- $routers := dict "root" . "role" "router" -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" $routers | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "baton.selector" $routers | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ .Values.service.port }}
+      targetPort: http
+      appProtocol: {{ if .Values.secrets.tls.name }}https{{ else }}http{{ end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (dict "root" . "role" "control" "suffix" "control") | nindent 2 }}
+spec:
+  clusterIP: None
+  # Workers find every router by this name, and a router is ready only once they have.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.selector" $routers | nindent 4 }}
+  ports:
+    - {name: control, port: 8100, targetPort: control}

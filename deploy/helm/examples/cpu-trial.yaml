@@ -1,0 +1,17 @@
+# A small model on any cluster, with the cpu image. It needs about 3 cores and 3 GiB.
+model:
+  hubName: HuggingFaceTB/SmolLM2-135M-Instruct
+flags:
+  kv-tokens: 16384
+  threads: 2
+router:
+  replicas: 1
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+prefill: &worker
+  gpus: 0
+  sharedMemory: 64Mi
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+    limits: {memory: 2Gi}
+decode: *worker

@@ -1,0 +1,127 @@
+"""The Helm chart and the Compose file, through the programs that read them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+import yaml
+from cluster import ROOT, Json
+from command import baton
+from control_plane import ControlPlane, control_plane, need, run
+
+CHART, PLAIN = ROOT / "deploy/helm/baton", ROOT / "deploy/kubernetes"
+EVERY_OPTION = ROOT / "tests/deploy/every-option.yaml"
+EXAMPLES = sorted((ROOT / "deploy/helm/examples").iterdir())
+IMAGE = "--set=image.repository=registry.example:5000/baton"
+STRICTLY = "kubectl apply --server-side --dry-run=server --validate=strict --warnings-as-errors".split()
+
+
+def render(values: Path, *flags: str) -> str:
+    need("helm")
+    return run("helm", "template", "baton", CHART, IMAGE, "--values", values, *flags).stdout
+
+
+def containers(values: Path) -> dict[str, Json]:
+    deployments = [item for item in yaml.safe_load_all(render(values)) if item["kind"] == "Deployment"]
+    return {c["name"]: c for item in deployments for c in item["spec"]["template"]["spec"]["containers"]}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
+    with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
+        definition = ROOT / "tests/deploy/servicemonitor-crd.yaml"
+        plane.run("kubectl", "apply", "-f", definition)
+        plane.run("kubectl", "wait", "--for=condition=Established", "-f", definition)
+        plane.run("kubectl", "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
+        yield plane
+
+
+@pytest.mark.parametrize("values", [*EXAMPLES, EVERY_OPTION], ids=lambda path: path.stem)
+def test_kube_apiserver_accepts_it_strictly_as_restricted_pods(plane: ControlPlane, values: Path) -> None:
+    assert plane.run(*STRICTLY, "-f-", stdin=render(values)).stdout.count("deployment.apps/") == 3
+
+
+def test_kube_apiserver_accepts_the_plain_manifests(plane: ControlPlane) -> None:
+    assert plane.run(*STRICTLY, "-k", PLAIN).stdout.count("deployment.apps/") == 3
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("enableServiceLinks", "enableServiceLink", "enableServiceLink"),
+        ("runAsNonRoot: true", "runAsNonRoot: false", "PodSecurity"),
+    ],
+)
+def test_that_validation_refuses_a_mistake(plane: ControlPlane, right: str, wrong: str, complaint: str) -> None:
+    result = plane.run(*STRICTLY, "-f-", stdin=render(EXAMPLES[0]).replace(right, wrong), check=False)
+    assert result.returncode != 0 and complaint in result.stderr
+
+
+def test_an_upgrade_scales_one_role_and_keeps_the_token_and_the_pods(plane: ControlPlane) -> None:
+    def deploy(*flags: str) -> tuple[Json, list[Json], list[int]]:
+        plane.run("helm", "upgrade", "--install", "trial", CHART, IMAGE, "--values", EXAMPLES[0], *flags)
+        specs = [item["spec"] for item in plane.get("deployments")["items"]]
+        token = plane.get("secret", "trial-baton-cluster-token")["data"]
+        return token, [spec["template"] for spec in specs], [spec["replicas"] for spec in specs]
+
+    token, pods, replicas = deploy()
+    assert replicas == [1, 1, 1]
+    assert deploy("--set=decode.replicas=3") == (token, pods, [3, 1, 1])
+    plane.run("helm", "uninstall", "trial")
+    assert deploy()[0] != token
+
+
+def test_the_plain_manifests_are_a_fresh_render() -> None:
+    need("helm")
+    assert run(PLAIN / "render").stdout == (PLAIN / "baton.yaml").read_text()
+
+
+def test_the_chart_has_the_version_of_the_programs() -> None:
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == baton("--version").stdout.split()[-1]
+
+
+def test_flags_are_spelt_as_the_programs_read_them_and_a_role_overrides() -> None:
+    found = containers(EVERY_OPTION)
+    assert {"--kv-tokens=1000000", "--memory-share=0.5", "--prefix-cache=on"} <= set(found["prefill"]["args"])
+    assert [word for word in found["decode"]["args"] if "prefix-cache" in word] == ["--prefix-cache=off"]
+
+
+def test_only_workers_get_devices_and_only_routers_get_keys() -> None:
+    found = containers(EVERY_OPTION)
+    devices = {"nvidia.com/mig-3g.40gb": 1, "rdma/hca_shared": 2}
+    limits = {role: container["resources"].get("limits") for role, container in found.items()}
+    assert limits == {"router": None, "prefill": devices, "decode": devices | {"memory": "64Gi"}}
+    assert [role for role, container in found.items() if "/etc/baton" in json.dumps(container)] == ["router"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("decode.replica=2", "replica"),
+        ("decode.gpus=2", "gpus"),
+        ("router.gpus=1", "gpus"),
+        ("router.terminationGracePeriodSeconds=10", "terminationGracePeriodSeconds"),
+        ("image.repository=", "image.repository is required"),
+        ("image.repository=baton:latest", "repository"),
+        ("model.hubName=", "set one of"),
+        ("model.path=folder", "set one of"),
+        ("model.hubName=,model.path=folder", "needs a model.volume"),
+        ("flags.api-key=secret", "set by the chart"),
+        ("decode.autoscaling.enabled=true,decode.autoscaling.minReplicas=9", "above maxReplicas"),
+    ],
+)
+def test_bad_values_are_refused_by_name(setting: str, complaint: str) -> None:
+    with pytest.raises(AssertionError, match=complaint):
+        render(EXAMPLES[0], "--set", setting)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_compose_builds_a_target_of_the_dockerfile_and_listens_on_loopback(target: str) -> None:
+    need("docker-compose")
+    command = ["docker-compose", "-f", ROOT / "deploy/docker/compose.yaml", "--profile", target, "config"]
+    [service] = yaml.safe_load(run(*command).stdout)["services"].values()
+    assert f" AS {target}\n" in Path(service["build"]["context"], service["build"]["dockerfile"]).read_text()
+    assert service["build"]["target"] == target
+    assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
