@@ -6,6 +6,7 @@
 #include "base/macros.h"
 #include "router/access/headers.h"
 #include "router/call.h"
+#include "router/dialects/dialects.h"
 #include "router/status.h"
 
 static const char MODEL_PATH[] = "/v1/models/";
@@ -59,12 +60,20 @@ typedef struct {
     const char *path;                                                    /* with a closing slash, a prefix */
     bool (*get)(service *s, const char *path, buf *out, api_error *err); /* NULL for a POST route */
     const api_endpoint *call;
+    const api_error *refusal; /* of a route that is not served, whatever the method */
     bool needs_no_key;
 } route;
+
+static const api_error NOT_STORED = {404, "not_stored", "", {"stored responses are not supported"}};
 
 static const route ROUTES[] = {
     {"/v1/chat/completions", .call = &CHAT_ENDPOINT},
     {"/v1/completions", .call = &TEXT_ENDPOINT},
+    {"/v1/messages", .call = &MESSAGES_ENDPOINT},
+    {"/v1/messages/count_tokens", .call = &MESSAGES_COUNT_ENDPOINT},
+    {"/v1/responses", .call = &RESPONSES_ENDPOINT},
+    {"/v1/responses/input_tokens", .call = &RESPONSES_COUNT_ENDPOINT},
+    {"/v1/responses/", .refusal = &NOT_STORED},
     {"/tokenize", .call = &TOKENIZE_ENDPOINT},
     {"/detokenize", .call = &DETOKENIZE_ENDPOINT},
     {"/v1/models", .get = get_models},
@@ -87,7 +96,8 @@ static const route *find_route(const char *path)
 static void refuse(http_exchange *x, const api_error *err)
 {
     const route *r = find_route(http_path(x));
-    service_refuse(x, r && r->call ? r->call->format : &OPENAI_FORMAT, err);
+    const reply_format *usual = http_header(x, "anthropic-version") ? &ANTHROPIC_FORMAT : &OPENAI_FORMAT;
+    service_refuse(x, r && r->call ? r->call->format : usual, err);
 }
 
 static void add_common_headers(const service *s, http_exchange *x)
@@ -110,6 +120,10 @@ static bool may_use(http_exchange *x, const route *r, const tenant *t, api_error
     }
     if (!r)
         return API_FAIL(err, 404, "unknown_route", "", "there is no route %.200s", http_path(x));
+    if (r->refusal) {
+        *err = *r->refusal;
+        return false;
+    }
     if (!is_allowed_method(r, http_method(x))) {
         const char *allowed = r->call ? "POST" : "GET, HEAD";
         http_add_header(x, "Allow", allowed);

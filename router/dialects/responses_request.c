@@ -1,0 +1,179 @@
+/* A request to /v1/responses as a chat completion. `kept` has "origins", from responses_read_tools, and
+ * "settings", the text of an object with the members that a response repeats. */
+#include "base/macros.h"
+#include "router/dialects/dialects.h"
+#include "router/dialects/responses_tools.h"
+#include "router/dialects/transcript.h"
+#include "router/dialects/translation.h"
+
+static const char NOT_STORED[] = "nothing is stored here, so send the whole history in input";
+
+static bool is_stateless(const fields *body)
+{
+    static const char *const STATEFUL[] = {"previous_response_id", "conversation", "store", "background",
+                                           "prompt"};
+    for (size_t i = 0; i < COUNT_OF(STATEFUL); i++)
+        if (!translation_refuse(body, STATEFUL[i], NOT_STORED))
+            return false;
+    return true;
+}
+
+static bool wants_no_scores(const fields *body)
+{
+    static const char ADVICE[] = "use /v1/chat/completions for log-probabilities";
+    const json_t *include = json_field(body->object, "include");
+    for (size_t i = 0; i < json_array_size(include); i++)
+        if (json_is_text(json_array_get(include, i), "message.output_text.logprobs"))
+            return FIELD_UNSUPPORTED(body, "include", "may not name message.output_text.logprobs: %s",
+                                     ADVICE);
+    return json_number_value(json_field(body->object, "top_logprobs")) == 0 ||
+           translation_refuse(body, "top_logprobs", ADVICE);
+}
+
+/* The assistant's items make one message together. Others each make their own. */
+static bool read_words(const fields *f, const char *key, const char *role, transcript *t)
+{
+    buf text = {0};
+    bool ok = translation_read_text(f, key, &text);
+    transcript_say(t, role, text.data, text.length);
+    if (strcmp(role, "assistant") != 0)
+        transcript_end_turn(t);
+    buf_free(&text);
+    return ok;
+}
+
+static bool read_message(const fields *item, transcript *t)
+{
+    static const char *const ROLES[] = {"user", "assistant", "system", "developer"};
+    for (size_t i = 0; i < COUNT_OF(ROLES); i++)
+        if (json_is_text(json_field(item->object, "role"), ROLES[i]))
+            return read_words(item, "content", ROLES[i], t);
+    return FIELD_FAIL(item, "role", "must be user, assistant, system or developer");
+}
+
+static bool read_reasoning(const fields *item, transcript *t)
+{
+    buf text = {0};
+    bool ok = translation_read_text(item, "content", &text) &&
+              (text.length || translation_read_text(item, "summary", &text));
+    if (text.length)
+        transcript_think(t, text.data, text.length);
+    buf_free(&text);
+    return ok;
+}
+
+static bool read_call(const fields *item, bool custom, transcript *t)
+{
+    const json_t *id, *given;
+    if (!field_required_string(item, "call_id", &id) ||
+        !field_required_string(item, custom ? "input" : "arguments", &given))
+        return false;
+    json_t *name = responses_function_name(item);
+    if (!name)
+        return false;
+    json_t *wrapped = custom ? json_pack("{sO}", "input", given) : NULL;
+    transcript_call(t, id, name, custom ? wrapped : given);
+    json_decref(wrapped);
+    json_decref(name);
+    return true;
+}
+
+static bool read_call_output(const fields *item, transcript *t)
+{
+    const json_t *id;
+    buf text = {0};
+    bool ok = field_required_string(item, "call_id", &id) && translation_read_text(item, "output", &text);
+    if (ok)
+        transcript_result(t, id, &text);
+    buf_free(&text);
+    return ok;
+}
+
+static bool read_item(const fields *item, transcript *t)
+{
+    const json_t *type = NULL;
+    if (!field_string(item, "type", &type))
+        return false;
+    if (json_is_text(type, "item_reference") ||
+        (!type && json_field(item->object, "id") && !json_field(item->object, "role")))
+        return FIELD_UNSUPPORTED(item, "id", "is an item_reference, which is not supported: %s", NOT_STORED);
+    if (!type || json_is_text(type, "message"))
+        return read_message(item, t);
+    if (json_is_text(type, "reasoning"))
+        return read_reasoning(item, t);
+    if (json_is_text(type, "function_call") || json_is_text(type, "custom_tool_call"))
+        return read_call(item, json_is_text(type, "custom_tool_call"), t);
+    if (json_is_text(type, "function_call_output") || json_is_text(type, "custom_tool_call_output"))
+        return read_call_output(item, t);
+    return FIELD_UNSUPPORTED(item, "type", "\"%.40s\" is not supported", json_string_value(type));
+}
+
+static bool read_input(const fields *body, json_t *request)
+{
+    const json_t *input = json_field(body->object, "input"), *instructions = NULL;
+    if (!field_string(body, "instructions", &instructions))
+        return false;
+    if (input && !json_is_string(input) && !json_is_array(input))
+        return FIELD_FAIL(body, "input", "must be a string or a list of items");
+    transcript t = {.messages = json_array()};
+    fields item;
+    bool ok = (!json_string_length(instructions) || read_words(body, "instructions", "system", &t)) &&
+              (!json_is_string(input) || read_words(body, "input", "user", &t));
+    for (size_t i = 0; ok && i < json_array_size(input); i++)
+        ok = field_item(body, "input", i, &item) && read_item(&item, &t);
+    json_object_set_new(request, "messages", transcript_finish(&t));
+    return ok;
+}
+
+static bool read_options(const fields *body, json_t *request)
+{
+    fields reasoning, text;
+    if (!field_object(body, "reasoning", &reasoning) || !field_object(body, "text", &text))
+        return false;
+    translation_copy(&reasoning, "effort", request, "reasoning_effort");
+    translation_copy(body, "max_output_tokens", request, "max_tokens");
+    translation_copy(body, "parallel_tool_calls", request, "parallel_tool_calls");
+    return translation_read_format(&text, "format", request);
+}
+
+static json_t *repeated_settings(const fields *body)
+{
+    json_t *settings =
+        json_pack("{sn,sn,s{},sb,sn,sn,s{s{ss}},ss,s[],sn,sn,sn}", "instructions", "max_output_tokens",
+                  "metadata", "parallel_tool_calls", true, "reasoning", "temperature", "text", "format",
+                  "type", "text", "tool_choice", "auto", "tools", "top_p", "user", "prompt_cache_key");
+    for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at))
+        translation_copy(body, json_object_iter_key(at), settings, json_object_iter_key(at));
+    /* ASCII, because some clients split an event stream's lines at Unicode's separators. */
+    char *dumped = json_dumps(settings, JSON_COMPACT | JSON_ENSURE_ASCII);
+    CHECK(dumped);
+    json_t *text = json_string_nocheck(dumped);
+    free(dumped);
+    json_decref(settings);
+    return text;
+}
+
+static json_t *translate(const served_model *m, const fields *body, json_t **kept)
+{
+    (void)m;
+    json_t *request = translation_begin(body), *origins = json_object();
+    *kept = json_pack("{so}", "origins", origins);
+    if (!is_stateless(body) || !wants_no_scores(body) || !read_input(body, request) ||
+        !responses_read_tools(body, request, origins) || !read_options(body, request)) {
+        json_decref(request);
+        return NULL;
+    }
+    json_object_set_new(*kept, "settings", repeated_settings(body));
+    return request;
+}
+
+static bool count(const served_model *m, const fields *request, uint32_t max_context, buf *out)
+{
+    (void)max_context;
+    return translation_count(m, request, "\"object\":\"response.input_tokens\",", out);
+}
+
+const api_endpoint RESPONSES_ENDPOINT = {
+    .translate = translate, .kind = API_CHAT, .format = &RESPONSES_FORMAT};
+const api_endpoint RESPONSES_COUNT_ENDPOINT = {
+    .translate = translate, .answer = count, .format = &RESPONSES_FORMAT};

@@ -1,0 +1,39 @@
+/* What the dialects share in making a chat-completions request, and in naming its errors. Any thread. */
+#pragma once
+
+#include "router/api/served_model.h"
+
+/* As FIELD_FAIL, for what is valid in the API but not served here. */
+#define FIELD_UNSUPPORTED(f, ...)                                                                            \
+    (field_fail((f), __VA_ARGS__), (f)->err->code = "unsupported_parameter", false)
+
+/* A request with the fields that mean the same in every dialect. The caller owns it. */
+json_t *translation_begin(const fields *body);
+
+/* Copies a field unless it is absent. */
+void translation_copy(const fields *from, const char *key, json_t *to, const char *new_key);
+
+/* Refuses the field unless it is absent, false or empty. */
+bool translation_refuse(const fields *f, const char *key, const char *why);
+
+/* Appends a field that is absent, a string or a list of text parts. */
+bool translation_read_text(const fields *f, const char *key, buf *out);
+
+/* Adds a function with the description and strictness of `tool`. `schema` may be NULL. */
+bool translation_add_tool(json_t *request, const fields *tool, const json_t *name, const json_t *schema);
+
+/* What names a function in `tool_choice`. The caller owns it. */
+json_t *translation_tool_reference(const json_t *name);
+
+/* From {"type": "text", "json_object" or "json_schema", "schema": ...} in the field `key`. */
+bool translation_read_format(const fields *f, const char *key, json_t *request);
+
+/* Appends {"input_tokens": N}, with `more_members` first. */
+bool translation_count(const served_model *m, const fields *request, const char *more_members, buf *out);
+
+/* A part of a chat request's field path, and what the dialect calls it. A list ends with a zeroed one. */
+typedef struct {
+    const char *chat, *own;
+} field_name;
+
+api_error translation_rename(const api_error *err, const field_name *names);
