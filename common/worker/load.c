@@ -31,6 +31,7 @@ static void report_links(const worker_load *load, uint32_t link, Wire__Load *out
             continue;
         out->queued_tokens += theirs->queued.tokens;
         out->queued_attended += theirs->queued.attended;
+        out->queued_prompts += theirs->queued.n_prompts;
         out->n_requests += theirs->n_requests;
         out->context_tokens += theirs->context_tokens;
     }
@@ -57,6 +58,7 @@ void worker_load_report(const worker_load *load, const Wire__Status *fixed, uint
     status->pages = &out->pages;
     status->rates = &out->rates;
     status->load = &out->load;
+    status->chunk_tokens = (uint32_t)load->chunk_tokens;
     status->n_requests = load->n_requests;
     status->n_steps = load->n_steps;
     status->n_graph_steps = load->n_graph_steps;

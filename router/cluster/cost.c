@@ -13,6 +13,9 @@ static const double STREAM_WEIGHT = 1.0 / 8;
  * cache of many. With it, a prefix is copied once the lopsided work has cost about as much as the copy. */
 static const double WEAR_WEIGHT = 1.0 / 16;
 
+static const double PASSED_WEIGHT = 1.0 / 8;
+static const double HALF_POPULAR_REPEATS = 16;
+
 static const double HANDOFF_MS = 2; /* the messages before a transfer can start */
 static const double RAMP_START = 4;
 
@@ -43,10 +46,31 @@ double cost_compute_ms(const worker *w, const cost_request *r, int64_t n_cached)
            w->rates.ms[RATE_PREFIX] * (double)n_cached;
 }
 
+/* One more copy of a popular prefix is no burden on later requests, since they will use it. */
+static double investment_ms(const worker *w, const cost_request *r, int64_t n_cached)
+{
+    double popularity = r->n_repeats / (r->n_repeats + HALF_POPULAR_REPEATS);
+    return (COMPUTE_WEIGHT - 1) * popularity * work_ms(w, prompt_work_between(n_cached, r->n_known));
+}
+
+/* Of two prompts on a worker the shorter goes first, so each one queued there adds at most this one's time to
+ * somebody's wait. The rest of the queue still counts for a little. */
+static double contention_ms(const worker *w, const cost_request *r, double own_ms)
+{
+    double queue_ms = cost_queue_ms(w, r->now_ms);
+    if (!w->status->chunk_tokens)
+        return queue_ms;
+    double chunk_ms = w->rates.ms[RATE_TOKEN] * (double)w->status->chunk_tokens;
+    double met_ms =
+        MIN(queue_ms, chunk_ms + ramp(w, r->now_ms) * (double)worker_queued(w).n_prompts * own_ms);
+    return met_ms + PASSED_WEIGHT * (queue_ms - met_ms);
+}
+
 double cost_prefill_ms(const worker *w, const cost_request *r, int64_t n_cached)
 {
-    return cost_queue_ms(w, r->now_ms) +
-           (COMPUTE_WEIGHT + STREAM_WEIGHT * n_streams(w)) * cost_compute_ms(w, r, n_cached);
+    double own_ms = cost_compute_ms(w, r, n_cached);
+    return contention_ms(w, r, own_ms) + (COMPUTE_WEIGHT + STREAM_WEIGHT * n_streams(w)) * own_ms -
+           investment_ms(w, r, n_cached);
 }
 
 double cost_transfer_ms(const worker *prefill, const cost_request *r, int64_t n_held)

@@ -9,6 +9,10 @@ typedef struct {
     int64_t now_ms;
     int64_t n_prompt;
     double n_reply; /* expected */
+
+    /* The longest prefix that any worker holds, and how many requests have found just that one lately. */
+    int64_t n_known;
+    uint32_t n_repeats;
 } cost_request;
 
 /* The prompts that the worker has still to compute, for any router. */

@@ -7,6 +7,7 @@ enum {
     ASSUMED_REPLY_TOKENS = 256,
     REPLIES_REMEMBERED = 64,
     REQUESTS_REMEMBERED = 256, /* for each worker, in `recent_ms` */
+    PREFIXES_REMEMBERED = 1024,
     PREFIX_RULE_PERCENT = 30,
 };
 
@@ -26,11 +27,17 @@ typedef struct {
     bool backlogged; /* as are all the others */
 } partner;
 
+typedef struct {
+    uint64_t last_key;
+    uint32_t n_repeats;
+} prefix_tally;
+
 struct placement {
     placement_policy policy;
     split_mode split;
     uint64_t turn;
     double mean_reply_tokens;
+    prefix_tally prefixes[PREFIXES_REMEMBERED]; /* by key; each displaces the one that was in its place */
     sha256 *hash;
 
     /* The choice being made */
@@ -74,6 +81,21 @@ static mirror_search search_in(placement *p, const worker *w, const char *foreig
                            .n_most = (uint32_t)page_key_count(p->request.n_prompt)};
 }
 
+static void tally_longest_match(placement *p)
+{
+    mirror_search longest = {0};
+    for (size_t i = 0; i < p->searches.count; i++)
+        if (p->searches.items[i].n_held > longest.n_held)
+            longest = p->searches.items[i];
+    if (!longest.n_held)
+        return;
+    uint64_t key = longest.keys[longest.n_held - 1];
+    prefix_tally *tally = &p->prefixes[random_mix(key) % PREFIXES_REMEMBERED];
+    *tally = (prefix_tally){key, tally->last_key == key ? tally->n_repeats + 1 : 0};
+    p->request.n_known = longest.n_held * PAGE_TOKENS;
+    p->request.n_repeats = tally->n_repeats;
+}
+
 static void begin(placement *p, const worker_vec *workers, const placement_need *need)
 {
     double n_reply = p->mean_reply_tokens;
@@ -81,11 +103,13 @@ static void begin(placement *p, const worker_vec *workers, const placement_need 
         n_reply = MIN(n_reply, (double)(need->max_tokens - need->n_generated));
     p->workers = workers;
     p->need = need;
-    p->request = (cost_request){need->now_ms, (int64_t)need->keys->prompt->count, n_reply};
+    p->request = (cost_request){
+        .now_ms = need->now_ms, .n_prompt = (int64_t)need->keys->prompt->count, .n_reply = n_reply};
     p->partners.count = p->searches.count = 0;
     for (size_t i = 0; i < workers->count; i++)
         vec_push(&p->searches, search_in(p, workers->items[i], ""));
     mirror_match(p->searches.items, p->searches.count);
+    tally_longest_match(p);
 }
 
 static candidate candidate_at(const placement *p, size_t index, int drawback)

@@ -27,8 +27,9 @@ static int64_t bounded(uint64_t count)
 
 static void read_load(worker *w, const Wire__Load *load)
 {
-    w->done = (prompt_work){bounded(load->done_tokens), bounded(load->done_attended)};
-    w->others.queued = (prompt_work){bounded(load->queued_tokens), bounded(load->queued_attended)};
+    w->done = (prompt_work){bounded(load->done_tokens), bounded(load->done_attended), 0};
+    w->others.queued =
+        (prompt_work){bounded(load->queued_tokens), bounded(load->queued_attended), load->queued_prompts};
     w->others.n_requests = load->n_requests;
     w->others.context_tokens = bounded(load->context_tokens);
 }

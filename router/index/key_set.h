@@ -36,8 +36,13 @@ static inline bool key_set_has(const key_set *set, uint64_t key)
     return set->count && *key_set_probe(set, key);
 }
 
-static inline void key_set_prefetch(const key_set *set, uint64_t key)
+/* GCC would otherwise find that the function has no effect, and drop the call. */
+static inline __attribute__((always_inline)) void key_set_prefetch(const key_set *set, uint64_t key)
 {
-    if (set->count)
-        __builtin_prefetch(&set->slots[key_set_home(set, key)]);
+    if (!set->count)
+        return;
+    /* A run of full slots often crosses into the next cache line. */
+    size_t home = key_set_home(set, key);
+    __builtin_prefetch(&set->slots[home]);
+    __builtin_prefetch(&set->slots[(home + 4) & (set->capacity - 1)]);
 }

@@ -149,6 +149,23 @@ static void work_queued_by_another_router_outweighs_a_hit_only_if_it_is_long(voi
     world_finish(w);
 }
 
+static void a_short_prompt_keeps_to_its_pages_where_it_can_pass_a_long_one(void **state)
+{
+    (void)state;
+    world *w = prefill_world(PLACEMENT_COST, SPLIT_ALWAYS, 2);
+    fake_worker *holder = fake_of(w, 1);
+    fake_worker_announce(holder, TOPIC, 1024, true);
+    holder->status.chunk_tokens = 512;
+    holder->load.queued_tokens = 10000;
+    holder->load.queued_prompts = 1;
+    hear_reports(w);
+    assert_int_equal(route_of(w, TOPIC, 1100, 1200).prefill, 1);
+    holder->load.queued_prompts = 50;
+    hear_reports(w);
+    assert_int_equal(route_of(w, TOPIC, 1100, 1200).prefill, 2);
+    world_finish(w);
+}
+
 static void streams_avoid_another_routers_batch_and_a_full_pool(void **state)
 {
     (void)state;
@@ -270,6 +287,7 @@ int main(void)
         cmocka_unit_test(a_quiet_cluster_still_comes_to_use_every_cache),
         cmocka_unit_test(the_baselines_follow_their_definitions),
         cmocka_unit_test(work_queued_by_another_router_outweighs_a_hit_only_if_it_is_long),
+        cmocka_unit_test(a_short_prompt_keeps_to_its_pages_where_it_can_pass_a_long_one),
         cmocka_unit_test(streams_avoid_another_routers_batch_and_a_full_pool),
         cmocka_unit_test(a_slow_worker_gets_less_while_it_proves_slow_and_noise_changes_nothing),
         cmocka_unit_test(a_worker_that_joins_late_ramps_up),

@@ -1,0 +1,39 @@
+#include "cache/page_key.h"
+#include "cache/page_pool.h"
+#include "tests/unit/unit.h"
+
+static void a_pool_records_each_key_that_comes_or_goes_and_lists_those_it_has(void **state)
+{
+    (void)state;
+    const digest a = {{2}}, b = {{4}};
+    page_pool *pool = page_pool_create(3);
+    short_key_vec events = {0}, keys = {0};
+    page_pool_record(pool, &events);
+    int32_t pages[3];
+    assert_true(page_pool_take(pool, 3, pages));
+    page_pool_publish(pool, pages[0], &a);
+    page_pool_publish(pool, pages[1], &a); /* stays private */
+    page_pool_publish(pool, pages[2], &b);
+    page_pool_release(pool, pages[0]);
+    page_pool_release(pool, pages[1]);
+    assert_true(page_pool_take(pool, 2, pages));
+
+    const uint64_t wanted[] = {page_event(page_key_short(&a), true), page_event(page_key_short(&b), true),
+                               page_event(page_key_short(&a), false)};
+    assert_int_equal(events.count, 3);
+    assert_memory_equal(events.items, wanted, sizeof wanted);
+    page_pool_list(pool, &keys);
+    assert_int_equal(keys.count, 1); /* a held page can be shared too */
+    assert_memory_equal(keys.items, &wanted[1], sizeof *wanted);
+    vec_free(&keys);
+    vec_free(&events);
+    page_pool_free(pool);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_pool_records_each_key_that_comes_or_goes_and_lists_those_it_has),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
