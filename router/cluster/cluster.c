@@ -76,6 +76,7 @@ static void lose(cluster *c, worker *w, const char *why)
     bool expected = w->refusal || w->status->state == WIRE__WORKER_STATE__WORKER_DRAINING;
     log_line(expected ? "info" : "warn", "%s worker %016" PRIx64 " is gone, with %u requests: %s",
              worker_role_name(w), w->id, w->n_requests, why);
+    c->totals.n_lost_workers += !expected;
     w->lost = true;
     cluster_wake_within(c, 0);
 }
@@ -160,6 +161,21 @@ static void meet(cluster *c, uint64_t id, const Wire__Status *status)
     cluster_wake_within(c, 0);
 }
 
+static uint64_t growth(uint64_t before, uint64_t after)
+{
+    return after > before ? after - before : 0;
+}
+
+static void add_to_totals(cluster *c, const worker *w, const Wire__Status *next)
+{
+    c->totals.n_preemptions += growth(w->status->n_preemptions, next->n_preemptions);
+    /* Both ends count a transfer. */
+    if (worker_decodes(w))
+        return;
+    c->totals.transferred_bytes += growth(w->status->transferred_bytes, next->transferred_bytes);
+    c->totals.transfer_us += growth(w->status->transfer_us, next->transfer_us);
+}
+
 void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
 {
     c->now_ms = now_ms;
@@ -173,6 +189,8 @@ void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
         return;
     }
     w->heard_ms = now_ms;
+    if (status)
+        add_to_totals(c, w, status);
     if (status && status->n_steps != w->status->n_steps)
         w->stepped_ms = now_ms;
     if (status)
@@ -265,6 +283,11 @@ void cluster_tick(cluster *c, int64_t now_ms)
 const worker_vec *cluster_workers(const cluster *c)
 {
     return &c->workers;
+}
+
+const cluster_totals *cluster_get_totals(const cluster *c)
+{
+    return &c->totals;
 }
 
 static uint32_t ready_max_context(const cluster *c)

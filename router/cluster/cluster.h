@@ -45,6 +45,17 @@ void cluster_tick(cluster *c, int64_t now_ms);
 /* Valid until the next call that is given the time. */
 const worker_vec *cluster_workers(const cluster *c);
 
+/* What workers have done, for any router, while this one knew them. Each only grows. */
+typedef struct {
+    uint64_t n_preemptions, transferred_bytes, transfer_us;
+    uint64_t n_lost_workers; /* without draining first */
+} cluster_totals;
+
+const cluster_totals *cluster_get_totals(const cluster *c);
+
+/* Prompt tokens, of any router, that only prefill workers' speed holds up. */
+int64_t cluster_prefill_backlog_tokens(const cluster *c);
+
 bool cluster_is_ready(const cluster *c);
 
 /* The longest sequence that a ready decode worker takes or, with none, that the last one took. 0 until the
@@ -59,6 +70,25 @@ typedef struct {
 } generation_route;
 
 typedef enum { GENERATION_REFUSED, GENERATION_UNAVAILABLE } generation_failure;
+
+typedef enum { RETRY_WORKER_LOST, RETRY_TRANSFER_FAILED, RETRY_OTHER, N_RETRY_CAUSES } retry_cause;
+
+/* Those between PLACED and BROKE may be missing, or follow an output: it can overtake them, and a preempted
+ * reply computes its prompt again. */
+typedef enum {
+    ATTEMPT_PLACED,
+    ATTEMPT_COMPUTING, /* the prompt's first chunk has begun */
+    ATTEMPT_COMPUTED,
+    ATTEMPT_TRANSFERRED,
+    ATTEMPT_BROKE, /* at any point */
+} attempt_milestone;
+
+typedef struct {
+    attempt_milestone milestone;
+    generation_route route;
+    uint32_t predicted_tokens; /* when PLACED: the hit that the index promises */
+    retry_cause cause;         /* when BROKE */
+} attempt_event;
 
 /* What it points at must last as long as the generation. */
 typedef struct {
@@ -79,6 +109,9 @@ typedef struct {
     /* NULL, or asks for the prompt's log-probabilities, which needs sampling.top_logprobs >= 0. Called once,
      * just before the first output, with all of them (positions 1 and on). It may not cancel anything. */
     void (*on_prompt_scores)(void *context, const Wire__PromptScores *scores);
+
+    /* May be NULL. Called from cluster_generate too. It may not call into the cluster. */
+    void (*on_attempt)(void *context, const attempt_event *event);
 } generation_request;
 
 generation *cluster_generate(cluster *c, const generation_request *request, int64_t now_ms);

@@ -48,6 +48,13 @@ static void replace_text(char **slot, const char *text)
     *slot = text ? xstrdup(text) : NULL;
 }
 
+static void report(const generation *g, attempt_event event)
+{
+    event.route = g->route;
+    if (g->request.on_attempt)
+        g->request.on_attempt(g->request.context, &event);
+}
+
 static void start_waiting(cluster *c, generation *g, int64_t delay_ms)
 {
     g->phase = WAITING;
@@ -120,8 +127,17 @@ static void fail(cluster *c, generation *g, const worker *done, generation_failu
     request.on_failure(request.context, kind, message);
 }
 
+static retry_cause cause_of_retry(const generation *g, const worker *done)
+{
+    if (done && done->lost)
+        return RETRY_WORKER_LOST;
+    bool handing_off = g->phase == PREFILLING || g->phase == PREFILLED;
+    return handing_off && done && worker_is_ready(done) ? RETRY_TRANSFER_FAILED : RETRY_OTHER;
+}
+
 static void retry(cluster *c, generation *g, const worker *done, const char *why)
 {
+    report(g, (attempt_event){ATTEMPT_BROKE, .cause = cause_of_retry(g, done)});
     end_attempt(c, g, done);
     replace_text(&g->last_failure, why);
     start_waiting(c, g, (int64_t)RETRY_STEP_MS * g->n_failures++);
@@ -218,6 +234,8 @@ static bool start_attempt(cluster *c, generation *g)
     g->max_tokens = g->request.sampling.max_tokens;
     if (!g->max_tokens)
         g->max_tokens = g->decode->status->max_context - (uint32_t)g->request.prompt->count;
+    int64_t n_uncached = choice.decode.work.tokens + choice.prefill.work.tokens;
+    report(g, (attempt_event){ATTEMPT_PLACED, .predicted_tokens = g->request.prompt->count - n_uncached});
     send_generate(c, g, &choice);
     return true;
 }
@@ -275,6 +293,14 @@ static void on_prefilled(cluster *c, const worker *from, const Wire__Prefilled *
         return;
     claim_release(&g->prefill_claim);
     g->phase = PREFILLED;
+    report(g, (attempt_event){.milestone = ATTEMPT_TRANSFERRED});
+}
+
+static void on_prompt_mark(const cluster *c, const worker *from, const Wire__PromptMark *mark)
+{
+    const generation *g = idmap_get(&c->attempts, mark->id);
+    if (g && (g->decode == from || g->prefill == from))
+        report(g, (attempt_event){.milestone = mark->computed ? ATTEMPT_COMPUTED : ATTEMPT_COMPUTING});
 }
 
 static void on_prompt_scores(cluster *c, const worker *from, const Wire__PromptScores *piece)
@@ -369,6 +395,9 @@ void generations_receive(cluster *c, worker *from, const Wire__ToRouter *message
     case WIRE__TO_ROUTER__BODY_RESERVED:
         on_reserved(c, from, message->reserved);
         break;
+    case WIRE__TO_ROUTER__BODY_PROMPT_MARK:
+        on_prompt_mark(c, from, message->prompt_mark);
+        break;
     case WIRE__TO_ROUTER__BODY_PREFILLED:
         on_prefilled(c, from, message->prefilled);
         break;
@@ -394,6 +423,19 @@ void generations_leave(cluster *c, const worker *lost)
         if (g->decode == lost || g->prefill == lost)
             retry(c, g, lost, "its worker was lost");
     }
+}
+
+int64_t cluster_prefill_backlog_tokens(const cluster *c)
+{
+    int64_t n_tokens = 0;
+    for (size_t i = 0; i < c->workers.count; i++)
+        if (!worker_decodes(c->workers.items[i]))
+            n_tokens += worker_queued(c->workers.items[i]).tokens;
+    /* More prefill workers would not help a prompt that waits for room on a decode worker. */
+    for (const generation *g = TAILQ_FIRST(&c->running); g; g = TAILQ_NEXT(g, entry))
+        if (g->phase == RESERVING)
+            n_tokens -= g->prefill_claim.work.tokens;
+    return MAX(n_tokens, 0);
 }
 
 static void tick_waiting(cluster *c, generation *g)

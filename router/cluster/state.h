@@ -24,6 +24,7 @@ struct cluster {
     idmap workers_by_id;
     uint32_t last_max_context;
     placement *placement;
+    cluster_totals totals;
 
     struct generation_list waiting, running; /* oldest first */
     size_t n_waiting;
