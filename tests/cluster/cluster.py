@@ -14,11 +14,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from namespaces import Host
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("BATON_BUILD", ROOT / "build")).resolve() / "bin"
@@ -114,6 +116,7 @@ class Cluster:
     port: int
     process: subprocess.Popen
     log_path: Path
+    host: Host | None = None  # where it runs, and is called from
 
     @property
     def url(self) -> str:
@@ -128,6 +131,8 @@ class Cluster:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         try:
+            with self.host.entered() if self.host else nullcontext():
+                connection.connect()
             connection.request(
                 "GET" if data is None else "POST", path, data, {"Content-Type": "application/json"} | headers
             )
@@ -181,14 +186,16 @@ class Cluster:
 
 
 @contextmanager
-def launch(program: str, *arguments: object, port: int = 0, env: dict[str, str] | None = None) -> Iterator[Cluster]:
+def launch(
+    program: str, *arguments: object, port: int = 0, env: dict[str, str] | None = None, host: Host | None = None
+) -> Iterator[Cluster]:
     """Runs one of the four programs, and afterwards kills it and its children. A failure gets the end of its log."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [str(word) for word in (BIN / program, *arguments)]
+        command = [str(word) for word in (*(host.prefix if host else ()), BIN / program, *arguments)]
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True
         )
-        cluster = Cluster(port, process, Path(log.name))
+        cluster = Cluster(port, process, Path(log.name), host)
         try:
             yield cluster
         except Exception as error:
