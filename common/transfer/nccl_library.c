@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "base/macros.h"
+#include "base/net.h"
 #include "base/random.h"
-#include "transfer/ucx_context.h"
 
 #define LIBRARY "libnccl.so.2"
 
@@ -48,7 +48,8 @@ void nccl_set_defaults(const transfer_config *config)
 {
     /* Its health service would join all workers in one network, and listen on a fixed port. */
     setenv("NCCL_RAS_ENABLE", "0", 0);
-    if (host_is_loopback(config->host))
+    net_address address;
+    if (net_resolve_local(config->host, 0, &address, &(error){0}) && net_is_loopback(&address))
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     /* NCCL refuses two ranks on one GPU unless it takes them for two machines. Only the sender pretends, so
      * the receiver keeps its direct paths to senders on other GPUs. */

@@ -13,6 +13,7 @@
 #include "base/macros.h"
 #include "transfer/nccl_library.h"
 #include "transfer/station.h"
+#include "transfer/ucx_context.h"
 
 enum { DEFAULT_MESSAGE_BYTES = 8 << 20, DEFAULT_STALL_MS = 10000 };
 
@@ -175,6 +176,7 @@ transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config
 bool transfer_prepare(const transfer_config *config, char name[TRANSFER_NAME_SIZE], error *err)
 {
     nccl_library library;
+    ucx_prefer_family_of(config->host);
     if (config->over_nccl) {
         nccl_set_defaults(config);
         if (!nccl_library_load(&library, err))

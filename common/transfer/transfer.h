@@ -9,8 +9,8 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "base/hmac.h"
 #include "base/mailbox.h"
-#include "base/sha256.h"
 
 typedef struct transfer transfer;
 
@@ -20,7 +20,8 @@ typedef struct {
     backend *backend;
     page_store store;
     digest layout;    /* peers must have the same */
-    const char *host; /* the address that peers reach this process at */
+    cluster_key key;  /* and the same, or none */
+    const char *host; /* a local address, whose interface carries KV; a wildcard allows any */
     bool receives;    /* else it sends */
     bool over_nccl;   /* else pages go over UCX too */
     bool shares_gpu;  /* with a peer, which NCCL must be talked into */

@@ -14,10 +14,12 @@
 #include "transfer/station.h"
 #include "transfer/ucx_context.h"
 
-/* Each message's header starts with its link. A greeting's goes on with the address to answer to. */
+/* Each message's header starts with its link. A greeting's goes on with a tag that proves the cluster token,
+ * and the address to answer to. Nothing is read from a link that was not greeted so, and its random id is
+ * known only to its two ends. */
 enum { AM_GREETING, AM_MESSAGE };
 
-enum { MAX_LINKS = 4096, MAX_PAUSE_US = 2000, CLOSE_WAIT_MS = 200 };
+enum { MAX_LINKS = 4096, MAX_PAUSE_US = 2000, CLOSE_WAIT_MS = 200, WARNING_INTERVAL_MS = 30000 };
 
 typedef struct {
     uint64_t id;
@@ -36,6 +38,8 @@ typedef struct {
     ucp_context_h context;
     ucp_worker_h worker;
     int fd;
+    hmac *mac;
+    int64_t next_warning_ms;
     VEC(ucx_link) links;
     VEC(greeting) greetings;
     VEC(carrier_event) events;
@@ -146,19 +150,47 @@ static void ucx_decline(carrier *c, void *offer)
     ucp_am_data_release(((ucx *)c)->worker, offer);
 }
 
+/* With the receiver's address too, so that a greeting is good for one process only. */
+static void hash_greeting(ucx *u, uint64_t link, const void *from, size_t from_bytes, const void *to,
+                          size_t to_bytes)
+{
+    static const char PURPOSE[] = "KV greeting";
+    uint64_t numbers[] = {link, from_bytes};
+    hmac_add(u->mac, PURPOSE, sizeof PURPOSE);
+    hmac_add(u->mac, numbers, sizeof numbers);
+    hmac_add(u->mac, from, from_bytes);
+    hmac_add(u->mac, to, to_bytes);
+}
+
 static ucs_status_t on_greeting(void *argument, const void *header, size_t header_bytes, void *data,
                                 size_t bytes, const ucp_am_recv_param_t *params)
 {
     (void)data, (void)bytes, (void)params;
     ucx *u = argument;
     greeting g;
-    if (header_bytes > sizeof g.link) {
-        memcpy(&g.link, header, sizeof g.link);
-        g.length = header_bytes - sizeof g.link;
-        g.address = xmemdup((const char *)header + sizeof g.link, g.length);
+    if (header_bytes <= sizeof g.link + sizeof(digest))
+        return UCS_OK;
+    const char *tag = (const char *)header + sizeof g.link, *address = tag + sizeof(digest);
+    memcpy(&g.link, header, sizeof g.link);
+    g.length = header_bytes - sizeof g.link - sizeof(digest);
+    hash_greeting(u, g.link, address, g.length, u->carrier.address, u->carrier.address_length);
+    if (hmac_verify(u->mac, tag)) {
+        g.address = xmemdup(address, g.length);
         vec_push(&u->greetings, g);
+    } else if (clock_ms() >= u->next_warning_ms) {
+        u->next_warning_ms = clock_ms() + WARNING_INTERVAL_MS;
+        log_warn("refusing KV from a sender whose cluster token is missing or different");
     }
     return UCS_OK;
+}
+
+static bool was_greeted(ucx *u, uint64_t link)
+{
+    for (size_t i = 0; i < u->greetings.count; i++) {
+        if (u->greetings.items[i].link == link)
+            return true;
+    }
+    return find_link(u, link) != NULL;
 }
 
 static ucs_status_t on_message(void *argument, const void *header, size_t header_bytes, void *data,
@@ -172,7 +204,7 @@ static ucs_status_t on_message(void *argument, const void *header, size_t header
         return UCS_OK;
     memcpy(&event.link, header, sizeof event.link);
     memcpy(event.header, (const char *)header + sizeof event.link, event.header_bytes);
-    if (!event.link)
+    if (!event.link || !was_greeted(u, event.link))
         return UCS_OK;
     event.offer = is_offer ? data : NULL;
     event.offer_bytes = bytes;
@@ -221,10 +253,17 @@ static bool open_link(ucx *u, uint64_t id, const char *address, size_t length, e
 
 static uint64_t ucx_connect(carrier *c, const void *address, size_t length, error *err)
 {
+    ucx *u = (ucx *)c;
     uint64_t link = random_id();
-    if (!open_link((ucx *)c, link, address, length, err))
+    if (!open_link(u, link, address, length, err))
         return 0;
-    send_active_message((ucx *)c, link, AM_GREETING, c->address, c->address_length, NULL);
+    hash_greeting(u, link, c->address, c->address_length, address, length);
+    digest tag = hmac_finish(u->mac);
+    buf header = {0};
+    buf_append(&header, &tag, sizeof tag);
+    buf_append(&header, c->address, c->address_length);
+    send_active_message(u, link, AM_GREETING, header.data, header.length, NULL);
+    buf_free(&header);
     return link;
 }
 
@@ -335,6 +374,7 @@ static void ucx_close(carrier *c)
     vec_free(&u->links);
     vec_free(&u->greetings);
     vec_free(&u->events);
+    hmac_free(u->mac);
     free(c->address);
     free(u);
 }
@@ -392,6 +432,7 @@ carrier *carrier_open_ucx(const transfer_config *config, error *err)
                            .decline = ucx_decline,
                            .poll = ucx_poll,
                            .wait = ucx_wait};
+    u->mac = hmac_create(&config->key.secret, sizeof config->key.secret);
     u->context = ucx_context_open(config, &u->carrier, err);
     if (u->context && start_worker(u, err))
         return &u->carrier;

@@ -2,9 +2,6 @@
 
 #include <errno.h>
 #include <glob.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +16,7 @@
 #include "base/buf.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/net.h"
 
 static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function,
                                      ucs_log_level_t level, const ucs_log_component_config_t *component,
@@ -54,42 +52,11 @@ __attribute__((constructor)) static void set_process_defaults(void)
     }
 }
 
-static bool is_loopback(const struct sockaddr *address)
+void ucx_prefer_family_of(const char *host)
 {
-    if (address->sa_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-    return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
-}
-
-bool host_is_loopback(const char *host)
-{
-    struct addrinfo *addresses;
-    if (getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses) != 0)
-        return false;
-    bool answer = is_loopback(addresses->ai_addr);
-    freeaddrinfo(addresses);
-    return answer;
-}
-
-static bool is_wildcard(const struct sockaddr *address)
-{
-    if (address->sa_family == AF_INET)
-        return ((const struct sockaddr_in *)address)->sin_addr.s_addr == INADDR_ANY;
-    return IN6_IS_ADDR_UNSPECIFIED(&((const struct sockaddr_in6 *)address)->sin6_addr);
-}
-
-static bool has_address(const struct ifaddrs *interface, const struct sockaddr *address)
-{
-    const struct sockaddr *own = interface->ifa_addr;
-    if (is_loopback(address))
-        return interface->ifa_flags & IFF_LOOPBACK;
-    if (!own || own->sa_family != address->sa_family)
-        return false;
-    if (own->sa_family == AF_INET)
-        return ((const struct sockaddr_in *)own)->sin_addr.s_addr ==
-               ((const struct sockaddr_in *)address)->sin_addr.s_addr;
-    return IN6_ARE_ADDR_EQUAL(&((const struct sockaddr_in6 *)own)->sin6_addr,
-                              &((const struct sockaddr_in6 *)address)->sin6_addr);
+    net_address address;
+    if (net_resolve_local(host, 0, &address, &(error){0}) && address.any.sa_family == AF_INET6)
+        setenv("UCX_TCP_AF_PRIO", "inet6,inet", 0);
 }
 
 static void add_rdma_ports(buf *devices)
@@ -105,34 +72,23 @@ static void add_rdma_ports(buf *devices)
     globfree(&ports);
 }
 
-static void add_devices_at(const struct sockaddr *address, buf *devices)
-{
-    struct ifaddrs *interfaces;
-    if (is_wildcard(address)) {
-        buf_append_text(devices, "all");
-    } else if (getifaddrs(&interfaces) == 0) {
-        const struct ifaddrs *found = interfaces;
-        while (found && !has_address(found, address))
-            found = found->ifa_next;
-        if (found)
-            buf_append_text(devices, found->ifa_name);
-        if (found && !is_loopback(address))
-            add_rdma_ports(devices);
-        freeifaddrs(interfaces);
-    }
-}
-
 static bool choose_devices(const char *host, buf *devices, error *err)
 {
-    struct addrinfo *addresses;
-    int code = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
-    if (code)
-        return FAIL(err, "cannot resolve %s for KV transfer: %s", host, gai_strerror(code));
-    for (const struct addrinfo *a = addresses; a && !devices->length; a = a->ai_next)
-        add_devices_at(a->ai_addr, devices);
-    freeaddrinfo(addresses);
-    return devices->length ||
-           FAIL(err, "no network interface has the address %s; name one in UCX_NET_DEVICES", host);
+    net_address address;
+    if (!net_resolve_local(host, 0, &address, err))
+        return false;
+    if (net_is_wildcard(&address)) {
+        buf_append_text(devices, "all");
+        return true;
+    }
+    char *interface = net_interface_of(&address);
+    if (!interface)
+        return FAIL(err, "no network interface has the address %s; name one in UCX_NET_DEVICES", host);
+    buf_append_text(devices, interface);
+    free(interface);
+    if (!net_is_loopback(&address))
+        add_rdma_ports(devices);
+    return true;
 }
 
 /* UCX tries cross-memory attach only on its own process, which some sandboxes allow while refusing it between

@@ -8,4 +8,5 @@
 /* Also fills in the carrier's `name`, `routes` and `moves_device`. */
 ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err);
 
-bool host_is_loopback(const char *host);
+/* Before the process has other threads. */
+void ucx_prefer_family_of(const char *host);

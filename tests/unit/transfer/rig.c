@@ -123,6 +123,7 @@ static void open_here(rig *r)
     const rig_options *o = &r->options;
     r->self.seed = random_id();
     transfer_config config = {.layout = {{o->layout}},
+                              .key = o->key,
                               .host = "127.0.0.1",
                               .receives = o->receives,
                               .over_nccl = o->over_nccl,

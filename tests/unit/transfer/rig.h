@@ -19,6 +19,7 @@ typedef struct {
     size_t layer_page_bytes, message_bytes;
     int stall_ms;
     uint8_t layout;
+    cluster_key key;
     bool puts;             /* in a child: the sender writes payloads, as between GPUs */
     int refused_cma_errno; /* in a child: reaching into other processes' memory fails with this */
 } rig_options;

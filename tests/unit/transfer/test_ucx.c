@@ -47,6 +47,33 @@ static void a_bad_host_or_address_is_an_error(void **state)
     b->close(b);
 }
 
+static void only_a_sender_with_the_same_token_is_heard(void **state)
+{
+    (void)state;
+    const cluster_key ours = cluster_key_from("ours", 4), strangers[] = {cluster_key_from("other", 5), {0}};
+    rig_options sender = usual(false), receiver = usual(true);
+    sender.key = receiver.key = ours;
+    rig *friend = rig_open(sender), *to = rig_open(receiver);
+    rig_expect(to, 1, LOW);
+    for (int i = 0; i < 2; i++) {
+        sender.key = strangers[i];
+        sender.stall_ms = 300;
+        rig *stranger = rig_open(sender);
+        rig_begin(stranger, 1, to);
+        rig_send_last(stranger, 1, LOW, 100);
+        assert_failed(stranger, 1, "stalled");
+        close_quiet(stranger);
+        assert_untouched(to, ALL);
+    }
+    rig_begin(friend, 1, to);
+    rig_send_last(friend, 1, HIGH, 100);
+    assert_done(friend, 1);
+    assert_done(to, 1);
+    assert_true(rig_holds(to, LOW, friend, HIGH));
+    close_quiet(friend);
+    close_quiet(to);
+}
+
 static void ucx_keeps_no_signal_handler(void **state)
 {
     (void)state;
@@ -76,6 +103,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(either_end_may_stage_in_host_memory),
         cmocka_unit_test(a_bad_host_or_address_is_an_error),
+        cmocka_unit_test(only_a_sender_with_the_same_token_is_heard),
         cmocka_unit_test(ucx_keeps_no_signal_handler),
         cmocka_unit_test(a_sandbox_that_refuses_cross_memory_attach_still_works),
     };
