@@ -1,0 +1,19 @@
+/* Answers GET /health and GET /ready for a worker, on a thread of its own, one request to a connection. */
+#pragma once
+
+#include "base/error.h"
+#include "worker/vitals.h"
+
+enum {
+    PROBE_MAX_CLIENTS = 64, /* a newcomer takes the place of the oldest */
+    PROBE_MAX_REQUEST_BYTES = 4096,
+    PROBE_PATIENCE_MS = 2000, /* for a whole request */
+};
+
+typedef struct probe probe;
+
+/* `v` must outlive it. Port 0 takes a free one. */
+probe *probe_open(const char *host, int port, const vitals *v, error *err);
+void probe_close(probe *p);
+
+int probe_port(const probe *p);
