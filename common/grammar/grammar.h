@@ -11,7 +11,7 @@
 #include "tokenizer/tokenizer.h"
 
 enum {
-    GRAMMAR_MAX_BYTES = 4 << 20, /* of a finished grammar */
+    GRAMMAR_MAX_BYTES = 2 << 20, /* of a finished grammar */
     GRAMMAR_UNBOUNDED = INT32_MAX,
 };
 
@@ -33,6 +33,9 @@ grammar_node grammar_markup(grammar_builder *b, const char *text);
 
 /* Any UTF-8 text without special tokens, then the first occurrence of `terminator`, which is markup. */
 grammar_node grammar_text_until(grammar_builder *b, const char *terminator);
+
+/* Any UTF-8 text without special tokens in which `banned` does not occur. */
+grammar_node grammar_text_without(grammar_builder *b, const char *banned);
 
 /* A short run of JSON whitespace, or none. */
 grammar_node grammar_whitespace(grammar_builder *b);

@@ -1,0 +1,211 @@
+/* Schemas and grammars that are unsupported, malformed or far too costly fail by themselves, and say why. */
+#include "base/macros.h"
+#include "tests/unit/grammar/support.h"
+
+/* Takes the schema. */
+static void assert_refused(json_t *schema, const char *words)
+{
+    assert_non_null(schema);
+    grammar_builder *b = grammar_begin(NULL);
+    buf grammar = {0};
+    error err;
+    if (grammar_finish(b, grammar_json_schema(b, schema, schema), &grammar, &err))
+        fail_msg("no error about %s", words);
+    assert_contains(err.message, words);
+    json_decref(schema);
+}
+
+/* Single quotes stand for double ones. */
+static json_t *parse(const char *text)
+{
+    char *copy = xstrdup(text);
+    for (char *quote; (quote = strchr(copy, '\''));)
+        *quote = '"';
+    json_t *value = json_loads(copy, 0, NULL);
+    free(copy);
+    return value;
+}
+
+static void what_cannot_be_honoured_is_named(void **state)
+{
+    static const char *const CASES[][2] = {
+        {"{'not': {}}", "\"not\""},
+        {"{'properties': {'a': {'items': {'if': {}}}}}", "\"if\""},
+        {"{'patternProperties': {}}", "patternProperties"},
+        {"{'type': 'array', 'uniqueItems': true}", "uniqueItems"},
+        {"{'type': 'integer', 'multipleOf': 5}", "multipleOf"},
+        {"{'type': 'string', 'format': 'colour'}", "\"format\""},
+        {"{'type': 'text'}", "\"type\""},
+        {"{'minLength': -1}", "minLength"},
+        {"{'maximum': '3'}", "maximum"},
+        {"{'required': [1]}", "required"},
+        {"{'minProperties': 2}", "minProperties"},
+        {"{'properties': {'a': {}, 'b': {}}, 'maxProperties': 1}", "maxProperties"},
+        {"{'properties': {'a': 3}}", "a schema must be"},
+        {"{'allOf': [{}, {}]}", "allOf"},
+        {"{'oneOf': [{'type': 'integer'}, {'type': 'number'}]}", "oneOf"},
+        {"{'oneOf': [{'const': 1}, {'const': 1.0}]}", "oneOf"},
+        {"{'allOf': [{'properties': {'a': {}}}], 'additionalProperties': false}", "additionalProperties"},
+        {"{'anyOf': [{'minimum': 1}], 'minimum': 2}", "minimum"},
+        {"{'$ref': 'other.json#/a'}", "$ref"},
+        {"{'$ref': '#/$defs/missing'}", "$ref"},
+        {"{'enum': ['a'], 'pattern': 'b'}", "pattern"},
+        {"{'pattern': '^a+b+$', 'maxLength': 5}", "maxLength"},
+        {"{'$ref': '#'}", "no output"},
+        {"{'enum': []}", "no output"},
+        {"{'type': 'integer', 'minimum': 0.2, 'maximum': 0.8}", "no output"},
+        {"{'type': 'number', 'minimum': 1e300}", "no output"},
+        {"{'properties': {'a': {'$ref': '#'}}, 'required': ['a']}", "no output"},
+    };
+    static const char *const PATTERNS[] = {
+        "(?=a)",   "(?<!a)", "(a)\\1", "\\b",   "\\p{L}", "(?i)a", "a^",     "$a", "(a$)",           "(a",
+        "a)",      "[a",     "[]",     "[b-a]", "*",      "a**",   "a{2,1}", "a{", "a{99999999999}", "\\",
+        "\\ud800", "(?<"};
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_refused(parse(CASES[i][0]), CASES[i][1]);
+    for (size_t i = 0; i < COUNT_OF(PATTERNS); i++)
+        assert_refused(json_pack("{ss}", "pattern", PATTERNS[i]), "\"pattern\"");
+}
+
+static void annotations_change_nothing(void **state)
+{
+    json_t *schema =
+        parse("{'type': 'integer', 'title': 't', 'default': 1, 'format': 'int32', 'x-unit': {'not': 1},"
+              " 'minimum': null, '$defs': {'unused': {'not': {}}}}");
+    matcher *m = open_schema(*state, schema);
+    assert_true(accepts(*state, m, "-5"));
+    matcher_close(m);
+    json_decref(schema);
+}
+
+static json_t *numbered_list(int count, const char *format)
+{
+    json_t *list = json_array();
+    for (int i = 0; i < count; i++)
+        json_array_append_new(list, json_sprintf("%u%s", (unsigned)random_mix(i), format));
+    return list;
+}
+
+static void deep_and_large_schemas_are_refused(void **state)
+{
+    (void)state;
+    json_t *deep = json_object(), *doubling = json_object(), *branches = json_array();
+    for (int i = 0; i < 1000; i++)
+        deep = json_pack("{so}", "items", deep);
+    assert_refused(deep, "nested");
+    assert_refused(parse("{'allOf': [{'$ref': '#'}], 'type': 'string'}"), "nested");
+    for (int i = 0; i < 40; i++)
+        doubling = json_pack("{s[Oo]}", "anyOf", doubling, doubling);
+    json_object_set_new(doubling, "minLength", json_integer(1));
+    assert_refused(doubling, "too large");
+    assert_refused(json_pack("{so}", "enum", numbered_list(100000, "")), "too large");
+    for (int i = 0; i < 5000; i++)
+        json_array_append_new(branches, json_pack("{si}", "const", i));
+    assert_refused(json_pack("{so}", "oneOf", branches), "too large");
+    char brackets[2000];
+    assert_refused(json_pack("{ss%}", "pattern", memset(brackets, '(', sizeof brackets), sizeof brackets),
+                   "nested");
+}
+
+static void large_plain_schemas_are_served(void **state)
+{
+    json_t *names = numbered_list(1000, "_field"), *properties = json_object(),
+           *values = numbered_list(10000, "");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        json_object_set_new(properties, json_string_value(json_array_get(names, i)),
+                            json_pack("{ss}", "type", "integer"));
+    json_object_set_new(properties, "last", json_pack("{so}", "enum", values));
+    json_t *schema = json_pack("{so}", "properties", properties);
+    matcher *m = open_schema(*state, schema);
+    buf text = {0};
+    buf_append_text(&text, "{");
+    for (size_t i = 0; i < 200; i++)
+        buf_format(&text, "\"%s\": 1,\n  ", json_string_value(json_array_get(names, i)));
+    buf_format(&text, "\"last\": \"%s\"}", json_string_value(json_array_get(values, 777)));
+    assert_true(masks_allow(*state, m, text.data));
+    buf_free(&text);
+    matcher_close(m);
+    json_decref(schema);
+    json_decref(names);
+}
+
+/* Says `filler` over and over until the matcher gives up. */
+static void assert_gives_up(rig *r, const char *schema_text, const char *start, char filler)
+{
+    json_t *schema = parse(schema_text);
+    matcher *m = open_schema(r, schema), *bystander = open_schema(r, schema);
+    matcher_mask_slot mask;
+    error err = {""};
+    for (int i = 0; i < 5000 && matcher_mask(m, false, &mask, &err); i++) {
+        matcher_accept(m, r->byte_tokens[(uint8_t)(*start ? *start++ : filler)]);
+        matcher_commit(m);
+        mask_cache_begin_step(r->masks);
+    }
+    assert_contains(err.message, "the constraint");
+    assert_non_null(matcher_failure(m));
+    assert_null(matcher_failure(bystander));
+    assert_ok(matcher_mask(bystander, false, &mask, &err), err);
+    matcher_close(m);
+    matcher_close(bystander);
+    json_decref(schema);
+}
+
+static void an_ambiguous_grammar_fails_only_its_own_matcher(void **state)
+{
+    assert_gives_up(*state, "{'anyOf': [{'items': {'$ref': '#'}}, {'items': {'$ref': '#'}, 'maxItems': 9}]}",
+                    "", '[');
+    assert_gives_up(*state, "{'pattern': '^((a{1,999}){1,999}){1,999}$'}", "\"", 'a');
+    assert_gives_up(*state, "{'pattern': '^b(a?){999999}$'}", "\"b", 'a');
+}
+
+static void left_recursion_is_refused_by_the_worker(void **state)
+{
+    int32_t words[] = {0, RULE_CHOICE, 2, 1, 2, RULE_SEQUENCE, 2, 0, 2, RULE_TEXT, 1, 'a'};
+    error err;
+    assert_null(open_bytes(*state, &(buf){(char *)words, sizeof words, 0}, &err));
+    assert_contains(err.message, "too much work");
+}
+
+static void damaged_grammars_are_refused_or_run_safely(void **state)
+{
+    static const int32_t ODD[] = {-1,  0,   1,    2,      3,        4,         5,
+                                  255, 256, 1100, 0xd800, 0x110000, INT32_MAX, INT32_MIN};
+    rig *r = *state;
+    grammar_builder *b = grammar_begin(NULL);
+    buf whole = {0};
+    error err;
+    assert_ok(grammar_finish(b, grammar_json_object(b), &whole, &err), err);
+    int n_refused = 0, n_trials = 1500;
+    for (int trial = 0; trial < n_trials; trial++) {
+        buf damaged = {xmemdup(whole.data, whole.length), whole.length, 0};
+        ((int32_t *)damaged.data)[random_below(&r->random, whole.length / 4)] = ODD[trial % COUNT_OF(ODD)];
+        if (trial % 10 == 0)
+            damaged.length = random_below(&r->random, whole.length);
+        matcher *m = open_bytes(r, &damaged, &err);
+        matcher_mask_slot mask;
+        n_refused += !m;
+        for (const char *text = "{\"é\": [1]}"; m && *text && matcher_mask(m, false, &mask, &err); text++) {
+            matcher_accept(m, r->byte_tokens[(uint8_t)*text]);
+            mask_cache_begin_step(r->masks);
+        }
+        matcher_close(m);
+        buf_free(&damaged);
+    }
+    assert_in_range(n_refused, n_trials / 2, n_trials - 100);
+    buf_free(&whole);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(what_cannot_be_honoured_is_named),
+        cmocka_unit_test(annotations_change_nothing),
+        cmocka_unit_test(deep_and_large_schemas_are_refused),
+        cmocka_unit_test(large_plain_schemas_are_served),
+        cmocka_unit_test(an_ambiguous_grammar_fails_only_its_own_matcher),
+        cmocka_unit_test(left_recursion_is_refused_by_the_worker),
+        cmocka_unit_test(damaged_grammars_are_refused_or_run_safely),
+    };
+    return cmocka_run_group_tests(tests, rig_setup, rig_teardown);
+}
