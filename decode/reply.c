@@ -7,10 +7,11 @@ static int n_generated(const reply *r)
     return (int)r->seq.tokens.count - r->seq.n_prompt;
 }
 
-static void append(reply *r, int32_t token)
+static bool append(reply *r, int32_t token, error *err)
 {
     vec_push(&r->seq.tokens, token);
     sampler_count(&r->sampler, token, 1);
+    return constraint_commit(&r->constraint, token, err);
 }
 
 static bool resume(reply *r, const Wire__Generate *asked, const sequence_rules *rules, error *err)
@@ -20,21 +21,38 @@ static bool resume(reply *r, const Wire__Generate *asked, const sequence_rules *
     if (!sequence_tokens_valid(rules, asked->generated, asked->n_generated, err))
         return false;
     for (size_t i = 0; i < asked->n_generated; i++)
-        append(r, asked->generated[i]);
+        if (!append(r, asked->generated[i], err))
+            return false;
     return true;
 }
 
-reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules, int64_t now_ms,
-                    bool *valid, error *err)
+static bool ask_for_scores(reply *r, const Wire__Generate *asked, error *err)
+{
+    if (!asked->score_from)
+        return true;
+    if (asked->score_from >= asked->n_prompt || r->sampler.rule.n_top_logprobs < 0)
+        return FAIL(err, "the prompt cannot be scored from position %u with these settings",
+                    asked->score_from);
+    r->score_from = (int)asked->score_from;
+    r->local_limit = UINT32_MAX;
+    return true;
+}
+
+reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules,
+                    constraint_pool *constraints, int64_t now_ms, bool *valid, error *err)
 {
     reply *r = xmalloc(sizeof *r);
     *r = (reply){
         .seq = {.id = asked->id, .link = link, .priority = asked->priority, .arrival_ms = now_ms},
         .local_limit = asked->local_limit,
     };
-    *valid = sequence_init(&r->seq, rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+    sequence_rules own_rules = *rules;
+    own_rules.prefix_cache &= !asked->score_from; /* Cached pages hold no scores. */
+    *valid = sequence_init(&r->seq, &own_rules, asked->prompt, asked->n_prompt, asked->key_root.data,
                            asked->key_root.len, err) &&
-             sampler_init(&r->sampler, asked->sampling, &r->seq, rules, err) && resume(r, asked, rules, err);
+             sampler_init(&r->sampler, asked->sampling, &r->seq, rules, err) &&
+             ask_for_scores(r, asked, err) &&
+             constraint_init(&r->constraint, asked, constraints, rules, err) && resume(r, asked, rules, err);
     return r;
 }
 
@@ -42,6 +60,7 @@ void reply_free(reply *r, page_pool *pool)
 {
     sequence_destroy(&r->seq, pool);
     sampler_free(&r->sampler);
+    constraint_free(&r->constraint);
     free(r);
 }
 
@@ -81,20 +100,31 @@ static step_group replay_group(reply *r, int first_position, int n_rows)
     return group;
 }
 
+/* Each row is drawn as if the drafts before it had been generated. False if the constraint refuses it. */
+static bool add_drawing_row(reply *r, step *s, step_group *group)
+{
+    int row = group->n_rows;
+    int32_t token = row ? r->drafts[row - 1] : r->seq.tokens.items[group->first_position];
+    if (row && !constraint_try(&r->constraint, token))
+        return false;
+    if (row)
+        sampler_count(&r->sampler, token, 1);
+    group->tokens[row] = token;
+    group->next_tokens[row] = NEXT_IS_SAMPLED;
+    group->rules[row] =
+        sampler_rule(&r->sampler, n_generated(r) + row, constraint_stop_policy(&r->constraint), s);
+    group->n_rows++;
+    r->failed = r->failed || !constraint_apply(&r->constraint, &group->rules[row], s, &r->failure);
+    return !r->failed;
+}
+
 static step_group drawing_group(reply *r, step *s)
 {
-    step_group group = {.seq = &r->seq,
-                        .first_position = newest_position(r),
-                        .n_rows = 1 + drafts_to_verify(r, s),
-                        .draft_limit = reply_positions_needed(r, s)};
-    /* Each row is drawn as if the drafts before it had been generated. */
-    for (int i = 0; i < group.n_rows; i++) {
-        group.tokens[i] = i ? r->drafts[i - 1] : r->seq.tokens.items[group.first_position];
-        group.next_tokens[i] = NEXT_IS_SAMPLED;
-        if (i)
-            sampler_count(&r->sampler, group.tokens[i], 1);
-        group.rules[i] = sampler_rule(&r->sampler, n_generated(r) + i, s);
-    }
+    step_group group = {
+        .seq = &r->seq, .first_position = newest_position(r), .draft_limit = reply_positions_needed(r, s)};
+    for (int n_rows = 1 + drafts_to_verify(r, s); group.n_rows < n_rows && add_drawing_row(r, s, &group);)
+        ;
+    constraint_rollback(&r->constraint);
     for (int i = 1; i < group.n_rows; i++)
         sampler_count(&r->sampler, group.tokens[i], -1);
     return group;
@@ -133,9 +163,10 @@ static void begin_output(const reply *r, reply_output *out)
     out->wire.top_logprobs = out->top_logprobs;
 }
 
-static void emit(reply *r, int32_t token, const token_scores *scores, Wire__Output *out)
+static bool emit(reply *r, int32_t token, const token_scores *scores, Wire__Output *out)
 {
-    append(r, token);
+    if (!append(r, token, &r->failure))
+        return false;
     out->tokens[out->n_tokens++] = token;
     if (r->sampler.rule.n_top_logprobs >= 0)
         out->logprobs[out->n_logprobs++] = scores->logprob;
@@ -150,10 +181,16 @@ static void emit(reply *r, int32_t token, const token_scores *scores, Wire__Outp
         out->finish = WIRE__FINISH__FINISH_STOP;
     else if (n_generated(r) == r->sampler.max_tokens)
         out->finish = WIRE__FINISH__FINISH_LENGTH;
+    return true;
 }
 
-bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out,
-                  error *err)
+void reply_fail_not_finite(reply *r, int position)
+{
+    r->failed = r->may_retry = true;
+    error_set(&r->failure, "the model's logits at position %d are not finite", position);
+}
+
+bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out)
 {
     begin_output(r, out);
     r->state = REPLY_RUNNING;
@@ -164,12 +201,13 @@ bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *p
     bool accepted = true;
     for (int row = 0; accepted && out->wire.finish == WIRE__FINISH__FINISH_NONE; row++) {
         if (!group->scores[row].finite)
-            return FAIL(err, "the model's logits at position %d are not finite", group->first_position + row);
+            reply_fail_not_finite(r, group->first_position + row);
         accepted = row + 1 < group->n_rows && group->tokens[row + 1] == group->sampled[row];
         out->wire.accepted_drafts += accepted;
         for (int ahead = 0; !accepted && row + 1 + ahead < group->n_rows; ahead++)
             r->rejected_ahead[ahead]++;
-        emit(r, group->sampled[row], &group->scores[row], &out->wire);
+        if (r->failed || !emit(r, group->sampled[row], &group->scores[row], &out->wire))
+            return false;
     }
     sequence_advance(&r->seq, pool, newest_position(r));
     r->n_drafts = s->n_drafts;

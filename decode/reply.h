@@ -4,7 +4,7 @@
  * through the same checks, so drafts change speed and nothing else. */
 #pragma once
 
-#include "decode/sampler.h"
+#include "decode/constraint.h"
 
 typedef enum {
     REPLY_WAITING,    /* for pages: new or preempted */
@@ -19,6 +19,8 @@ typedef struct {
     sequence seq;
     reply_state state;
     sampler sampler;
+    constraint constraint;
+    int score_from; /* the next prompt position to score, or 0 */
     uint32_t local_limit;
     bool preempted; /* at least once; from then on it computes its own prompt, and tells the router nothing */
     int n_cached;   /* as reported; a preemption does not change it */
@@ -26,6 +28,10 @@ typedef struct {
     int n_drafts;
     int rejected_ahead[MAX_GROUP_ROWS]; /* drafts rejected at the next places; counted if the reply gets there
                                          */
+
+    /* A failure found between draws waits here for the reply's next commit. */
+    bool failed, may_retry;
+    error failure;
 } reply;
 
 /* An Output with the room that its lists point to. */
@@ -37,8 +43,8 @@ typedef struct {
 } reply_output;
 
 /* Returns a reply even if the request is invalid, so that the refusal can name it. */
-reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules, int64_t now_ms,
-                    bool *valid, error *err);
+reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules,
+                    constraint_pool *constraints, int64_t now_ms, bool *valid, error *err);
 void reply_free(reply *r, page_pool *pool);
 
 /* Positions that must have pages before the reply joins this step. */
@@ -48,6 +54,7 @@ int reply_positions_needed(const reply *r, const step *s);
  * `max_groups`, and none if its edits do not fit. */
 void reply_plan(reply *r, step *s, int max_groups, int max_edits);
 
-/* Takes in one group's results. `out` gets no tokens from a replay. Fails on logits that are not finite. */
-bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out,
-                  error *err);
+/* Takes in one group's results. `out` gets no tokens from a replay. False if the reply has failed. */
+bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out);
+
+void reply_fail_not_finite(reply *r, int position);

@@ -113,16 +113,17 @@ bool sampler_stops_at(const sampler *s, int32_t token)
     return at < s->records.count && s->records.items[at].token == token && s->records.items[at].stops;
 }
 
-sample_rule sampler_rule(const sampler *s, int n_generated, step *next)
+sample_rule sampler_rule(const sampler *s, int n_generated, stop_policy stops, step *next)
 {
     sample_rule rule = s->rule;
+    bool must_go_on = stops == STOP_NEVER || (stops == STOP_AFTER_MIN_TOKENS && n_generated < s->min_tokens);
     rule.first_edit = (int32_t)next->edits.count;
     for (size_t i = 0; i < s->records.count; i++) {
         const token_record *record = &s->records.items[i];
         bool generated = record->n_generated > 0;
         logit_edit edit = {
             .token = record->token,
-            .bias = record->stops && n_generated < s->min_tokens ? -INFINITY : record->bias,
+            .bias = record->stops && must_go_on ? -INFINITY : record->bias,
             .repetition = generated || record->in_prompt ? s->repetition : 1,
             .penalty = generated ? s->frequency * (float)record->n_generated + s->presence : 0,
         };

@@ -29,5 +29,7 @@ void sampler_count(sampler *s, int32_t token, int change);
 
 bool sampler_stops_at(const sampler *s, int32_t token);
 
+typedef enum { STOP_AFTER_MIN_TOKENS, STOP_NEVER, STOP_ANY_TIME } stop_policy;
+
 /* The rule for the token after `n_generated` others. Appends its edits to the step. */
-sample_rule sampler_rule(const sampler *s, int n_generated, step *next);
+sample_rule sampler_rule(const sampler *s, int n_generated, stop_policy stops, step *next);

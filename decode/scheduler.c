@@ -2,12 +2,14 @@
 
 #include "base/macros.h"
 #include "decode/draft_policy.h"
+#include "decode/prompt_scoring.h"
 #include "decode/reply.h"
 #include "engine/chunking.h"
 
 typedef struct {
     role role;
     draft_policy drafts;
+    constraint_pool constraints;
     sequence_vec prefilling;
     reply_output *outputs; /* [max_groups] */
     VEC(Wire__Output *) batch;
@@ -37,6 +39,8 @@ static role *create(const role_setup *setup)
     scheduler *self = xcalloc(1, sizeof *self);
     self->role = (role){.type = &DECODE_ROLE, .setup = *setup};
     self->drafts = draft_policy_create(&setup->limits, setup->costs);
+    self->constraints =
+        (constraint_pool){.tokens = setup->tokens, .n_mask_slots = step_mask_slots(&setup->limits)};
     self->outputs = xcalloc(setup->limits.max_groups, sizeof *self->outputs);
     return &self->role;
 }
@@ -47,6 +51,7 @@ static void destroy(role *r)
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         reply_free(ranked(r, i), r->setup.pool);
     roster_free(&r->requests);
+    constraint_pool_free(&self->constraints);
     vec_free(&self->prefilling);
     vec_free(&self->batch);
     free(self->outputs);
@@ -59,7 +64,8 @@ static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
         return;
     bool valid;
     error err;
-    reply *asked = reply_create(message->generate, message->link, &r->setup.rules, now_ms, &valid, &err);
+    reply *asked = reply_create(message->generate, message->link, &r->setup.rules,
+                                &((scheduler *)r)->constraints, now_ms, &valid, &err);
     if (!role_enroll(r, &asked->seq, valid ? NULL : &err))
         reply_free(asked, r->setup.pool);
 }
@@ -199,6 +205,7 @@ static void plan(role *r, step *s, int64_t now_ms)
 {
     scheduler *self = (scheduler *)r;
     admit(r, now_ms);
+    constraint_pool_begin_step(&self->constraints);
     int n_drawing = count_in_state(r, REPLY_STARTING) + count_in_state(r, REPLY_RUNNING);
     s->n_drafts = draft_policy_choose(&self->drafts, n_drawing);
 
@@ -214,6 +221,7 @@ static void plan(role *r, step *s, int64_t now_ms)
         if (ranked(r, i)->state == REPLY_PREFILLING)
             vec_push(&self->prefilling, &ranked(r, i)->seq);
     chunking_plan(s, &self->prefilling, r->setup.pool, &r->setup.limits);
+    prompt_scoring_plan(s);
 }
 
 /* One message for each router. */
@@ -250,14 +258,14 @@ static void commit(role *r, const step *s)
         if (chunk->seq->n_computed == chunk->seq->n_prompt)
             finish_prompt((reply *)chunk->seq, chunk->seq->n_cached);
     }
+    prompt_scoring_commit(r, s);
     int n_outputs = 0;
     for (size_t i = 0; i < s->groups.count; i++) {
         const step_group *group = &s->groups.items[i];
         reply *drawn = (reply *)group->seq;
         reply_output *out = &self->outputs[n_outputs];
-        error err;
-        if (!reply_commit(drawn, s, group, r->setup.pool, out, &err)) {
-            role_send_failed(r, group->seq, true, err.message);
+        if (!reply_commit(drawn, s, group, r->setup.pool, out)) {
+            role_send_failed(r, group->seq, drawn->may_retry, drawn->failure.message);
             retire(r, drawn);
         } else if (out->wire.n_tokens) {
             n_outputs++;

@@ -13,33 +13,46 @@ typedef struct {
     backend_graph *graph;
 } recorded_step;
 
+/* A prompt token is scored as a draw that is forced to take it. */
+typedef struct {
+    sample_rule rules[MAX_SCORED_ROWS];
+    int32_t positions[MAX_SCORED_ROWS], tokens[MAX_SCORED_ROWS]; /* zeros, and unread */
+    token_scores scores[MAX_SCORED_ROWS];
+} scored_rows;
+
 struct runner {
     backend *backend;
     model *model;
     step_limits limits;
     int vocab;
     size_t hidden_bytes; /* of one row */
-    mirrored inputs, results;
+    mirrored inputs, results, scored;
     char *host_hidden;
     logit_edit *edits;
+    uint32_t *masks;
     int32_t *draft_state;      /* [last rows | last tokens | each draft's positions], max_groups each */
     VEC(recorded_step) graphs; /* smallest first */
     runner_totals totals;
 };
 
+static int max_decode_rows(const step_limits *limits)
+{
+    return MAX(1, limits->max_groups * (1 + limits->max_drafts));
+}
+
 void runner_size_model(const step_limits *limits, model_spec *spec)
 {
     spec->drafting = limits->drafting;
     spec->samples = limits->max_groups > 0;
-    spec->max_decode_rows = MAX(1, limits->max_groups * (1 + limits->max_drafts));
+    spec->max_decode_rows = max_decode_rows(limits);
     spec->max_rows = spec->max_decode_rows + limits->max_prompt_tokens;
     spec->max_context = limits->max_context;
 }
 
-/* Applies the head to the first rows of the hidden state, and draws. */
-static void enqueue_draw(const runner *r, sample_op op)
+/* Applies the head to consecutive rows of the hidden state, and draws. */
+static void enqueue_draw(const runner *r, int first_row, sample_op op)
 {
-    model_head(r->model, op.n_rows);
+    model_head(r->model, first_row, op.n_rows);
     op.logits = model_logits(r->model, &op.stride);
     op.vocab = r->vocab;
     op.edits = r->edits;
@@ -75,12 +88,13 @@ static void enqueue_drafts(const runner *r, const step_shape *shape, const step_
                           .n_decode_rows = n_groups, .group_rows = 1};
         model_draft(r->model, &one_each, tokens, i == 0 ? accept.last_rows : NULL);
         int32_t *drawn = out->drafts + i * n_groups;
-        enqueue_draw(r, (sample_op){.rules = in->rules,
-                                    .rule_of_row = accept.last_rows,
-                                    .positions = one_each.positions,
-                                    .position_offset = 2,
-                                    .tokens = drawn,
-                                    .n_rows = n_groups});
+        enqueue_draw(r, 0,
+                     (sample_op){.rules = in->rules,
+                                 .rule_of_row = accept.last_rows,
+                                 .positions = one_each.positions,
+                                 .position_offset = 2,
+                                 .tokens = drawn,
+                                 .n_rows = n_groups});
         tokens = drawn;
     }
 }
@@ -104,14 +118,45 @@ static void enqueue_step(const runner *r, const step_shape *shape)
     if (!shape->starting)
         model_forward(r->model, &rows, in.tokens);
     if (rows.n_decode_rows)
-        enqueue_draw(r, (sample_op){.rules = in.rules,
-                                    .positions = in.positions,
-                                    .position_offset = 1,
-                                    .tokens = out.sampled,
-                                    .scores = out.scores,
-                                    .n_rows = rows.n_decode_rows});
+        enqueue_draw(r, 0,
+                     (sample_op){.rules = in.rules,
+                                 .masks = r->masks,
+                                 .positions = in.positions,
+                                 .position_offset = 1,
+                                 .tokens = out.sampled,
+                                 .scores = out.scores,
+                                 .n_rows = rows.n_decode_rows});
     if (r->limits.drafting)
         enqueue_drafts(r, shape, &in, &out, &rows);
+}
+
+/* After the step's own kernels, which leave the prompt rows' final state alone. */
+static void enqueue_scorings(const runner *r, const step_shape *shape, step *s)
+{
+    backend *b = r->backend;
+    scored_rows *host = r->scored.host, *device = r->scored.device;
+    int piece_rows = max_decode_rows(&r->limits), first = 0;
+    for (size_t index = 0; index < s->scorings.count; index++) {
+        step_scoring *scoring = &s->scorings.items[index];
+        const int32_t *tokens = scoring->seq->tokens.items + scoring->first_position;
+        int n = scoring->n_tokens;
+        CHECK(first + n <= MAX_SCORED_ROWS && scoring->first_row + n <= shape->n_prompt_rows);
+        for (int i = 0; i < n; i++)
+            host->rules[first + i] =
+                (sample_rule){.top_p = 1, .n_top_logprobs = scoring->n_top_logprobs, .forced = 1 + tokens[i]};
+        b->upload(b, device->rules + first, host->rules + first, n * sizeof *host->rules);
+        for (int done = 0; done < n; done += piece_rows)
+            enqueue_draw(r, step_shape_decode_rows(shape) + scoring->first_row + done,
+                         (sample_op){.rules = device->rules + first + done,
+                                     .masks = r->masks,
+                                     .positions = device->positions,
+                                     .tokens = device->tokens,
+                                     .scores = device->scores + first + done,
+                                     .n_rows = MIN(piece_rows, n - done)});
+        b->download(b, host->scores + first, device->scores + first, n * sizeof *host->scores);
+        scoring->scores = host->scores + first;
+        first += n;
+    }
 }
 
 static int next_graph_size(int n_groups)
@@ -157,8 +202,11 @@ static bool allocate(runner *r, error *err)
     r->host_hidden = b->alloc_host(b, MAX(limits->max_groups, limits->max_chunks) * r->hidden_bytes);
     r->edits = b->alloc(b, MAX(1, limits->max_edits) * sizeof *r->edits);
     r->draft_state = b->alloc(b, sizeof(int32_t) * MAX(1, limits->max_groups) * (2 + MAX_DRAFTS));
+    r->scored = (mirrored){b->alloc_host(b, sizeof(scored_rows)), b->alloc(b, sizeof(scored_rows))};
+    size_t n_masks = limits->max_groups ? step_mask_slots(limits) : 1;
+    r->masks = b->alloc(b, n_masks * sample_mask_words(r->vocab) * sizeof *r->masks);
     return (r->inputs.host && r->inputs.device && r->results.host && r->results.device && r->host_hidden &&
-            r->edits && r->draft_state) ||
+            r->edits && r->draft_state && r->scored.host && r->scored.device && r->masks) ||
            FAIL(err, "too little memory on %s for a step's inputs", b->name);
 }
 
@@ -204,6 +252,9 @@ void runner_close(runner *r)
     b->release_host(b, r->host_hidden);
     b->release(b, r->inputs.device);
     b->release(b, r->results.device);
+    b->release_host(b, r->scored.host);
+    b->release(b, r->scored.device);
+    b->release(b, r->masks);
     b->release(b, r->edits);
     b->release(b, r->draft_state);
     free(r);
@@ -241,6 +292,11 @@ static void upload(const runner *r, const step_shape *shape, const step *s)
     b->upload(b, r->inputs.device, r->inputs.host, step_inputs_fill(&in, shape, s));
     if (s->edits.count)
         b->upload(b, r->edits, s->edits.items, s->edits.count * sizeof *r->edits);
+    for (size_t i = 0, n_words = sample_mask_words(r->vocab); i < s->new_masks.count; i++) {
+        mask_slots slots = s->new_masks.items[i];
+        b->upload(b, r->masks + slots.first * n_words, s->masks + slots.first * n_words,
+                  slots.count * n_words * sizeof *r->masks);
+    }
     if (!s->starting)
         return;
     for (size_t i = 0; i < s->groups.count; i++)
@@ -284,6 +340,7 @@ bool runner_run(runner *r, step *s, error *err)
         r->backend->graph_launch(r->backend, graph);
     else
         enqueue_step(r, &shape);
+    enqueue_scorings(r, &shape, s);
     r->totals.n_steps++;
     r->totals.n_graph_steps += graph != NULL;
     return download(r, &shape, s, err);

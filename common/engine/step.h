@@ -8,6 +8,8 @@
 enum {
     MAX_DRAFTS = MAX_GROUP_ROWS - 1,
     NEXT_IS_SAMPLED = -1,
+    MAX_SCORED_ROWS = 512, /* prompt tokens scored in one step */
+    MIN_MASK_SLOTS = 2048,
 };
 
 typedef struct sequence sequence;
@@ -20,11 +22,31 @@ typedef struct {
     int min_drafts, max_drafts; /* the range of step.n_drafts */
 } step_limits;
 
+/* The size of the table that sample_rule.mask refers to. It lasts from step to step. */
+static inline int step_mask_slots(const step_limits *limits)
+{
+    int two_steps = 2 * limits->max_groups * (1 + limits->max_drafts);
+    return two_steps > MIN_MASK_SLOTS ? two_steps : MIN_MASK_SLOTS;
+}
+
+/* Slots of that table whose masks have changed. */
+typedef struct {
+    int first, count;
+} mask_slots;
+
 /* The next prompt tokens of a sequence. The chunk that ends the prompt leaves `hidden` in the sequence. */
 typedef struct {
     sequence *seq;
     int first_position, n_tokens;
 } step_chunk;
+
+/* Consecutive prompt tokens to score, each from the chunk row before it. */
+typedef struct {
+    sequence *seq;
+    int first_row; /* among the step's prompt rows */
+    int first_position, n_tokens, n_top_logprobs;
+    const token_scores *scores; /* the results */
+} step_scoring;
 
 /* Consecutive generated tokens of a sequence: its newest token and drafts, or tokens being replayed. */
 typedef struct {
@@ -49,7 +71,20 @@ typedef struct {
     VEC(step_chunk) chunks;
     VEC(step_group) groups;
     VEC(logit_edit) edits;
+    VEC(step_scoring) scorings;
+    VEC(mask_slots) new_masks;
+    const uint32_t *masks; /* the whole table; needed only with new masks */
 } step;
+
+static inline void step_add_mask(step *s, int slot, const uint32_t *table)
+{
+    mask_slots *last = s->new_masks.count ? &s->new_masks.items[s->new_masks.count - 1] : NULL;
+    s->masks = table;
+    if (last && last->first + last->count == slot)
+        last->count++;
+    else
+        vec_push(&s->new_masks, (mask_slots){slot, 1});
+}
 
 static inline int step_group_rows(const step *s)
 {
@@ -65,7 +100,7 @@ static inline void step_clear(step *s)
 {
     s->starting = false;
     s->n_drafts = 0;
-    s->chunks.count = s->groups.count = s->edits.count = 0;
+    s->chunks.count = s->groups.count = s->edits.count = s->scorings.count = s->new_masks.count = 0;
 }
 
 static inline void step_free(step *s)
@@ -73,4 +108,6 @@ static inline void step_free(step *s)
     vec_free(&s->chunks);
     vec_free(&s->groups);
     vec_free(&s->edits);
+    vec_free(&s->scorings);
+    vec_free(&s->new_masks);
 }

@@ -232,9 +232,11 @@ void model_forward(model *m, const batch *rows, const int32_t *tokens)
     add_and_norm(m, false, m->final_norm, m->hidden, batch_rows(rows));
 }
 
-void model_head(model *m, int n_rows)
+void model_head(model *m, int first_row, int n_rows)
 {
-    linear_run(&m->ws, &m->head, n_rows);
+    linear head = m->head;
+    head.product.in += (size_t)first_row * head.product.in_stride;
+    linear_run(&m->ws, &head, n_rows);
 }
 
 static void begin_draft_pass(const model *m, const batch *rows, const int32_t *next_tokens,

@@ -37,14 +37,16 @@ void model_close(model *m);
 page_store model_page_shape(const model *m);
 void model_use_pages(model *m, const page_store *store);
 
-/* [max_rows, width]: the state after the final norm. Every pass ends here, and the head starts here. */
+/* [max_rows, width]: the state after the final norm. Every pass ends here, and the head reads it. */
 bf16 *model_hidden(const model *m);
 
 /* [max_decode_rows, *stride] */
 float *model_logits(const model *m, int *stride);
 
 void model_forward(model *m, const batch *rows, const int32_t *tokens);
-void model_head(model *m, int n_rows);
+
+/* Fills the first rows of the logits, from the hidden rows that start at `first_row`. */
+void model_head(model *m, int first_row, int n_rows);
 
 /* The MTP layer. Row i pairs a hidden state with the token that follows its position. Storing writes only
  * the layer's KV, from model_hidden, which it leaves alone: nothing else of those rows is ever used. */

@@ -110,11 +110,16 @@ static bool open_pool(engine *e, const options *flags, size_t model_bytes, error
                 e->backend->name, gigabytes(bytes));
 }
 
-static bool open_checkpoint(engine *e, const options *flags, safetensors **files, error *err)
+static bool open_checkpoint(engine *e, const options *flags, bool samples, safetensors **files, error *err)
 {
     char *folder = hub_locate_parts(
         flags->model, flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     bool ok = folder && model_config_load(folder, &e->config, err);
+    if (ok && samples) {
+        char *path = xformat("%s/tokenizer.json", folder);
+        e->tokens = token_loader_start(path, e->config.vocab);
+        free(path);
+    }
     if (ok && flags->load_format == LOAD_SAFETENSORS) {
         *files = safetensors_open(folder, err);
         ok = *files != NULL;
@@ -129,7 +134,7 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
 {
     safetensors *files = NULL;
     size_t model_bytes;
-    bool ok = open_checkpoint(e, flags, &files, err) &&
+    bool ok = open_checkpoint(e, flags, samples, &files, err) &&
               (e->backend = backend_open(flags->device, flags->threads, err)) &&
               choose_limits(e, flags, samples, files, err) && load_model(e, files, &model_bytes, err);
     safetensors_close(files);
@@ -143,6 +148,7 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
 
 void engine_close(engine *e)
 {
+    token_loader_free(e->tokens);
     if (!e->backend)
         return;
     runner_close(e->runner);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/runner.h"
+#include "grammar/token_loader.h"
 #include "options/options.h"
 
 typedef struct {
@@ -12,6 +13,7 @@ typedef struct {
     model *model;
     page_store store;
     runner *runner;
+    token_loader *tokens; /* NULL on a prefill worker */
 } engine;
 
 /* `e` is zeroed. `samples` is false on a prefill worker. Close it after a failure too. */

@@ -4,6 +4,7 @@
 
 #include "baton.pb-c.h"
 #include "engine/roster.h"
+#include "grammar/token_loader.h"
 #include "options/options.h"
 #include "transfer/transfer.h"
 
@@ -32,6 +33,7 @@ typedef struct {
     sequence_rules rules;
     step_limits limits;
     step_costs costs;
+    token_loader *tokens; /* for grammars; may be NULL */
 } role_setup;
 
 typedef struct role_type role_type;

@@ -69,6 +69,7 @@ static role *create_role(const worker *w, const role_type *type, const options *
                   e->limits.drafting},
         .limits = e->limits,
         .costs = estimate_costs(e),
+        .tokens = e->tokens,
     });
 }
 
