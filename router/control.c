@@ -10,6 +10,8 @@ enum { MESSAGES_PER_TURN = 64 };
 struct control {
     struct event_base *base;
     rpc_inbox *inbox;
+    char *address;
+    cluster_key key;
     struct event *arrival, *timer;
     cluster *cluster;
 };
@@ -36,7 +38,7 @@ static void on_writable(evutil_socket_t fd, short what, void *context)
 static void *link_connect(void *context, const char *address, error *err)
 {
     control *c = context;
-    rpc_link *rpc = rpc_link_open(address, err);
+    rpc_link *rpc = rpc_link_open(address, &c->key, err);
     if (!rpc)
         return NULL;
     worker_link *link = xmalloc(sizeof *link);
@@ -97,16 +99,20 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     cluster_tick(c->cluster, clock_ms());
 }
 
-control *control_open(struct event_base *base, const char *host, int port, const cluster_config *config,
-                      error *err)
+control *control_open(struct event_base *base, const options *o, const cluster_config *config, error *err)
 {
-    rpc_inbox *inbox = rpc_inbox_open(host, port, err);
+    rpc_inbox *inbox = rpc_inbox_open(o->control_host, o->control_port, &o->cluster_key, err);
     if (!inbox)
         return NULL;
+    const net_address *bound = rpc_inbox_address(inbox);
+    char host[NET_TEXT_SIZE];
     control *c = xmalloc(sizeof *c);
     cluster_io io = {c, link_connect, link_disconnect, link_send, link_probe, wake_at};
     *c = (control){.base = base,
                    .inbox = inbox,
+                   .address = net_join(o->advertise_host ? o->advertise_host : net_format_host(bound, host),
+                                       net_port(bound)),
+                   .key = o->cluster_key,
                    .arrival = event_new(base, rpc_inbox_fd(inbox), EV_READ | EV_PERSIST, on_arrival, c),
                    .timer = evtimer_new(base, on_timer, c),
                    .cluster = cluster_create(config, &io)};
@@ -122,12 +128,13 @@ void control_close(control *c)
     event_free(c->timer);
     event_free(c->arrival);
     rpc_inbox_close(c->inbox);
+    free(c->address);
     free(c);
 }
 
 const char *control_address(const control *c)
 {
-    return rpc_inbox_address(c->inbox);
+    return c->address;
 }
 
 cluster *control_cluster(const control *c)

@@ -8,10 +8,10 @@
 typedef struct control control;
 
 /* Listens for workers. */
-control *control_open(struct event_base *base, const char *host, int port, const cluster_config *config,
-                      error *err);
+control *control_open(struct event_base *base, const options *o, const cluster_config *config, error *err);
 void control_close(control *c);
 
+/* HOST:PORT, for people. */
 const char *control_address(const control *c);
 cluster *control_cluster(const control *c);
 

@@ -130,7 +130,7 @@ static bool start(router *r, const options *o, error *err)
         return false;
     cluster_config config = {
         .model = s->model->description, .split = o->split, .placement = o->placement, .seed = random_id()};
-    if (!(s->control = control_open(r->base, o->control_host, o->control_port, &config, err)))
+    if (!(s->control = control_open(r->base, o, &config, err)))
         return false;
     s->offload = offload_create(r->base);
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],

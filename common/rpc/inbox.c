@@ -1,100 +1,75 @@
-#include <errno.h>
 #include <nanomsg/nn.h>
 #include <nanomsg/pipeline.h>
-#include <netdb.h>
-#include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
+#include "base/clock.h"
 #include "base/log.h"
 #include "rpc/rpc.h"
+#include "rpc/seal.h"
 #include "rpc/socket.h"
 
-enum { FREE_PORT_TRIES = 8, NUMERIC_HOST_SIZE = 64 };
+enum {
+    DROPS_PER_TAKE = 64, /* then the caller gets its thread back, however fast a stranger sends */
+    WARNING_INTERVAL_MS = 30000,
+};
+
+/* Why a message was dropped, by what its seal was like. */
+static const char *const CAUSES[] = {
+    [SEAL_GOOD] = "they are not Baton's",
+    [SEAL_MISSING] = "their sender has no cluster token",
+    [SEAL_WRONG] = "their sender has a different cluster token",
+    [SEAL_UNEXPECTED] = "their sender has a cluster token, and this process has none",
+};
 
 struct rpc_inbox {
     int socket;
-    bool warned;
-    char address[NUMERIC_HOST_SIZE + 16];
+    net_address address;
+    hmac *mac;
+    int64_t next_warning_ms[sizeof CAUSES / sizeof *CAUSES];
 };
 
-/* nanomsg binds only numeric addresses and cannot report a port that the kernel chose, so a socket of our
- * own tries the address first. */
-static bool try_address(const struct addrinfo *wanted, rpc_inbox *inbox, error *err)
+static bool listen_on(rpc_inbox *inbox, error *err)
 {
-    struct sockaddr_storage bound;
-    socklen_t length = sizeof bound;
-    char host[NUMERIC_HOST_SIZE], port[8];
-    int fd = socket(wanted->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1;
-    if (fd < 0)
-        return FAIL(err, "%s", strerror(errno));
-    bool ok = setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-              bind(fd, wanted->ai_addr, wanted->ai_addrlen) == 0 &&
-              getsockname(fd, (struct sockaddr *)&bound, &length) == 0 &&
-              getnameinfo((struct sockaddr *)&bound, length, host, sizeof host, port, sizeof port,
-                          NI_NUMERICHOST | NI_NUMERICSERV) == 0;
-    if (ok)
-        snprintf(inbox->address, sizeof inbox->address, wanted->ai_family == AF_INET6 ? "[%s]:%s" : "%s:%s",
-                 host, port);
-    else
-        error_set(err, "%s", strerror(errno));
-    close(fd);
-    return ok;
-}
-
-static bool listen_on(const struct addrinfo *wanted, rpc_inbox *inbox, error *err)
-{
-    if (!try_address(wanted, inbox, err))
+    char address[NET_TEXT_SIZE];
+    if ((inbox->socket = rpc_socket_open(NN_PULL, &inbox->address, err)) < 0)
         return false;
-    if (inbox->socket < 0 && (inbox->socket = rpc_socket_open(NN_PULL, inbox->address, err)) < 0)
-        return false;
-    char *url = xformat("tcp://%s", inbox->address);
-    bool ok = nn_bind(inbox->socket, url) >= 0 || FAIL(err, "%s", nn_strerror(nn_errno()));
+    char *url = xformat("tcp://%s", net_format(&inbox->address, address));
+    bool ok = nn_bind(inbox->socket, url) >= 0 ||
+              FAIL(err, "cannot listen on %s: %s", address, nn_strerror(nn_errno()));
     free(url);
     return ok;
 }
 
-static bool bind_inbox(rpc_inbox *inbox, const char *host, int port, error *err)
-{
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
-    char service[16];
-    snprintf(service, sizeof service, "%d", port);
-    int code = getaddrinfo(host, service, &hints, &found);
-    if (code)
-        return FAIL(err, "%s", gai_strerror(code));
-    /* Links resolve names to IPv4, so a name that has both kinds of address listens on that one. */
-    const struct addrinfo *chosen = found;
-    while (chosen->ai_family != AF_INET && chosen->ai_next)
-        chosen = chosen->ai_next;
-    bool ok = false;
-    for (int tries = port ? 1 : FREE_PORT_TRIES; tries && !ok; tries--)
-        ok = listen_on(chosen, inbox, err);
-    freeaddrinfo(found);
-    return ok;
-}
-
-rpc_inbox *rpc_inbox_open(const char *host, int port, error *err)
+rpc_inbox *rpc_inbox_open(const char *host, int port, const cluster_key *key, error *err)
 {
     rpc_inbox *inbox = xcalloc(1, sizeof *inbox);
     inbox->socket = -1;
-    if (bind_inbox(inbox, host, port, err))
+    inbox->mac = seal_create(key);
+    /* nanomsg binds only numeric addresses, and cannot report a port that the kernel chose. */
+    int reservation = net_bind(host, port, &inbox->address, err);
+    bool ok = reservation >= 0 && listen_on(inbox, err);
+    if (reservation >= 0)
+        close(reservation);
+    if (ok)
         return inbox;
-    error_prefix(err, "cannot listen for control messages on %s:%d", host, port);
+    error_prefix(err, "--control-host and --control-port");
     rpc_inbox_close(inbox);
     return NULL;
 }
 
 void rpc_inbox_close(rpc_inbox *inbox)
 {
-    if (inbox && inbox->socket >= 0)
+    if (!inbox)
+        return;
+    if (inbox->socket >= 0)
         nn_close(inbox->socket);
+    hmac_free(inbox->mac);
     free(inbox);
 }
 
-const char *rpc_inbox_address(const rpc_inbox *inbox)
+const net_address *rpc_inbox_address(const rpc_inbox *inbox)
 {
-    return inbox->address;
+    return &inbox->address;
 }
 
 int rpc_inbox_fd(const rpc_inbox *inbox)
@@ -102,20 +77,40 @@ int rpc_inbox_fd(const rpc_inbox *inbox)
     return rpc_socket_fd(inbox->socket, NN_RCVFD);
 }
 
+static void warn_of_drop(rpc_inbox *inbox, seal_verdict verdict)
+{
+    int64_t now_ms = clock_ms();
+    if (now_ms < inbox->next_warning_ms[verdict])
+        return;
+    inbox->next_warning_ms[verdict] = now_ms + WARNING_INTERVAL_MS;
+    char address[NET_TEXT_SIZE];
+    log_warn("dropping control messages on %s: %s", net_format(&inbox->address, address), CAUSES[verdict]);
+}
+
+static ProtobufCMessage *unpack(rpc_inbox *inbox, const ProtobufCMessageDescriptor *type,
+                                const uint8_t *bytes, size_t length)
+{
+    seal_verdict verdict = seal_check(inbox->mac, type->name, bytes, length);
+    size_t start = seal_size(inbox->mac);
+    ProtobufCMessage *message =
+        verdict == SEAL_GOOD ? protobuf_c_message_unpack(type, NULL, length - start, bytes + start) : NULL;
+    if (!message)
+        warn_of_drop(inbox, verdict);
+    return message;
+}
+
 void *rpc_inbox_take(rpc_inbox *inbox, const ProtobufCMessageDescriptor *type)
 {
-    void *bytes;
-    int length;
-    while ((length = nn_recv(inbox->socket, &bytes, NN_MSG, NN_DONTWAIT)) >= 0) {
-        ProtobufCMessage *message = protobuf_c_message_unpack(type, NULL, length, bytes);
+    ProtobufCMessage *message = NULL;
+    for (int i = 0; i < DROPS_PER_TAKE && !message; i++) {
+        void *bytes;
+        int length = nn_recv(inbox->socket, &bytes, NN_MSG, NN_DONTWAIT);
+        if (length < 0)
+            break;
+        message = unpack(inbox, type, bytes, (size_t)length);
         nn_freemsg(bytes);
-        if (message)
-            return message;
-        if (!inbox->warned)
-            log_warn("dropping control messages on %s that are not Baton's", inbox->address);
-        inbox->warned = true;
     }
-    return NULL;
+    return message;
 }
 
 void rpc_message_free(void *message)

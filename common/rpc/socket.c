@@ -10,7 +10,7 @@ static void set_option(int socket, int level, int option, int value)
     CHECK(nn_setsockopt(socket, level, option, &value, sizeof value) == 0);
 }
 
-int rpc_socket_open(int protocol, const char *address, error *err)
+int rpc_socket_open(int protocol, const net_address *address, error *err)
 {
     int socket = nn_socket(AF_SP, protocol);
     if (socket < 0) {
@@ -20,7 +20,7 @@ int rpc_socket_open(int protocol, const char *address, error *err)
     set_option(socket, NN_SOL_SOCKET, NN_RCVMAXSIZE, RPC_MAX_MESSAGE_BYTES);
     set_option(socket, NN_SOL_SOCKET, NN_RECONNECT_IVL, RECONNECT_MS);
     set_option(socket, NN_SOL_SOCKET, NN_RECONNECT_IVL_MAX, RECONNECT_MAX_MS);
-    set_option(socket, NN_SOL_SOCKET, NN_IPV4ONLY, address[0] != '[');
+    set_option(socket, NN_SOL_SOCKET, NN_IPV4ONLY, address->any.sa_family == AF_INET);
     set_option(socket, NN_TCP, NN_TCP_NODELAY, 1);
     return socket;
 }

@@ -1,12 +1,12 @@
 /* What inboxes and links share. Private to this folder. */
 #pragma once
 
-#include "base/error.h"
+#include "base/net.h"
 
 enum { RPC_MAX_MESSAGE_BYTES = 64 << 20 };
 
 /* A nanomsg socket with our settings, for an address like this one; or -1. */
-int rpc_socket_open(int protocol, const char *address, error *err);
+int rpc_socket_open(int protocol, const net_address *address, error *err);
 
 /* NN_RCVFD or NN_SNDFD. */
 int rpc_socket_fd(int socket, int option);

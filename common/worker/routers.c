@@ -7,15 +7,17 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/vec.h"
+#include "worker/discovery.h"
 
-enum { LINGER_MS = 500 };
+enum { LINGER_MS = 500, UNANSWERED_MS = RPC_SILENCE_MS + 2000, WARNING_INTERVAL_MS = 60000 };
 
 typedef struct {
-    char *address;
+    route route;
+    uint32_t name; /* on the wire: its number plus a multiple of MAX_ROUTERS that is new at each dialling */
     rpc_link *link;
     uint64_t session; /* 0 until the router has spoken */
     uint32_t epoch;
-    int64_t heard_ms, reported_ms;
+    int64_t heard_ms, reported_ms, next_warning_ms;
     bool has_news; /* the load changed since the last Status */
 } router;
 
@@ -29,6 +31,9 @@ typedef struct {
 
 struct routers {
     uint64_t worker_id;
+    cluster_key key;
+    const vitals *vitals;
+    discovery *discovery;
     mailbox *orders, *events;
     worker_load engine_load; /* the engine thread's copy, to tell what is news */
     bool started;
@@ -36,15 +41,24 @@ struct routers {
 
     /* The link thread's, once started. */
     rpc_inbox *inbox;
+    route_vec listed;
     VEC(router) all;
+    uint32_t n_dialled;
+    bool stuck;
     Wire__Status status;
     worker_load load;
 };
 
+/* What the engine calls it. */
+static uint32_t number_of(const router *peer)
+{
+    return peer->name % MAX_ROUTERS;
+}
+
 static void end_session(routers *r, router *peer)
 {
     if (peer->session)
-        mailbox_post(r->events, &(router_event){(uint32_t)(peer - r->all.items), NULL});
+        mailbox_post(r->events, &(router_event){number_of(peer), NULL});
     peer->session = 0;
 }
 
@@ -52,23 +66,32 @@ static void end_session(routers *r, router *peer)
 static void lose(routers *r, router *peer, const char *cause)
 {
     if (peer->session && r->load.n_requests)
-        log_warn("dropping the requests of router %s: %s", peer->address, cause);
+        log_warn("dropping the requests of router %s: %s", peer->route.router, cause);
     end_session(r, peer);
     peer->epoch++;
     peer->reported_ms = 0;
 }
 
+static router *find_router(routers *r, uint32_t number)
+{
+    for (size_t i = 0; i < r->all.count; i++)
+        if (number_of(&r->all.items[i]) == number)
+            return &r->all.items[i];
+    return NULL;
+}
+
 static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
 {
-    bool ours = message->worker == r->worker_id && message->link < r->all.count;
+    router *peer = find_router(r, message->link % MAX_ROUTERS);
+    bool ours = message->worker == r->worker_id && peer && peer->name == message->link;
     if (ours) {
-        router *peer = &r->all.items[message->link];
         if (peer->session != message->session)
             end_session(r, peer);
         peer->session = message->session;
         peer->heard_ms = now_ms;
+        message->link = number_of(peer);
     }
-    if (ours && message->body_case != WIRE__TO_WORKER__BODY_PING)
+    if (ours && !r->stuck && message->body_case != WIRE__TO_WORKER__BODY_PING)
         mailbox_post(r->events, &(router_event){message->link, message});
     else
         rpc_message_free(message);
@@ -77,7 +100,11 @@ static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
 static void send_status(routers *r, router *peer, int64_t now_ms)
 {
     status_report report;
-    worker_load_report(&r->load, &r->status, (uint32_t)(peer - r->all.items), &report);
+    worker_load_report(&r->load, &r->status, number_of(peer), &report);
+    report.status.link = peer->name;
+    report.status.address = peer->route.own;
+    if (r->stuck)
+        report.status.state = WIRE__WORKER_STATE__WORKER_STUCK;
     report.status.epoch = peer->epoch;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.worker = r->worker_id;
@@ -104,12 +131,98 @@ static void tend(routers *r, router *peer, int64_t now_ms)
         send_status(r, peer, now_ms);
 }
 
+/* A new epoch makes routers move their requests at once, and afterwards ask for what was ignored meanwhile.
+ */
+static void check_engine(routers *r, int64_t now_ms)
+{
+    bool stuck = vitals_get(r->vitals, now_ms) == VITALS_STUCK;
+    if (stuck == r->stuck)
+        return;
+    r->stuck = stuck;
+    if (stuck)
+        log_error("the engine is stuck in a step (see --step-timeout); taking no requests until it ends");
+    else
+        log_info("the engine is running again");
+    for (size_t i = 0; i < r->all.count; i++)
+        lose(r, &r->all.items[i], stuck ? "the engine is stuck" : "the engine was stuck");
+}
+
+static void warn_unanswered(router *peer, int64_t now_ms)
+{
+    if (now_ms < peer->next_warning_ms)
+        return;
+    peer->next_warning_ms = now_ms + WARNING_INTERVAL_MS;
+    if (rpc_link_connected(peer->link))
+        log_warn(
+            "router %s does not answer: its cluster token may differ, or it cannot reach this worker at %s; "
+            "see its log",
+            peer->route.router, peer->route.own);
+    else
+        log_warn("cannot connect to router %s; still trying", peer->route.router);
+}
+
+/* After a host was silent, TCP would wait minutes between tries. */
+static void redial(routers *r, router *peer, int64_t now_ms)
+{
+    rpc_link *fresh = rpc_link_open(peer->route.router, &r->key, &(error){0});
+    if (fresh) {
+        rpc_link_close(peer->link);
+        peer->link = fresh;
+    }
+    peer->heard_ms = now_ms;
+}
+
+/* A router that is stopping leaves its name first and finishes its replies afterwards, so only its own
+ * silence or a closed connection ends a link. */
+static void review_idle_links(routers *r, int64_t now_ms)
+{
+    for (size_t i = r->all.count; i-- > 0;) {
+        router *peer = &r->all.items[i];
+        bool unanswered = now_ms - peer->heard_ms > UNANSWERED_MS;
+        if (peer->session || (!unanswered && rpc_link_connected(peer->link)))
+            continue;
+        if (!routes_hold(&r->listed, &peer->route)) {
+            log_info("router %s is gone and no longer listed", peer->route.router);
+            rpc_link_close(peer->link);
+            vec_remove(&r->all, i);
+        } else if (unanswered) {
+            warn_unanswered(peer, now_ms);
+            redial(r, peer, now_ms);
+        }
+    }
+}
+
+static bool is_dialled(const routers *r, const route *wanted)
+{
+    for (size_t i = 0; i < r->all.count; i++)
+        if (memcmp(&r->all.items[i].route, wanted, sizeof *wanted) == 0)
+            return true;
+    return false;
+}
+
+/* One that finds no number or no socket free gets another chance at the next turn. */
+static void dial_listed(routers *r, int64_t now_ms)
+{
+    for (size_t i = 0; i < r->listed.count && r->all.count < MAX_ROUTERS; i++) {
+        const route *next = &r->listed.items[i];
+        rpc_link *link = is_dialled(r, next) ? NULL : rpc_link_open(next->router, &r->key, &(error){0});
+        if (!link)
+            continue;
+        uint32_t number = 0;
+        while (find_router(r, number))
+            number++;
+        uint32_t name = number + MAX_ROUTERS * r->n_dialled++;
+        vec_push(&r->all, (router){.route = *next, .name = name, .link = link, .heard_ms = now_ms});
+    }
+}
+
+/* Without a session, the message is about requests that the router has forgotten. */
 static void forward(routers *r, const order *o)
 {
-    for (uint32_t link = 0; link < r->all.count; link++) {
-        router *peer = &r->all.items[link];
-        bool wanted = o->link == EVERY_ROUTER ? peer->session != 0 : o->link == link;
-        if (wanted && !rpc_link_send_packed(peer->link, o->packed, o->length))
+    for (size_t i = 0; i < r->all.count; i++) {
+        router *peer = &r->all.items[i];
+        bool wanted = peer->session && (o->link == EVERY_ROUTER || o->link == number_of(peer));
+        if (wanted && !rpc_link_send_packed(peer->link, &wire__to_router__descriptor, o->packed, o->length))
             lose(r, peer, "it stopped reading");
     }
 }
@@ -131,9 +244,10 @@ static bool obey(routers *r, const order *o)
 
 static void sleep_until_needed(const routers *r, int64_t now_ms)
 {
-    struct pollfd fds[2 + MAX_ROUTERS] = {{.fd = mailbox_fd(r->orders), .events = POLLIN},
+    struct pollfd fds[3 + MAX_ROUTERS] = {{.fd = discovery_fd(r->discovery), .events = POLLIN},
+                                          {.fd = mailbox_fd(r->orders), .events = POLLIN},
                                           {.fd = rpc_inbox_fd(r->inbox), .events = POLLIN}};
-    nfds_t n_fds = 2;
+    nfds_t n_fds = 3;
     int64_t wake_ms = now_ms + RPC_HEARTBEAT_MS;
     for (size_t i = 0; i < r->all.count; i++) {
         const router *peer = &r->all.items[i];
@@ -166,10 +280,14 @@ static void *serve(void *argument)
         while (running && mailbox_take(r->orders, &next))
             running = obey(r, &next);
         int64_t now_ms = clock_ms();
+        check_engine(r, now_ms);
         for (Wire__ToWorker *message; (message = rpc_inbox_take(r->inbox, &wire__to_worker__descriptor));)
             receive(r, message, now_ms);
         for (size_t i = 0; i < r->all.count; i++)
             tend(r, &r->all.items[i], now_ms);
+        discovery_take(r->discovery, &r->listed);
+        review_idle_links(r, now_ms);
+        dial_listed(r, now_ms);
         if (running)
             sleep_until_needed(r, now_ms);
     }
@@ -177,42 +295,31 @@ static void *serve(void *argument)
     return NULL;
 }
 
-static bool dial(routers *r, const char *addresses, error *err)
-{
-    for (const char *at = addresses;; at++) {
-        size_t length = strcspn(at, ",");
-        if (r->all.count == MAX_ROUTERS)
-            return FAIL(err, "--router names more than %d routers", MAX_ROUTERS);
-        router peer = {.address = xformat("%.*s", (int)length, at)};
-        peer.link = rpc_link_open(peer.address, err);
-        vec_push(&r->all, peer);
-        if (!peer.link) {
-            error_prefix(err, "--router");
-            return false;
-        }
-        at += length;
-        if (!*at)
-            return true;
-    }
-}
-
-routers *routers_open(const char *host, const char *addresses, uint64_t worker_id, error *err)
+routers *routers_open(const options *flags, uint64_t worker_id, const vitals *v, error *err)
 {
     routers *r = xcalloc(1, sizeof *r);
     r->worker_id = worker_id;
+    r->key = flags->cluster_key;
+    r->vitals = v;
     r->orders = mailbox_create(sizeof(order));
     r->events = mailbox_create(sizeof(router_event));
-    r->inbox = rpc_inbox_open(host, 0, err);
-    if (r->inbox && dial(r, addresses, err))
+    r->inbox = rpc_inbox_open(flags->control_host, flags->control_port, &r->key, err);
+    if (r->inbox)
+        r->discovery = discovery_open(flags->router, rpc_inbox_address(r->inbox), flags->advertise_host, err);
+    if (r->discovery)
         return r;
     routers_close(r);
     return NULL;
 }
 
+net_address routers_kv_address(routers *r)
+{
+    return discovery_kv_address(r->discovery);
+}
+
 void routers_start(routers *r, const Wire__Status *status, const worker_load *load)
 {
     r->status = *status;
-    r->status.address = (char *)rpc_inbox_address(r->inbox);
     r->load = r->engine_load = *load;
     r->started = true;
     CHECK(pthread_create(&r->thread, NULL, serve, r) == 0);
@@ -228,10 +335,10 @@ void routers_close(routers *r)
     }
     for (router_event event; mailbox_take(r->events, &event);)
         rpc_message_free(event.message);
-    for (size_t i = 0; i < r->all.count; i++) {
+    for (size_t i = 0; i < r->all.count; i++)
         rpc_link_close(r->all.items[i].link);
-        free(r->all.items[i].address);
-    }
+    discovery_close(r->discovery);
+    vec_free(&r->listed);
     vec_free(&r->all);
     rpc_inbox_close(r->inbox);
     mailbox_free(r->orders);

@@ -6,17 +6,22 @@
 #include "rpc/rpc.h"
 #include "worker/cache_feed.h"
 #include "worker/load.h"
+#include "worker/vitals.h"
 
 typedef struct routers routers;
 
 typedef struct {
-    uint32_t link;
+    uint32_t link; /* below MAX_ROUTERS; another router may get it after this one was lost */
     Wire__ToWorker
         *message; /* the reader frees it; NULL when the router was lost, and its requests with it */
 } router_event;
 
-/* Listens on `host` and dials `addresses` (HOST:PORT[,...]), but says nothing yet. */
-routers *routers_open(const char *host, const char *addresses, uint64_t worker_id, error *err);
+/* Listens and starts to look for routers, but says nothing yet. While `v` says that the engine is stuck, they
+ * are told to place their requests elsewhere. */
+routers *routers_open(const options *flags, uint64_t worker_id, const vitals *v, error *err);
+
+/* As discovery_kv_address. */
+net_address routers_kv_address(routers *r);
 
 /* Announces the worker. What `status` points to must outlive `routers_close`. */
 void routers_start(routers *r, const Wire__Status *status, const worker_load *load);

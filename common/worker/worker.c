@@ -11,10 +11,12 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "worker/layout.h"
+#include "worker/probe.h"
 #include "worker/routers.h"
 
 typedef struct {
     uint64_t id;
+    probe *probe;
     routers *routers;
     engine engine;
     kv_layout layout;
@@ -27,6 +29,7 @@ typedef struct {
 } worker;
 
 static atomic_int n_stop_signals;
+static vitals engine_vitals;
 static int stop_fd = -1; /* wakes the engine thread, whichever thread takes the signal */
 
 static void on_stop_signal(int number)
@@ -34,6 +37,7 @@ static void on_stop_signal(int number)
     (void)number;
     uint64_t one = 1;
     n_stop_signals++;
+    engine_vitals.draining = true;
     (void)!write(stop_fd, &one, sizeof one);
 }
 
@@ -117,17 +121,24 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     bool decodes = type->wire_role == WIRE__ROLE__ROLE_DECODE;
     const engine *e = &w->engine;
     transfer_config kv = {.host = flags->control_host,
+                          .key = flags->cluster_key,
                           .receives = decodes,
                           .over_nccl = flags->transport == TRANSPORT_NCCL,
                           .shares_gpu = flags->shares_gpu};
     char transport[TRANSFER_NAME_SIZE];
     if (!transfer_prepare(&kv, transport, err))
         return false;
+    if (flags->probe_port &&
+        !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
+        return false;
     w->id = random_id();
-    w->routers = routers_open(flags->control_host, flags->router, w->id, err);
+    w->routers = routers_open(flags, w->id, &engine_vitals, err);
     if (!w->routers || !engine_open(&w->engine, flags, decodes, err))
         return false;
     kv_layout_describe(&w->layout, e, transport);
+    net_address kv_address = routers_kv_address(w->routers);
+    char kv_host[NET_TEXT_SIZE];
+    kv.host = net_format_host(&kv_address, kv_host);
     kv.backend = e->backend;
     kv.store = e->store;
     kv.layout = w->layout.summary;
@@ -142,6 +153,7 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     cache_feed_start(&w->feed);
     w->role = create_role(w, type, flags);
     catch_stop_signals();
+    vitals_start(&engine_vitals, flags->step_timeout_s, e->backend->is_gpu);
     log_info("worker %016" PRIx64 " ready in %.2f s on %s: KV for %d tokens%s, %s", w->id,
              (double)(clock_ms() - start_ms) / 1000, e->backend->name, e->store.n_pages * PAGE_TOKENS,
              e->limits.drafting ? " with MTP" : "", transfer_describe(w->transfer));
@@ -160,6 +172,7 @@ static void worker_close(worker *w)
     page_pool_free(w->pool);
     kv_layout_free(&w->layout);
     engine_close(&w->engine);
+    probe_close(w->probe);
 }
 
 static void take_events(worker *w)
@@ -187,6 +200,7 @@ static void wait_for_events(const worker *w)
         {.fd = stop_fd, .events = POLLIN},
     };
     eventfd_t count;
+    vitals_rest(&engine_vitals, clock_ms());
     poll(fds, COUNT_OF(fds), -1);
     eventfd_read(stop_fd, &count);
 }
@@ -207,6 +221,7 @@ static bool worker_run(worker *w, error *err)
 {
     role *r = w->role;
     while (n_stop_signals < 2) {
+        vitals_work(&engine_vitals, clock_ms());
         r->draining = n_stop_signals > 0;
         take_events(w);
         step_clear(&w->step);

@@ -181,6 +181,9 @@ void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
     c->now_ms = now_ms;
     worker *w = idmap_get(&c->workers_by_id, message->worker);
     const Wire__Status *status = message->body_case == WIRE__TO_ROUTER__BODY_STATUS ? message->status : NULL;
+    /* A worker that knows this router by two addresses takes it for two. The first stays in use. */
+    if (w && !w->lost && status && status->link != w->status->link)
+        return;
     if (w && status && status->epoch != w->status->epoch)
         lose(c, w, "it lost this router, and starts afresh");
     if (!w || w->lost) {
@@ -239,7 +242,8 @@ static void await_connection(cluster *c, worker *w)
         cluster_wake_within(c, CONNECT_TICK_MS);
     if (waited_ms > RPC_SILENCE_MS && !w->reported_unreachable) {
         w->reported_unreachable = true;
-        log_warn("%s worker %016" PRIx64 " cannot be reached at %s; check its --control-host",
+        log_warn("%s worker %016" PRIx64
+                 " cannot be reached at %s; check its --control-host and --advertise-host",
                  worker_role_name(w), w->id, w->status->address);
     }
 }

@@ -76,6 +76,8 @@ const char *worker_state_name(const worker *w)
         return "lost";
     if (!w->connected)
         return "connecting";
+    if (w->status->state == WIRE__WORKER_STATE__WORKER_STUCK)
+        return "stuck";
     return worker_is_ready(w) ? "ready" : "draining";
 }
 

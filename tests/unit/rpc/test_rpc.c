@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "rpc/rpc.h"
+#include "rpc/seal.h"
 #include "tests/unit/unit.h"
 
 enum { PATIENCE_MS = 20000 };
@@ -13,13 +14,34 @@ typedef struct {
     rpc_link *link;
 } pair;
 
-static int open_pair(void **state)
+static const cluster_key NO_KEY;
+
+static rpc_link *dial(const rpc_inbox *inbox, const cluster_key *key)
+{
+    error err;
+    char address[NET_TEXT_SIZE];
+    rpc_link *link = rpc_link_open(net_format(rpc_inbox_address(inbox), address), key, &err);
+    assert_ok(link, err);
+    return link;
+}
+
+static int open_pair_with(void **state, cluster_key key)
 {
     error err;
     pair *p = *state = xcalloc(1, sizeof *p);
-    assert_ok(p->inbox = rpc_inbox_open("localhost", 0, &err), err);
-    assert_ok(p->link = rpc_link_open(rpc_inbox_address(p->inbox), &err), err);
+    assert_ok(p->inbox = rpc_inbox_open("localhost", 0, &key, &err), err);
+    p->link = dial(p->inbox, &key);
     return 0;
+}
+
+static int open_pair(void **state)
+{
+    return open_pair_with(state, NO_KEY);
+}
+
+static int open_pair_with_token(void **state)
+{
+    return open_pair_with(state, cluster_key_from("ours", 4));
 }
 
 static int close_pair(void **state)
@@ -84,7 +106,7 @@ static void a_message_of_several_megabytes_arrives(void **state)
 static void bytes_that_do_not_parse_are_skipped(void **state)
 {
     pair *p = *state;
-    assert_true(rpc_link_send_packed(p->link, "\xff\xff\xff", 3));
+    assert_true(rpc_link_send_packed(p->link, &wire__cancel__descriptor, "\xff\xff\xff", 3));
     send_cancel(p, 7);
     expect_cancel(p, 7);
 }
@@ -107,23 +129,74 @@ static void a_closed_peer_is_reported_once(void **state)
 
 static void a_busy_port_and_a_bad_address_are_named(void **state)
 {
-    const char *address = rpc_inbox_address(((pair *)*state)->inbox);
+    int port = net_port(rpc_inbox_address(((pair *)*state)->inbox));
     error err;
-    assert_null(rpc_inbox_open("127.0.0.1", (int)strtol(strchr(address, ':') + 1, NULL, 10), &err));
-    assert_contains(err.message, address);
+    assert_null(rpc_inbox_open("127.0.0.1", port, &NO_KEY, &err));
+    assert_contains(err.message, "127.0.0.1 port");
     assert_contains(err.message, "in use");
-    assert_null(rpc_link_open("no-port", &err));
+    assert_null(rpc_link_open("no-port", &NO_KEY, &err));
     assert_contains(err.message, "no-port");
+    assert_null(rpc_link_open("localhost:1", &NO_KEY, &err));
+    assert_contains(err.message, "numeric");
+}
+
+static void assert_dropped(pair *p, cluster_key key)
+{
+    pair stranger = {p->inbox, dial(p->inbox, &key)};
+    assert_int_equal(poll(&(struct pollfd){rpc_link_fd(stranger.link), POLLIN, 0}, 1, PATIENCE_MS), 1);
+    send_cancel(&stranger, 666);
+    assert_int_equal(poll(&(struct pollfd){rpc_inbox_fd(p->inbox), POLLIN, 0}, 1, PATIENCE_MS), 1);
+    assert_null(rpc_inbox_take(p->inbox, &wire__cancel__descriptor));
+    rpc_link_close(stranger.link);
+    send_cancel(p, 7);
+    expect_cancel(p, 7);
+}
+
+static void a_sender_with_another_token_is_not_heard(void **state)
+{
+    assert_dropped(*state, cluster_key_from("other", 5));
+}
+
+static void a_sender_without_the_token_is_not_heard(void **state)
+{
+    assert_dropped(*state, NO_KEY);
+}
+
+static void a_seal_covers_every_bit_the_length_and_the_type(void **state)
+{
+    (void)state;
+    cluster_key key = cluster_key_from("ours", 4);
+    hmac *mac = seal_create(&key);
+    uint8_t message[80] = {0};
+    seal_write(mac, "ToRouter", message, sizeof message);
+    for (size_t bit = 0; bit < 8 * sizeof message; bit++) {
+        message[bit / 8] ^= 1 << bit % 8;
+        assert_int_not_equal(seal_check(mac, "ToRouter", message, sizeof message), SEAL_GOOD);
+        message[bit / 8] ^= 1 << bit % 8;
+        assert_int_not_equal(seal_check(mac, "ToRouter", message, bit / 8), SEAL_GOOD);
+    }
+    assert_int_equal(seal_check(mac, "ToWorker", message, sizeof message), SEAL_WRONG);
+    assert_int_equal(seal_check(mac, "ToRouter", message, sizeof message), SEAL_GOOD);
+    hmac_free(mac);
 }
 
 #define with_pair(test) cmocka_unit_test_setup_teardown(test, open_pair, close_pair)
+#define with_token(test) cmocka_unit_test_setup_teardown(test, open_pair_with_token, close_pair)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        with_pair(a_burst_arrives_whole_and_in_order),      with_pair(a_message_of_several_megabytes_arrives),
-        with_pair(bytes_that_do_not_parse_are_skipped),     with_pair(a_closed_peer_is_reported_once),
+        with_pair(a_burst_arrives_whole_and_in_order),
+        with_token(a_burst_arrives_whole_and_in_order),
+        with_token(a_message_of_several_megabytes_arrives),
+        with_pair(bytes_that_do_not_parse_are_skipped),
+        with_token(bytes_that_do_not_parse_are_skipped),
+        with_pair(a_closed_peer_is_reported_once),
         with_pair(a_busy_port_and_a_bad_address_are_named),
+        with_pair(a_sender_with_another_token_is_not_heard),
+        with_token(a_sender_with_another_token_is_not_heard),
+        with_token(a_sender_without_the_token_is_not_heard),
+        cmocka_unit_test(a_seal_covers_every_bit_the_length_and_the_type),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
