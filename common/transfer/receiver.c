@@ -134,7 +134,7 @@ static bool check_message(const station *st, const incoming *in, const wire_head
     if ((h->kind == WIRE_BEGIN || h->kind == WIRE_ALIVE) && !bytes)
         return true;
     if ((h->kind != WIRE_PAGES && h->kind != WIRE_END) || in->has_end)
-        return FAIL(err, "an unexpected message of kind %" PRIu32 " came from the sender", h->kind);
+        return FAIL(err, "an unexpected message of kind %d came from the sender", h->kind);
     if (h->first_page != in->n_announced)
         return FAIL(err, "a message is out of order: it starts at page %" PRIu32 ", not %zu", h->first_page,
                     in->n_announced);
@@ -241,8 +241,9 @@ static void accept_waiting(receiver *r)
 {
     for (size_t i = 0; i < r->waiting.count;) {
         const announcement *a = &r->waiting.items[i];
-        parcel *p =
-            staging_take(r->st->staging, a->owner->link, a->bytes, a->header.kind == WIRE_END, a->owner);
+        parcel_kind pages = a->header.on_device ? PARCEL_PAGES : PARCEL_HOST_PAGES;
+        parcel *p = staging_take(r->st->staging, a->owner->link, a->bytes,
+                                 a->header.kind == WIRE_END ? PARCEL_RECORD : pages, a->owner);
         if (!p) {
             i++;
             continue;

@@ -231,7 +231,7 @@ static bool send_pages(sender *s, outgoing *o)
     station *st = s->st;
     wire_header header = {.kind = WIRE_PAGES,
                           .n_pages = MIN(o->pages.count - o->n_sent, st->pages_per_message)};
-    parcel *p = staging_take(st->staging, o->peer->link, header.n_pages * st->page_bytes, false, o);
+    parcel *p = staging_take(st->staging, o->peer->link, header.n_pages * st->page_bytes, PARCEL_PAGES, o);
     if (!p)
         return false;
     page_copy_op op = {.store = st->config.store,
@@ -252,7 +252,7 @@ static bool send_end(sender *s, outgoing *o)
 {
     parcel *p = NULL;
     if (o->record_bytes) {
-        p = staging_take(s->st->staging, o->peer->link, o->record_bytes, true, o);
+        p = staging_take(s->st->staging, o->peer->link, o->record_bytes, PARCEL_RECORD, o);
         if (!p)
             return false;
         memcpy(p->payload.data, o->record, o->record_bytes);

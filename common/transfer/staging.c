@@ -5,23 +5,28 @@
 #include "base/macros.h"
 #include "base/vec.h"
 
-struct staging {
-    backend *backend;
-    size_t buffer_bytes;
+/* The buffers in one kind of memory. */
+typedef struct {
     bool on_device;
     int n_buffers, max_buffers;
     VEC(void *) idle;
+} shelf;
+
+struct staging {
+    backend *backend;
+    size_t buffer_bytes;
+    shelf shelves[2], *usual; /* host and device */
     VEC(parcel *) taken;
 };
 
-static bool add_buffer(staging *s)
+static bool add_buffer(const staging *s, shelf *to)
 {
     backend *b = s->backend;
-    void *buffer = s->on_device ? b->alloc(b, s->buffer_bytes) : b->alloc_host(b, s->buffer_bytes);
+    void *buffer = to->on_device ? b->alloc(b, s->buffer_bytes) : b->alloc_host(b, s->buffer_bytes);
     if (!buffer)
         return false;
-    vec_push(&s->idle, buffer);
-    s->n_buffers++;
+    vec_push(&to->idle, buffer);
+    to->n_buffers++;
     return true;
 }
 
@@ -30,10 +35,11 @@ staging *staging_create(backend *b, size_t buffer_bytes, bool on_device, error *
     staging *s = xmalloc(sizeof *s);
     *s = (staging){.backend = b,
                    .buffer_bytes = buffer_bytes,
-                   .on_device = on_device,
-                   .max_buffers = STAGING_MAX_BUFFERS};
-    while (s->n_buffers < STAGING_BUFFERS) {
-        if (!add_buffer(s)) {
+                   .shelves = {{.max_buffers = STAGING_MAX_BUFFERS},
+                               {.on_device = true, .max_buffers = STAGING_MAX_BUFFERS}},
+                   .usual = &s->shelves[on_device]};
+    while (s->usual->n_buffers < STAGING_BUFFERS) {
+        if (!add_buffer(s, s->usual)) {
             error_set(err, "not enough memory for %d KV staging buffers of %zu bytes", STAGING_BUFFERS,
                       buffer_bytes);
             staging_free(s, false);
@@ -53,9 +59,11 @@ void staging_free(staging *s, bool peers_may_write)
             p->payload.data = NULL;
         staging_return(s, p);
     }
-    for (size_t i = 0; i < s->idle.count; i++)
-        (s->on_device ? s->backend->release : s->backend->release_host)(s->backend, s->idle.items[i]);
-    vec_free(&s->idle);
+    for (shelf *at = s->shelves; at < s->shelves + COUNT_OF(s->shelves); at++) {
+        for (size_t i = 0; i < at->idle.count; i++)
+            (at->on_device ? s->backend->release : s->backend->release_host)(s->backend, at->idle.items[i]);
+        vec_free(&at->idle);
+    }
     vec_free(&s->taken);
     free(s);
 }
@@ -65,20 +73,22 @@ static int64_t overdue_ms(const parcel *p)
     return p->taken_us / 1000 + STAGING_OVERDUE_MS;
 }
 
-static void replace_overdue_buffer(staging *s)
+static void replace_overdue_buffer(const staging *s, shelf *on)
 {
     int64_t now_ms = clock_ms();
     int n_moving = 0;
     for (size_t i = 0; i < s->taken.count; i++)
         n_moving += !s->taken.items[i]->is_record && now_ms < overdue_ms(s->taken.items[i]);
-    if (n_moving >= STAGING_BUFFERS || s->n_buffers >= s->max_buffers || add_buffer(s))
+    if (n_moving >= STAGING_BUFFERS || on->n_buffers >= on->max_buffers || add_buffer(s, on))
         return;
     log_warn("no memory to replace a KV staging buffer that a slow peer holds");
-    s->max_buffers = s->n_buffers;
+    on->max_buffers = on->n_buffers;
 }
 
-parcel *staging_take(staging *s, uint64_t link, size_t bytes, bool is_record, void *owner)
+parcel *staging_take(staging *s, uint64_t link, size_t bytes, parcel_kind kind, void *owner)
 {
+    bool is_record = kind == PARCEL_RECORD;
+    shelf *from = kind == PARCEL_PAGES ? s->usual : &s->shelves[false];
     int n_on_link = 0;
     for (size_t i = 0; i < s->taken.count; i++)
         n_on_link += s->taken.items[i]->link == link;
@@ -86,16 +96,16 @@ parcel *staging_take(staging *s, uint64_t link, size_t bytes, bool is_record, vo
         return NULL;
     if (!is_record) {
         CHECK(bytes <= s->buffer_bytes);
-        if (!s->idle.count)
-            replace_overdue_buffer(s);
-        if (!s->idle.count)
+        if (!from->idle.count)
+            replace_overdue_buffer(s, from);
+        if (!from->idle.count)
             return NULL;
     }
     parcel *p = xmalloc(sizeof *p);
     *p = (parcel){.is_record = is_record, .link = link, .taken_us = clock_us(), .owner = owner};
-    p->payload = (carrier_payload){.data = is_record ? xmalloc(bytes) : s->idle.items[--s->idle.count],
+    p->payload = (carrier_payload){.data = is_record ? xmalloc(bytes) : from->idle.items[--from->idle.count],
                                    .bytes = bytes,
-                                   .on_device = !is_record && s->on_device};
+                                   .on_device = from->on_device};
     vec_push(&s->taken, p);
     return p;
 }
@@ -110,7 +120,7 @@ void staging_return(staging *s, parcel *p)
     if (p->is_record)
         free(p->payload.data);
     else if (p->payload.data)
-        vec_push(&s->idle, p->payload.data);
+        vec_push(&s->shelves[p->payload.on_device].idle, p->payload.data);
     free(p);
 }
 

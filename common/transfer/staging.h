@@ -23,6 +23,13 @@ typedef struct {
     wire_header header; /* on the receiver, what was announced */
 } parcel;
 
+typedef enum {
+    PARCEL_PAGES,
+    PARCEL_HOST_PAGES, /* from a sender that stages in host memory: its UCX may not be able to reach a GPU's
+                        */
+    PARCEL_RECORD
+} parcel_kind;
+
 typedef struct staging staging;
 
 staging *staging_create(backend *b, size_t buffer_bytes, bool on_device, error *err);
@@ -31,7 +38,7 @@ staging *staging_create(backend *b, size_t buffer_bytes, bool on_device, error *
 void staging_free(staging *s, bool peers_may_write);
 
 /* A buffer for pages, or new host memory for a record. NULL while the link has its share, or none is free. */
-parcel *staging_take(staging *s, uint64_t link, size_t bytes, bool is_record, void *owner);
+parcel *staging_take(staging *s, uint64_t link, size_t bytes, parcel_kind kind, void *owner);
 
 /* Frees a record's memory, unless the caller took it and left NULL. */
 void staging_return(staging *s, parcel *p);

@@ -9,6 +9,7 @@ void station_send(station *st, uint64_t link, wire_header header, parcel *p)
 {
     header.version = WIRE_VERSION;
     header.layout = st->config.layout;
+    header.on_device = p && p->payload.on_device;
     st->carrier->send(st->carrier, link, &header, sizeof header, p ? &p->payload : NULL);
 }
 

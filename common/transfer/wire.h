@@ -19,7 +19,9 @@ typedef enum {
 } wire_kind;
 
 typedef struct {
-    uint32_t version, kind;
+    uint32_t version;
+    uint16_t kind;
+    uint16_t on_device; /* where the payload is */
     uint64_t id;
     digest layout;
     uint32_t first_page; /* how many pages came before this message */

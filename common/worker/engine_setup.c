@@ -16,7 +16,7 @@ typedef struct {
     size_t overhead_bytes; /* what we do not count: the runtime, kernels' scratch, graphs and staging */
 } device_defaults;
 
-static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)128 << 20};
+static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)384 << 20};
 static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)2 << 30};
 
 static const device_defaults *defaults_of(const backend *b)
