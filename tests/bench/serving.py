@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
 from cluster import COMPLETIONS, DATA, Cluster, at_once, start
 
-PROMPT_TOKENS, LONG_PROMPT_TOKENS, REPLY_TOKENS = 1024, 8192, 384
+PROMPT_TOKENS, LONG_PROMPT_TOKENS, REPLY_TOKENS = 1024, 8192, 256
 PREFILL_BATCHES, DECODE_BATCHES = (1, 16, 64), (1, 8, 64)
 
 
@@ -97,7 +97,12 @@ def measure_references(shape: Shape, with_peer: bool) -> dict:
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape.path), dtype=torch.bfloat16)
         for batch in PREFILL_BATCHES:
             ids = torch.tensor(shape.prompts(batch, PROMPT_TOKENS), device="cuda")
-            first_token = repeated(lambda ids=ids: model.generate(ids, max_new_tokens=1, do_sample=False), 1)
+            first_token = repeated(
+                lambda ids=ids: model.generate(
+                    ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, pad_token_id=0
+                ),
+                1,
+            )
             found["prefill_s"][batch] = median_seconds(first_token, 3)
     return found
 
@@ -130,7 +135,10 @@ def decode_step(cluster: Cluster, shape: Shape, batch: int) -> tuple[float, floa
             assert response.status == 200, response.read()
             return [time.perf_counter() for line in response if line.startswith(b"data: {")]
 
-    streams = at_once(arrivals, shape.prompts(batch, PROMPT_TOKENS))
+    # With their prompts cached, the streams start together.
+    prompts = shape.prompts(batch, PROMPT_TOKENS)
+    cluster.json(COMPLETIONS, {"prompt": prompts, "max_tokens": 1})
+    streams = at_once(arrivals, prompts)
     begin, end = max(times[2] for times in streams), min(times[-2] for times in streams)
     steps, contexts = [], []
     for times in streams:
