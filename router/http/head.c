@@ -110,6 +110,7 @@ bool http_head_parse(http_head *head, error *err)
     if (has_control_character(&head->text))
         return FAIL(err, "the headers hold a control character");
     char *rest = head->text.data;
+    CHECK(rest);
     if (!parse_first_line(head, take_line(&rest), err))
         return false;
     for (char *line; (line = take_line(&rest)) && *line;)

@@ -45,8 +45,8 @@ static void reading_free(reading *r)
 static const char *const HELLOS[] = {
     "POST /a?b HTTP/1.1\r\ncontent-length: \t11 \r\n\r\nhello worldNEXT",
     "\r\nPOST http://host/a HTTP/1.0\nContent-Length:11\n\nhello worldNEXT",
-    "POST /a HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n1;x=y\r\nh\r\n00A\r\nello world\r\n0\r\nA: "
-    "b\r\n\r\nNEXT",
+    ("POST /a HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n"
+     "1;x=y\r\nh\r\n00A\r\nello world\r\n0\r\nA: b\r\n\r\nNEXT"),
 };
 
 static void a_request_reads_the_same_in_pieces_of_any_size(void **state)
