@@ -7,7 +7,8 @@ install(FILES deploy/systemd/baton.env DESTINATION share/doc/baton/examples)
 
 if(TARGET baton-cuda)
   # It looks for cuBLASLt in the toolkit that it was built with, then wherever the loader would.
-  set_target_properties(baton-cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  cmake_path(GET CUDA_cublasLt_LIBRARY PARENT_PATH toolkit_libraries)
+  set_target_properties(baton-cuda PROPERTIES INSTALL_RPATH "${toolkit_libraries}")
   install(TARGETS baton-cuda LIBRARY DESTINATION lib/baton)
   set(CPACK_DEBIAN_PACKAGE_DEPENDS "libgcc-s1, libstdc++6")
 endif()
