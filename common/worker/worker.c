@@ -12,6 +12,7 @@
 #include "base/macros.h"
 #include "worker/layout.h"
 #include "worker/probe.h"
+#include "worker/prompt_marks.h"
 #include "worker/routers.h"
 
 typedef struct {
@@ -207,10 +208,12 @@ static void wait_for_events(const worker *w)
 
 static bool run_step(worker *w, error *err)
 {
+    prompt_marks_before_step(&w->role->setup.io, &w->step);
     int64_t start_us = clock_us();
     if (!runner_run(w->engine.runner, &w->step, err))
         return false;
     step_timing_observe(&w->timing, &w->step, (double)(clock_us() - start_us) / 1000);
+    prompt_marks_after_step(&w->role->setup.io, &w->step);
     w->role->type->commit(w->role, &w->step);
     /* Routers hear of a prompt's pages before they hear that it is done. */
     cache_feed_flush(&w->feed);
