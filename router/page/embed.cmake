@@ -1,0 +1,16 @@
+# cmake -DFOLDER=... -DOUTPUT=... -P embed.cmake: writes FOLDER's files as the table that files.h declares.
+set(type_html "text/html; charset=utf-8")
+set(type_css "text/css; charset=utf-8")
+set(type_js "text/javascript; charset=utf-8")
+set(type_svg "image/svg+xml")
+
+file(GLOB names RELATIVE ${FOLDER} ${FOLDER}/*.html ${FOLDER}/*.css ${FOLDER}/*.js ${FOLDER}/*.svg)
+set(source "#include \"router/page/files.h\"\n\nconst page_file PAGE_FILES[] = {\n")
+foreach(name ${names})
+  string(REGEX REPLACE ".*\\." "" extension ${name})
+  file(SIZE ${FOLDER}/${name} size)
+  file(READ ${FOLDER}/${name} hex HEX)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${hex}")
+  string(APPEND source "    {\"${name}\", \"${type_${extension}}\", ${size}, \"${bytes}\"},\n")
+endforeach()
+file(WRITE ${OUTPUT} "${source}    {0},\n};\n")
