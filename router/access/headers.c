@@ -8,8 +8,6 @@
 
 #include "base/random.h"
 
-enum { MAX_ID_LENGTH = 128 };
-
 static const char SEPARATORS[] = ", ";
 
 static const char *bearer_token(const http_exchange *x)
@@ -33,7 +31,7 @@ static bool is_harmless(const char *id)
     size_t length = 0;
     while (id[length] && (isalnum((unsigned char)id[length]) || strchr("-_.:/+=", id[length])))
         length++;
-    return length && length <= MAX_ID_LENGTH && !id[length];
+    return length && length <= HTTP_MAX_ID_LENGTH && !id[length];
 }
 
 void access_add_request_id(http_exchange *x)
@@ -44,6 +42,7 @@ void access_add_request_id(http_exchange *x)
         snprintf(minted, sizeof minted, "req_%016" PRIx64, random_id());
         id = minted;
     }
+    http_set_id(x, id);
     http_add_header(x, "x-request-id", id);
     http_add_header(x, "request-id", id); /* where Anthropic's clients look */
 }

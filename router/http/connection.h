@@ -38,6 +38,7 @@ typedef struct {
     body_frame frame;
     buf body;
     void *note;
+    char id[HTTP_MAX_ID_LENGTH + 1];
     size_t buffered_bytes;
     int64_t body_started_ms;
     bool admitted;

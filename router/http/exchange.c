@@ -20,6 +20,16 @@ const char *http_header(const http_exchange *x, const char *name)
     return http_head_field(&x->request.head, name);
 }
 
+void http_set_id(http_exchange *x, const char *id)
+{
+    snprintf(x->request.id, sizeof x->request.id, "%s", id);
+}
+
+const char *http_id(const http_exchange *x)
+{
+    return x->request.id;
+}
+
 buf http_take_body(http_exchange *x)
 {
     buf body = x->request.body;

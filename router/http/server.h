@@ -11,7 +11,8 @@ enum {
     HTTP_MAX_UNSENT_BYTES = 8 << 20,  /* a stream's reader who falls further behind is dropped */
     HTTP_SMALL_BODY_BYTES = 64 << 10, /* never refused for the sake of `max_buffered_bytes` */
     HTTP_MIN_BYTES_PER_S = 16 << 10,  /* of a body, or of a finished reply, once `patience_ms` is used up */
-    HTTP_SPARE_CONNECTIONS = 256,     /* beyond `max_connections`, for probes and refusals */
+    HTTP_MAX_ID_LENGTH = 128,
+    HTTP_SPARE_CONNECTIONS = 256, /* beyond `max_connections`, for probes and refusals */
 };
 
 typedef struct http_server http_server;
@@ -61,6 +62,10 @@ const char *http_method(const http_exchange *x);
 const char *http_path(const http_exchange *x);
 
 const char *http_header(const http_exchange *x, const char *name);
+
+/* The handler's name for the request; empty until it gives one. */
+void http_set_id(http_exchange *x, const char *id);
+const char *http_id(const http_exchange *x);
 
 /* Gives the exchange back to the server. `on_body`, with `note`, or `on_refusal` follows, unless the client
  * leaves first. */
