@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "router/api/reply.h"
+#include "router/dialects/dialects.h"
 
 enum {
     MAX_INLINE_BYTES = 4096, /* larger bodies are read off the loop */
@@ -102,6 +103,16 @@ static void name_worker(call *c, const char *header, uint64_t id)
         http_add_header(c->exchange, header, hex);
 }
 
+/* Headers go out with the first write. */
+static void name_workers(call *c, generation_route route)
+{
+    if (c->named_workers)
+        return;
+    c->named_workers = true;
+    name_worker(c, "x-baton-decode", route.decode);
+    name_worker(c, "x-baton-prefill", route.prefill);
+}
+
 static void deliver(call *c, const buf *data)
 {
     bool complete = reply_is_complete(c->reply);
@@ -123,11 +134,7 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     call *c = s->call;
     if (output->finish != WIRE__FINISH__FINISH_NONE)
         s->generation = NULL;
-    if (!c->named_workers && !http_stream_started(c->exchange)) {
-        c->named_workers = true;
-        name_worker(c, "x-baton-decode", route.decode);
-        name_worker(c, "x-baton-prefill", route.prefill);
-    }
+    name_workers(c, route);
     buf *data = &c->service->scratch;
     buf_truncate(data, 0);
     if (reply_add(c->reply, s - c->strands, output, data))
@@ -136,6 +143,12 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
         deliver(c, data);
     if (data->capacity > MAX_KEPT_SCRATCH_BYTES)
         buf_free(data);
+}
+
+static void on_prompt_scores(void *context, const Wire__PromptScores *scores)
+{
+    strand *s = context;
+    reply_add_prompt_scores(s->call->reply, s - s->call->strands, scores);
 }
 
 static void on_failure(void *context, generation_failure kind, const char *message)
@@ -155,6 +168,8 @@ static void keep_alive(evutil_socket_t fd, short what, void *context)
     (void)fd, (void)what;
     call *c = context;
     if (!c->wrote_lately) {
+        if (c->strands[0].generation)
+            name_workers(c, cluster_route(c->strands[0].generation));
         const char *event = c->endpoint->format->keep_alive;
         buf data = {0};
         buf_append_text(&data, event ? event : ": keep-alive\n\n");
@@ -189,7 +204,10 @@ static void generate(call *c, uint32_t max_context)
                                      .priority = request->priority,
                                      .on_output = on_output,
                                      .on_failure = on_failure,
-                                     .context = &c->strands[i]};
+                                     .context = &c->strands[i],
+                                     .constraint = request->shape.constraint};
+        if (api_request_scores_prompt(request, i))
+            wanted.on_prompt_scores = on_prompt_scores;
         c->strands[i] = (strand){c, cluster_generate(cluster_of(c), &wanted, clock_ms())};
     }
 }
@@ -209,6 +227,8 @@ static void after_reading(void *context)
     call *c = context;
     c->reading = false;
     uint32_t max_context = service_max_context(c->service);
+    if (c->read.request && c->endpoint->translate)
+        dialect_loosen_limit(c->read.request, max_context);
     if (c->abandoned) {
         end(c);
     } else if (!c->valid || (c->read.request && !api_request_fits(c->read.request, max_context, &c->error))) {

@@ -1,6 +1,7 @@
 #include "router/api/choice.h"
 
 #include "base/macros.h"
+#include "router/api/echo.h"
 #include "router/text/token_text.h"
 
 void choice_init(choice *c, const api_request *request, size_t index, const tokenizer *t)
@@ -9,12 +10,14 @@ void choice_init(choice *c, const api_request *request, size_t index, const toke
                   .prompt = api_request_prompt(request, index),
                   .tokenizer = t,
                   .stream = {.stops = &request->stops}};
+    parser_init(&c->parser, &request->shape.rules);
 }
 
 void choice_free(choice *c)
 {
     text_stream_free(&c->stream);
     buf_free(&c->text);
+    parser_free(&c->parser);
     pieces_free(&c->said);
     vec_free(&c->tokens.tokens);
     vec_free(&c->tokens.scores);
@@ -29,7 +32,7 @@ static void keep_token(choice *c, const Wire__Output *output, size_t index)
     vec_push(&kept->tokens, output->tokens[index]);
     if (n_top < 0)
         return;
-    vec_push(&kept->text_offsets, (int32_t)c->stream.n_characters);
+    vec_push(&kept->text_offsets, (int32_t)(c->n_echoed_characters + c->stream.n_characters));
     vec_push(&kept->scores, (scored_token){output->tokens[index], output->logprobs[index]});
     for (size_t i = index * n_top; i < (index + 1) * n_top; i++)
         vec_push(&kept->scores, (scored_token){output->top_tokens[i], output->top_logprobs[i]});
@@ -42,26 +45,40 @@ static bool may_stop(const choice *c)
 
 static void pass_text_on(choice *c)
 {
-    pieces_add(&c->said, PIECE_CONTENT, c->text.data, c->text.length);
+    parser_push(&c->parser, c->text.data, c->text.length, &c->said);
     buf_truncate(&c->text, 0);
 }
 
-static void add_text(choice *c, int32_t id)
+static void add_text(choice *c, int32_t id, reply_usage *usage)
 {
     token_text token;
     token_text_read(c->tokenizer, id, &token);
-    if (token.special && c->request->skip_special_tokens)
-        return;
+    if (token.special && c->request->skip_special_tokens &&
+        !parser_needs_token(&c->parser, id, token.bytes, token.length))
+        token.length = 0;
     text_stream_push(&c->stream, token.bytes, token.length, may_stop(c), &c->text);
+    /* The offset is right for the tokens that the parser cares for, as they are whole characters. */
+    usage->reasoning +=
+        parser_note_token(&c->parser, id, token.bytes, token.length, c->stream.n_bytes - token.length);
     pass_text_on(c);
 }
 
-static void end(choice *c, reply_cause cause)
+static bool must_end(const choice *c)
+{
+    return c->stream.stopped_by || parser_is_full(&c->parser);
+}
+
+static void end(choice *c, bool at_limit)
 {
     const stop_string *stop = c->stream.stopped_by;
+    parse_result parsed = parser_finish(&c->parser, at_limit || stop, &c->said);
     c->ended = true;
-    c->ending = stop ? (reply_ending){ENDED_BY_STOP_STRING, stop->text, stop->length}
-                     : (reply_ending){.cause = cause};
+    if (parsed == PARSED_CUT_CALL || (at_limit && !must_end(c)))
+        c->ending.cause = ENDED_BY_LENGTH;
+    else if (parsed == PARSED_CALLS)
+        c->ending.cause = ENDED_WITH_CALLS;
+    else if (stop)
+        c->ending = (reply_ending){ENDED_BY_STOP_STRING, stop->text, stop->length};
 }
 
 void choice_add(choice *c, const Wire__Output *output, reply_usage *usage)
@@ -69,24 +86,30 @@ void choice_add(choice *c, const Wire__Output *output, reply_usage *usage)
     CHECK(!c->ended);
     if (!c->n_tokens)
         c->cached_tokens = output->cached_tokens;
+    if (c->request->echo && !c->echoed)
+        echo_prompt(c, NULL);
+    if (c->request->echo_only) {
+        end(c, true);
+        return;
+    }
     bool ends_with_stop_token = output->finish == WIRE__FINISH__FINISH_STOP;
     size_t n_kept = 0;
-    while (n_kept < output->n_tokens && !c->stream.stopped_by) {
+    while (n_kept < output->n_tokens && !must_end(c)) {
         keep_token(c, output, n_kept++);
         if (n_kept < output->n_tokens || !ends_with_stop_token)
-            add_text(c, output->tokens[n_kept - 1]);
+            add_text(c, output->tokens[n_kept - 1], usage);
     }
     usage->completion += n_kept;
     usage->accepted_drafts += MIN(output->accepted_drafts, n_kept);
-    if (c->stream.stopped_by) {
-        end(c, ENDED_BY_STOP_STRING);
+    if (must_end(c)) {
+        end(c, false);
         return;
     }
     usage->rejected_drafts += output->rejected_drafts;
     if (output->finish != WIRE__FINISH__FINISH_NONE) {
         text_stream_finish(&c->stream, may_stop(c), &c->text);
         pass_text_on(c);
-        end(c, ends_with_stop_token ? ENDED_BY_MODEL : ENDED_BY_LENGTH);
+        end(c, !ends_with_stop_token);
     }
 }
 

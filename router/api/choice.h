@@ -3,19 +3,21 @@
 #pragma once
 
 #include "router/api/reply_format.h"
-#include "router/parse/pieces.h"
 
 typedef struct {
     const api_request *request;
     const api_prompt *prompt;
     const tokenizer *tokenizer;
     text_stream stream;
-    buf text; /* on its way from the stream */
+    buf text; /* on its way from the stream to the parser */
+    parser parser;
 
     /* What has been committed and not yet told. */
     pieces said;
     reply_tokens tokens;
 
+    bool echoed;
+    size_t n_echoed_characters;
     bool ended;
     reply_ending ending;
     uint32_t n_tokens, cached_tokens, n_calls;

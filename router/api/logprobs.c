@@ -71,9 +71,19 @@ static void write_name(writer *w, const scored_token *score)
     json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
 }
 
+/* Nothing predicts a prompt's first token. */
+static bool write_null_if_unscored(writer *w, const scored_token *score)
+{
+    bool unscored = w->tokens->n_echoed && score == scores_at(w, 0);
+    if (unscored)
+        buf_append_text(w->out, "null");
+    return unscored;
+}
+
 static void write_value(writer *w, const scored_token *score)
 {
-    json_out_logprob(w->out, score->logprob);
+    if (!write_null_if_unscored(w, score))
+        json_out_logprob(w->out, score->logprob);
 }
 
 static void write_member(writer *w, size_t index, const scored_token *score)
@@ -87,6 +97,8 @@ static void write_member(writer *w, size_t index, const scored_token *score)
 /* The top tokens, and the drawn one if it is not among them. */
 static void write_alternatives(writer *w, const scored_token *scores)
 {
+    if (write_null_if_unscored(w, scores))
+        return;
     bool listed = false;
     buf_append_byte(w->out, '{');
     for (size_t i = 0; i < w->n_top; i++) {

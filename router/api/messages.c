@@ -1,6 +1,7 @@
 #include "router/api/messages.h"
 
 #include "base/macros.h"
+#include "router/parse/json_text.h"
 
 /* Without its null members, which templates would take for present. */
 static json_t *copy_present(const json_t *object)
@@ -61,21 +62,53 @@ static bool read_content(const fields *message, json_t *out)
     return ok;
 }
 
-/* Arguments that a model once got wrong stay text, so that the chat can go on. */
-static void parse_arguments_of(json_t *function)
+/* NULL unless the text is a JSON object, or blank. */
+static json_t *parse_object(cursor text)
 {
-    const json_t *text = json_object_get(function, "arguments");
-    if (text && !json_is_string(text))
-        return;
-    size_t length = json_string_length(text);
-    json_t *parsed =
-        length ? json_loadb(json_string_value(text), length, JSON_ALLOW_NUL, NULL) : json_object();
+    if (!cursor_length(cursor_trim(text)))
+        return json_object();
+    json_t *parsed = json_loadb(text.at, cursor_length(text), JSON_ALLOW_NUL, NULL);
     if (json_is_object(parsed))
-        json_object_set(function, "arguments", parsed);
+        return parsed;
     json_decref(parsed);
+    return NULL;
 }
 
-static bool read_tool_calls(const fields *message, bool parse_arguments, json_t *out)
+static json_t *force_object(const json_t *given, cursor text)
+{
+    buf quoted = {0};
+    json_quote_long_integers(text, &quoted);
+    json_t *parsed = parse_object((cursor){quoted.data, quoted.data + quoted.length});
+    buf_free(&quoted);
+    return parsed ? parsed : json_pack("{sO}", "arguments", given);
+}
+
+static json_t *as_text(const json_t *given)
+{
+    char *dumped = json_dumps(given, JSON_ENCODE_ANY);
+    json_t *text = json_string(dumped ? dumped : "{}");
+    free(dumped);
+    return text;
+}
+
+/* The caller owns the result. `given` may be NULL. */
+static json_t *arguments_in_form(json_t *given, argument_form form)
+{
+    if (form == ARGUMENTS_TEXT)
+        return json_is_string(given) ? json_incref(given) : as_text(given);
+    if (!given)
+        return json_object();
+    if (!json_is_string(given))
+        return form == ARGUMENTS_PARSED || json_is_object(given) ? json_incref(given)
+                                                                 : json_pack("{sO}", "arguments", given);
+    cursor text = {json_string_value(given), json_string_value(given) + json_string_length(given)};
+    json_t *parsed = parse_object(text);
+    if (parsed)
+        return parsed;
+    return form == ARGUMENTS_PARSED ? json_incref(given) : force_object(given, text);
+}
+
+static bool read_tool_calls(const fields *message, argument_form form, json_t *out)
 {
     const json_t *given;
     if (!field_list(message, "tool_calls", &given))
@@ -95,8 +128,10 @@ static bool read_tool_calls(const fields *message, bool parse_arguments, json_t 
         json_t *new_call = copy_present(call.object), *new_function = copy_present(function.object);
         json_array_append_new(calls, new_call);
         json_object_set_new(new_call, "function", new_function);
-        if (parse_arguments)
-            parse_arguments_of(new_function);
+        json_object_set_new(new_function, "arguments",
+                            arguments_in_form(json_object_get(new_function, "arguments"), form));
+        if (!json_object_get(new_call, "type"))
+            json_object_set_new(new_call, "type", json_string("function"));
     }
     return true;
 }
@@ -114,7 +149,7 @@ static bool read_reasoning(const fields *message, json_t *out)
     return true;
 }
 
-static bool read_message(const fields *request, size_t index, bool parse_arguments, json_t *messages)
+static bool read_message(const fields *request, size_t index, argument_form form, json_t *messages)
 {
     fields message;
     if (!field_item(request, "messages", index, &message))
@@ -122,18 +157,80 @@ static bool read_message(const fields *request, size_t index, bool parse_argumen
     json_t *out = copy_present(message.object);
     json_array_append_new(messages, out);
     return read_role(&message, out) && read_content(&message, out) && read_reasoning(&message, out) &&
-           read_tool_calls(&message, parse_arguments, out);
+           read_tool_calls(&message, form, out);
 }
 
-json_t *messages_read(const fields *request, bool parse_arguments)
+json_t *messages_read(const fields *request, argument_form form)
 {
     size_t count = json_array_size(json_field(request->object, "messages"));
     bool ok = count || FIELD_FAIL(request, "messages", "must be a list of at least one message");
     json_t *messages = json_array();
     for (size_t i = 0; ok && i < count; i++)
-        ok = read_message(request, i, parse_arguments, messages);
+        ok = read_message(request, i, form, messages);
     if (ok)
         return messages;
     json_decref(messages);
     return NULL;
+}
+
+static bool has_role(const json_t *message, const char *role)
+{
+    return json_is_text(json_object_get(message, "role"), role);
+}
+
+typedef struct {
+    json_t *messages;
+    buf content; /* of the last message, once others have been joined to it */
+} folding;
+
+static void append_content(folding *f, const json_t *message)
+{
+    const json_t *content = json_object_get(message, "content");
+    if (f->content.length)
+        buf_append_text(&f->content, "\n\n");
+    buf_append(&f->content, json_string_value(content), json_string_length(content));
+}
+
+static void settle_last(folding *f)
+{
+    json_t *last = json_array_get(f->messages, json_array_size(f->messages) - 1);
+    if (f->content.length)
+        json_object_set_new(last, "content", json_stringn_nocheck(f->content.data, f->content.length));
+    buf_truncate(&f->content, 0);
+}
+
+void messages_fold_system(json_t *messages)
+{
+    folding f = {.messages = json_array()};
+    json_t *last = NULL;
+    bool leading = true, after_system = false;
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i);
+        bool system = has_role(message, "system");
+        leading &= system;
+        if (system && !leading)
+            json_object_set_new(message, "role", json_string("user"));
+        if ((system || after_system) &&
+            json_equal(json_object_get(last, "role"), json_object_get(message, "role"))) {
+            if (!f.content.length)
+                append_content(&f, last);
+            append_content(&f, message);
+        } else {
+            settle_last(&f);
+            json_array_append(f.messages, last = message);
+        }
+        after_system = system;
+    }
+    settle_last(&f);
+    json_array_clear(messages);
+    json_array_extend(messages, f.messages);
+    json_decref(f.messages);
+    buf_free(&f.content);
+}
+
+void messages_null_beside_calls(json_t *messages)
+{
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (json_object_get(json_array_get(messages, i), "tool_calls"))
+            json_object_set_new(json_array_get(messages, i), "content", json_null());
 }

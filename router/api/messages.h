@@ -3,6 +3,20 @@
 
 #include "router/api/fields.h"
 
-/* The request's `messages`, which the caller owns, with each content one string. With `parse_arguments`, past
- * tool calls' arguments become objects where their text is one. NULL on failure. */
-json_t *messages_read(const fields *request, bool parse_arguments);
+/* Templates differ in how they want past calls' arguments, and a model may once have written broken ones. */
+typedef enum {
+    ARGUMENTS_PARSED, /* objects, but broken ones stay text */
+    ARGUMENTS_TEXT,
+    ARGUMENTS_OBJECTS, /* broken ones become {"arguments": TEXT} */
+    N_ARGUMENT_FORMS,
+} argument_form;
+
+/* The request's `messages`, which the caller owns, with each content one string. NULL on failure. */
+json_t *messages_read(const fields *request, argument_form form);
+
+/* For a template that takes only a first system message: joins those that lead, and makes later ones a part
+ * of the user's turn, so that the earlier prompt stays as it was cached. */
+void messages_fold_system(json_t *messages);
+
+/* Makes `content` null in each message that has calls. */
+void messages_null_beside_calls(json_t *messages);

@@ -1,17 +1,30 @@
 #include "router/api/prompt.h"
 
-#include "base/macros.h"
+#include "router/api/guarding.h"
 #include "router/api/messages.h"
+#include "router/api/variables.h"
+#include "router/parse/cursor.h"
 
-static bool encode(const served_model *m, const fields *request, const char *key, const char *text,
-                   size_t length, bool add_special, token_vec *out)
+/* Follows a message that is to be continued, to show where the template's own text resumes. */
+#define CONTINUATION "CONTINUE_FINAL_MESSAGE_TAG"
+
+static bool guards_chats(const served_model *m)
 {
+    return m->tokenizer && !m->allow_control_tokens;
+}
+
+static bool encode(const served_model *m, const fields *request, bool chat, const char *text, size_t length,
+                   token_vec *out)
+{
+    const char *key = chat ? "messages" : "prompt";
+    bool add_special = !chat;
     error why;
     if (!m->tokenizer)
         return FIELD_FAIL(request, key, "cannot be text, as the model has no tokenizer.json: send token ids");
     if (!field_flag(request, "add_special_tokens", &add_special))
         return false;
-    if (!tokenizer_encode(m->tokenizer, text, length, add_special, out, &why))
+    if (!(chat && guards_chats(m) ? tokenizer_encode_guarded : tokenizer_encode)(m->tokenizer, text, length,
+                                                                                 add_special, out, &why))
         return FIELD_FAIL(request, key, "cannot be tokenized: %s", why.message);
     for (size_t i = 0; i < out->count; i++)
         if (out->items[i] >= m->config.vocab)
@@ -22,69 +35,66 @@ static bool encode(const served_model *m, const fields *request, const char *key
 bool prompt_from_value(const served_model *m, const fields *request, const json_t *value, token_vec *out)
 {
     if (json_is_string(value))
-        return encode(m, request, "prompt", json_string_value(value), json_string_length(value), true, out);
+        return encode(m, request, false, json_string_value(value), json_string_length(value), out);
     if (json_is_array(value))
         return field_tokens(request, "prompt", value, m->config.vocab, out);
     return FIELD_FAIL(request, "prompt", "must be a string, a list of token ids, or a list of either");
 }
 
-static bool check_tools(const fields *request)
+static void mark_continuation(json_t *messages)
 {
-    const json_t *tools, *name;
-    if (!field_list(request, "tools", &tools))
-        return false;
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        fields tool, function;
-        if (!field_item(request, "tools", i, &tool) || !field_object(&tool, "function", &function) ||
-            !field_required_string(&function, "name", &name))
-            return false;
-    }
+    json_t *last = json_array_get(messages, json_array_size(messages) - 1),
+           *content = json_object_get(last, "content");
+    json_object_set_new(
+        last, "content",
+        json_pack("s%+", json_string_value(content), json_string_length(content), CONTINUATION " "));
+}
+
+/* If the template trimmed the space after the mark, it would have trimmed the message. */
+static bool cut_at_continuation(const fields *request, buf *text)
+{
+    const char *start = buf_text(text), *end = start + text->length, *mark = NULL;
+    for (const char *at = start; (at = memmem(at, (size_t)(end - at), CONTINUATION, strlen(CONTINUATION)));
+         at++)
+        mark = at;
+    if (!mark)
+        return FIELD_FAIL(request, "continue_final_message",
+                          "cannot be honoured: the chat template drops that message");
+    bool trimmed = mark[strlen(CONTINUATION)] != ' ';
+    while (trimmed && mark > start && is_blank(mark[-1]))
+        mark--;
+    buf_truncate(text, (size_t)(mark - start));
     return true;
 }
 
-/* Everything but `messages`. The request's own fields win over chat_template_kwargs. */
-static bool read_variables(const fields *request, json_t *variables)
+static bool render_once(const served_model *m, const json_t *variables, buf *text, error *why)
 {
-    static const char *const PASSED[] = {"tools", "documents", "reasoning_effort", "add_generation_prompt"};
-    fields extra;
-    const json_t *unused;
-    bool flag;
-    if (!field_object(request, "chat_template_kwargs", &extra) || !check_tools(request) ||
-        !field_list(request, "documents", &unused) || !field_string(request, "reasoning_effort", &unused) ||
-        !field_flag(request, "add_generation_prompt", &flag))
-        return false;
-    /* transformers always defines these three. */
-    json_object_set_new(variables, "tools", json_null());
-    json_object_set_new(variables, "documents", json_null());
-    json_object_set_new(variables, "add_generation_prompt", json_true());
-    if (extra.object)
-        json_object_update(variables, (json_t *)extra.object);
-    for (size_t i = 0; i < COUNT_OF(PASSED); i++) {
-        const json_t *value = json_field(request->object, PASSED[i]);
-        if (value && (!json_is_array(value) || json_array_size(value)))
-            json_object_set(variables, PASSED[i], (json_t *)value);
-    }
-    return true;
+    json_t *guarded = guards_chats(m) ? guard_variables(m->tokenizer, variables) : NULL;
+    bool ok = chat_template_render(m->chat_template, guarded ? guarded : variables, text, why);
+    json_decref(guarded);
+    return ok;
 }
 
-static bool render(const served_model *m, const fields *request, json_t *variables, buf *text)
+/* Tries each form of past arguments until the template takes one. The first refusal is the one to report. */
+static bool render(const served_model *m, const fields *request, bool continues, json_t *variables, buf *text)
 {
-    json_t *parsed = messages_read(request, true);
-    if (!parsed)
-        return false;
     error why, unused;
-    json_object_set(variables, "messages", parsed);
-    bool ok = chat_template_render(m->chat_template, variables, text, &why);
-    if (!ok) {
-        /* Most templates want past calls' arguments as objects, but some add them to strings. */
-        json_t *unparsed = messages_read(request, false);
-        json_object_set_new(variables, "messages", unparsed);
-        buf_truncate(text, 0);
-        ok =
-            !json_equal(parsed, unparsed) && chat_template_render(m->chat_template, variables, text, &unused);
+    for (argument_form form = 0; form < N_ARGUMENT_FORMS; form++) {
+        json_t *messages = messages_read(request, form);
+        if (!messages)
+            return false;
+        if (!m->traits.shows_late_system)
+            messages_fold_system(messages);
+        if (continues)
+            mark_continuation(messages);
+        if (m->traits.calls_need_null)
+            messages_null_beside_calls(messages);
+        bool tried = form && json_equal(messages, json_object_get(variables, "messages"));
+        json_object_set_new(variables, "messages", messages);
+        if (!tried && render_once(m, variables, text, form ? &unused : &why))
+            return !continues || cut_at_continuation(request, text);
     }
-    json_decref(parsed);
-    return ok || FIELD_FAIL(request, "messages", "were refused by the chat template: %s", why.message);
+    return FIELD_FAIL(request, "messages", "were refused by the chat template: %s", why.message);
 }
 
 bool prompt_from_chat(const served_model *m, const fields *request, token_vec *out)
@@ -93,10 +103,13 @@ bool prompt_from_chat(const served_model *m, const fields *request, token_vec *o
         return FIELD_FAIL(
             request, "messages",
             "need a chat template, and the model has none: use /v1/completions or --chat-template");
-    json_t *variables = json_object();
+    bool continues = false;
+    if (!field_flag(request, "continue_final_message", &continues))
+        return false;
+    json_t *variables = variables_read(request, continues);
     buf text = {0};
-    bool ok = read_variables(request, variables) && render(m, request, variables, &text) &&
-              encode(m, request, "messages", buf_text(&text), text.length, false, out);
+    bool ok = variables && render(m, request, continues, variables, &text) &&
+              encode(m, request, true, buf_text(&text), text.length, out);
     buf_free(&text);
     json_decref(variables);
     return ok;

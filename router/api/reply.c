@@ -5,7 +5,7 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "router/api/choice.h"
+#include "router/api/echo.h"
 
 /* Tokens that give no text yet wait for one that does, but no more than this many. */
 enum { MAX_SILENT_TOKENS = 8 };
@@ -124,6 +124,11 @@ bool reply_add(reply *r, size_t index, const Wire__Output *output, buf *out)
     if (reply_is_complete(r))
         r->format->end(r->writer, &r->usage, out);
     return c->ended;
+}
+
+void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *scores)
+{
+    echo_prompt(&r->choices[index], scores);
 }
 
 bool reply_is_complete(const reply *r)

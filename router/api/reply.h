@@ -12,6 +12,9 @@ void reply_free(reply *r);
  * has ended. */
 bool reply_add(reply *r, size_t index, const Wire__Output *output, buf *out);
 
+/* Before a choice's first output, if api_request_scores_prompt says that it needs them. */
+void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *scores);
+
 /* Once true, reply_add has appended the last of the reply. */
 bool reply_is_complete(const reply *r);
 

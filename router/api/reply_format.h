@@ -70,7 +70,8 @@ typedef struct {
 
     reply_text *reasoning, *content;
     void (*call_start)(void *writer, size_t choice, const reply_call *call, buf *out);
-    reply_text *call_arguments; /* the pieces of a whole call join to one JSON object */
+    reply_text
+        *call_arguments; /* a whole call's join to a JSON object, unless the model wrote a broken one */
     void (*call_end)(void *writer, size_t choice, buf *out); /* optional */
     void (*finish)(void *writer, size_t choice, const reply_ending *ending, buf *out);
 

@@ -13,14 +13,17 @@ static bool read_limit(const fields *request, api_request *r)
 {
     static const char *const NAMES[] = {"max_tokens", "max_completion_tokens"}; /* the later one wins */
     int limit = 0;
+    if (!field_flag(request, "echo", &r->echo))
+        return false;
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        if (!field_int(request, NAMES[i], 1, INT_MAX, &limit))
+        if (!field_int(request, NAMES[i], r->echo ? 0 : 1, INT_MAX, &limit))
             return false;
         if (json_field(request->object, NAMES[i]))
             r->max_tokens_field = NAMES[i];
     }
-    r->sampling.max_tokens = limit;
-    if (limit && r->sampling.min_tokens > r->sampling.max_tokens)
+    r->echo_only = r->max_tokens_field && !limit;
+    r->sampling.max_tokens = r->echo_only ? 1 : limit;
+    if (r->max_tokens_field && r->sampling.min_tokens > r->sampling.max_tokens)
         return FIELD_FAIL(request, "min_tokens", "must not exceed %s", r->max_tokens_field);
     return true;
 }
@@ -85,10 +88,12 @@ static bool read_prompts(const served_model *m, const fields *request, api_reque
     for (size_t i = 0; i < count; i++) {
         vec_push(&r->prompts, (api_prompt){.seed = seed == NO_SEED ? random_id() : (uint64_t)seed});
         token_vec *tokens = &r->prompts.items[i].tokens;
-        if (r->kind == API_CHAT
-                ? !prompt_from_chat(m, request, tokens)
-                : !prompt_from_value(m, request, several ? json_array_get(given, i) : given, tokens))
+        const json_t *prompt = several ? json_array_get(given, i) : given;
+        if (r->kind == API_CHAT ? !prompt_from_chat(m, request, tokens)
+                                : !prompt_from_value(m, request, prompt, tokens))
             return false;
+        if (r->echo)
+            buf_append(&r->prompts.items[i].text, json_string_value(prompt), json_string_length(prompt));
         if (!tokens->count)
             return FIELD_FAIL(request, prompt_field(r), "must come to at least one token");
     }
@@ -101,10 +106,13 @@ static bool read_fields(const served_model *m, const fields *request, api_reques
     if (!name)
         return false;
     r->model_name = xstrdup(name);
-    /* The prompt comes last because it costs the most. */
-    return unsupported_check(request) && sampling_read(m, request, r->kind == API_CHAT, &r->sampling) &&
-           read_limit(request, r) && read_stops(request, &r->stops) && read_delivery(request, r) &&
-           read_scheduling(request, r) && read_prompts(m, request, r);
+    /* The prompt and the grammar come last because they cost the most. */
+    return unsupported_check(request, r->kind == API_CHAT) &&
+           sampling_read(m, request, r->kind == API_CHAT, &r->sampling) && read_limit(request, r) &&
+           read_stops(request, &r->stops) && read_delivery(request, r) && read_scheduling(request, r) &&
+           read_prompts(m, request, r) &&
+           reply_shape_read(m, request, r->kind == API_CHAT ? &r->prompts.items[0].tokens : NULL,
+                            &r->sampling, &r->shape);
 }
 
 api_request *api_request_read(const served_model *m, api_kind kind, const fields *request)
@@ -121,8 +129,11 @@ void api_request_free(api_request *r)
 {
     if (!r)
         return;
-    for (size_t i = 0; i < r->prompts.count; i++)
+    for (size_t i = 0; i < r->prompts.count; i++) {
         vec_free(&r->prompts.items[i].tokens);
+        buf_free(&r->prompts.items[i].text);
+    }
+    reply_shape_free(&r->shape);
     vec_free(&r->prompts);
     sampling_free(&r->sampling);
     stop_set_free(&r->stops);
@@ -155,6 +166,10 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
     if (total * (size_t)(r->n - 1) > MAX_REPEATED_TOKENS)
         return API_FAIL(err, 400, "invalid_value", "n", "n may be at most %zu with %zu prompt tokens",
                         1 + MAX_REPEATED_TOKENS / total, total);
+    if (r->echo && total * (size_t)(r->n * (r->sampling.top_logprobs + 1)) > MAX_PROMPT_SCORES)
+        return API_FAIL(err, 400, "invalid_value", "echo",
+                        "echo may give at most %d log-probabilities, alternatives included",
+                        MAX_PROMPT_SCORES);
     return true;
 }
 

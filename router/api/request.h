@@ -2,11 +2,13 @@
 #pragma once
 
 #include "router/api/sampling.h"
+#include "router/api/shape.h"
 #include "router/text/text_stream.h"
 
 enum {
     MAX_CHOICES = 256,             /* prompts times n */
     MAX_REPEATED_TOKENS = 1 << 22, /* each choice after a prompt's first sends it to a worker again */
+    MAX_PROMPT_SCORES = 1 << 20,   /* log-probabilities of echoed tokens and their alternatives */
 };
 
 typedef enum { API_CHAT, API_TEXT } api_kind;
@@ -14,6 +16,7 @@ typedef enum { API_CHAT, API_TEXT } api_kind;
 typedef struct {
     token_vec tokens;
     uint64_t seed;
+    buf text; /* as it was given, if it is to be echoed */
 } api_prompt;
 
 typedef struct {
@@ -28,7 +31,9 @@ typedef struct {
     buf cache_salt;
     int64_t priority;
 
+    reply_shape shape;
     stop_set stops;
+    bool echo, echo_only; /* with the latter, the one token that a worker draws is dropped */
     bool skip_special_tokens, return_token_ids;
     bool stream, include_usage, continuous_usage;
 } api_request;
@@ -47,6 +52,12 @@ static inline size_t api_request_n_choices(const api_request *r)
 static inline const api_prompt *api_request_prompt(const api_request *r, size_t choice)
 {
     return &r->prompts.items[choice / (size_t)r->n];
+}
+
+/* Whether the reply needs the log-probabilities of this choice's prompt. */
+static inline bool api_request_scores_prompt(const api_request *r, size_t choice)
+{
+    return r->echo && r->sampling.top_logprobs >= 0 && api_request_prompt(r, choice)->tokens.count > 1;
 }
 
 /* For a request that fits. The result points into `r`. */

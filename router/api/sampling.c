@@ -43,6 +43,23 @@ static long parse_token(const char *key)
     return strtol(key, NULL, 10);
 }
 
+static void add_bias(Wire__Sampling *s, int32_t token, float bias)
+{
+    Wire__LogitBias entry = WIRE__LOGIT_BIAS__INIT;
+    entry.token = token;
+    entry.bias = bias;
+    s->logit_bias[s->n_logit_bias++] = xmemdup(&entry, sizeof entry);
+}
+
+void sampling_forbid(const served_model *m, Wire__Sampling *s, int32_t token)
+{
+    for (size_t i = 0; i < s->n_logit_bias; i++)
+        if (s->logit_bias[i]->token == token)
+            return;
+    if (token >= 0 && token < m->config.vocab && s->n_logit_bias < MAX_LOGIT_BIASES)
+        add_bias(s, token, -100);
+}
+
 static bool read_logit_bias(const served_model *m, const fields *request, Wire__Sampling *s)
 {
     fields biases;
@@ -63,10 +80,7 @@ static bool read_logit_bias(const served_model *m, const fields *request, Wire__
                               m->config.vocab - 1, key);
         if (!json_is_number(value) || bias < -100 || bias > 100)
             return FIELD_FAIL(request, "logit_bias", "values must be numbers from -100 to 100");
-        Wire__LogitBias entry = WIRE__LOGIT_BIAS__INIT;
-        entry.token = (int32_t)token;
-        entry.bias = (float)bias;
-        s->logit_bias[s->n_logit_bias++] = xmemdup(&entry, sizeof entry);
+        add_bias(s, (int32_t)token, (float)bias);
     }
     return true;
 }

@@ -1,6 +1,7 @@
 #include "router/api/served_model.h"
 
 #include "base/file.h"
+#include "base/log.h"
 #include "hub/hub.h"
 
 enum { MAX_NAME_BYTES = 512 };
@@ -59,13 +60,18 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     served_model *m = xcalloc(1, sizeof *m);
     bool ok = model_config_load(dir, &m->config, err) && load_tokenizer(m, dir, err) &&
               load_end_tokens(m, dir, err) &&
-              chat_template_load(dir, settings->template_path, &m->chat_template, err);
+              chat_template_load(dir, settings->template_path, &m->chat_template, err) &&
+              chat_traits_find(m->chat_template, m->tokenizer, settings->tool_format, &m->traits, err);
     free(dir);
     if (!ok) {
         served_model_free(m);
         return NULL;
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
+    m->allow_control_tokens = settings->allow_control_tokens;
+    if (m->chat_template && m->traits.tool_format && !m->traits.shows_tools)
+        log_warn("the chat template does not list a request's tools for the model; --chat-template can name "
+                 "one that does");
     read_names(m, settings->names, settings->model);
     return m;
 }

@@ -2,15 +2,16 @@
 #pragma once
 
 #include "checkpoint/config.h"
+#include "router/api/chat_traits.h"
 #include "router/api/fields.h"
-#include "router/template/chat_template.h"
-#include "tokenizer/tokenizer.h"
 
 typedef struct {
     model_config config;
     char description[256];
     tokenizer *tokenizer;         /* NULL without a tokenizer.json */
     chat_template *chat_template; /* NULL without one */
+    chat_traits traits;
+    bool allow_control_tokens; /* in the text of a chat */
     token_vec end_tokens;
     VEC(char *) names; /* at least one */
     bool any_name;

@@ -17,8 +17,9 @@ static bool read_text(const served_model *m, const fields *request, token_vec *t
 bool api_tokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out)
 {
     token_vec tokens = {0};
-    bool ok =
-        served_model_read_name(m, request) && unsupported_check(request) && read_text(m, request, &tokens);
+    bool ok = served_model_read_name(m, request) &&
+              unsupported_check(request, json_field(request->object, "messages")) &&
+              read_text(m, request, &tokens);
     if (ok) {
         buf_format(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.count, max_context);
         json_out_integers(out, tokens.items, tokens.count);

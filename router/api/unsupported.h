@@ -4,4 +4,4 @@
 #include "router/api/fields.h"
 
 /* False, naming the field, if the request uses one. */
-bool unsupported_check(const fields *request);
+bool unsupported_check(const fields *request, bool chat);

@@ -118,3 +118,6 @@ generation *cluster_generate(cluster *c, const generation_request *request, int6
 
 /* Ends a generation without a call back, and frees what workers hold for it. */
 void cluster_cancel(cluster *c, generation *g);
+
+/* Of the latest attempt, as far as it is known yet. */
+generation_route cluster_route(const generation *g);

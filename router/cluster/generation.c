@@ -460,3 +460,8 @@ void generations_tick(cluster *c)
         tick_waiting(c, g);
     }
 }
+
+generation_route cluster_route(const generation *g)
+{
+    return g->route;
+}

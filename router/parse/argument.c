@@ -18,11 +18,11 @@ static void say_escaped(argument *a, const char *text, size_t length, pieces *ou
 
 static unsigned json_types_for(unsigned types, argument_mark mark)
 {
-    if (!(types & TYPE_STRING))
-        return TYPE_ANY;
+    if (!(types & KIND_STRING))
+        return KIND_ANY;
     if (mark == WRITTEN_AS_JSON)
-        return types & TYPE_NUMBER ? TYPE_ANY : TYPE_ANY & ~TYPE_NUMBER;
-    return mark == WRITTEN_AS_TEXT ? 0 : types & ~TYPE_STRING;
+        return types & KIND_NUMBER ? KIND_ANY : KIND_ANY & ~KIND_NUMBER;
+    return mark == WRITTEN_AS_TEXT ? 0 : types & ~KIND_STRING;
 }
 
 static void open_string(argument *a, pieces *out)
@@ -47,13 +47,13 @@ void argument_begin(argument *a, bool first, cursor key, unsigned types, argumen
 static unsigned types_starting_with(char byte)
 {
     static const unsigned char TYPES[128] = {
-        ['"'] = TYPE_STRING,  ['-'] = TYPE_NUMBER,  ['['] = TYPE_ARRAY,   ['{'] = TYPE_OBJECT,
-        ['t'] = TYPE_BOOLEAN, ['T'] = TYPE_BOOLEAN, ['f'] = TYPE_BOOLEAN, ['F'] = TYPE_BOOLEAN,
-        ['n'] = TYPE_NULL,    ['N'] = TYPE_NULL};
+        ['"'] = KIND_STRING,  ['-'] = KIND_NUMBER,  ['['] = KIND_ARRAY,   ['{'] = KIND_OBJECT,
+        ['t'] = KIND_BOOLEAN, ['T'] = KIND_BOOLEAN, ['f'] = KIND_BOOLEAN, ['F'] = KIND_BOOLEAN,
+        ['n'] = KIND_NULL,    ['N'] = KIND_NULL};
     if (is_blank(byte))
-        return TYPE_ANY;
+        return KIND_ANY;
     if (byte >= '0' && byte <= '9')
-        return TYPE_NUMBER;
+        return KIND_NUMBER;
     return (unsigned char)byte < sizeof TYPES ? TYPES[(unsigned char)byte] : 0;
 }
 
@@ -85,7 +85,7 @@ static bool say_as_json(const argument *a, pieces *out)
     cursor value = respell(cursor_trim((cursor){text, text + a->held.length}));
     json_t *parsed = json_loadb(value.at, cursor_length(value),
                                 JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
-    bool fits = parsed && (schema_type_of(parsed) & a->json_types) && !memchr(text, 0, a->held.length);
+    bool fits = parsed && (value_kind_of(parsed) & a->json_types) && !memchr(text, 0, a->held.length);
     json_decref(parsed);
     if (fits)
         pieces_add(out, PIECE_CALL_ARGUMENTS, value.at, cursor_length(value));

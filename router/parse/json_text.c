@@ -62,7 +62,7 @@ static bool read_member(cursor *c, buf *name, buf *arguments)
                                                                               : NULL;
     if (target && !target->length && json_is_string(value))
         buf_append(target, json_string_value(value), json_string_length(value));
-    else if (target == arguments && !target->length && json_is_object(value))
+    else if (target && target == arguments && !target->length && json_is_object(value))
         buf_append(target, spelling.at, cursor_length(spelling));
     bool ok = value != NULL;
     json_decref(key);

@@ -41,12 +41,12 @@ const json_t *schema_of_member(const json_t *document, const char *key, size_t l
     return member ? member : json_object_get(object, "additionalProperties");
 }
 
-unsigned schema_type_of(const json_t *value)
+unsigned value_kind_of(const json_t *value)
 {
     static const unsigned TYPES[] = {
-        [JSON_OBJECT] = TYPE_OBJECT,  [JSON_ARRAY] = TYPE_ARRAY, [JSON_STRING] = TYPE_STRING,
-        [JSON_INTEGER] = TYPE_NUMBER, [JSON_REAL] = TYPE_NUMBER, [JSON_TRUE] = TYPE_BOOLEAN,
-        [JSON_FALSE] = TYPE_BOOLEAN,  [JSON_NULL] = TYPE_NULL};
+        [JSON_OBJECT] = KIND_OBJECT,  [JSON_ARRAY] = KIND_ARRAY, [JSON_STRING] = KIND_STRING,
+        [JSON_INTEGER] = KIND_NUMBER, [JSON_REAL] = KIND_NUMBER, [JSON_TRUE] = KIND_BOOLEAN,
+        [JSON_FALSE] = KIND_BOOLEAN,  [JSON_NULL] = KIND_NULL};
     return TYPES[json_typeof(value)];
 }
 
@@ -55,13 +55,13 @@ static unsigned type_named(const json_t *name)
     static const struct {
         const char *name;
         unsigned type;
-    } NAMES[] = {{"string", TYPE_STRING},   {"integer", TYPE_NUMBER}, {"number", TYPE_NUMBER},
-                 {"boolean", TYPE_BOOLEAN}, {"null", TYPE_NULL},      {"array", TYPE_ARRAY},
-                 {"object", TYPE_OBJECT}};
+    } NAMES[] = {{"string", KIND_STRING},   {"integer", KIND_NUMBER}, {"number", KIND_NUMBER},
+                 {"boolean", KIND_BOOLEAN}, {"null", KIND_NULL},      {"array", KIND_ARRAY},
+                 {"object", KIND_OBJECT}};
     for (size_t i = 0; i < COUNT_OF(NAMES) && json_is_string(name); i++)
         if (!strcmp(json_string_value(name), NAMES[i].name))
             return NAMES[i].type;
-    return TYPE_ANY;
+    return KIND_ANY;
 }
 
 static unsigned union_of(const json_t *list, unsigned (*type)(const json_t *item))
@@ -69,24 +69,24 @@ static unsigned union_of(const json_t *list, unsigned (*type)(const json_t *item
     unsigned types = 0;
     for (size_t i = 0; i < json_array_size(list); i++)
         types |= type(json_array_get(list, i));
-    return types ? types : TYPE_ANY;
+    return types ? types : KIND_ANY;
 }
 
 static unsigned types_within(const json_t *schema, const json_t *document, int *n_visits)
 {
     if (++*n_visits > MAX_VISITS || !(schema = schema_resolve(schema, document)))
-        return TYPE_ANY;
+        return KIND_ANY;
     const json_t *type = json_object_get(schema, "type"), *constant = json_object_get(schema, "const");
     if (type)
         return (json_is_array(type) ? union_of(type, type_named) : type_named(type)) |
-               (json_is_true(json_object_get(schema, "nullable")) ? TYPE_NULL : 0);
+               (json_is_true(json_object_get(schema, "nullable")) ? KIND_NULL : 0);
     if (constant)
-        return schema_type_of(constant);
+        return value_kind_of(constant);
     const json_t *options = json_object_get(schema, json_object_get(schema, "anyOf") ? "anyOf" : "oneOf");
     unsigned types = 0;
-    for (size_t i = 0; i < json_array_size(options) && types != TYPE_ANY; i++)
+    for (size_t i = 0; i < json_array_size(options) && types != KIND_ANY; i++)
         types |= types_within(json_array_get(options, i), document, n_visits);
-    return types ? types : union_of(json_object_get(schema, "enum"), schema_type_of);
+    return types ? types : union_of(json_object_get(schema, "enum"), value_kind_of);
 }
 
 unsigned schema_types(const json_t *schema, const json_t *document)

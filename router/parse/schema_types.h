@@ -4,19 +4,19 @@
 #include <jansson.h>
 
 enum {
-    TYPE_STRING = 1,
-    TYPE_NUMBER = 2,
-    TYPE_BOOLEAN = 4,
-    TYPE_NULL = 8,
-    TYPE_ARRAY = 16,
-    TYPE_OBJECT = 32,
-    TYPE_ANY = 63,
+    KIND_STRING = 1,
+    KIND_NUMBER = 2,
+    KIND_BOOLEAN = 4,
+    KIND_NULL = 8,
+    KIND_ARRAY = 16,
+    KIND_OBJECT = 32,
+    KIND_ANY = 63,
 };
 
-/* A set of those: TYPE_ANY where the schema does not say. `document` is what each $ref points into. */
+/* A set of those: KIND_ANY where the schema does not say. `document` is what each $ref points into. */
 unsigned schema_types(const json_t *schema, const json_t *document);
 
-unsigned schema_type_of(const json_t *value);
+unsigned value_kind_of(const json_t *value);
 
 /* Follows $ref, and an allOf of one. NULL if that leads nowhere. */
 const json_t *schema_resolve(const json_t *schema, const json_t *document);

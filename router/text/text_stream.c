@@ -52,6 +52,7 @@ static void release(text_stream *s, size_t length, buf *out)
 /* Searches what was decoded from `start` on. */
 static bool search(text_stream *s, size_t start, bool may_stop, buf *out)
 {
+    s->n_bytes += s->held.length - start;
     s->n_characters += utf8_count_characters(buf_text(&s->held) + start, s->held.length - start);
     for (size_t i = start; i < s->held.length; i++) {
         const stop_string *found = match_byte(s, s->held.data[i]);

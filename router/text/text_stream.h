@@ -29,7 +29,7 @@ typedef struct {
     utf8_decoder decoder;
     buf held;
     uint16_t n_matched[MAX_STOP_STRINGS];
-    size_t n_characters; /* decoded so far, held or not */
+    size_t n_bytes, n_characters; /* decoded so far, held or not */
     const stop_string *stopped_by;
 } text_stream;
 

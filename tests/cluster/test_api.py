@@ -119,6 +119,45 @@ def test_text_completions_take_lists_and_default_to_sixteen_tokens(client: opena
         ] == scores.token_logprobs
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_the_prompt_as_the_model_scored_it_when_replying(tiny: Cluster, stream: bool) -> None:
+    prompt = tiny.json("/tokenize", STORY)["tokens"]
+    drawn = tiny.ask({"prompt": prompt}, temperature=1, seed=3, max_tokens=12, logprobs=2)
+    whole = prompt + drawn.ids
+    echoed = tiny.ask({"prompt": whole}, echo=True, max_tokens=1, logprobs=2, stream=stream)
+    assert echoed.logprobs[0] is None and len(echoed.logprobs) == len(whole) + 1 and len(echoed.ids) == 1
+    assert echoed.logprobs[len(prompt) : -1] == pytest.approx(drawn.logprobs, abs=0.15)
+    assert echoed.text.startswith(tiny.json("/detokenize", {"tokens": whole})["prompt"])
+    assert tiny.ask({"prompt": whole}, echo=True, max_tokens=0, logprobs=2).logprobs == echoed.logprobs[:-1]
+
+
+def test_echo_takes_lists_of_texts_and_bypasses_the_cache(client: openai.OpenAI) -> None:
+    prompts = ["a", TEXT * 8]
+    for _ in range(2):
+        reply = client.completions.create(model=MODEL, prompt=prompts, echo=True, max_tokens=0, logprobs=1)
+    assert (reply.usage.completion_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (0, 0)
+    for choice, prompt in zip(reply.choices, prompts, strict=True):
+        scores = choice.logprobs
+        assert (choice.text, choice.finish_reason, scores.top_logprobs[0]) == (prompt, "length", None)
+        for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+            assert token.startswith(("bytes:", "<｜")) or prompt.startswith(token, offset)
+
+
+def test_a_final_message_is_continued(tiny: Cluster) -> None:
+    begun = [*REPEAT["messages"], {"role": "assistant", "content": "green torch"}]
+    assert tiny.ask({"messages": begun}, continue_final_message=True).text == TEXT.removeprefix("green torch")
+
+
+def test_a_silent_stream_gets_comments_and_then_its_reply() -> None:
+    with router_and_worker("--stream-keep-alive", 1) as (router, worker):
+        worker.process.send_signal(signal.SIGSTOP)
+        with router.open(CHAT, REPEAT | {"temperature": 0, "stream": True}) as response:
+            assert (response.status, response.readline()) == (200, b": keep-alive\n")
+            assert response.getheader("x-baton-decode") == router.workers()[0]["id"]
+            worker.process.send_signal(signal.SIGCONT)
+            assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in events(response)) == TEXT
+
+
 def test_choices_differ_and_a_seed_repeats_them(client: openai.OpenAI) -> None:
     def texts(**fields: object) -> list[str]:
         return [c.message.content for c in client.chat.completions.create(model=MODEL, **STORY, **fields).choices]
@@ -262,8 +301,8 @@ def test_the_router_recovers_from_running_out_of_descriptors() -> None:
 
 def test_a_busy_port_or_a_missing_model_ends_start_up_with_one_line(tiny: Cluster) -> None:
     for flags, cause in (
-        (("--port", tiny.port), f"127.0.0.1:{tiny.port}: Address already in use"),
-        (("--control-port", tiny.port), f"127.0.0.1:{tiny.port}: Address already in use"),
+        (("--port", tiny.port), f"{tiny.port}: Address already in use"),
+        (("--control-port", tiny.port), f"{tiny.port}: Address already in use"),
         (("--model", TINY.parent), "config.json"),
     ):
         with launch("baton-router", "--model", TINY, "--port", free_port(), "--control-port", 0, *flags) as router:

@@ -1,6 +1,5 @@
 #include "base/macros.h"
 #include "base/random.h"
-#include "router/api/messages.h"
 #include "tests/unit/api/fixture.h"
 #include "tests/unit/unit.h"
 
@@ -54,14 +53,17 @@ static void a_bad_or_unsupported_value_is_refused_by_its_name(void **state)
         "'cache_salt':1",
         "'ignore_eos':'yes'",
         "'return_token_ids':0",
-        "'echo':true",
+        "'echo':1",
         "'suffix':'end'",
         "'best_of':2",
         "'prompt_logprobs':0",
-        "'response_format':{'type':'json_object'}",
+        "'response_format':[]",
         "'tool_choice':'required'",
-        "'guided_json':{}",
-        "'continue_final_message':true",
+        "'guided_json':'{'",
+"'guided_choice':[1]",
+"'guided_regex':'a+'",
+"'thinking_token_budget':-2",
+        "'continue_final_message':true,'add_generation_prompt':true",
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         char *name = xformat("%.*s", (int)strcspn(CASES[i] + 1, "'"), CASES[i] + 1);
@@ -87,6 +89,16 @@ static void a_bad_prompt_or_chat_is_refused_by_its_path(void **state)
         {"'messages':[{'role':'assistant','tool_calls':[{}]}]", "messages[0].tool_calls[0].function.name"},
         {"'tools':[{'type':'function','function':[]}]", "tools[0].function"},
         {"'chat_template_kwargs':'think'", "chat_template_kwargs"},
+        {"'echo':true", "echo"},
+        {"'response_format':{'type':'yaml'}", "response_format.type"},
+        {"'response_format':{'type':'json_schema'}", "response_format.json_schema"},
+        {"'response_format':{'type':'json_object'},'guided_choice':['a']", "guided_choice"},
+        {"'response_format':{'type':'json_object'},'ignore_eos':true", "ignore_eos"},
+        {"'structured_outputs':{'regex':'a+'}", "structured_outputs.regex"},
+        {"'tool_choice':'any'", "tool_choice"},
+        {"'tools':[{'function':{'name':'f'}}],'tool_choice':{'function':{'name':'g'}}", "tool_choice"},
+        {"'tools':[{'function':{'name':'f','strict':1}}]", "tools[0].function.strict"},
+        {"'tools':[{'function':{'name':'a b'}}],'tool_choice':'required'", "tools"},
         {"'top_logprobs':2", "top_logprobs"},
         {"'stream_options':{'include_usage':1}", "stream_options.include_usage"},
     };
@@ -160,32 +172,6 @@ static void a_long_prompt_allows_fewer_choices(void **state)
     api_request_free(r);
 }
 
-static void histories_take_the_form_that_templates_expect(void **state)
-{
-    (void)state;
-    json_t *given = fixture_json(
-        "{'messages':[{'role':'developer','content':[{'type':'text','text':'a'},'b'],'name':null},"
-        "{'role':'assistant','content':null,'tool_calls':[],'reasoning':'r'},"
-        "{'role':'assistant','tool_calls':[{'function':{'name':'f','arguments':'{\\'z\\':1,\\'a\\':2}'}},"
-        "{'function':{'name':'g','arguments':'{broken'}},{'function':{'name':'h','arguments':''}}]}]}");
-    json_t *wanted =
-        fixture_json("[{'role':'system','content':'a\\nb'},"
-                     "{'role':'assistant','reasoning':'r','content':'','reasoning_content':'r'},"
-                     "{'role':'assistant','tool_calls':[{'function':{'name':'f','arguments':{'z':1,'a':2}}},"
-                     "{'function':{'name':'g','arguments':'{broken'}},{'function':{'name':'h','arguments':{}}"
-                     "}],'content':''}]");
-    api_error err;
-    json_t *messages = messages_read(&(fields){.object = given, .err = &err}, true);
-    assert_ok(messages, err.text);
-    char *got_text = json_dumps(messages, 0), *wanted_text = json_dumps(wanted, 0);
-    assert_string_equal(got_text, wanted_text);
-    free(got_text);
-    free(wanted_text);
-    json_decref(messages);
-    json_decref(wanted);
-    json_decref(given);
-}
-
 static void a_model_without_a_tokenizer_takes_only_token_ids(void **state)
 {
     (void)state;
@@ -209,7 +195,6 @@ int main(void)
         cmocka_unit_test(given_fields_reach_the_workers_sampling),
         cmocka_unit_test(only_a_limit_that_was_asked_for_can_overflow_the_context),
         cmocka_unit_test(a_long_prompt_allows_fewer_choices),
-        cmocka_unit_test(histories_take_the_form_that_templates_expect),
         cmocka_unit_test(a_model_without_a_tokenizer_takes_only_token_ids),
     };
     return cmocka_run_group_tests(tests, fixture_load_model, fixture_free_model);

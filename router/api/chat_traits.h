@@ -1,0 +1,21 @@
+/* What a chat template and its tokenizer do, found at start-up by rendering sample chats. */
+#pragma once
+
+#include "router/parse/tool_format.h"
+#include "router/template/chat_template.h"
+#include "tokenizer/tokenizer.h"
+
+typedef struct {
+    const tool_format *tool_format;       /* NULL if the model has none that is known */
+    int32_t think_token, end_think_token; /* both -1 if the model cannot reason */
+    bool shows_tools;                     /* the template tells the model of a request's tools */
+    bool shows_late_system;               /* and of system messages other than a first one */
+    bool calls_need_null; /* it shows past calls only where `content` is null, as DeepSeek-V3's first did */
+} chat_traits;
+
+/* Either of `template` and `t` may be NULL. `format_name` is as for --tool-format, or NULL. */
+bool chat_traits_find(const chat_template *template, const tokenizer *t, const char *format_name,
+                      chat_traits *out, error *err);
+
+/* The id of the token with this text, or -1. `t` may be NULL. */
+int32_t chat_token(const tokenizer *t, const char *text);

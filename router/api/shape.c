@@ -1,0 +1,198 @@
+#include "router/api/shape.h"
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "router/api/sampling.h"
+#include "router/api/tools.h"
+
+static bool is_blank_token(const served_model *m, int32_t id)
+{
+    size_t length;
+    const char *text = tokenizer_bytes(m->tokenizer, id, &length);
+    return !cursor_length(cursor_trim((cursor){text, text + length}));
+}
+
+/* A template ends with a marker to switch thinking on or off. A continued message may be well into a thought,
+ * and cannot open one. */
+static thought_state thought_after(const served_model *m, const token_vec *prompt, bool continues)
+{
+    if (m->traits.think_token < 0)
+        return THOUGHT_NONE;
+    for (size_t i = prompt->count; i--;) {
+        if (prompt->items[i] == m->traits.think_token)
+            return THOUGHT_OPEN;
+        if (prompt->items[i] == m->traits.end_think_token)
+            return THOUGHT_NONE;
+        if (!continues && !is_blank_token(m, prompt->items[i]))
+            return THOUGHT_POSSIBLE;
+    }
+    return THOUGHT_NONE;
+}
+
+static bool read_reasoning(const served_model *m, const fields *request, const token_vec *prompt,
+                           reply_shape *s)
+{
+    Wire__Reasoning *r = &s->reasoning;
+    wire__reasoning__init(r);
+    r->budget = -1;
+    if (!field_int(request, "thinking_token_budget", -1, INT_MAX, &r->budget))
+        return false;
+    s->rules.thought =
+        thought_after(m, prompt, json_is_true(json_field(request->object, "continue_final_message")));
+    s->rules.think_token = r->open_token = m->traits.think_token;
+    s->rules.end_think_token = r->end_token = m->traits.end_think_token;
+    r->start = s->rules.thought == THOUGHT_OPEN ? WIRE__REASONING_START__REASONING_INSIDE
+                                                : WIRE__REASONING_START__REASONING_MAY_OPEN;
+    if (s->rules.thought != THOUGHT_NONE)
+        s->wire.reasoning = r;
+    return true;
+}
+
+/* Models are used to a blank line after their reasoning. */
+static grammar_node content_grammar(const reply_shape *s, grammar_builder *b)
+{
+    grammar_node content = output_format_grammar(&s->output, b);
+    if (s->rules.thought == THOUGHT_NONE || s->rules.exact_content)
+        return content;
+    return GRAMMAR_SEQUENCE(b, grammar_repeat(b, grammar_literal(b, "\n", 1), 0, 2), content);
+}
+
+static bool compile_content(const served_model *m, const fields *request, reply_shape *s)
+{
+    error why;
+    grammar_builder *b = grammar_begin(m->tokenizer);
+    return grammar_finish(b, content_grammar(s, b), &s->grammar, &why) ||
+           API_FAIL(request->err, 400, "invalid_value", s->output.param, "%s cannot be honoured: %s",
+                    s->output.param, why.message);
+}
+
+/* The whole reply, where it may be calls. */
+static grammar_node grammar_with_calls(const reply_shape *s, const tool_plan *plan, tool_grammar *g)
+{
+    grammar_builder *b = g->builder;
+    const char *opener = g->format->opener;
+    grammar_node calls = tool_grammar_calls(g, plan->callable.items, plan->callable.count, plan->single_call);
+    if (plan->policy == CALLS_ALLOWED && s->output.kind == OUTPUT_FREE)
+        return GRAMMAR_CHOICE(b, grammar_text_without(b, opener),
+                              GRAMMAR_SEQUENCE(b, grammar_text_until(b, opener), calls));
+    calls = GRAMMAR_SEQUENCE(b, grammar_repeat(b, grammar_literal(b, "\n", 1), 0, 2),
+                             grammar_markup(b, opener), calls);
+    return plan->policy == CALLS_REQUIRED ? calls : GRAMMAR_CHOICE(b, content_grammar(s, b), calls);
+}
+
+static bool try_calls(const served_model *m, reply_shape *s, const tool_plan *plan, error *why)
+{
+    tool_grammar g = {.builder = grammar_begin(m->tokenizer), .format = s->rules.format};
+    buf_truncate(&s->grammar, 0);
+    return grammar_finish(g.builder, grammar_with_calls(s, plan, &g), &s->grammar, why) &&
+           (!g.refused_keyword ||
+            FAIL(why, "\"%s\" is not supported there in this model's tool calls", g.refused_keyword));
+}
+
+/* Finds the tool to blame, by trying each strict one alone, until they are too large together. */
+static bool refuse_calls(const served_model *m, const fields *request, reply_shape *s, const tool_plan *plan,
+                         error *why)
+{
+    char param[64] = "tools";
+    tool_plan one = {.policy = CALLS_REQUIRED, .single_call = true, .callable.count = 1};
+    for (size_t i = 0, n_bytes = 0; i < plan->callable.count && n_bytes < GRAMMAR_MAX_BYTES; i++) {
+        one.callable.items = &plan->callable.items[i];
+        if (one.callable.items->strict && !try_calls(m, s, &one, why)) {
+            snprintf(param, sizeof param, "tools[%zu].function.parameters", one.callable.items->index);
+            break;
+        }
+        n_bytes += one.callable.items->strict ? s->grammar.length : 0;
+    }
+    return API_FAIL(request->err, 400, "invalid_value", param, "%s cannot be honoured: %s", param,
+                    why->message);
+}
+
+static void uncheck_lax_tools(tool_plan *plan)
+{
+    for (size_t i = 0; i < plan->callable.count; i++)
+        plan->callable.items[i].unchecked = !plan->callable.items[i].strict;
+}
+
+/* A forced call follows its schema if that can be done, but only a strict tool is refused if it cannot. */
+static bool compile_calls(const served_model *m, const fields *request, reply_shape *s, tool_plan *plan)
+{
+    error why;
+    for (const callable_tool *tool = plan->callable.items; tool < plan->callable.items + plan->callable.count;
+         tool++)
+        if (!block_can_name(json_string_value(tool->name), json_string_length(tool->name)))
+            return FIELD_FAIL(request, "tools", "hold a name that a call cannot have: \"%.64s\"",
+                              json_string_value(tool->name));
+    if (plan->policy == CALLS_REQUIRED && try_calls(m, s, plan, &why))
+        return true;
+    uncheck_lax_tools(plan);
+    if (try_calls(m, s, plan, &why))
+        return true;
+    if (s->output.kind != OUTPUT_FREE && !compile_content(m, request, s))
+        return false;
+    return refuse_calls(m, request, s, plan, &why);
+}
+
+static void expect_calls(const served_model *m, const tool_plan *plan, reply_shape *s)
+{
+    parse_rules *rules = &s->rules;
+    rules->format = m->traits.tool_format;
+    /* A grammar can make any model write a call. */
+    if (!rules->format && plan->policy == CALLS_REQUIRED)
+        rules->format = tool_format_named("qwen3");
+    if (!rules->format)
+        return;
+    rules->call_token = chat_token(m->tokenizer, rules->format->token);
+    rules->has_call_token = rules->call_token >= 0;
+    rules->single_call = plan->single_call;
+    rules->content_excludes_calls = s->output.kind != OUTPUT_FREE;
+    rules->schemas = s->schemas = json_object();
+    for (const callable_tool *tool = plan->callable.items; tool < plan->callable.items + plan->callable.count;
+         tool++)
+        json_object_set(s->schemas, json_string_value(tool->name), (json_t *)tool->parameters);
+}
+
+static bool apply_plan(const served_model *m, const fields *request, tool_plan *plan,
+                       Wire__Sampling *sampling, reply_shape *s)
+{
+    bool free_content = s->output.kind == OUTPUT_FREE;
+    s->rules.exact_content = s->output.kind == OUTPUT_CHOICE;
+    if (plan->policy != CALLS_NEVER)
+        expect_calls(m, plan, s);
+    else if (plan->has_tools && m->traits.tool_format)
+        sampling_forbid(m, sampling, chat_token(m->tokenizer, m->traits.tool_format->token));
+    bool binds_calls =
+        s->rules.format && (plan->policy == CALLS_REQUIRED || plan->restricted || !free_content);
+    if (free_content && !binds_calls)
+        return true;
+    if (!m->tokenizer)
+        return API_FAIL(request->err, 400, "invalid_value", s->output.param,
+                        "%s needs a model with a tokenizer.json", s->output.param);
+    if (!sampling->n_stop_tokens)
+        return FIELD_FAIL(request, "ignore_eos", "leaves a constrained reply no way to end");
+    return binds_calls ? compile_calls(m, request, s, plan) : compile_content(m, request, s);
+}
+
+bool reply_shape_read(const served_model *m, const fields *request, const token_vec *chat_prompt,
+                      Wire__Sampling *sampling, reply_shape *out)
+{
+    tool_plan plan = {0};
+    wire__constraint__init(&out->wire);
+    bool ok =
+        output_format_read(request, &out->output) &&
+        (!chat_prompt || (read_reasoning(m, request, chat_prompt, out) && tool_plan_read(request, &plan))) &&
+        apply_plan(m, request, &plan, sampling, out);
+    vec_free(&plan.callable);
+    out->wire.grammar =
+        (ProtobufCBinaryData){.len = out->grammar.length, .data = (uint8_t *)out->grammar.data};
+    if (out->grammar.length || (out->wire.reasoning && out->reasoning.budget >= 0))
+        out->constraint = &out->wire;
+    return ok;
+}
+
+void reply_shape_free(reply_shape *s)
+{
+    buf_free(&s->grammar);
+    json_decref(s->schemas);
+    json_decref(s->output.value);
+}

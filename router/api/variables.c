@@ -1,0 +1,74 @@
+#include "router/api/variables.h"
+
+#include "base/macros.h"
+
+/* DeepSeek's templates know the first, and Qwen's and GLM's the second. */
+static const char *const SWITCHES[] = {"thinking", "enable_thinking"};
+
+static bool check_tools(const fields *request)
+{
+    const json_t *tools, *name;
+    if (!field_list(request, "tools", &tools))
+        return false;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        fields tool, function;
+        if (!field_item(request, "tools", i, &tool) || !field_object(&tool, "function", &function) ||
+            !field_required_string(&function, "name", &name))
+            return false;
+    }
+    return true;
+}
+
+/* JSON's true or false if the request switches thinking in any of the ways that clients do, else NULL. */
+static const json_t *wanted_thinking(const json_t *request)
+{
+    const json_t *const places[] = {json_field(request, "chat_template_kwargs"), request};
+    for (size_t place = 0; place < COUNT_OF(places); place++)
+        for (size_t i = 0; i < COUNT_OF(SWITCHES); i++)
+            if (json_is_boolean(json_field(places[place], SWITCHES[i])))
+                return json_field(places[place], SWITCHES[i]);
+    const json_t *type = json_field(json_field(request, "thinking"), "type");
+    const json_t *effort = json_field(request, "reasoning_effort");
+    if (type)
+        return json_boolean(!json_is_text(type, "disabled"));
+    return effort ? json_boolean(!json_is_text(effort, "none")) : NULL;
+}
+
+static void switch_thinking(const json_t *request, json_t *variables)
+{
+    const json_t *wanted = wanted_thinking(request);
+    for (size_t i = 0; wanted && i < COUNT_OF(SWITCHES); i++)
+        if (!json_field(variables, SWITCHES[i]))
+            json_object_set(variables, SWITCHES[i], (json_t *)wanted);
+    /* Templates that grade the effort refuse this grade. */
+    if (json_is_text(json_field(request, "reasoning_effort"), "none"))
+        json_object_del(variables, "reasoning_effort");
+}
+
+/* The request's own fields win over chat_template_kwargs. */
+json_t *variables_read(const fields *request, bool continues)
+{
+    static const char *const PASSED[] = {"tools", "documents", "reasoning_effort", "add_generation_prompt"};
+    fields extra;
+    const json_t *unused;
+    bool opens_turn = false;
+    if (!field_object(request, "chat_template_kwargs", &extra) || !check_tools(request) ||
+        !field_list(request, "documents", &unused) || !field_string(request, "reasoning_effort", &unused) ||
+        !field_flag(request, "add_generation_prompt", &opens_turn))
+        return NULL;
+    if (continues && opens_turn) {
+        field_fail(request, "continue_final_message", "cannot go with add_generation_prompt");
+        return NULL;
+    }
+    /* transformers always defines these three. */
+    json_t *variables = json_pack("{sn,sn,sb}", "tools", "documents", "add_generation_prompt", !continues);
+    if (extra.object)
+        json_object_update(variables, (json_t *)extra.object);
+    for (size_t i = 0; i < COUNT_OF(PASSED); i++) {
+        const json_t *value = json_field(request->object, PASSED[i]);
+        if (value && (!json_is_array(value) || json_array_size(value)))
+            json_object_set(variables, PASSED[i], (json_t *)value);
+    }
+    switch_thinking(request->object, variables);
+    return variables;
+}

@@ -1,0 +1,7 @@
+/* What a chat request gives its template, besides the messages. */
+#pragma once
+
+#include "router/api/fields.h"
+
+/* An object that the caller owns, and whose members may be the request's own. NULL on failure. */
+json_t *variables_read(const fields *request, bool continues);
