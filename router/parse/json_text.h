@@ -14,8 +14,7 @@ typedef struct {
  * stops at a byte that can only be markup: the object was never closed. */
 verdict json_scan(json_scanner *s, cursor *c, buf *out);
 
-/* Reads {"name": ..., "arguments": ...} in any order. Arguments may be absent, or a string that holds them.
- */
+/* Reads {"name": ..., "arguments": ...} in any order. Arguments may be absent, or in a string. */
 bool json_read_envelope(const buf *object, buf *name, buf *arguments);
 
 /* Appends `text` with each integer that 64 bits might not hold made a string. */

@@ -141,8 +141,7 @@ bool parser_is_full(const parser *p)
     return p->block.state == BLOCK_FULL;
 }
 
-/* What is held outside a block is the start of an opener, but a lone "<" within a line is more likely text.
- */
+/* What is held outside a block is the start of an opener, but a lone "<" within a line is likelier text. */
 static bool holds_markup(const parser *p)
 {
     bool starts_line = !p->has_content || p->after_calls || strchr(buf_text(&p->blanks), '\n');

@@ -268,6 +268,19 @@ static void a_string_goes_out_before_its_end_is_known(void **state)
     pieces_free(&said);
 }
 
+static void special_tokens_are_kept_only_where_they_may_be_markup(void **state)
+{
+    parse_rules rules = rules_for(state, "deepseek-v4", THOUGHT_OPEN);
+    parser p;
+    parser_init(&p, &rules);
+    assert_true(parser_needs_token(&p, CALL, "｜DSML｜", strlen("｜DSML｜")));
+    assert_false(parser_needs_token(&p, 0, "<pad>", strlen("<pad>")));
+    assert_true(parser_needs_token(&p, END_THINK, "</think>", strlen("</think>")));
+    parser_note_token(&p, END_THINK, "</think>", strlen("</think>"), 0);
+    assert_false(parser_needs_token(&p, END_THINK, "</think>", strlen("</think>")));
+    parser_free(&p);
+}
+
 static const char *random_fragment(const tool_format *f, uint64_t *seed)
 {
     const char *const markup[] = {f->opener, f->call_open, f->name_close, f->key_open, f->key_close,
@@ -332,6 +345,7 @@ int main(void)
         cmocka_unit_test(reasoning_starts_in_the_state_that_the_prompt_leaves),
         cmocka_unit_test(rules_can_limit_where_and_how_often_a_call_is_made),
         cmocka_unit_test(a_string_goes_out_before_its_end_is_known),
+        cmocka_unit_test(special_tokens_are_kept_only_where_they_may_be_markup),
         cmocka_unit_test(damaged_replies_are_read_alike_however_they_are_split),
     };
     return cmocka_run_group_tests(tests, load_schemas, free_schemas);
