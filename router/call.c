@@ -28,6 +28,7 @@ struct call {
     http_exchange *exchange;
     tenant *tenant;
     const api_endpoint *endpoint;
+    request_record *record;
     uint32_t max_context;
 
     /* While `reading`, another thread owns these, and ending the call only marks it `abandoned`. */
@@ -68,6 +69,7 @@ static void end(void *context)
     }
     for (size_t i = 0; i < c->n_strands; i++)
         cancel(&c->strands[i]);
+    record_end(c->record, clock_us());
     LIST_REMOVE(c, entry);
     c->service->n_calls--;
     c->tenant->n_requests--;
@@ -83,6 +85,7 @@ static void end(void *context)
 
 static void fail(call *c, const api_error *err)
 {
+    record_status(c->record, err->status, err->code);
     if (http_stream_started(c->exchange)) {
         buf events = {0};
         reply_fail_stream(c->reply, err, &events);
@@ -124,8 +127,10 @@ static void deliver(call *c, const buf *data)
     } else {
         http_reply(c->exchange, 200, data);
     }
-    if (complete)
+    if (complete) {
+        record_status(c->record, 200, NULL);
         end(c);
+    }
 }
 
 static void on_output(void *context, const Wire__Output *output, generation_route route)
@@ -137,8 +142,14 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     name_workers(c, route);
     buf *data = &c->service->scratch;
     buf_truncate(data, 0);
-    if (reply_add(c->reply, s - c->strands, output, data))
+    size_t index = s - c->strands;
+    int64_t now_us = clock_us();
+    bool ended = reply_add(c->reply, index, output, data);
+    record_output(c->record, index, output, reply_usage_so_far(c->reply), now_us);
+    if (ended) {
+        record_finish(c->record, index, reply_cause_of(c->reply, index), now_us);
         cancel(s);
+    }
     if (data->length)
         deliver(c, data);
     if (data->capacity > MAX_KEPT_SCRATCH_BYTES)
@@ -149,6 +160,12 @@ static void on_prompt_scores(void *context, const Wire__PromptScores *scores)
 {
     strand *s = context;
     reply_add_prompt_scores(s->call->reply, s - s->call->strands, scores);
+}
+
+static void on_attempt(void *context, const attempt_event *event)
+{
+    strand *s = context;
+    record_attempt(s->call->record, s - s->call->strands, event, clock_us());
 }
 
 static void on_failure(void *context, generation_failure kind, const char *message)
@@ -194,6 +211,7 @@ static void generate(call *c, uint32_t max_context)
     c->reply = reply_create(c->endpoint->format, &origin);
     if (request->stream && c->service->options->stream_keep_alive_s)
         start_keep_alive(c);
+    record_generating(c->record, request, clock_us());
     c->n_strands = api_request_n_choices(request);
     c->strands = xcalloc(c->n_strands, sizeof *c->strands);
     for (size_t i = 0; i < c->n_strands; i++) {
@@ -203,12 +221,14 @@ static void generate(call *c, uint32_t max_context)
                                      .salt_length = request->cache_salt.length,
                                      .priority = request->priority,
                                      .on_output = on_output,
+                                     .on_attempt = on_attempt,
                                      .on_failure = on_failure,
                                      .context = &c->strands[i],
                                      .constraint = request->shape.constraint};
         if (api_request_scores_prompt(request, i))
             wanted.on_prompt_scores = on_prompt_scores;
-        c->strands[i] = (strand){c, cluster_generate(cluster_of(c), &wanted, clock_ms())};
+        c->strands[i].call = c;
+        c->strands[i].generation = cluster_generate(cluster_of(c), &wanted, clock_ms());
     }
 }
 
@@ -235,6 +255,7 @@ static void after_reading(void *context)
         fail(c, &c->error);
     } else if (!c->read.request) {
         http_reply(c->exchange, 200, &c->read.answer);
+        record_status(c->record, 200, NULL);
         end(c);
     } else if (!cluster_max_context(cluster_of(c))) {
         fail(c, &NO_WORKER);
@@ -258,10 +279,11 @@ static bool admit(const service *s, const tenant *t, api_error *err)
     return true;
 }
 
-void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint)
+void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint, request_record *record)
 {
     api_error err;
     if (!admit(s, t, &err)) {
+        record_refusal(record, &err, clock_us());
         service_refuse(x, endpoint->format, &err);
         return;
     }
@@ -270,6 +292,7 @@ void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *end
     c->exchange = x;
     c->tenant = t;
     c->endpoint = endpoint;
+    c->record = record;
     c->max_context = service_max_context(s);
     c->reading = true;
     LIST_INSERT_HEAD(&s->calls, c, entry);

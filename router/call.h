@@ -2,9 +2,11 @@
 #pragma once
 
 #include "router/api/endpoint.h"
+#include "router/metrics/record.h"
 #include "router/service.h"
 
-/* Admits the request or refuses it, and answers it in time either way. */
-void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint);
+/* Admits the request or refuses it, and answers it in time either way. It ends the record. */
+void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint,
+                request_record *record);
 
 void call_fail_all(service *s, const api_error *err);

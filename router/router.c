@@ -2,6 +2,7 @@
 
 #include <signal.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -133,6 +134,9 @@ static bool start(router *r, const options *o, error *err)
     if (!(s->control = control_open(r->base, o, &config, err)))
         return false;
     s->offload = offload_create(r->base);
+    s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
+                                                  .max_context = s->model->config.max_context,
+                                                  .log_fd = STDOUT_FILENO});
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],
              http_server_port(r->http), o->host, control_address(s->control));
     return true;
@@ -166,6 +170,7 @@ void router_close(router *r)
     http_server_close(r->http);
     offload_free(s->offload);
     control_close(s->control);
+    metrics_free(s->metrics);
     key_ring_free(s->keys);
     served_model_free(s->model);
     buf_free(&s->scratch);

@@ -3,10 +3,12 @@
 #include <event2/http.h>
 #include <strings.h>
 
+#include "base/clock.h"
 #include "base/macros.h"
 #include "router/access/headers.h"
 #include "router/call.h"
 #include "router/dialects/dialects.h"
+#include "router/page/page.h"
 #include "router/status.h"
 
 static const char MODEL_PATH[] = "/v1/models/";
@@ -38,6 +40,21 @@ static bool get_cluster(service *s, const char *path, buf *out, api_error *err)
     return true;
 }
 
+static bool get_metrics(service *s, const char *path, buf *out, api_error *err)
+{
+    (void)path, (void)err;
+    control_refresh(s->control);
+    metrics_write_prometheus(s->metrics, control_cluster(s->control), out);
+    return true;
+}
+
+static bool get_activity(service *s, const char *path, buf *out, api_error *err)
+{
+    (void)path, (void)err;
+    metrics_write_activity(s->metrics, control_cluster(s->control), clock_us(), out);
+    return true;
+}
+
 static bool get_models(service *s, const char *path, buf *out, api_error *err)
 {
     (void)path, (void)err;
@@ -59,6 +76,7 @@ static bool get_model(service *s, const char *path, buf *out, api_error *err)
 typedef struct {
     const char *path;                                                    /* with a closing slash, a prefix */
     bool (*get)(service *s, const char *path, buf *out, api_error *err); /* NULL for a POST route */
+    const char *content_type; /* of what `get` writes, unless that is JSON */
     const api_endpoint *call;
     const api_error *refusal; /* of a route that is not served, whatever the method */
     bool needs_no_key;
@@ -79,6 +97,8 @@ static const route ROUTES[] = {
     {"/v1/models", .get = get_models},
     {MODEL_PATH, .get = get_model},
     {"/cluster", .get = get_cluster},
+    {"/activity", .get = get_activity},
+    {"/metrics", .get = get_metrics, .content_type = PROMETHEUS_CONTENT_TYPE, .needs_no_key = true},
     {"/health", .get = get_health, .needs_no_key = true},
     {"/ready", .get = get_ready, .needs_no_key = true},
 };
@@ -93,9 +113,16 @@ static const route *find_route(const char *path)
     return NULL;
 }
 
-static void refuse(http_exchange *x, const api_error *err)
+static request_record *begin_record(const service *s, const http_exchange *x, const route *r)
+{
+    return record_begin(s->metrics, http_id(x), r->path, clock_us());
+}
+
+static void refuse(const service *s, http_exchange *x, const api_error *err)
 {
     const route *r = find_route(http_path(x));
+    if (r && r->call)
+        record_refusal(begin_record(s, x, r), err, clock_us());
     const reply_format *usual = http_header(x, "anthropic-version") ? &ANTHROPIC_FORMAT : &OPENAI_FORMAT;
     service_refuse(x, r && r->call ? r->call->format : usual, err);
 }
@@ -141,7 +168,7 @@ static void answer_preflight(const service *s, http_exchange *x)
     if (cors_allows(s->options->cors_origins, x))
         http_reply(x, 204, &(buf){0});
     else
-        refuse(x, &FOREIGN);
+        refuse(s, x, &FOREIGN);
 }
 
 /* All that can be refused without the body is refused before a byte of it is kept. */
@@ -153,12 +180,16 @@ static void on_head(void *context, http_exchange *x)
         answer_preflight(s, x);
         return;
     }
+    if (page_serve(x))
+        return;
     const route *r = find_route(http_path(x));
     tenant *t = access_authenticate(s->keys, x);
     api_error err;
     buf body = {0};
     if (!may_use(x, r, t, &err) || (r->get && !r->get(s, http_path(x), &body, &err)))
-        refuse(x, &err);
+        refuse(s, x, &err);
+    else if (r->content_type)
+        http_reply_as(x, 200, r->content_type, &body);
     else if (r->get)
         http_reply(x, 200, &body);
     else
@@ -168,7 +199,8 @@ static void on_head(void *context, http_exchange *x)
 
 static void on_body(void *context, http_exchange *x, void *caller)
 {
-    call_start(context, x, caller, find_route(http_path(x))->call);
+    const route *r = find_route(http_path(x));
+    call_start(context, x, caller, r->call, begin_record(context, x, r));
 }
 
 static void on_refusal(void *context, http_exchange *x, int status, const char *code, const char *message)
@@ -177,7 +209,7 @@ static void on_refusal(void *context, http_exchange *x, int status, const char *
         add_common_headers(context, x);
     api_error err;
     api_error_set(&err, status, code, "", "%s", message);
-    refuse(x, &err);
+    refuse(context, x, &err);
 }
 
 http_handlers routes_handlers(service *s)

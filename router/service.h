@@ -7,6 +7,7 @@
 #include "router/api/reply_format.h"
 #include "router/control.h"
 #include "router/http/server.h"
+#include "router/metrics/metrics.h"
 #include "router/offload.h"
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     key_ring *keys;
     control *control;
     offload *offload;
+    metrics *metrics;
     int64_t started_s;
     bool draining;
 

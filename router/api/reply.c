@@ -131,6 +131,16 @@ void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *s
     echo_prompt(&r->choices[index], scores);
 }
 
+const reply_usage *reply_usage_so_far(const reply *r)
+{
+    return &r->usage;
+}
+
+reply_cause reply_cause_of(const reply *r, size_t index)
+{
+    return r->choices[index].ending.cause;
+}
+
 bool reply_is_complete(const reply *r)
 {
     return r->n_ended == r->n_choices;

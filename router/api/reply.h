@@ -15,6 +15,11 @@ bool reply_add(reply *r, size_t index, const Wire__Output *output, buf *out);
 /* Before a choice's first output, if api_request_scores_prompt says that it needs them. */
 void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *scores);
 
+const reply_usage *reply_usage_so_far(const reply *r);
+
+/* Of a choice that has ended. */
+reply_cause reply_cause_of(const reply *r, size_t index);
+
 /* Once true, reply_add has appended the last of the reply. */
 bool reply_is_complete(const reply *r);
 
