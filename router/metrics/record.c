@@ -240,12 +240,13 @@ static void log_request(metrics *m, const request_summary *s)
 static request_summary summary_until(const request_record *r, int64_t now_us)
 {
     request_summary s = r->summary;
-    s.total_us = now_us - s.arrival_us;
     if (!s.n_choices)
-        s.course.spent_us[STAGE_READ] = s.total_us;
+        s.course.spent_us[STAGE_READ] = now_us - s.arrival_us;
     for (size_t i = 0; i < s.n_choices; i++)
         if (!r->choices[i].ended)
             s.course = course_until(&r->choices[i], now_us);
+    for (int i = 0; i < N_STAGES; i++)
+        s.total_us += s.course.spent_us[i];
     return s;
 }
 
