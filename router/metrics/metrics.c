@@ -61,6 +61,7 @@ void metrics_write_activity(const metrics *m, const cluster *c, int64_t now_us, 
         n_failovers += m->failovers[i];
     buf_format(out, "{\"uptime_s\":%" PRId64 ",\"failovers\":%" PRIu64 ",\"prefill_waiting_tokens\":%" PRId64,
                time(NULL) - m->started_s, n_failovers, cluster_prefill_backlog_tokens(c));
+    buf_format(out, ",\"lost_workers\":%" PRIu64, cluster_get_totals(c)->n_lost_workers);
     for (int i = 0; i < N_STAGES; i++)
         buf_format(out, "%s\"%s\":%" PRId64, i ? "," : ",\"stages\":{", STAGE_NAMES[i], m->in_stage[i]);
     buf_append_text(out, "},\"running\":");

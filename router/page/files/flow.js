@@ -12,12 +12,13 @@ function showStages({ stages, recent }) {
     const mean = ratio(sum(done, (request) => request[`${stage}_ms`]), done.length);
     const title = `Sequences in this stage now, and its mean time over the last ${done.length} requests`;
     return html("li", { class: stage, title },
-      html("b", {}, amount(stages[stage])), stage, html("div", { class: "quiet" }, duration(mean)));
+      html("b", {}, amount(stages[stage])), html("span", { class: "wide" }, "in "), stage,
+      html("div", { class: "quiet" }, duration(mean), html("span", { class: "wide" }, mean ? " on average" : "")));
   }));
 }
 
 function workNote(worker, placed) {
-  const notes = [`${worker.requests + worker.other_requests} running`];
+  const notes = [plural(worker.requests + worker.other_requests, "request")];
   if (worker.role === "prefill") {
     const rate = ratio(worker.transferred_bytes, worker.transfer_us);
     notes.push(`${amount(worker.queued_tokens)} tokens queued`);
@@ -33,17 +34,16 @@ function workNote(worker, placed) {
 
 function workerCard(worker, placed) {
   const { held, cached, total } = worker.pages;
-  const title = `${worker.address}, pid ${worker.pid}\n${worker.numeric_class}`;
+  const pool = `${percent(ratio(held, total))} held, ${percent(ratio(cached, total))} cached of ${plural(total, "page")}`;
+  const title = [`${worker.address}, pid ${worker.pid}`, worker.device, worker.transport, worker.numeric_class].join("\n");
   return html("div", { class: `worker ${worker.role}`, id: `worker-${worker.id}`, title },
     html("div", { class: "row spread" },
       html("span", { class: "id" }, worker.id),
       html("span", { class: TONES[worker.state] ?? "bad" }, worker.state)),
     worker.reason ? html("div", { class: "bad" }, worker.reason) : null,
     bar([["held", held], ["cached", cached]], total),
-    html("div", { class: "row spread quiet" },
-      html("span", {}, `${percent(ratio(held, total))} held, ${percent(ratio(cached, total))} cached of ${plural(total, "page")}`),
-      html("span", {}, workNote(worker, placed))),
-    html("div", { class: "quiet" }, `${worker.device} · ${worker.transport}`));
+    html("div", { class: "row spread quiet" }, html("span", {}, pool), html("span", {}, workNote(worker, placed))),
+    html("div", { class: "quiet clipped" }, `${worker.transport} · ${worker.device}`));
 }
 
 function showRole(role, workers, placed, absence) {

@@ -7,7 +7,7 @@ const SPANS_S = [60, 120, 300];
 
 const delayLines = (name) => [
   { name: "mean", hue: "prefill", of: (slot) => slot && ratio(slot[name].sum_us / 1000, slot[name].count) },
-  { name: "worst", hue: "queue", of: (slot) => (slot?.[name].count ? slot[name].worst_us / 1000 : null) },
+  { name: "worst", hue: "queue", look: "thin", of: (slot) => (slot?.[name].count ? slot[name].worst_us / 1000 : null) },
 ];
 
 // A line's `of` takes a slot, which is null if nothing happened in it, and gives null for no point.
@@ -16,7 +16,7 @@ const PLOTS = [
   { title: "Time between outputs", word: duration, lines: delayLines("token_gap") },
   { title: "Cache hit rate", word: percent, top: 1, lines: [
     { name: "actual", hue: "prefill", of: (slot) => slot && ratio(slot.cached, slot.prompt) },
-    { name: "predicted", hue: "queue", of: (slot) => slot && ratio(slot.predicted, slot.prompt) },
+    { name: "predicted", hue: "queue", look: "dotted", of: (slot) => slot && ratio(slot.predicted, slot.prompt) },
   ] },
   { title: "Tokens a second", word: amount, lines: [
     { name: "generated", hue: "decode", of: (slot, seconds) => (slot?.generated ?? 0) / seconds },
@@ -65,7 +65,7 @@ function draw(plot) {
     ...axes(plot, top, y, right, height),
     ...(pointed === null ? [] : [svg("line", { x1: x(at), x2: x(at), y1: MARGIN.top, y2: floor })]),
     ...plot.lines.map((line, i) =>
-      svg("path", { class: `${line.hue} ${i ? "second" : ""}`, d: pathOf(series[i], x, y) })).reverse());
+      svg("path", { class: `${line.hue} ${line.look ?? ""}`, d: pathOf(series[i], x, y) })));
   plot.legend.replaceChildren(...plot.lines.map((line, i) =>
     html("span", { class: `key ${line.hue}` }, `${line.name} ${plot.word(series[i][at])}`)));
 }

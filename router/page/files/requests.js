@@ -37,25 +37,33 @@ function stageCell(request, stage) {
   return ms ? number(duration(ms), isLongest ? "longest" : "") : number(NOTHING);
 }
 
+// Title, classes and cell. A narrow screen leaves out the `wide` ones.
 const COLUMNS = [
-  ["Arrived", "", (r) => cell(new Date(r.time).toLocaleTimeString("en-GB"), { title: r.time })],
-  ["Request", "", (r) => cell(r.id, { class: "id", title: `${r.id}\n${r.path}` })],
+  ["Arrived", "wide", (r) => cell(new Date(r.time).toLocaleTimeString("en-GB"), { title: r.time })],
+  ["Request", "wide", (r) => cell(r.id, { class: "id", title: `${r.id}\n${r.path}` })],
   ["Outcome", "", outcomeCell],
-  ["Route", "", routeCell],
-  ["Prompt", "number", (r) => count(r, "prompt_tokens")],
-  ["Cached", "number", (r) => count(r, "cached_tokens")],
-  ["Out", "number", (r) => count(r, "completion_tokens")],
+  ["Route", "wide", routeCell],
+  ["Prompt", "number wide", (r) => count(r, "prompt_tokens")],
+  ["Cached", "number wide", (r) => count(r, "cached_tokens")],
+  ["Out", "number wide", (r) => count(r, "completion_tokens")],
   ["First token", "number", (r) => number(duration(r.first_token_ms))],
   ["Total", "number", (r) => number(duration(r.total_ms))],
   ["", "", (r, longest) => cell(bar(STAGES.map((stage) => [stage, r[`${stage}_ms`]]), longest), { class: "stages" })],
   ...STAGES.map((stage) => [stage, `number key ${stage}`, (r) => stageCell(r, stage)]),
 ];
 
+function row(request, longest) {
+  return html("tr", {}, ...COLUMNS.map(([, look, cellOf]) => {
+    const made = cellOf(request, longest);
+    made.classList.toggle("wide", look.includes("wide"));
+    return made;
+  }));
+}
+
 function draw() {
   const requests = list === "slowest" ? [...latest.slowest].sort((a, b) => waitOf(b) - waitOf(a)) : latest[list];
   const longest = Math.max(...requests.map((request) => request.total_ms));
-  table.tBodies[0].replaceChildren(...requests.map((request) =>
-    html("tr", {}, ...COLUMNS.map(([, , cellOf]) => cellOf(request, longest)))));
+  table.tBodies[0].replaceChildren(...requests.map((request) => row(request, longest)));
   byId("no-requests").textContent = requests.length ? "" : EMPTY[list];
 }
 

@@ -22,6 +22,7 @@ export function showTiles(activity) {
   const seconds = Math.max(activity.slot_s, Math.min(WINDOW_S, activity.uptime_s));
   const total = (name) => sum(slots, (slot) => slot[name]);
   const drafts = total("accepted") + total("rejected");
+  const trouble = `${plural(activity.failovers, "failover")}, ${plural(activity.lost_workers, "worker")} lost`;
   byId("tiles").replaceChildren(
     tile("Requests a second", amount(total("requests") / seconds), `over the last ${WINDOW_S} s`),
     tile("Tokens out a second", amount(total("generated") / seconds), `${amount(total("prompt") / seconds)} in`),
@@ -29,6 +30,5 @@ export function showTiles(activity) {
     delayTile("Between outputs", slots.map((slot) => slot.token_gap)),
     tile("Cache hits", percent(ratio(total("cached"), total("prompt"))), "of prompt tokens"),
     tile("Drafts accepted", percent(ratio(total("accepted"), drafts)), `of ${amount(drafts)} tokens`),
-    tile("Failed or rejected", amount(total("failed")), `${plural(activity.failovers, "failover")} since start`,
-      total("failed") ? "bad" : ""));
+    tile("Failed or rejected", amount(total("failed")), trouble, total("failed") ? "bad" : ""));
 }
