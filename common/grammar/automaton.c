@@ -1,6 +1,7 @@
 #include "grammar/automaton.h"
 
 #include "base/macros.h"
+#include "base/random.h"
 #include "grammar/charset.h"
 #include "grammar/grammar.h"
 
@@ -8,7 +9,9 @@ enum {
     EMPTY_STACK = 0,
     NO_STEP = -1,
     FULL_STATES = 8192,
-    FULL_WORDS = 1 << 19,
+    FULL_STACKS = 1 << 16,
+    FULL_STATE_WORDS = 1 << 19,
+    FIRST_SLOTS = 1024,
     STATE_COST = 16,
 };
 
@@ -18,18 +21,43 @@ typedef struct {
     int32_t rule, at, below;
 } frame;
 
+struct stack_entry {
+    frame top;
+    automaton_state settled; /* the state that this stack alone comes to, once known */
+    uint64_t last_pass;
+};
+
 static frame frame_of(const automaton *a, int32_t stack)
 {
-    const int32_t *words = interner_get(&a->frames, stack).words;
-    return (frame){words[0], words[1], words[2]};
+    return a->entries.items[stack].top;
+}
+
+static int32_t *slot_of(const automaton *a, frame top)
+{
+    uint64_t hash =
+        random_mix(((uint64_t)top.rule << 32 | (uint32_t)top.below) + a->seed * (uint64_t)(top.at + 1));
+    for (;; hash++) {
+        int32_t *slot = &a->slots[hash & (a->n_slots - 1)];
+        if (*slot == EMPTY_STACK || memcmp(&a->entries.items[*slot].top, &top, sizeof top) == 0)
+            return slot;
+    }
 }
 
 static int32_t stack_of(automaton *a, frame top)
 {
-    int32_t stack = interner_put(&a->frames, (word_span){(int32_t[]){top.rule, top.at, top.below}, 3});
-    if ((size_t)stack == a->visits.count)
-        vec_push(&a->visits, 0);
-    return stack;
+    if (2 * a->entries.count > a->n_slots) {
+        free(a->slots);
+        a->n_slots = MAX(FIRST_SLOTS, 4 * a->n_slots);
+        a->slots = xcalloc(a->n_slots, sizeof *a->slots);
+        for (int32_t stack = 1; stack < (int32_t)a->entries.count; stack++)
+            *slot_of(a, frame_of(a, stack)) = stack;
+    }
+    int32_t *slot = slot_of(a, top);
+    if (*slot == EMPTY_STACK) {
+        *slot = (int32_t)a->entries.count;
+        vec_push(&a->entries, (struct stack_entry){.top = top});
+    }
+    return *slot;
 }
 
 static const grammar_rule *rule_of(const automaton *a, int32_t id)
@@ -51,7 +79,8 @@ static int32_t add_state(automaton *a, int32_t plain_reach)
 void automaton_init(automaton *a, const grammar_rules *grammar)
 {
     a->grammar = grammar;
-    CHECK(stack_of(a, (frame){-1, 0, 0}) == EMPTY_STACK);
+    a->seed = random_id(); /* so that no grammar can be made to collide */
+    vec_push(&a->entries, (struct stack_entry){0});
     vec_push(&a->stacks, -1);
     CHECK(add_state(a, 0) == STATE_UNKNOWN);
     a->stacks.count = 0;
@@ -60,11 +89,11 @@ void automaton_init(automaton *a, const grammar_rules *grammar)
 
 void automaton_free(automaton *a)
 {
-    interner_free(&a->frames);
+    vec_free(&a->entries);
+    free(a->slots);
     interner_free(&a->states);
     vec_free(&a->rows);
     vec_free(&a->plain_reach);
-    vec_free(&a->visits);
     vec_free(&a->pending);
     vec_free(&a->stacks);
 }
@@ -97,8 +126,13 @@ static int32_t expand(automaton *a, int32_t stack)
 {
     frame top = frame_of(a, stack);
     const grammar_rule *rule = stack == EMPTY_STACK ? NULL : rule_of(a, top.rule);
+    automaton_state settled = a->entries.items[stack].settled;
     if (!rule || rule->kind == RULE_CHARS || (rule->kind == RULE_TEXT && rule->body.count)) {
         vec_push(&a->stacks, stack);
+    } else if (settled != STATE_UNKNOWN) {
+        word_span known = interner_get(&a->states, settled);
+        vec_append(&a->pending, known.words, known.count);
+        return a->plain_reach.items[settled];
     } else if (rule->kind == RULE_REPEAT) {
         return expand_repeat(a, top, rule->body.words);
     } else if (rule->kind == RULE_CHOICE) {
@@ -127,17 +161,16 @@ static bool spend(effort *e, int64_t cost)
     return !e->failure;
 }
 
-/* The state that the pending stacks come to. */
-static automaton_state settle(automaton *a, effort *e)
+static automaton_state expand_pending(automaton *a, effort *e)
 {
     int32_t plain_reach = 0;
     a->pass++;
     a->stacks.count = 0;
     while (a->pending.count && spend(e, 1)) {
         int32_t stack = a->pending.items[--a->pending.count];
-        if (a->visits.items[stack] == a->pass)
+        if (a->entries.items[stack].last_pass == a->pass)
             continue;
-        a->visits.items[stack] = a->pass;
+        a->entries.items[stack].last_pass = a->pass;
         int32_t reach = expand(a, stack);
         plain_reach = MAX(plain_reach, reach);
     }
@@ -148,6 +181,31 @@ static automaton_state settle(automaton *a, effort *e)
         return STATE_DEAD;
     qsort(a->stacks.items, a->stacks.count, sizeof *a->stacks.items, ascending);
     return (automaton_state)add_state(a, plain_reach);
+}
+
+static automaton_state settle_alone(automaton *a, int32_t stack, effort *e)
+{
+    if (a->entries.items[stack].settled != STATE_UNKNOWN)
+        return a->entries.items[stack].settled;
+    visit(a, stack);
+    automaton_state state = expand_pending(a, e);
+    if (!e->failure)
+        a->entries.items[stack].settled = state;
+    return state;
+}
+
+/* The state that the pending stacks come to. Most often there is one. */
+static automaton_state settle(automaton *a, effort *e)
+{
+    if (a->pending.count != 1)
+        return expand_pending(a, e);
+    int32_t stack = a->pending.items[--a->pending.count];
+    frame top = frame_of(a, stack);
+    /* Each count of a repeat is a new state, but what follows the repeat is worked out once. */
+    const grammar_rule *rule = rule_of(a, top.rule);
+    if (stack != EMPTY_STACK && rule->kind == RULE_REPEAT && top.at >= rule->body.words[REPEAT_MIN])
+        settle_alone(a, top.below, e);
+    return settle_alone(a, stack, e);
 }
 
 automaton_state automaton_start(automaton *a, effort *e)
@@ -168,13 +226,8 @@ static int32_t text_step(const grammar_rule *text, int32_t at, int32_t symbol)
     return text->body.words[at] != symbol ? NO_STEP : at + 1 < text->body.count ? at + 1 : 0;
 }
 
-/* Bytes that all lead to the same state. */
-typedef struct {
-    int first, last;
-} byte_range;
-
 /* Narrows `alike` to the bytes that this stack takes as it takes `byte`. */
-static void take_byte(automaton *a, frame top, int byte, byte_range *alike, effort *e)
+static void take_byte(automaton *a, frame top, int byte, byte_range *alike)
 {
     const grammar_rule *rule = rule_of(a, top.rule);
     if (rule->kind == RULE_TEXT) {
@@ -187,13 +240,7 @@ static void take_byte(automaton *a, frame top, int byte, byte_range *alike, effo
         return;
     }
     int32_t progress = charset_step(rule->body, top.at, byte);
-    byte_range same = {byte, byte};
-    while (same.first > alike->first && charset_step(rule->body, top.at, same.first - 1) == progress)
-        same.first--;
-    while (same.last < alike->last && charset_step(rule->body, top.at, same.last + 1) == progress)
-        same.last++;
-    *alike = same;
-    spend(e, (same.last - same.first) / 4);
+    charset_narrow(rule->body, top.at, byte, alike);
     advance(a, top, progress == CHARSET_REFUSED ? NO_STEP : progress);
 }
 
@@ -203,10 +250,13 @@ automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t by
     byte_range alike = {0, UINT8_MAX};
     for (int i = 0; i < stacks.count && spend(e, 1); i++)
         if (stacks.words[i] != EMPTY_STACK)
-            take_byte(a, frame_of(a, stacks.words[i]), byte, &alike, e);
+            take_byte(a, frame_of(a, stacks.words[i]), byte, &alike);
     automaton_state to = settle(a, e);
-    for (int other = alike.first; other <= alike.last && !e->failure; other++)
-        a->rows.items[from].next[other] = to;
+    automaton_state *next = a->rows.items[from].next;
+    if (e->failure)
+        return STATE_DEAD;
+    for (int other = alike.first; other <= alike.last; other++)
+        next[other] = to;
     return to;
 }
 
@@ -258,13 +308,14 @@ bool automaton_must_end(const automaton *a, automaton_state state)
 
 bool automaton_is_full(const automaton *a)
 {
-    return a->rows.count > FULL_STATES || a->frames.words.count + a->states.words.count > FULL_WORDS;
+    return a->rows.count > FULL_STATES || a->entries.count > FULL_STACKS ||
+           a->states.words.count > FULL_STATE_WORDS;
 }
 
 automaton_state automaton_import(automaton *a, const automaton *other, automaton_state state, effort *e)
 {
     word_span stacks = interner_get(&other->states, state);
-    int32_t *copies = xcalloc(interner_count(&other->frames), sizeof *copies);
+    int32_t *copies = xcalloc(other->entries.count, sizeof *copies);
     word_vec path = {0};
     for (int i = 0; i < stacks.count; i++) {
         for (int32_t at = stacks.words[i]; at != EMPTY_STACK && !copies[at]; at = frame_of(other, at).below)

@@ -25,10 +25,13 @@ typedef struct {
 
 typedef struct {
     const grammar_rules *grammar;
-    interner frames, states;
+    VEC(struct stack_entry) entries; /* by stack */
+    int32_t *slots;                  /* a hash table of those; the empty stack marks a free slot */
+    size_t n_slots;
+    uint64_t seed;
+    interner states;
     VEC(transition_row) rows; /* by state */
     word_vec plain_reach;     /* by state: any text of this many plain characters may follow */
-    VEC(uint64_t) visits;     /* by frame: the last pass that met it */
     uint64_t pass;
     word_vec pending, stacks;
 } automaton;

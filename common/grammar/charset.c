@@ -137,3 +137,39 @@ int32_t charset_step(word_span set, int32_t progress, uint8_t byte)
     int length = progress >> 2 & 7, n_missing = (progress & 3) - 1;
     return length ? progress_after(set, (progress >> 5) << 6 | (byte & 0x3f), length, n_missing) : n_missing;
 }
+
+/* The range or gap in which a character lies. */
+static byte_range surroundings(word_span set, int32_t code)
+{
+    const int32_t *range = range_from(set, code), *after = range ? range : set.words + set.count;
+    if (range && range[0] <= code)
+        return (byte_range){range[0], range[1]};
+    return (byte_range){after > set.words ? after[-1] + 1 : 0, range ? range[0] - 1 : MAX_CODE};
+}
+
+static void intersect(byte_range *range, byte_range other)
+{
+    *range = (byte_range){MAX(range->first, other.first), MIN(range->last, other.last)};
+}
+
+void charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
+{
+    static const byte_range KINDS[] = {{0, 0x7f}, {0x80, 0xbf}, {0xc0, 0xff}};
+    bool starts = progress == CHARSET_START, continues = (byte & 0xc0) == 0x80;
+    if (starts && (!set.count || set.words[set.count - 1] < 0x80)) {
+        intersect(alike, surroundings(set, byte));
+        return;
+    }
+    intersect(alike, KINDS[byte < 0x80 ? 0 : continues ? 1 : 2]);
+    if (starts && byte < 0x80) {
+        intersect(alike, surroundings(set, byte));
+    } else if (starts != continues && (starts || progress >> 2)) {
+        int32_t next = charset_step(set, progress, byte);
+        byte_range same = {byte, byte};
+        while (same.first > alike->first && charset_step(set, progress, same.first - 1) == next)
+            same.first--;
+        while (same.last < alike->last && charset_step(set, progress, same.last + 1) == next)
+            same.last++;
+        *alike = same;
+    }
+}

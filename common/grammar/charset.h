@@ -28,3 +28,10 @@ enum { CHARSET_REFUSED = -1, CHARSET_START = 0 };
 /* Reads one more byte of a member. Returns the progress so far, which is CHARSET_START again once the
  * character is whole. Starts that may go on in the same ways give the same progress. */
 int32_t charset_step(word_span set, int32_t progress, uint8_t byte);
+
+typedef struct {
+    int first, last;
+} byte_range;
+
+/* Narrows a range around `byte` to bytes that all take the same step. */
+void charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike);

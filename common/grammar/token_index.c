@@ -12,11 +12,11 @@ enum {
     NO_TOKEN_HERE = -1,
 };
 
-/* In depth-first order. */
+/* The root comes first. Siblings lie together, since most states refuse most of them at a glance. */
 typedef struct {
     int32_t token;
-    uint32_t end;     /* the node after this one's descendants */
-    uint16_t depth;   /* bytes before this one */
+    uint32_t first_child;
+    uint16_t n_children;
     uint16_t longest; /* the most characters in a token from here down, or NOT_PLAIN */
     uint8_t byte;
 } trie_node;
@@ -63,31 +63,35 @@ static int by_kind_and_bytes(const void *left, const void *right)
     return order ? order : (int)a->text.length - (int)b->text.length;
 }
 
+/* Fills in a node from the sorted entries that start with its `depth` bytes. */
+static void build_node(token_index *index, trie *t, size_t at, size_t depth, const entry *e, const entry *end)
+{
+    trie_node node = {.token = NO_TOKEN_HERE, .first_child = (uint32_t)t->count, .byte = t->items[at].byte};
+    for (const entry *each = e; each < end; each++)
+        node.longest = MAX(node.longest, each->length);
+    for (; e < end && e->text.length == depth; e++) {
+        if (node.token == NO_TOKEN_HERE)
+            node.token = e->token;
+        else
+            vec_push(&index->duplicates, (duplicate){e->token, node.token});
+    }
+    for (const entry *each = e; each < end; each++)
+        if (each == e || each->text.data[depth] != each[-1].text.data[depth])
+            vec_push(t, (trie_node){.byte = each->text.data[depth]});
+    node.n_children = (uint16_t)(t->count - node.first_child);
+    t->items[at] = node;
+    for (size_t child = node.first_child; e < end; child++) {
+        const entry *first = e;
+        while (e < end && e->text.data[depth] == first->text.data[depth])
+            e++;
+        build_node(index, t, child, depth + 1, first, e);
+    }
+}
+
 static void build_trie(token_index *index, trie *t, const entry *sorted, size_t count)
 {
-    uint32_t path[MAX_TOKEN_BYTES];
-    size_t depth = 0;
-    for (const entry *e = sorted; e < sorted + count; e++) {
-        size_t shared = 0;
-        while (shared < MIN(depth, e->text.length) &&
-               t->items[path[shared]].byte == (uint8_t)e->text.data[shared])
-            shared++;
-        if (shared == e->text.length) {
-            vec_push(&index->duplicates, (duplicate){e->token, t->items[t->count - 1].token});
-            continue;
-        }
-        for (depth = shared; depth < e->text.length; depth++) {
-            path[depth] = (uint32_t)t->count;
-            vec_push(t, (trie_node){.token = depth + 1 == e->text.length ? e->token : NO_TOKEN_HERE,
-                                    .depth = depth,
-                                    .byte = e->text.data[depth]});
-        }
-        for (size_t i = 0; i < depth; i++) {
-            trie_node *node = &t->items[path[i]];
-            node->end = (uint32_t)t->count;
-            node->longest = MAX(node->longest, e->length);
-        }
-    }
+    vec_push(t, (trie_node){0});
+    build_node(index, t, 0, 0, sorted, sorted + count);
 }
 
 static uint32_t *plain_mask(const token_index *index, int length)
@@ -166,24 +170,27 @@ text_span token_index_bytes(const token_index *index, int32_t token)
                        index->offsets[token + 1] - index->offsets[token]};
 }
 
-/* Skips tokens of up to `known_length` plain characters. */
-static void walk(const trie *t, int known_length, automaton *a, automaton_state start, effort *e,
-                 uint32_t *mask)
+typedef struct {
+    const trie_node *nodes;
+    int known_length; /* tokens of up to this many plain characters are in the mask already */
+    automaton *automaton;
+    effort *effort;
+    uint32_t *mask;
+} trie_walk;
+
+static void walk(const trie_walk *w, const trie_node *parent, automaton_state state)
 {
-    automaton_state path[MAX_TOKEN_BYTES + 1];
-    path[0] = start;
-    for (size_t at = 0; at < t->count;) {
-        const trie_node *node = &t->items[at];
-        automaton_state state =
-            node->longest <= known_length ? STATE_DEAD : automaton_step(a, path[node->depth], node->byte, e);
-        if (state == STATE_DEAD) {
-            at = node->end;
+    const trie_node *node = w->nodes + parent->first_child;
+    for (const trie_node *end = node + parent->n_children; node < end; node++) {
+        if (node->longest <= w->known_length)
             continue;
-        }
-        path[node->depth + 1] = state;
+        automaton_state next = automaton_step(w->automaton, state, node->byte, w->effort);
+        if (next == STATE_DEAD)
+            continue;
         if (node->token != NO_TOKEN_HERE)
-            mask[(uint32_t)node->token / 32] |= 1u << (uint32_t)node->token % 32;
-        at++;
+            w->mask[(uint32_t)node->token / 32] |= 1u << (uint32_t)node->token % 32;
+        if (node->n_children)
+            walk(w, node, next);
     }
 }
 
@@ -192,9 +199,12 @@ void token_index_match(const token_index *index, automaton *a, automaton_state s
 {
     int reach = a->plain_reach.items[state];
     int known_length = reach >= index->longest_plain ? MAX_TOKEN_BYTES : MIN(reach, MAX_LISTED_LENGTH);
-    memcpy(mask, plain_mask(index, known_length), index->n_words * sizeof *mask);
-    walk(&index->plain, known_length, a, state, e, mask);
-    walk(&index->others, 0, a, state, e, mask);
+    if (known_length)
+        memcpy(mask, plain_mask(index, known_length), index->n_words * sizeof *mask);
+    else
+        memset(mask, 0, index->n_words * sizeof *mask);
+    walk(&(trie_walk){index->plain.items, known_length, a, e, mask}, index->plain.items, state);
+    walk(&(trie_walk){index->others.items, 0, a, e, mask}, index->others.items, state);
     for (size_t i = 0; i < index->duplicates.count; i++) {
         duplicate twin = index->duplicates.items[i];
         mask[twin.token / 32] |= (mask[twin.original / 32] >> twin.original % 32 & 1) << twin.token % 32;
