@@ -31,7 +31,7 @@ typedef struct {
     rpc_inbox *inbox;
     rpc_link *link;
     Wire__Status status;
-    char model[256];
+    char model[256], address[NET_TEXT_SIZE];
     int64_t reported_ms;
     bool pinged;
     VEC(uint64_t) ids;
@@ -69,7 +69,7 @@ static void start_router(rig *r, const char *program, const char *model)
         perror(program);
         _exit(1);
     }
-    CHECK((r->link = rpc_link_open(address, &(error){0})));
+    CHECK((r->link = rpc_link_open(address, &(cluster_key){0}, &(error){0})));
 }
 
 static void tell(rig *r, Wire__ToRouter *message)
@@ -178,13 +178,14 @@ static double measure(rig *r, uint32_t first_index, int n_ahead)
 static bool describe_worker(rig *r, const char *model, error *err)
 {
     model_config config;
-    if (!model_config_load(model, &config, err) || !(r->inbox = rpc_inbox_open("127.0.0.1", 0, err)))
+    if (!model_config_load(model, &config, err) ||
+        !(r->inbox = rpc_inbox_open("127.0.0.1", 0, &(cluster_key){0}, err)))
         return false;
     model_config_describe(&config, r->model, sizeof r->model);
     wire__status__init(&r->status);
     r->status.protocol = RPC_PROTOCOL;
     r->status.role = WIRE__ROLE__ROLE_DECODE;
-    r->status.address = (char *)rpc_inbox_address(r->inbox);
+    r->status.address = (char *)net_format(rpc_inbox_address(r->inbox), r->address);
     r->status.model = r->model;
     r->status.max_context = config.max_context;
     return true;
