@@ -67,6 +67,7 @@ static void the_predicted_hit_is_that_of_the_worker_that_computes(void **state)
     (void)state;
     world *w = world_create(SPLIT_ALWAYS, 1);
     fake_worker *prefill = world_add_worker(w, AS_PREFILL), *decode = world_add_worker(w, AS_DECODE);
+    prefill->status.prefix_cache = decode->status.prefix_cache = true;
     world_run(w, 100);
     fake_worker_announce(prefill, 1, 128, true);
     fake_worker_announce(decode, 1, 256, true);
