@@ -25,6 +25,7 @@ struct backend {
     char name[96];          /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
     char numeric_class[96]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
     bool is_gpu;
+    bool lacks_fp8; /* a GPU below compute capability 8.9 */
 
     void (*close)(backend *b);
 

@@ -13,6 +13,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "backend/fp8_row.h"
 #include "base/dtype.h"
 #include "base/random.h"
 #include "cache/page.h"
@@ -113,16 +114,28 @@ typedef struct {
  * cache row pages[tables[r] + p / PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS. Cache rows that a
  * sequence has not written may hold anything, NaN included. */
 typedef struct {
-    bf16 *cache; /* [n_pages, PAGE_TOKENS, row_width] */
-    int row_width;
+    void *cache;              /* [n_pages, PAGE_TOKENS, kv_row_bytes] */
+    int row_width;            /* in channels */
     const int32_t *positions; /* [n_rows] */
     const int32_t *tables;    /* [n_rows] */
     const int32_t *pages;
+    fp8_row fp8;
 } paged_kv;
+
+PORTABLE bool kv_is_fp8(const paged_kv *kv)
+{
+    return kv->fp8.n_coded > 0;
+}
+
+PORTABLE int kv_row_bytes(const paged_kv *kv)
+{
+    return kv_is_fp8(kv) ? kv->fp8.row_bytes : kv->row_width * (int)sizeof(bf16);
+}
 
 enum { NOT_ROTATED = -1, NOT_CACHED = -1 };
 
-/* `n_heads` adjacent heads in each row. Each is normalised, then rotated, then rounded once. */
+/* `n_heads` adjacent heads in each row. Each is normalised, then rotated, then rounded once to BF16. FP8 rows
+ * are coded from that result. */
 typedef struct {
     bf16 *rows;
     int stride, n_heads, head_dim; /* head_dim is at most MAX_LATENT_RANK */
@@ -137,7 +150,7 @@ typedef struct {
     kv_span spans[MAX_KV_SPANS];
     int n_spans, n_rows;
     const float *angles; /* from rope_angles_op */
-    int n_pairs;
+    int n_pairs;         /* a multiple of 4, as is each `rotate_from` */
     bool adjacent_pairs; /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
     float eps;
 } kv_write_op;

@@ -48,6 +48,7 @@ void linear_run(const workspace *ws, const linear *l, int n_rows);
 typedef struct attention attention;
 struct attention {
     int cache_width;
+    fp8_row fp8; /* how a cache row lies, if it is kept in FP8 */
     /* Projects `ws->in`, writes KV and prepares queries. */
     void (*store)(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv);
     /* After `store`: attends, and projects into `ws->out`. */

@@ -46,7 +46,7 @@ const attention *gqa_load(const workspace *ws, bool head_norms)
     linear_part output[] = {{"self_attn.o_proj", c->width, biased}, {0}};
 
     gqa *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){2 * kv_width, gqa_store, gqa_attend};
+    self->base = (attention){2 * kv_width, fp8_row_for_gqa(c->n_kv_heads, dim), gqa_store, gqa_attend};
     self->project = linear_load(ws, inputs, c->width, ws->in, 0, qkv);
     self->output = linear_load(ws, output, q_width, heads, 0, ws->out);
     self->write = (kv_write_op){

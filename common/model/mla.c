@@ -114,7 +114,7 @@ const attention *mla_load(const workspace *ws)
     int rank = c->kv_rank, rope = 2 * c->rope.n_pairs, nope = c->qk_dim - rope;
     int latent_width = c->n_heads * rank, heads_width = c->n_heads * c->v_dim;
     mla *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){rank + rope, mla_store, mla_attend};
+    self->base = (attention){rank + rope, fp8_row_for_mla(rank, rope), mla_store, mla_attend};
     load_projections(ws, self, rope);
 
     bf16 *q = self->write.spans[0].rows;

@@ -24,6 +24,7 @@ struct model {
     draft_module draft;
     float *residual, *angles;
     bf16 *hidden;
+    bool fp8_kv;
     page_store store;
 };
 
@@ -91,6 +92,7 @@ static model *load(backend *b, const model_spec *spec, error *err)
 {
     model *m = xcalloc(1, sizeof *m);
     m->config = *spec->config;
+    m->fp8_kv = spec->fp8_kv;
     m->ws = (workspace){.backend = b,
                         .weights = weights_create(b, spec->files),
                         .config = &m->config,
@@ -152,10 +154,18 @@ void model_close(model *m)
     free(m);
 }
 
+/* Only the sizes, which all layers share. */
+static paged_kv cache_shape(const model *m)
+{
+    const attention *a = m->layers[0].attention;
+    return (paged_kv){.row_width = a->cache_width, .fp8 = m->fp8_kv ? a->fp8 : (fp8_row){0}};
+}
+
 page_store model_page_shape(const model *m)
 {
+    paged_kv kv = cache_shape(m);
     return (page_store){.n_layers = m->n_cached_layers,
-                        .layer_page_bytes = sizeof(bf16) * PAGE_TOKENS * m->layers[0].attention->cache_width};
+                        .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(&kv)};
 }
 
 void model_use_pages(model *m, const page_store *store)
@@ -208,8 +218,11 @@ static void begin_pass(const model *m, const batch *rows, const int32_t *tokens)
 static paged_kv store_layer(const model *m, int index, const batch *rows)
 {
     const layer *l = &m->layers[index];
-    char *pages = (char *)m->store.base + (size_t)index * m->store.n_pages * m->store.layer_page_bytes;
-    paged_kv kv = {(bf16 *)pages, l->attention->cache_width, rows->positions, rows->tables, rows->pages};
+    paged_kv kv = cache_shape(m);
+    kv.cache = (char *)m->store.base + (size_t)index * m->store.n_pages * m->store.layer_page_bytes;
+    kv.positions = rows->positions;
+    kv.tables = rows->tables;
+    kv.pages = rows->pages;
     add_and_norm(m, index == 0 || index == m->config.n_layers, l->attention_norm, m->ws.in, batch_rows(rows));
     l->attention->store(l->attention, &m->ws, rows, &kv);
     return kv;

@@ -13,6 +13,7 @@ typedef struct {
     const safetensors *files; /* NULL for seeded random weights; may be closed once the model is open */
     bool drafting;            /* load the MTP layer */
     bool samples;             /* load the head */
+    bool fp8_kv;
     int max_rows, max_decode_rows, max_context;
 } model_spec;
 

@@ -12,7 +12,7 @@ typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_
 typedef enum { SPLIT_AUTO, SPLIT_ALWAYS, SPLIT_NEVER } split_mode;
 typedef enum { PLACEMENT_COST, PLACEMENT_ROUND_ROBIN, PLACEMENT_PREFIX } placement_policy;
 typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
-typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16 } kv_dtype;
+typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16, KV_DTYPE_FP8 } kv_dtype;
 typedef enum { TRANSPORT_UCX, TRANSPORT_NCCL } transport_kind;
 
 enum { DRAFT_TOKENS_AUTO = -1 };

@@ -1,5 +1,8 @@
 #include "worker/engine_setup.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "base/log.h"
 #include "base/macros.h"
 #include "hub/hub.h"
@@ -52,9 +55,28 @@ static bool choose_limits(engine *e, const options *flags, bool samples, const s
     return true;
 }
 
-static bool load_model(engine *e, const safetensors *files, size_t *model_bytes, error *err)
+static bool choose_fp8_kv(const backend *b, const options *flags)
 {
-    model_spec spec = {.config = &e->config, .files = files};
+    if (flags->kv_dtype != KV_DTYPE_FP8)
+        return false;
+    const char *setting = getenv("BATON_NO_FP8");
+    bool forced = setting && *setting && strcmp(setting, "0") != 0;
+    if (!forced && !b->lacks_fp8)
+        return true;
+    log_warn("--kv-dtype fp8 falls back to bf16: %s %s below compute capability 8.9", b->name,
+             forced ? "is treated, under BATON_NO_FP8, as a GPU" : "is");
+    return false;
+}
+
+static bool load_model(engine *e, const options *flags, const safetensors *files, size_t *model_bytes,
+                       error *err)
+{
+    e->fp8_kv = choose_fp8_kv(e->backend, flags);
+    if (e->fp8_kv) { /* so that a retry prefers the KV type that began its reply */
+        char *name = e->backend->numeric_class;
+        snprintf(name + strlen(name), sizeof e->backend->numeric_class - strlen(name), " fp8 kv");
+    }
+    model_spec spec = {.config = &e->config, .files = files, .fp8_kv = e->fp8_kv};
     runner_size_model(&e->limits, &spec);
     if (!model_measure(&spec, model_bytes, err))
         return false;
@@ -136,7 +158,7 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
     size_t model_bytes;
     bool ok = open_checkpoint(e, flags, samples, &files, err) &&
               (e->backend = backend_open(flags->device, flags->threads, err)) &&
-              choose_limits(e, flags, samples, files, err) && load_model(e, files, &model_bytes, err);
+              choose_limits(e, flags, samples, files, err) && load_model(e, flags, files, &model_bytes, err);
     safetensors_close(files);
     ok = ok && open_pool(e, flags, model_bytes, err) &&
          (e->runner = runner_open(e->backend, e->model, &e->config, &e->limits, flags->graphs, err));

@@ -9,6 +9,7 @@ typedef struct {
     model_config config;
     digest weights; /* the checkpoint's fingerprint; zeros for random weights */
     step_limits limits;
+    bool fp8_kv;
     backend *backend;
     model *model;
     page_store store;

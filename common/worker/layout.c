@@ -50,7 +50,7 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
     add(layout, "norm epsilon", xformat("%.9g", c->norm_eps));
     add(layout, "expert routing", describe_routing(&c->moe));
     add(layout, "MTP layer", xstrdup(e->limits.drafting ? "on" : "off"));
-    add(layout, "KV type", xstrdup("bf16"));
+    add(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
     add(layout, "page",
         xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
                 e->store.layer_page_bytes));

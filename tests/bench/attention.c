@@ -17,6 +17,8 @@ enum {
     N_TIMINGS = 5,
 };
 
+static const size_t POOL_BYTES = sizeof(bf16) * POOL_COUNT * SIDE * SIDE;
+
 typedef struct {
     const char *name;
     int n_heads, n_kv_heads, qk_dim, v_dim, rank, rope_dim;
@@ -47,6 +49,7 @@ typedef struct {
     backend *b;
     matrix pool, queries, expand;
     bf16 *out;
+    fp8_row fp8;
     double copy_gb_s, product_tflop_s;
 } bench;
 
@@ -122,7 +125,7 @@ static bool time_ceilings(bench *t, error *err)
 typedef struct {
     attention_op op;
     void (*run)(backend *b, const attention_op *op);
-    size_t layer_items;
+    size_t layer_bytes;
 } attention_call;
 
 /* Successive calls read different layers of the pool, so that KV comes from memory and not from L2. */
@@ -130,7 +133,7 @@ static void attention_work(bench *t, const void *context, int index)
 {
     const attention_call *call = context;
     attention_op op = call->op;
-    op.kv.cache += index % ((size_t)POOL_COUNT * SIDE * SIDE / call->layer_items) * call->layer_items;
+    op.kv.cache = (char *)op.kv.cache + index % (POOL_BYTES / call->layer_bytes) * call->layer_bytes;
     call->run(t->b, &op);
 }
 
@@ -170,8 +173,9 @@ static attention_call make_call(bench *t, const shape *sh, const load *ld, bool 
     bool absorbed = decode && sh->rank;
     int row_width = sh->rank ? sh->rank + sh->rope_dim : 2 * sh->n_kv_heads * sh->qk_dim;
     int qk_dim = absorbed ? sh->rank : sh->qk_dim;
+    paged_kv kv = {t->pool.data, row_width, device->positions, device->tables, device->pages, t->fp8};
     return (attention_call){
-        .op = {.kv = {t->pool.data, row_width, device->positions, device->tables, device->pages},
+        .op = {.kv = kv,
                .q = t->queries.data,
                .out = t->out,
                .n_rows = ld->n_sequences * ld->n_tokens,
@@ -192,7 +196,7 @@ static attention_call make_call(bench *t, const shape *sh, const load *ld, bool 
                .q_rope_step = sh->rope_dim},
         .run =
             sh->rank ? (decode ? b->mla_decode : b->mla_prefill) : (decode ? b->gqa_decode : b->gqa_prefill),
-        .layer_items = (size_t)host->n_pages * PAGE_TOKENS * row_width,
+        .layer_bytes = (size_t)host->n_pages * PAGE_TOKENS * kv_row_bytes(&kv),
     };
 }
 
@@ -211,7 +215,7 @@ static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, er
     double score_width = call.op.qk_dim + call.op.v_dim + (decode ? sh->rope_dim : 0);
     double expansion = decode ? 0 : host->n_keys * t->expand.n_out * sh->rank;
     double tflop_s = 2e-6 * (host->n_scores * sh->n_heads * score_width + expansion) / us;
-    double gb_s = 1e-3 * host->n_keys * call.op.kv.row_width * sizeof(bf16) / us;
+    double gb_s = 1e-3 * host->n_keys * kv_row_bytes(&call.op.kv) / us;
     if (ok)
         printf("%-7s %3d x %4d of %5d%s %8.1f us %5.0f GB/s (%3.0f%%) %4.0f TFLOP/s (%2.0f%%)\n",
                decode ? "decode" : "prefill", ld->n_sequences, ld->n_tokens, ld->length,
@@ -251,18 +255,54 @@ static bool bench_prepare(bench *t, const shape *sh, error *err)
     return true;
 }
 
+/* Fills the pool with FP8 rows, which repeat. */
+static void use_fp8(bench *t, const shape *sh)
+{
+    t->fp8 = sh->rank ? fp8_row_for_mla(sh->rank, sh->rope_dim) : fp8_row_for_gqa(sh->n_kv_heads, sh->qk_dim);
+    const fp8_row *f = &t->fp8;
+    size_t row_bytes = f->row_bytes, n_rows = POOL_BYTES / row_bytes;
+    int row_width = f->n_coded + sh->rope_dim;
+    char *rows = xcalloc(SIDE, row_bytes);
+    bf16 *channels = xcalloc(row_width, sizeof *channels);
+    for (int row = 0; row < SIDE; row++) {
+        for (int i = 0; i < row_width; i++)
+            channels[i] = matrix_random_item(row, i, sqrtf(3));
+        fp8_row_store(f, rows + row * row_bytes, 0, channels, f->n_coded);
+        fp8_row_store(f, rows + row * row_bytes, f->n_coded, channels + f->n_coded, sh->rope_dim);
+    }
+    t->b->upload(t->b, t->pool.data, rows, SIDE * row_bytes);
+    for (size_t row = SIDE; row < n_rows; row += SIDE)
+        t->b->copy_rows(t->b, &(copy_rows_op){.in = t->pool.data,
+                                              .out = (char *)t->pool.data + row * row_bytes,
+                                              .n_rows = (int)MIN((size_t)SIDE, n_rows - row),
+                                              .row_bytes = f->row_bytes});
+    free(channels);
+    free(rows);
+}
+
+static bool time_loads(bench *t, const shape *sh, error *err)
+{
+    printf("%s, %s KV: sequences x rows of context (+ marks a longer first one)\n", sh->name,
+           t->fp8.n_coded ? "FP8" : "BF16");
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(decode_loads); i++)
+        ok = time_load(t, sh, &decode_loads[i], true, err);
+    for (size_t i = 0; ok && i < COUNT_OF(prefill_loads); i++)
+        ok = time_load(t, sh, &prefill_loads[i], false, err);
+    return ok;
+}
+
 static bool time_shape(bench *t, const shape *sh, error *err)
 {
     backend *b = t->b = backend_open_cuda(0, err);
     if (!b)
         return false;
-    bool ok = bench_prepare(t, sh, err) && (t->copy_gb_s > 0 || time_ceilings(t, err));
+    t->fp8 = (fp8_row){0};
+    bool ok =
+        bench_prepare(t, sh, err) && (t->copy_gb_s > 0 || time_ceilings(t, err)) && time_loads(t, sh, err);
     if (ok)
-        printf("%s: sequences x rows of context (+ marks a longer first one)\n", sh->name);
-    for (size_t i = 0; ok && i < COUNT_OF(decode_loads); i++)
-        ok = time_load(t, sh, &decode_loads[i], true, err);
-    for (size_t i = 0; ok && i < COUNT_OF(prefill_loads); i++)
-        ok = time_load(t, sh, &prefill_loads[i], false, err);
+        use_fp8(t, sh);
+    ok = ok && time_loads(t, sh, err);
     b->matrix_release(b, &t->pool);
     b->matrix_release(b, &t->queries);
     b->matrix_release(b, &t->expand);

@@ -116,7 +116,7 @@ static void normalise(bench *t, int n_rows)
 static void attend(bench *t, int layer, int n_rows)
 {
     kv_write_op write = {
-        .kv = {t->caches[layer], KV_WIDTH, t->positions, t->tables, t->pages},
+        .kv = {t->caches[layer], KV_WIDTH, t->positions, t->tables, t->pages, {0}},
         .spans = {{t->out, QKV_WIDTH, N_HEADS, HEAD_DIM, NULL, 0, NOT_CACHED},
                   {t->out + WIDTH, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, NULL, 0, 0},
                   {t->out + WIDTH + KV_WIDTH / 2, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, NULL, NOT_ROTATED,

@@ -239,8 +239,12 @@ static void make_caches(bench *s)
     }
     for (size_t i = 0; i < COUNT_OF(pages); i++)
         pages[i] = i;
-    paged_kv kv = {NULL, KV_WIDTH, device_copy(s, positions, sizeof positions),
-                   device_copy(s, tables, sizeof tables), device_copy(s, pages, sizeof pages)};
+    paged_kv kv = {NULL,
+                   KV_WIDTH,
+                   device_copy(s, positions, sizeof positions),
+                   device_copy(s, tables, sizeof tables),
+                   device_copy(s, pages, sizeof pages),
+                   {0}};
     for (int set = 0; set < N_SETS; set++) {
         kv.cache = random_matrix(s, 1, MAX_BATCH * CONTEXT, KV_WIDTH, 1).data;
         s->kv[set] = kv;

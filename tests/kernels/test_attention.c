@@ -1,3 +1,4 @@
+#include "tests/kernels/fp8_twin.h"
 #include "tests/kernels/harness.h"
 
 /* Weights, and under MLA keys and values, may be rounded to BF16 on the way. */
@@ -11,9 +12,9 @@ typedef struct {
 } shape;
 
 static const shape shapes[] = {
-    {8, 2, 128, 128, 0, 0},   {9, 3, 64, 64, 0, 0},    {7, 1, 72, 72, 0, 0},   {2, 2, 8, 8, 0, 0},
-    {16, 1, 40, 40, 0, 0},    {4, 1, 256, 256, 0, 0},  {2, 2, 136, 136, 0, 0}, {2, 2, 192, 128, 512, 64},
-    {1, 1, 256, 256, 72, 64}, {19, 19, 32, 40, 24, 8},
+    {8, 2, 128, 128, 0, 0},   {9, 3, 64, 64, 0, 0},    {7, 1, 72, 72, 0, 0},    {2, 2, 8, 8, 0, 0},
+    {16, 1, 40, 40, 0, 0},    {4, 1, 256, 256, 0, 0},  {2, 2, 136, 136, 0, 0},  {2, 2, 192, 128, 512, 64},
+    {1, 1, 256, 256, 72, 64}, {19, 19, 32, 40, 24, 8}, {2, 2, 32, 16, 200, 16},
 };
 static const shape narrow_shapes[] = {{4, 2, 16, 16, 0, 0}, {3, 3, 16, 8, 16, 8}};
 static const shape full_shapes[] = {
@@ -22,14 +23,18 @@ static const shape full_shapes[] = {
     {128, 128, 192, 128, 512, 64}, /* DeepSeek-V3 */
 };
 
-/* Sequences whose KV is in scattered pages. Every other cache row is NaN. */
+/* Every test runs once with each type of KV. */
+static bool in_fp8;
+
+/* Sequences whose KV is in scattered pages. Every other byte of the cache is part of a NaN. */
 typedef struct {
     rig *r;
     shape shape;
     int n_sequences, row_width;
     const int *lengths;
     page_tables tables;
-    tensor cache;
+    fp8_row fp8;
+    tensor cache, coded; /* In FP8 the device reads `coded`, and `cache` has what that stands for. */
     test_matrix expand;
     float scale;
     bf16 *expanded[MAX_SEQUENCES]; /* the twin's, made when first needed */
@@ -51,6 +56,38 @@ typedef struct {
     token *tokens; /* [op.n_rows] */
     tensor out;
 } batch;
+
+static void upload_cache(scene *s)
+{
+    const fp8_row *f = &s->fp8;
+    for (int i = 0; i < s->n_sequences && in_fp8; i++)
+        for (int position = 0; position < s->lengths[i]; position++) {
+            size_t row = page_tables_row(&s->tables, i, position);
+            bf16 *channels = (bf16 *)s->cache.host + row * s->row_width;
+            char *coded = (char *)s->coded.host + row * f->row_bytes;
+            fp8_row_store(f, coded, 0, channels, f->n_coded);
+            fp8_row_store(f, coded, f->n_coded, channels + f->n_coded, s->row_width - f->n_coded);
+            for (int column = 0; column < f->n_coded; column++)
+                channels[column] = bf16_from_float(fp8_channel(f, coded, column));
+        }
+    tensor_upload(s->r, in_fp8 ? &s->coded : &s->cache);
+}
+
+/* In FP8, scales are far from 1 and differ between rows and groups. Queries make up for `kv_size`. */
+static float kv_size(void)
+{
+    return in_fp8 ? 0x1p20f : 1;
+}
+
+static void fill_row(scene *s, bf16 *row)
+{
+    float bound = kv_size();
+    for (int column = 0; column < s->row_width; column++) {
+        if (in_fp8 && column % s->fp8.group_width == 0)
+            bound = kv_size() / (float)(1 << random_below(&s->r->random, 3));
+        row[column] = bf16_from_float(rig_uniform(s->r, bound));
+    }
+}
 
 static scene scene_start(void **state, const shape *sh, const int *lengths, int n_sequences, int max_rows)
 {
@@ -76,13 +113,16 @@ static scene scene_start(void **state, const shape *sh, const int *lengths, int 
                .tables = page_tables_shuffled(r, lengths, n_sequences),
                .scale = 1 / sqrtf((float)sh->qk_dim)};
     s.cache = tensor_poisoned(r, (size_t)s.tables.n_pages * PAGE_TOKENS * s.row_width, DTYPE_BF16);
+    if (in_fp8) {
+        s.fp8 =
+            sh->rank ? fp8_row_for_mla(sh->rank, sh->rope_dim) : fp8_row_for_gqa(sh->n_kv_heads, sh->qk_dim);
+        s.coded =
+            tensor_poisoned(r, (size_t)s.tables.n_pages * PAGE_TOKENS * s.fp8.row_bytes / 2, DTYPE_BF16);
+    }
     for (int i = 0; i < n_sequences; i++)
-        for (int position = 0; position < lengths[i]; position++) {
-            bf16 *row = (bf16 *)s.cache.host + page_tables_row(&s.tables, i, position) * s.row_width;
-            for (int column = 0; column < s.row_width; column++)
-                row[column] = bf16_from_float(rig_uniform(r, 1));
-        }
-    tensor_upload(r, &s.cache);
+        for (int position = 0; position < lengths[i]; position++)
+            fill_row(&s, (bf16 *)s.cache.host + page_tables_row(&s.tables, i, position) * s.row_width);
+    upload_cache(&s);
     if (sh->rank)
         s.expand = test_matrix_random(r, 1, sh->n_heads * (sh->qk_dim - sh->rope_dim + sh->v_dim), sh->rank,
                                       sqrtf(3.0f / (float)sh->rank));
@@ -100,7 +140,7 @@ static bf16 query_item(token t, int head, int channel)
     if (t.sequence == PADDING)
         return bf16_from_float(NAN);
     uint64_t bits = random_at(random_at(t.sequence, t.position), head * 1024 + channel);
-    return bf16_from_float(8 * random_unit(bits) - 4);
+    return bf16_from_float((8 * random_unit(bits) - 4) / kv_size());
 }
 
 /* Channels [first, first + width) of every head, `step` apart, in rows `stride` apart. */
@@ -126,9 +166,12 @@ static void upload_places(scene *s, batch *b)
         positions[row] = t.position;
         tables[row] = t.sequence == PADDING ? 0 : s->tables.tables[t.sequence];
     }
-    b->op.kv =
-        (paged_kv){s->cache.device, s->row_width, rig_upload(s->r, positions, n_rows * sizeof(int32_t)),
-                   rig_upload(s->r, tables, n_rows * sizeof(int32_t)), s->tables.device_pages};
+    b->op.kv = (paged_kv){in_fp8 ? s->coded.device : s->cache.device,
+                          s->row_width,
+                          rig_upload(s->r, positions, n_rows * sizeof(int32_t)),
+                          rig_upload(s->r, tables, n_rows * sizeof(int32_t)),
+                          s->tables.device_pages,
+                          s->fp8};
 }
 
 /* Lays out the spans one after another, in groups of `group_rows` if that is not 0. */
@@ -432,7 +475,7 @@ static void a_sequence_of_nan_harms_no_other(void **state)
         batch prompts = prefill(&s, tails(&s, 40) + 1, 2), replies = decode(&s, tails(&s, 2) + 1, 2, 2);
         for (int position = 0; position < lengths[0]; position++)
             tensor_set(&s.cache, page_tables_row(&s.tables, 0, position) * s.row_width, NAN);
-        tensor_upload(s.r, &s.cache);
+        upload_cache(&s);
         batch all_prompts = prefill(&s, tails(&s, 40), 3), all_replies = decode(&s, tails(&s, 2), 3, 2);
         assert_same_rows(&all_prompts, &prompts);
         assert_same_rows(&all_replies, &replies);
@@ -547,5 +590,8 @@ int main(void)
         cmocka_unit_test(a_decode_graph_follows_the_positions_of_each_replay),
         cmocka_unit_test(a_gpu_refuses_a_head_size_by_name),
     };
-    return run_kernel_tests(tests);
+    int failed = run_kernel_tests(tests);
+    print_message("with FP8 KV\n");
+    in_fp8 = true;
+    return run_kernel_tests(tests) || failed;
 }

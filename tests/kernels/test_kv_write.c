@@ -1,6 +1,6 @@
 #include "tests/kernels/harness.h"
 
-enum { N_ROWS = 75, N_SEQUENCES = 3, LENGTH = 200, PADDING_ROW = 9, GAP = 8 };
+enum { N_ROWS = 139, N_SEQUENCES = 3, LENGTH = 200, PADDING_ROW = 9, GAP = 8 };
 
 #define EPS 0.01f
 
@@ -44,6 +44,7 @@ typedef struct {
     span_shape spans[MAX_KV_SPANS];
     int row_width, n_pairs;
     bool adjacent_pairs;
+    fp8_row fp8;
 } layer_shape;
 
 /* The spans lie side by side in `rows`, as they do after a fused projection. */
@@ -78,17 +79,18 @@ typedef struct {
     tensor rows, cache;
 } written;
 
-static written write_in_steps(rig *r, backend *b, const batch *t, int step)
+static written write_in_steps(rig *r, backend *b, const batch *t, fp8_row fp8, int step)
 {
     const layer_shape *shape = t->shape;
+    size_t row_items = kv_row_bytes(&(paged_kv){.row_width = shape->row_width, .fp8 = fp8}) / sizeof(bf16);
     written w = {tensor_clone(r, &t->rows),
-                 tensor_poisoned(r, (size_t)t->pages.n_pages * PAGE_TOKENS * shape->row_width, DTYPE_BF16)};
+                 tensor_poisoned(r, (size_t)t->pages.n_pages * PAGE_TOKENS * row_items, DTYPE_BF16)};
     const int32_t *positions = rig_upload(r, t->positions, sizeof t->positions);
     const int32_t *tables = rig_upload(r, t->tables, sizeof t->tables);
     for (int first = 0; first < N_ROWS; first += step) {
         kv_write_op op = {
-            .kv = {w.cache.device, shape->row_width, positions + first, tables + first,
-                   t->pages.device_pages},
+            .kv = {w.cache.device, shape->row_width, positions + first, tables + first, t->pages.device_pages,
+                   fp8},
             .n_spans = MAX_KV_SPANS,
             .n_rows = MIN(step, N_ROWS - first),
             .angles = (float *)t->angles.device + first * 2 * shape->n_pairs,
@@ -156,41 +158,97 @@ static void check_span(const batch *t, const written *w, int span, int row)
     assert_same_bits(&w->rows, at, &t->rows, at, GAP);
 }
 
+static written write_alike_in_any_steps(rig *r, const batch *t, fp8_row fp8)
+{
+    written whole = write_in_steps(r, r->b, t, fp8, N_ROWS);
+    for (int step = 1; step <= 7; step += 6) {
+        written parts = write_in_steps(r, r->other_threads, t, fp8, step);
+        assert_same_bits(&parts.rows, 0, &whole.rows, 0, whole.rows.count);
+        assert_same_bits(&parts.cache, 0, &whole.cache, 0, whole.cache.count);
+    }
+    return whole;
+}
+
+/* FP8 rows are the portable coding of BF16 rows, byte for byte, at sizes from 2^-69 to 2^69. */
+static void check_fp8(rig *r, const layer_shape *shape)
+{
+    const fp8_row *f = &shape->fp8;
+    batch t = make_batch(r, shape);
+    for (size_t i = 0; i < t.rows.count; i++)
+        tensor_set(&t.rows, i,
+                   ldexpf((float)tensor_at(&t.rows, i), (int)(i / t.stride + i / 96 % 3) - N_ROWS / 2));
+    written plain = write_in_steps(r, r->b, &t, (fp8_row){0}, N_ROWS),
+            coded = write_alike_in_any_steps(r, &t, *f);
+    tensor expected = tensor_poisoned(r, coded.cache.count, DTYPE_BF16);
+    for (int row = 0; row < N_ROWS; row++) {
+        if (row == PADDING_ROW)
+            continue;
+        size_t cache_row = page_tables_row(&t.pages, row % N_SEQUENCES, t.positions[row]);
+        const bf16 *channels = (const bf16 *)plain.cache.host + cache_row * shape->row_width;
+        char *to = (char *)expected.host + cache_row * f->row_bytes;
+        fp8_row_store(f, to, 0, channels, f->n_coded);
+        fp8_row_store(f, to, f->n_coded, channels + f->n_coded, shape->row_width - f->n_coded);
+    }
+    assert_same_bits(&coded.cache, 0, &expected, 0, expected.count);
+    assert_same_bits(&coded.rows, 0, &plain.rows, 0, plain.rows.count);
+}
+
 static void check_layer(void **state, const layer_shape *shape)
 {
     rig *r = rig_start(state, NULL);
     batch t = make_batch(r, shape);
-    written whole = write_in_steps(r, r->b, &t, N_ROWS);
-    for (int step = 1; step <= 7; step += 6) {
-        written parts = write_in_steps(r, r->other_threads, &t, step);
-        assert_same_bits(&parts.rows, 0, &whole.rows, 0, whole.rows.count);
-        assert_same_bits(&parts.cache, 0, &whole.cache, 0, whole.cache.count);
-    }
+    written whole = write_alike_in_any_steps(r, &t, (fp8_row){0});
     for (int row = 0; row < N_ROWS; row++)
         for (int span = 0; span < MAX_KV_SPANS && row != PADDING_ROW; span++)
             check_span(&t, &whole, span, row);
     assert_untouched(&whole.cache, 0, whole.cache.count);
+    check_fp8(r, shape);
 }
 
 static void grouped_heads_are_rotated_and_cached(void **state)
 {
     span_shape q = {9, 64, false, 0, NOT_CACHED}, k = {3, 64, false, 0, 0},
                v = {3, 64, false, NOT_ROTATED, 192};
-    check_layer(state, &(layer_shape){{q, k, v}, .row_width = 384, .n_pairs = 32});
+    check_layer(state,
+                &(layer_shape){{q, k, v}, .row_width = 384, .n_pairs = 32, .fp8 = fp8_row_for_gqa(3, 64)});
 }
 
 static void heads_are_normalised_before_they_are_rotated(void **state)
 {
     span_shape q = {6, 40, true, 0, NOT_CACHED}, k = {2, 40, true, 0, 0}, v = {2, 40, false, NOT_ROTATED, 80};
-    check_layer(state, &(layer_shape){{q, k, v}, .row_width = 160, .n_pairs = 20});
+    check_layer(state,
+                &(layer_shape){{q, k, v}, .row_width = 160, .n_pairs = 20, .fp8 = fp8_row_for_gqa(2, 40)});
 }
 
 static void latent_rows_take_adjacent_pairs(void **state)
 {
     span_shape q = {5, 192, false, 128, NOT_CACHED}, latent = {1, 512, true, NOT_ROTATED, 0};
     span_shape rope = {1, 64, false, 0, 512};
+    check_layer(state, &(layer_shape){{q, latent, rope},
+                                      .row_width = 576,
+                                      .n_pairs = 32,
+                                      .adjacent_pairs = true,
+                                      .fp8 = fp8_row_for_mla(512, 64)});
+}
+
+static void pairs_may_lie_far_apart_in_wide_heads(void **state)
+{
+    span_shape q = {3, 200, true, 0, NOT_CACHED}, k = {2, 200, true, 0, 0},
+               v = {2, 200, false, NOT_ROTATED, 400};
     check_layer(state,
-                &(layer_shape){{q, latent, rope}, .row_width = 576, .n_pairs = 32, .adjacent_pairs = true});
+                &(layer_shape){{q, k, v}, .row_width = 800, .n_pairs = 100, .fp8 = fp8_row_for_gqa(2, 200)});
+}
+
+static void a_latent_may_end_within_a_group(void **state)
+{
+    for (int rank = 72; rank <= 200; rank += 128) {
+        span_shape q = {5, 24, false, 16, NOT_CACHED}, latent = {1, rank, true, NOT_ROTATED, 0};
+        span_shape rope = {1, 8, false, 0, rank};
+        check_layer(state, &(layer_shape){{q, latent, rope},
+                                          .row_width = rank + 8,
+                                          .n_pairs = 4,
+                                          .fp8 = fp8_row_for_mla(rank, 8)});
+    }
 }
 
 int main(void)
@@ -200,6 +258,8 @@ int main(void)
         cmocka_unit_test(grouped_heads_are_rotated_and_cached),
         cmocka_unit_test(heads_are_normalised_before_they_are_rotated),
         cmocka_unit_test(latent_rows_take_adjacent_pairs),
+        cmocka_unit_test(pairs_may_lie_far_apart_in_wide_heads),
+        cmocka_unit_test(a_latent_may_end_within_a_group),
     };
     return run_kernel_tests(tests);
 }

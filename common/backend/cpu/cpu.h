@@ -24,6 +24,7 @@ typedef enum {
     SCRATCH_KEYS,
     SCRATCH_VALUES,
     SCRATCH_EXPANDED,
+    SCRATCH_DECODED,
     SCRATCH_SOFTMAX,
     N_SCRATCHES,
 } scratch_use;
@@ -75,9 +76,9 @@ static inline cpu_backend *cpu_of(backend *b)
 }
 
 /* Page `index` of the sequence whose table starts at `table`. */
-static inline bf16 *kv_page(const paged_kv *kv, int table, int index)
+static inline void *kv_page(const paged_kv *kv, int table, int index)
 {
-    return kv->cache + (size_t)kv->pages[table + index] * PAGE_TOKENS * kv->row_width;
+    return (char *)kv->cache + (size_t)kv->pages[table + index] * PAGE_TOKENS * kv_row_bytes(kv);
 }
 
 typedef void cpu_item_fn(cpu_worker *w, const void *job, int item);

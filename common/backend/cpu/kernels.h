@@ -47,6 +47,9 @@ typedef struct {
     void (*stage)(void *staged, const bf16 *in, int n);
     void (*multiply)(const panel_product *product);
 
+    /* One group of an FP8 row. */
+    void (*decode_group)(bf16 *out, const e4m3 *codes, float scale, int n);
+
     /* `packed` has room for KEY_TILE rows of whole panels. */
     void (*pack_values)(bf16 *packed, const bf16 *values, size_t stride, int n_keys, int v_dim);
     void (*attend)(const tile_update *update);

@@ -6,6 +6,31 @@
 
 enum { VALUE_PANEL_ITEMS = KEY_TILE * PANEL_WIDTH, SCORE_VECTORS = KEY_TILE / LANES };
 
+/* From the low byte of each word. It makes no subnormal floats, which processors are slow at. */
+INLINE words decode_codes(words codes, float scale)
+{
+    floats as_normal = (floats)(((codes & 0x7f) << 20) + (120 << 23));
+    floats size = as_normal - larger(splat(0x1p-6f) - as_normal, splat(0));
+    return (words)(size * splat(scale)) | (codes & E4M3_SIGN) << 24;
+}
+
+INLINE words decode_pairs(const void *codes, float scale)
+{
+    halves pairs;
+    memcpy(&pairs, codes, sizeof pairs);
+    return decode_codes(extend(pairs), scale) >> 16 | (decode_codes(extend(pairs) >> 8, scale) & 0xffff0000);
+}
+
+static void decode_group(bf16 *out, const e4m3 *codes, float scale, int n)
+{
+    for (; n >= PANEL_WIDTH; n -= PANEL_WIDTH, codes += PANEL_WIDTH, out += PANEL_WIDTH)
+        store_words(out, decode_pairs(codes, scale));
+    if (n > 0) {
+        words last = load_first_bytes(codes, n);
+        store_first_bytes(out, decode_pairs(&last, scale), n * sizeof *out);
+    }
+}
+
 static void pack_values(bf16 *packed, const bf16 *values, size_t stride, int n_keys, int v_dim)
 {
     for (int key = 0; key < n_keys; key++) {

@@ -17,6 +17,7 @@ const cpu_kernels KERNEL_SET = {
     .staged_item_bytes = sizeof(staged_item),
     .stage = stage,
     .multiply = multiply,
+    .decode_group = decode_group,
     .pack_values = pack_values,
     .attend = attend,
     .emit = emit,

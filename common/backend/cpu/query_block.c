@@ -61,7 +61,51 @@ static void pack_keys(const packed_tile *tile, int first_col, int n_cols, const 
     panels_write(&tile->keys, 0, ROUND_UP(tile->n_keys, WIDTH_ALIGN), first_col, n_cols, keys, stride);
 }
 
-static void pack_expanded(cpu_worker *w, const query_block *block, const bf16 *page, const packed_tile *tile)
+/* Brings rows into the cache with many misses in flight, where packing them would meet the misses a few at a
+ * time. These are real loads: a burst of prefetches gained nothing when measured. */
+static void fetch_rows(const volatile char *rows, size_t row_bytes, int n_rows, size_t n_bytes)
+{
+    for (int row = 0; row < n_rows; row++, rows += row_bytes)
+        for (size_t at = 0; at < n_bytes; at += CACHE_LINE_BYTES)
+            (void)rows[at];
+}
+
+typedef struct {
+    const bf16 *items;
+    size_t stride;
+} bf16_rows;
+
+/* `first_col` starts a group. The result lasts until the next call. */
+static bf16_rows decode_columns(cpu_worker *w, const fp8_row *f, const char *row, int n_rows, int first_col,
+                                int n_cols)
+{
+    bf16 *decoded = worker_scratch(w, SCRATCH_DECODED, (size_t)KEY_TILE * n_cols, sizeof *decoded);
+    int first_group = first_col / f->group_width, n_coded = MIN(n_cols, f->n_coded - first_col);
+    fetch_rows(row + first_group * f->group_bytes, f->row_bytes, n_rows, n_coded);
+    fetch_rows(row + f->scales_at + first_group * sizeof(float), f->row_bytes, n_rows, sizeof(float));
+    for (bf16 *out = decoded; n_rows > 0; n_rows--, row += f->row_bytes, out += n_cols) {
+        for (int col = 0, group = first_group; col < n_coded; col += f->group_width, group++)
+            w->kernels->decode_group(out + col, (const e4m3 *)row + group * f->group_bytes,
+                                     dtype_read(row + f->scales_at, DTYPE_F32, group),
+                                     MIN(f->group_width, n_coded - col));
+        if (n_cols > n_coded)
+            memcpy(out + n_coded, row + f->plain_at, (n_cols - n_coded) * sizeof *out);
+    }
+    return (bf16_rows){decoded, n_cols};
+}
+
+/* Some columns of a page's first rows, in BF16 however they are stored. */
+static bf16_rows read_columns(cpu_worker *w, const paged_kv *kv, const void *page, int n_rows, int first_col,
+                              int n_cols)
+{
+    if (kv_is_fp8(kv))
+        return decode_columns(w, &kv->fp8, page, n_rows, first_col, n_cols);
+    const bf16 *items = (const bf16 *)page + first_col;
+    fetch_rows((const char *)items, kv_row_bytes(kv), n_rows, n_cols * sizeof *items);
+    return (bf16_rows){items, kv->row_width};
+}
+
+static void pack_expanded(cpu_worker *w, const query_block *block, const void *page, const packed_tile *tile)
 {
     const attention_op *op = block->op;
     const cpu_kernels *k = w->kernels;
@@ -71,9 +115,10 @@ static void pack_expanded(cpu_worker *w, const query_block *block, const bf16 *p
     int n_panels = CEIL_DIV(skipped + head_width, weights.width);
     size_t stride = (size_t)n_panels * weights.width;
 
+    bf16_rows rows = read_columns(w, &op->kv, page, tile->n_keys, 0, op->kv.row_width);
     float *sums = worker_scratch(w, SCRATCH_SUMS, KEY_TILE * stride, sizeof *sums);
     k->multiply(&(panel_product){
-        .rows = stage_rows(w, page, NULL, op->kv.row_width, tile->n_keys, weights.n_in),
+        .rows = stage_rows(w, rows.items, NULL, rows.stride, tile->n_keys, weights.n_in),
         .panels = panels_at(&weights, first_col / weights.width),
         .sums = sums,
         .n_rows = tile->n_keys,
@@ -85,29 +130,20 @@ static void pack_expanded(cpu_worker *w, const query_block *block, const bf16 *p
     bf16 *expanded = worker_scratch(w, SCRATCH_EXPANDED, KEY_TILE * stride, sizeof *expanded);
     k->narrow(expanded, sums, (int)(tile->n_keys * stride));
     pack_keys(tile, 0, nope_dim, expanded + skipped, stride);
-    pack_keys(tile, nope_dim, op->rope_dim, page + weights.n_in, op->kv.row_width);
+    pack_keys(tile, nope_dim, op->rope_dim, rows.items + weights.n_in, rows.stride);
     k->pack_values(tile->values, expanded + skipped + nope_dim, stride, tile->n_keys, op->v_dim);
 }
 
-/* Brings rows into the cache with many misses in flight, where packing them would meet the misses a few at a
- * time. These are real loads: a burst of prefetches gained nothing when measured. */
-static void fetch_rows(const volatile bf16 *rows, size_t stride, int n_rows, int n_cols)
-{
-    for (int row = 0; row < n_rows; row++, rows += stride)
-        for (int col = 0; col < n_cols; col += CACHE_LINE_BYTES / sizeof *rows)
-            (void)rows[col];
-}
-
-static void pack_cached(cpu_worker *w, const query_block *block, const bf16 *page, const packed_tile *tile)
+static void pack_cached(cpu_worker *w, const query_block *block, const void *page, const packed_tile *tile)
 {
     const attention_op *op = block->op;
-    const bf16 *keys = page + block->kv_head * op->qk_dim;
-    const bf16 *values = block->form == KEYS_LATENT ? page : keys + op->n_kv_heads * op->qk_dim;
-    fetch_rows(keys, op->kv.row_width, tile->n_keys, tile->keys.n_in);
+    int first_col = block->kv_head * op->qk_dim;
+    bf16_rows rows = read_columns(w, &op->kv, page, tile->n_keys, first_col, tile->keys.n_in);
+    pack_keys(tile, 0, tile->keys.n_in, rows.items, rows.stride);
     if (block->form == KEYS_PER_HEAD)
-        fetch_rows(values, op->kv.row_width, tile->n_keys, op->v_dim);
-    pack_keys(tile, 0, tile->keys.n_in, keys, op->kv.row_width);
-    w->kernels->pack_values(tile->values, values, op->kv.row_width, tile->n_keys, op->v_dim);
+        rows =
+            read_columns(w, &op->kv, page, tile->n_keys, first_col + op->n_kv_heads * op->qk_dim, op->v_dim);
+    w->kernels->pack_values(tile->values, rows.items, rows.stride, tile->n_keys, op->v_dim);
 }
 
 static void attend_tile(const cpu_kernels *k, const query_block *block, const char *queries,
@@ -161,7 +197,7 @@ void query_block_attend(cpu_worker *w, const query_block *block, int first_tile,
         .values = worker_scratch(w, SCRATCH_VALUES, KEY_TILE * width, sizeof(bf16)),
     };
     for (int index = first_tile; index < end_tile; index++) {
-        const bf16 *page = kv_page(&block->op->kv, block->rows.table, index);
+        const void *page = kv_page(&block->op->kv, block->rows.table, index);
         tile.first_position = index * KEY_TILE;
         tile.n_keys = MIN(KEY_TILE, block->rows.first_position + block->rows.n_rows - tile.first_position);
         if (block->form == KEYS_EXPANDED)

@@ -90,25 +90,30 @@ static void rotate(float *channels, const kv_write_op *op, int row)
     }
 }
 
-static void write_span(const cpu_kernels *k, const kv_write_op *op, const kv_span *span, int row, bf16 *out)
+/* `coded` is an FP8 row that takes the heads in the place of `out`, or NULL. */
+static void write_span(const cpu_kernels *k, const kv_write_op *op, const kv_span *span, int row, bf16 *out,
+                       void *coded)
 {
     const bf16 *in = span->rows + (size_t)row * span->stride;
     float head[MAX_LATENT_RANK];
+    bf16 rounded[MAX_LATENT_RANK];
     for (int at = 0; at < span->n_heads * span->head_dim; at += span->head_dim) {
         k->widen(head, in + at, span->head_dim);
         if (span->norm)
             k->rms_norm(head, head, span->norm, op->eps, span->head_dim);
         if (span->rotate_from != NOT_ROTATED)
             rotate(head + span->rotate_from, op, row);
-        k->narrow(out + at, head, span->head_dim);
+        k->narrow(coded ? rounded : out + at, head, span->head_dim);
+        if (coded)
+            fp8_row_store(&op->kv.fp8, coded, span->cache_column + at, rounded, span->head_dim);
     }
 }
 
-static bf16 *cache_row(const paged_kv *kv, int row)
+static void *cache_row(const paged_kv *kv, int row)
 {
     int position = kv->positions[row];
-    return kv_page(kv, kv->tables[row], position / PAGE_TOKENS) +
-           (size_t)(position % PAGE_TOKENS) * kv->row_width;
+    return (char *)kv_page(kv, kv->tables[row], position / PAGE_TOKENS) +
+           (size_t)(position % PAGE_TOKENS) * kv_row_bytes(kv);
 }
 
 static void kv_write_row(cpu_worker *w, const void *job, int row)
@@ -116,9 +121,13 @@ static void kv_write_row(cpu_worker *w, const void *job, int row)
     const kv_write_op *op = job;
     for (const kv_span *span = op->spans; span < op->spans + op->n_spans; span++) {
         if (span->cache_column == NOT_CACHED)
-            write_span(w->kernels, op, span, row, span->rows + (size_t)row * span->stride);
-        else if (op->kv.positions[row] != NO_POSITION)
-            write_span(w->kernels, op, span, row, cache_row(&op->kv, row) + span->cache_column);
+            write_span(w->kernels, op, span, row, span->rows + (size_t)row * span->stride, NULL);
+        else if (op->kv.positions[row] == NO_POSITION)
+            continue;
+        else if (kv_is_fp8(&op->kv))
+            write_span(w->kernels, op, span, row, NULL, cache_row(&op->kv, row));
+        else
+            write_span(w->kernels, op, span, row, (bf16 *)cache_row(&op->kv, row) + span->cache_column, NULL);
     }
 }
 

@@ -4,7 +4,7 @@
  * is defined as the left fold of its splits' states. So the work can be shared out in any way that keeps the
  * fold's order: a group's first block folds as many splits as it likes in registers, other blocks leave one
  * state for each later split in scratch memory, and a second kernel carries the fold on through those. */
-#include "backend/cuda/attention_tiles.cuh"
+#include "backend/cuda/attention_fp8.cuh"
 
 /* Splits double in width each time the position quadruples: 16 reach 2,048, and 88 reach 32,768. */
 constexpr int LOG2_FIRST_SPLIT_KEYS = 7, FIRST_WIDENING = 2048;
@@ -98,7 +98,9 @@ DEVICE portion plan_portion(const decode_params &p, int group)
 }
 
 /* Sizes are padded up to a shape's. Its warps cut a tile into steps of 16 keys, and the depth into slices. */
-template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS> struct decode_shape {
+template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS, bool FP8_ = false> struct decode_shape {
+    using in_fp8 = decode_shape<QK_, V_, KEYS_, SLICES_, BLOCKS, true>;
+    static constexpr bool FP8 = FP8_;
     static constexpr int QK = QK_, V = V_, KEYS = KEYS_, SLICES = SLICES_;
     static constexpr bool LATENT = QK != V; /* Values are the keys' own first columns. */
     static constexpr int WIDTH = LATENT ? QK : QK + V;
@@ -127,6 +129,7 @@ template <typename Shape, int BANDS> struct decode_exchange {
 /* One block's work: BANDS × 16 of the (token, head) rows that share a KV head, over a portion of the keys. */
 template <typename Shape, int BANDS> struct decode_block {
     using tile = shared_tile<Shape::WIDTH>;
+    using coded = coded_part<Shape::KEYS, Shape::V, Shape::THREADS>;
     static constexpr int KEYS = Shape::KEYS, KEY_STEPS = KEYS / MMA_SIDE;
     static constexpr int DEPTH_STEPS = Shape::QK / MMA_SIDE / Shape::SLICES;
     static constexpr int VALUE_STEPS = Shape::V / MMA_SIDE / Shape::WARPS;
@@ -166,19 +169,22 @@ template <typename Shape, int BANDS> struct decode_block {
     __device__ __forceinline__ void load_queries()
     {
         const attention_op &op = p.op;
-        int own_dim = Shape::LATENT ? op.v_dim : op.qk_dim,
-            all_dim = Shape::LATENT ? op.kv.row_width : own_dim;
+        /* In FP8 the latent is padded to its full width, and the rotary channels follow that. */
+        constexpr bool HAS_GAP = Shape::LATENT && Shape::FP8;
+        int own_dim = Shape::LATENT ? op.v_dim : op.qk_dim, rope_at = HAS_GAP ? Shape::V : own_dim;
+        int all_dim = HAS_GAP ? rope_at + op.rope_dim : Shape::LATENT ? op.kv.row_width : own_dim;
         unrolled<BANDS, 2>([&](int band, int half) {
             int row = band * MMA_SIDE + half * 8 + lane_row(), token = token_of(row), head = head_of(row);
             const bf16 *own = op.q + (int64_t)token * op.q_stride + head * own_dim;
             const bf16 *rope =
-                op.q_rope + (int64_t)token * op.q_rope_stride + head * op.q_rope_step - own_dim;
+                op.q_rope + (int64_t)token * op.q_rope_stride + head * op.q_rope_step - rope_at;
             unrolled<DEPTH_STEPS, 2>([&](int step, int side) {
                 int column =
                     (step * Shape::SLICES + warp() / KEY_STEPS) * MMA_SIDE + side * 8 + lane_column();
                 const bf16 *pair = (Shape::LATENT && column >= own_dim ? rope : own) + column;
+                bool in_gap = HAS_GAP && column >= own_dim && column < rope_at;
                 q[band][step][2 * side + half] =
-                    token >= 0 && column < all_dim ? *reinterpret_cast<const uint32_t *>(pair) : 0;
+                    token >= 0 && column < all_dim && !in_gap ? *reinterpret_cast<const uint32_t *>(pair) : 0;
             });
         });
         unrolled<BANDS>([&](int band) {
@@ -198,6 +204,39 @@ template <typename Shape, int BANDS> struct decode_block {
             return column_source{(is_key ? keys : values) + column, op.kv.row_width,
                                  column < width ? n_keys : 0};
         });
+    }
+
+    __device__ coded_columns coded_keys() const
+    {
+        return Shape::LATENT ? coded_columns::latent(p.op.kv.fp8, 0)
+                             : coded_columns::head(p.op.kv.fp8, kv_head);
+    }
+
+    __device__ coded_columns coded_values() const
+    {
+        return coded_columns::head(p.op.kv.fp8, p.op.n_kv_heads + kv_head);
+    }
+
+    __device__ __forceinline__ void load_coded_keys(tile to, const bf16 *rows, int n_keys) const
+    {
+        const fp8_row &f = p.op.kv.fp8;
+        coded::fill(to, 0, f, coded_keys(), rows, n_keys);
+        if constexpr (Shape::LATENT) {
+            static_assert(Shape::THREADS * 8 == KEYS * MAX_LATENT_ROPE);
+            int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+            copy_async(shared_address(to.at(row, Shape::V + column)),
+                       rows + ((row * f.row_bytes + f.plain_at) / 2 + column),
+                       row < n_keys && column < p.op.rope_dim);
+        } else {
+            coded::fill(to, Shape::QK, f, coded_values(), rows, n_keys);
+        }
+    }
+
+    __device__ __forceinline__ void decode_keys(tile keys) const
+    {
+        coded::decode(keys, 0, coded_keys());
+        if constexpr (!Shape::LATENT)
+            coded::decode(keys, Shape::QK, coded_values());
     }
 
     /* Phase 1: each warp scores 16 keys over its slice of the depth. */
@@ -341,7 +380,6 @@ DEVICE void await_oldest_stage(int n_stages)
         copy_wait<2>();
     else
         copy_wait<3>();
-    __syncthreads();
 }
 
 /* The grid is (group, KV head, tile of rows) by portions. */
@@ -373,8 +411,12 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     };
     auto load_next = [&](int stage) {
         if (next_key < end_key) {
-            block.load_keys(stage_tile(stage), page_rows(p.op.kv, next_page, next_key),
-                            work.length - next_key);
+            int stride = Shape::FP8 ? p.op.kv.fp8.row_bytes / 2 : p.op.kv.row_width;
+            const bf16 *rows = page_rows(p.op.kv, stride, next_page, next_key);
+            if constexpr (Shape::FP8)
+                block.load_coded_keys(stage_tile(stage), rows, work.length - next_key);
+            else
+                block.load_keys(stage_tile(stage), rows, work.length - next_key);
             next_key += Shape::KEYS;
             next_page = next_key < end_key ? pages[next_key / PAGE_TOKENS] : 0;
         }
@@ -390,6 +432,9 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     for (int split = work.first_split, stage = 0; split < work.end_split; split++) {
         for (int split_end = min(split_start(split + 1), end_key); key < split_end; key += Shape::KEYS) {
             await_oldest_stage(p.n_stages);
+            if constexpr (Shape::FP8)
+                block.decode_keys(stage_tile(stage));
+            __syncthreads();
             block.score(stage_tile(stage));
             __syncthreads();
             unrolled<BANDS>([&](int band) { block.weigh(band, key); });
@@ -473,6 +518,8 @@ template <typename Shape> static void launch_decode(cuda_attention *a, const att
 {
     if (op->n_rows == 0)
         return;
+    if (kv_is_fp8(&op->kv) && !Shape::FP8)
+        return launch_decode<typename Shape::in_fp8>(a, op, n_kv_heads);
     CHECK(op->scale > 0 && op->group_rows >= 1 && op->group_rows <= MAX_GROUP_ROWS);
     CHECK(op->n_rows % op->group_rows == 0 && op->n_rows <= a->max_decode_rows && op->v_dim <= a->part_width);
     if (op->group_rows * op->n_heads / n_kv_heads <= MMA_SIDE)

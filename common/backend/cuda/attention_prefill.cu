@@ -4,7 +4,7 @@
  * to them. A row whose keys go on in the next round leaves its softmax state, unrounded, in `carry`. */
 #include <algorithm>
 
-#include "backend/cuda/attention_tiles.cuh"
+#include "backend/cuda/attention_fp8.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int MAX_SEGMENTS = 96; /* They travel as kernel parameters, which have 4 KB. */
@@ -30,6 +30,7 @@ struct prefill_params {
     attention_op op;
     int heads_per_kv, first_kv_head, n_kv_heads; /* Under MLA, each head counts as a KV head. */
     int nope_dim, expanded_width;
+    int cache_stride; /* a cache row's size in BF16 items; in either type, MLA's rotary channels end it */
     const bf16 *expand_weights; /* [expanded_width, rank] */
     bf16 *expanded;             /* [slots, n_kv_heads, nope | v] */
     float *carry;               /* [n_rows, n_kv_heads, stats | v] */
@@ -108,8 +109,10 @@ template <int BANDS, int COLUMNS> struct warp_product {
 };
 
 /* expanded = latent rows · weightsᵀ. The grid is tiles of columns by tiles of slots. */
+template <bool FP8>
 static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_constant__ prefill_params p)
 {
+    using coded = coded_part<PAGE_TOKENS, EXPAND_DEPTH, THREADS>;
     extern __shared__ __align__(128) char prefill_memory[];
     const paged_kv &kv = p.op.kv;
     int slot = blockIdx.y * EXPAND_SIDE, first_column = blockIdx.x * EXPAND_SIDE;
@@ -119,22 +122,31 @@ static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_
 
     await_inputs();
     const int32_t *pages = kv.pages + s.chunk.table + key / PAGE_TOKENS;
-    const bf16 *first_page = page_rows(kv, pages[0], 0),
-               *second_page = page_rows(kv, pages[n_keys > PAGE_TOKENS], 0);
+    const bf16 *first_page = page_rows(kv, p.cache_stride, pages[0], 0),
+               *second_page = page_rows(kv, p.cache_stride, pages[n_keys > PAGE_TOKENS], 0);
     const bf16 *weights = p.expand_weights + (size_t)first_column * rank;
     auto operand = [&](int step, int side) {
         return shared_tile<EXPAND_DEPTH>{prefill_memory + step % EXPAND_STAGES * EXPAND_STAGE_BYTES +
                                          side * EXPAND_STAGE_BYTES / 2};
     };
+    auto page_tile = [&](int step, int page) {
+        return shared_tile<EXPAND_DEPTH>{operand(step, 0).at(page * PAGE_TOKENS, 0)};
+    };
     auto load = [&](int step) {
         int depth = step * EXPAND_DEPTH;
         if (depth < rank) {
-            operand(step, 0).fill<EXPAND_SIDE, THREADS>([&](int row, int column) {
-                const bf16 *page = row < PAGE_TOKENS ? first_page : second_page;
-                return tile_source{page + row % PAGE_TOKENS * kv.row_width + depth + column,
-                                   row < n_keys && depth + column < rank};
-            });
-            operand(step, 1).fill_columns<EXPAND_SIDE, THREADS>([&](int column) {
+            if (FP8)
+                unrolled<2>([&](int page) {
+                    coded::fill(page_tile(step, page), 0, kv.fp8, coded_columns::latent(kv.fp8, depth),
+                                page ? second_page : first_page, n_keys - page * PAGE_TOKENS);
+                });
+            else
+                operand(step, 0).template fill<EXPAND_SIDE, THREADS>([&](int row, int column) {
+                    const bf16 *page = row < PAGE_TOKENS ? first_page : second_page;
+                    return tile_source{page + row % PAGE_TOKENS * p.cache_stride + depth + column,
+                                       row < n_keys && depth + column < rank};
+                });
+            operand(step, 1).template fill_columns<EXPAND_SIDE, THREADS>([&](int column) {
                 return column_source{weights + depth + column, rank, depth + column < rank ? n_columns : 0};
             });
         }
@@ -144,6 +156,10 @@ static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_
     warp_product<EXPAND_SIDE / WARPS / MMA_SIDE, EXPAND_SIDE> product = {};
     for (int step = 0; step * EXPAND_DEPTH < rank; step++) {
         copy_wait<EXPAND_STAGES - 2>();
+        if (FP8)
+            unrolled<2>([&](int page) {
+                coded::decode(page_tile(step, page), 0, coded_columns::latent(kv.fp8, step * EXPAND_DEPTH));
+            });
         __syncthreads();
         load(step + EXPAND_STAGES - 1);
         product.add(operand(step, 0), operand(step, 1));
@@ -154,10 +170,10 @@ static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_
     });
 }
 
-/* Sizes are padded up to a shape's. Each warp has BANDS × 16 rows. */
-template <int QK_, int V_, int BANDS_, bool LATENT_> struct prefill_shape {
+/* Sizes are padded up to a shape's. Each warp has BANDS × 16 rows. Only GQA meets FP8 here. */
+template <int QK_, int V_, int BANDS_, bool LATENT_, bool FP8_ = false> struct prefill_shape {
     static constexpr int QK = QK_, V = V_, BANDS = BANDS_, ROWS = WARPS * BANDS * MMA_SIDE;
-    static constexpr bool LATENT = LATENT_;
+    static constexpr bool LATENT = LATENT_, FP8 = FP8_;
     static constexpr int KEYS_AT = ROWS * QK * sizeof(bf16),
                          VALUES_AT = KEYS_AT + PAGE_TOKENS * QK * sizeof(bf16);
     static constexpr int SHARED_BYTES = VALUES_AT + PAGE_TOKENS * V * sizeof(bf16);
@@ -233,6 +249,8 @@ template <int BANDS, int V> struct warp_softmax {
 
 /* Where one block's rows, keys and values are. */
 template <typename Shape> struct prefill_block {
+    using coded = coded_part<PAGE_TOKENS, Shape::V, THREADS>;
+
     const prefill_params &p;
     const segment &s;
     int kv_index;  /* among the launch's KV heads */
@@ -278,16 +296,40 @@ template <typename Shape> struct prefill_block {
         });
     }
 
+    __device__ const bf16 *cached_rows(int page) const
+    {
+        return page_rows(p.op.kv, p.cache_stride, page, 0);
+    }
+
+    /* `head` counts the heads of K, then those of V. */
+    template <int WIDTH>
+    __device__ __forceinline__ void load_coded(shared_tile<WIDTH> to, int head, int page, int n_keys) const
+    {
+        coded::fill(to, 0, p.op.kv.fp8, coded_columns::head(p.op.kv.fp8, head), cached_rows(page), n_keys);
+        copy_commit();
+    }
+
+    /* Waits until the whole block can read the tile that was loaded last. */
+    template <int WIDTH> __device__ __forceinline__ void await_tile(shared_tile<WIDTH> tile, int head) const
+    {
+        copy_wait<0>();
+        if constexpr (Shape::FP8)
+            coded::decode(tile, 0, coded_columns::head(p.op.kv.fp8, head));
+        __syncthreads();
+    }
+
     __device__ __forceinline__ void load_keys(shared_tile<Shape::QK> to, int page, int key, int n_keys) const
     {
+        if (Shape::FP8)
+            return load_coded(to, kv_index, page, n_keys);
         const attention_op &op = p.op;
         const bf16 *cached =
-            page_rows(op.kv, page, 0) + (Shape::LATENT ? op.kv.row_width - op.qk_dim : kv_index * op.qk_dim);
+            cached_rows(page) + (Shape::LATENT ? p.cache_stride - op.qk_dim : kv_index * op.qk_dim);
         const bf16 *expanded = expanded_rows(key);
         to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
             bool is_expanded = Shape::LATENT && column < p.nope_dim;
             return column_source{(is_expanded ? expanded : cached) + column,
-                                 is_expanded ? p.expanded_width : op.kv.row_width,
+                                 is_expanded ? p.expanded_width : p.cache_stride,
                                  column < op.qk_dim ? n_keys : 0};
         });
         copy_commit();
@@ -295,10 +337,12 @@ template <typename Shape> struct prefill_block {
 
     __device__ __forceinline__ void load_values(shared_tile<Shape::V> to, int page, int key, int n_keys) const
     {
+        if (Shape::FP8)
+            return load_coded(to, p.n_kv_heads + kv_index, page, n_keys);
         const attention_op &op = p.op;
         const bf16 *values = Shape::LATENT ? expanded_rows(key) + p.nope_dim
-                                           : page_rows(op.kv, page, 0) + (p.n_kv_heads + kv_index) * op.v_dim;
-        int stride = Shape::LATENT ? p.expanded_width : op.kv.row_width;
+                                           : cached_rows(page) + (p.n_kv_heads + kv_index) * op.v_dim;
+        int stride = Shape::LATENT ? p.expanded_width : p.cache_stride;
         to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
             return column_source{values + column, stride, column < op.v_dim ? n_keys : 0};
         });
@@ -360,14 +404,12 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill_kernel(const __grid
 
     for (; key < end_key; key += PAGE_TOKENS) {
         int next_key = key + PAGE_TOKENS;
-        copy_wait<0>();
-        __syncthreads();
+        block.await_tile(keys, block.kv_index);
         block.load_values(values, page, key, end_key - key);
         page = pages[(unsigned)min(next_key, end_key - 1) / PAGE_TOKENS];
         warp_product<Shape::BANDS, PAGE_TOKENS> scores = {};
         scores.add(queries, keys);
-        copy_wait<0>();
-        __syncthreads();
+        block.await_tile(values, p.n_kv_heads + block.kv_index);
         if (next_key < end_key)
             block.load_keys(keys, page, next_key, end_key - next_key);
         if (next_key - 1 > first_position)
@@ -406,7 +448,8 @@ template <typename Shape> static void launch_round(cuda_attention *a, prefill_pa
         n_slots += slots_for(s->end_key - s->first_key);
     }
     if (Shape::LATENT)
-        launch(expand_kernel, dim3(CEIL_DIV(p.expanded_width, EXPAND_SIDE), n_slots / EXPAND_SIDE), THREADS,
+        launch(kv_is_fp8(&p.op.kv) ? expand_kernel<true> : expand_kernel<false>,
+               dim3(CEIL_DIV(p.expanded_width, EXPAND_SIDE), n_slots / EXPAND_SIDE), THREADS,
                EXPAND_STAGES * EXPAND_STAGE_BYTES, a->stream, p);
     launch(prefill_kernel<Shape>, n_tiles * p.n_kv_heads, THREADS, Shape::SHARED_BYTES, a->stream, p);
     p.n_segments = 0;
@@ -416,6 +459,7 @@ template <typename Shape> static void launch_round(cuda_attention *a, prefill_pa
 template <typename Shape> static void launch_rounds(cuda_attention *a, prefill_params &p, int64_t max_slots)
 {
     CHECK(p.op.scale > 0 && max_slots > 0);
+    p.cache_stride = kv_row_bytes(&p.op.kv) / sizeof(bf16);
     int64_t room = max_slots;
     for (int i = 0; i < p.op.n_chunks; i++) {
         const prompt_chunk &chunk = p.op.host_chunks[i];
@@ -434,19 +478,27 @@ template <typename Shape> static void launch_rounds(cuda_attention *a, prefill_p
     launch_round<Shape>(a, p);
 }
 
-void cuda_gqa_prefill(cuda_attention *attention, const attention_op *op)
+template <int WIDTH, int BANDS> static void launch_gqa(cuda_attention *a, const attention_op *op)
 {
     prefill_params p = {};
     p.op = *op;
     p.heads_per_kv = op->n_heads / op->n_kv_heads;
     p.n_kv_heads = op->n_kv_heads;
     constexpr int64_t UNBOUNDED = int64_t{EXPAND_SIDE} << 40;
-    if (op->qk_dim <= 64)
-        launch_rounds<prefill_shape<64, 64, 2, false>>(attention, p, UNBOUNDED);
-    else if (op->qk_dim <= 128)
-        launch_rounds<prefill_shape<128, 128, 2, false>>(attention, p, UNBOUNDED);
+    if (kv_is_fp8(&op->kv))
+        launch_rounds<prefill_shape<WIDTH, WIDTH, BANDS, false, true>>(a, p, UNBOUNDED);
     else
-        launch_rounds<prefill_shape<256, 256, 1, false>>(attention, p, UNBOUNDED);
+        launch_rounds<prefill_shape<WIDTH, WIDTH, BANDS, false>>(a, p, UNBOUNDED);
+}
+
+void cuda_gqa_prefill(cuda_attention *attention, const attention_op *op)
+{
+    if (op->qk_dim <= 64)
+        launch_gqa<64, 2>(attention, op);
+    else if (op->qk_dim <= 128)
+        launch_gqa<128, 2>(attention, op);
+    else
+        launch_gqa<256, 1>(attention, op);
 }
 
 void cuda_mla_prefill(cuda_attention *attention, const attention_op *op)

@@ -62,9 +62,11 @@ DEVICE uint32_t output_pair(float low, float high, float inverse)
     return inverse == 0 ? 0 : pack_bf16(fmaf(low, inverse, 0), fmaf(high, inverse, 0));
 }
 
-DEVICE const bf16 *page_rows(const paged_kv &kv, int page, int position)
+/* `stride` is a row's size in BF16 items, whatever it holds. */
+DEVICE const bf16 *page_rows(const paged_kv &kv, int stride, int page, int position)
 {
-    return kv.cache + ((size_t)page * PAGE_TOKENS + (unsigned)position % PAGE_TOKENS) * kv.row_width;
+    return static_cast<const bf16 *>(kv.cache) +
+           ((size_t)page * PAGE_TOKENS + (unsigned)position % PAGE_TOKENS) * stride;
 }
 
 /* Eight items to copy. Absent ones become zeros, because unwritten cache rows may hold NaN. */
@@ -158,17 +160,4 @@ DEVICE int lane_row()
 DEVICE int lane_column()
 {
     return threadIdx.x % 4 * 2;
-}
-
-/* Calls `visit(i)` for each i below N, unrolled, so that arrays indexed by i stay in registers. */
-template <int N, typename Visit> DEVICE void unrolled(Visit visit)
-{
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        visit(i);
-}
-
-template <int M, int N, typename Visit> DEVICE void unrolled(Visit visit)
-{
-    unrolled<M>([&](int i) { unrolled<N>([&](int j) { visit(i, j); }); });
 }

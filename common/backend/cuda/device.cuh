@@ -1,7 +1,6 @@
 /* What CUDA kernels share: launching, reductions, BF16 vectors and tensor-core instructions. */
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 extern "C" {
@@ -51,6 +50,19 @@ DEVICE void await_inputs()
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+/* Calls `visit(i)` for each i below N, unrolled, so that arrays indexed by i stay in registers. */
+template <int N, typename Visit> DEVICE void unrolled(Visit visit)
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        visit(i);
+}
+
+template <int M, int N, typename Visit> DEVICE void unrolled(Visit visit)
+{
+    unrolled<M>([&](int i) { unrolled<N>([&](int j) { visit(i, j); }); });
 }
 
 /* Reductions over each aligned group of LANES lanes. The whole warp takes part, and all get the result. */
