@@ -13,7 +13,7 @@ from cluster import PATIENCE_S, TINY, Answer, Cluster, at_once, free_port, golde
 from namespaces import KV_OVER_THE_NETWORK, Host, Network, network
 
 TOKEN, OTHER_TOKEN = "the token of this cluster", "the token of another cluster"
-CASE = golden("repeat-5")[0]
+CASE, CASES = golden("repeat-5")[0], golden("repeat-40", "recall-10-")
 LONG_REPLY = CASE["request"] | {"max_tokens": 1500, "ignore_eos": True, "stream": True}
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
@@ -236,7 +236,7 @@ def test_two_routers_behind_one_name_serve_from_workers_on_other_hosts(net: Netw
     answers = []
     for router in routers:
         wait_for_workers(router, 4)
-        answers += at_once(lambda case, router=router: assert_golden(router, case), golden()[:8])
+        answers += at_once(lambda case, router=router: assert_golden(router, case), CASES)
         router.wait_until_clean()
         assert "warn" not in router.log
     assert len({a.prefill for a in answers} - {None}) == len({a.decode for a in answers}) == 2
@@ -259,10 +259,10 @@ def test_an_insecure_cluster_runs_when_asked_for(net: Network, roles: Roles) -> 
 def test_one_router_with_two_addresses_meets_a_worker_once(net: Network, roles: Roles) -> None:
     here, there = net.add_host("router", ipv6=True), net.add_host("decode", ipv6=True)
     router = roles.router("--control-host ::", here)
-    roles.worker("decode", f"--control-host :: --router {here.ipv4}:8100,[{here.ipv6}]:8100", there)
-    wait_for_workers(router, 1)
-    assert len(router.ask(LONG_REPLY).ids) == LONG_REPLY["max_tokens"]
-    assert [w["id"] in line for w in router.workers() for line in router.log.splitlines()].count(True) == 1
+    worker = roles.worker("decode", f"--control-host :: --router {here.ipv4}:8100,[{here.ipv6}]:8100", there)
+    wait_for_log(worker, "does not answer")
+    assert_golden(router)
+    assert router.log.count(" joined from ") == worker.log.count("does not answer") == 1
 
 
 def test_workers_follow_a_router_that_appears_late_and_then_moves(net: Network, roles: Roles) -> None:
