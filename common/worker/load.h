@@ -22,8 +22,8 @@ typedef struct {
     uint32_t n_requests, draining;
     uint64_t n_steps, n_graph_steps, n_preemptions, transferred_bytes, transfer_us;
     uint64_t page_bytes, n_cache_events, chunk_tokens;
-    step_timing timing;
     link_load links[MAX_ROUTERS];
+    step_timing timing; /* not compared: it changes only with n_steps */
 } worker_load;
 
 /* Fills in what the role knows, and zeroes the rest. */

@@ -362,7 +362,7 @@ void routers_send(routers *r, uint32_t link, Wire__ToRouter *message)
 
 void routers_report(routers *r, const worker_load *load)
 {
-    if (memcmp(load, &r->engine_load, sizeof *load) == 0)
+    if (memcmp(load, &r->engine_load, offsetof(worker_load, timing)) == 0)
         return;
     r->engine_load = *load;
     mailbox_post(r->orders, &(order){.kind = ORDER_REPORT, .load = xmemdup(load, sizeof *load)});
