@@ -188,7 +188,7 @@ template <int BANDS, int V> struct warp_softmax {
     /* A row whose peak stays is multiplied by exactly 1, so it cannot tell whether its neighbours' moved. */
     __device__ __forceinline__ void raise_peaks(const scores_type &scores, float scale)
     {
-        float top[BANDS][2];
+        float top[BANDS][2] = {};
         bool any_passes = false;
         unrolled<BANDS, 2>([&](int band, int half) {
             float best = -INFINITY;

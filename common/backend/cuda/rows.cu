@@ -37,7 +37,7 @@ static __global__ void __launch_bounds__(MAX_NORM_THREADS) norm_kernel(norm_op o
     __shared__ float warp_squares[WARP];
     int64_t row = blockIdx.x;
     int first = threadIdx.x * 8, step = blockDim.x * 8, lane = threadIdx.x % WARP;
-    float weight[8], x[8], squares = 0;
+    float weight[8] = {}, x[8] = {}, squares = 0;
     if (first < op.width)
         load8(weight, op.weight + first);
     await_inputs();
