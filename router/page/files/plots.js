@@ -32,12 +32,13 @@ function roundTop(value) {
   return unit * [1, 2, 3, 4, 6, 8, 10].find((step) => step * unit >= value);
 }
 
-// A point with no neighbour shows as a dot, thanks to round caps.
+// A point with no neighbour is drawn as a small ring.
 function pathOf(values, x, y) {
   return values.map((value, i) => {
     if (value === null) return "";
     const point = `${x(i).toFixed(1)} ${y(value).toFixed(1)}`;
-    return (values[i - 1] ?? null) === null ? `M${point}h0` : `L${point}`;
+    if ((values[i - 1] ?? null) !== null) return `L${point}`;
+    return (values[i + 1] ?? null) === null ? `M${point}m-2 0a2 2 0 0 0 4 0a2 2 0 0 0-4 0` : `M${point}`;
   }).join("");
 }
 
