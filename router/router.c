@@ -136,7 +136,7 @@ static bool start(router *r, const options *o, error *err)
     s->offload = offload_create(r->base);
     s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
                                                   .max_context = s->model->config.max_context,
-                                                  .log_fd = STDOUT_FILENO});
+                                                  .log_fd = o->log_requests ? STDOUT_FILENO : -1});
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],
              http_server_port(r->http), o->host, control_address(s->control));
     return true;

@@ -68,6 +68,8 @@ static const flag FLAGS[] = {
      .help = "The bodies of all open requests together; more get 503"},
     {"max-requests", "N", FLAG_INT, AT(max_requests), "1024", .min = 1, .max = 1 << 20, .audiences = ROUTING,
      .help = "Requests admitted at once; more get 429"},
+    {"log-requests", NULL, FLAG_ON_OFF, AT(log_requests), "on", .audiences = ROUTING,
+     .help = "Write a JSON line about each request to standard output"},
     {"split", "auto|always|never", FLAG_CHOICE, AT(split), "auto", .audiences = ROUTING,
      .help = "Whether prompts go to a prefill worker"},
     {"placement", "cost|round-robin|prefix", FLAG_CHOICE, AT(placement), "cost", .audiences = ROUTING,

@@ -42,6 +42,7 @@ typedef struct {
     const char *chat_template; /* a file that replaces the checkpoint's */
     const char *tool_format;
     bool allow_control_tokens;
+    bool log_requests;
     int stream_keep_alive_s; /* 0: never */
     const char *api_key, *api_key_file;
     const char *tls_cert, *tls_key; /* both or neither */
