@@ -1,6 +1,6 @@
 """Runs the Dockerfile's steps without a container engine, in overlays of a debootstrap root, and tries the result.
 
-Usage, as root:  python3 tests/deploy/image.py FOLDER cpu|cuda [ARG=VALUE ...]
+Usage, as root:  build/venv/bin/python tests/deploy/image.py FOLDER cpu|cuda [ARG=VALUE ...]
 
 It downloads packages and compiles, so tests/run leaves it out. FOLDER keeps each step's layer, and a second run redoes
 only what changed. The cuda target takes micromamba from PATH.
