@@ -40,6 +40,7 @@ tests:
       - {series: 'baton_workers{job="b", instance="r2", role="decode", state="ready"}', values: 1x9 0x20}
       - {series: 'baton_workers{job="b", instance="r2", role="prefill", state="ready"}', values: 1x9 0x20}
       - {series: 'baton_workers{job="b", instance="r2", role="decode", state="refused"}', values: 0x9 1x20}
+      - {series: 'baton_workers{job="b", instance="r2", role="decode", state="stuck"}', values: 0x9 1x20}
       - {series: 'baton_lost_workers_total{job="b", instance="r2"}', values: 0x20 1 2 3x7}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 11m, exp_samples: []}
@@ -50,6 +51,7 @@ tests:
           - {labels: '{alertname="BatonNoDecodeWorker"}', value: 1}
           - {labels: '{alertname="BatonNoPrefillWorker"}', value: 1}
           - {labels: '{alertname="BatonWorkerCannotJoin"}', value: 1}
+          - {labels: '{alertname="BatonWorkerStuck"}', value: 1}
           - {labels: '{alertname="BatonWorkersLost"}', value: 1}
 
   - name: a stalled worker is reported once, however many routers see it

@@ -39,6 +39,13 @@ groups:
         annotations:
           summary: "Three or more workers went away without draining in 15 minutes."
 
+      - alert: BatonWorkerStuck
+        expr: max by (namespace, job, model_name, role) (baton_workers{state="stuck"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A {{ $labels.role }} worker is stuck in a step, and nothing has restarted it."
+
       - alert: BatonWorkerStalled
         expr: >-
           max by (namespace, job, model_name, worker, role) (min_over_time(baton_worker_sequences[5m]) > 0
