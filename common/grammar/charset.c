@@ -128,13 +128,14 @@ static int32_t progress_after(word_span set, int32_t bits, int length, int n_mis
 int32_t charset_step(word_span set, int32_t progress, uint8_t byte)
 {
     bool continues = (byte & 0xc0) == 0x80;
-    if (continues != (progress != CHARSET_START) || byte >= 0xf8)
+    int n_missing = (progress & 3) - 1;
+    if (continues != (n_missing >= 0) || byte >= 0xf8)
         return CHARSET_REFUSED;
-    if (progress == CHARSET_START) {
+    if (n_missing < 0) {
         int length = byte < 0x80 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;
         return progress_after(set, length == 1 ? byte : byte & (0x7f >> length), length, length - 1);
     }
-    int length = progress >> 2 & 7, n_missing = (progress & 3) - 1;
+    int length = progress >> 2 & 7;
     return length ? progress_after(set, (progress >> 5) << 6 | (byte & 0x3f), length, n_missing) : n_missing;
 }
 

@@ -80,13 +80,13 @@ static grammar_node escapes_within(grammar_builder *b, word_span set)
     char escaped[' ' + 2];
     uint64_t which = 0;
     size_t count = 0;
-    for (char code = 0; code <= '\\'; code++) {
+    for (int32_t code = 0; code <= '\\'; code++) {
         if (!needs_escape(code))
             continue;
         bool held = charset_holds(set, code, code);
         which = which << 1 | held;
         if (held)
-            escaped[count++] = code;
+            escaped[count++] = (char)code;
     }
     grammar_node known = builder_recall(b, MEMO_ESCAPES, which, 0);
     if (known != NODE_UNSEEN)

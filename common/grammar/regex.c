@@ -28,7 +28,8 @@ typedef VEC(piece) piece_vec;
 
 static void refuse(parser *p, const char *what)
 {
-    builder_fail(p->b, "\"%s\" cannot be honoured: %s, near byte %zu", p->keyword, what, p->at);
+    builder_fail(p->b, "\"%s\" has an unsupported or malformed part: %s, near byte %zu", p->keyword, what,
+                 p->at);
 }
 
 /* After a failure the pattern seems to end. */
@@ -239,7 +240,7 @@ static void fit_length(parser *p, piece_vec *pieces, count_range wanted)
     count_range others = total_length(pieces, elastic);
     if (!elastic || elastic->atom.length.min != 1 || elastic->atom.length.max != 1 ||
         others.min != others.max) {
-        builder_fail(p->b, "\"%s\" cannot be honoured together with this \"%s\"",
+        builder_fail(p->b, "\"%s\" is not supported together with this \"%s\"",
                      wanted.min > total.min ? "minLength" : "maxLength", p->keyword);
         return;
     }

@@ -34,7 +34,7 @@ static grammar_node compile_number(const schema_compiler *c, const json_t *schem
 {
     const json_t *step = json_field(schema, "multipleOf");
     if (step && json_number_value(step) != 1)
-        return builder_fail(c->b, "\"multipleOf\" cannot be honoured, unless it is 1");
+        return builder_fail(c->b, "\"multipleOf\" is not supported, unless it is 1");
     number_bound low = bound_of(c, schema, 1), high = bound_of(c, schema, -1);
     return types & TYPE_FRACTION && !step ? syntax_number(c->b, low, high) : syntax_integer(c->b, low, high);
 }
@@ -46,10 +46,10 @@ static grammar_node string_content(const schema_compiler *c, const json_t *schem
     const char *format = json_string_value(schema_member(c, schema, "format", JSON_STRING));
     const char *formatted = format ? regex_of_format(format) : "";
     if (!formatted)
-        return builder_fail(c->b, "\"format\" cannot be honoured: \"%.*s\" is not a supported one",
+        return builder_fail(c->b, "\"format\" is not supported with the value \"%.*s\"",
                             (int)unicode_valid_length((text_span){format, strnlen(format, 64)}), format);
     if (pattern && *formatted)
-        return builder_fail(c->b, "\"pattern\" cannot be honoured together with \"format\"");
+        return builder_fail(c->b, "\"pattern\" is not supported together with \"format\"");
     if (pattern)
         return regex_compile(c->b, (text_span){json_string_value(pattern), json_string_length(pattern)},
                              length, "pattern");
@@ -100,11 +100,11 @@ static grammar_node compile_listed(const schema_compiler *c, const json_t *schem
     }
     const char *listing = only ? "const" : "enum";
     if (found & TYPE_STRING && json_field(schema, "pattern"))
-        builder_fail(c->b, "\"pattern\" cannot be honoured together with \"%s\"", listing);
+        builder_fail(c->b, "\"pattern\" is not supported together with \"%s\"", listing);
     if (found & TYPE_NUMBER && json_field(schema, "multipleOf"))
-        builder_fail(c->b, "\"multipleOf\" cannot be honoured together with \"%s\"", listing);
+        builder_fail(c->b, "\"multipleOf\" is not supported together with \"%s\"", listing);
     if (found & concerned & (TYPE_ARRAY | TYPE_OBJECT))
-        builder_fail(c->b, "\"%s\" cannot be honoured together with keywords for arrays or objects", listing);
+        builder_fail(c->b, "\"%s\" is not supported together with keywords for arrays or objects", listing);
     grammar_node node = syntax_values(c->b, values.items, values.count);
     vec_free(&values);
     return node;

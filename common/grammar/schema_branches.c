@@ -52,7 +52,7 @@ static const json_t *resolve(const schema_compiler *c, const json_t *schema)
     buf_free(&name);
     if (target && !*rest)
         return target;
-    builder_fail(c->b, "\"$ref\" cannot be honoured: \"%.*s\" is not a place in this schema",
+    builder_fail(c->b, "\"$ref\" is not supported: \"%.*s\" is not a place in this schema",
                  (int)unicode_valid_length((text_span){reference, strnlen(reference, MAX_SHOWN_BYTES)}),
                  reference);
     return json_false();
@@ -87,7 +87,7 @@ static void merge_keyword(const schema_compiler *c, json_t *merged, const json_t
                (ours && ours != theirs &&
                 (json_is_object(ours) || json_is_array(ours) || !json_equal(ours, theirs)))) {
         builder_fail(c->b,
-                     "\"%s\" cannot be honoured: it is beside a $ref, allOf, anyOf or oneOf whose schema "
+                     "\"%s\" is not supported: it is beside a $ref, allOf, anyOf or oneOf whose schema "
                      "restricts the same thing",
                      keyword);
     } else {
@@ -206,9 +206,9 @@ static const json_t *exclusion(const schema_compiler *c, const json_t *schema, c
         return NULL;
     const char *tag = find_tag(c, schema, branches);
     if (!tag) {
-        builder_fail(
-            c->b, "\"oneOf\" cannot be honoured: its branches must differ in type, in listed values, or in "
-                  "the listed values of one property; anyOf has no such limit");
+        builder_fail(c->b,
+                     "\"oneOf\" is not supported: its branches must differ in type, in listed values, or in "
+                     "the listed values of one property; anyOf has no such limit");
         return NULL;
     }
     json_t *tagged = json_pack("{s[s]}", "required", tag);
@@ -222,7 +222,7 @@ grammar_node schema_branches(const schema_compiler *c, const json_t *schema, con
         return schema_compile(c, schema_merge(c, resolve(c, schema), schema, keyword));
     const json_t *branches = schema_member(c, schema, keyword, JSON_ARRAY);
     if (strcmp(keyword, "allOf") == 0 && json_array_size(branches) != 1)
-        return builder_fail(c->b, "\"allOf\" cannot be honoured, unless it has exactly one schema");
+        return builder_fail(c->b, "\"allOf\" is not supported, unless it has exactly one schema");
     const json_t *tagged = strcmp(keyword, "oneOf") == 0 ? exclusion(c, schema, branches) : NULL;
     word_vec options = {0};
     for (size_t i = 0; i < json_array_size(branches) && !c->b->failed; i++) {

@@ -10,7 +10,7 @@ grammar_node schema_array(const schema_compiler *c, const json_t *schema)
     const json_t *prefix = schema_member(c, schema, "prefixItems", JSON_ARRAY),
                  *items = json_field(schema, "items");
     if (json_is_true(json_field(schema, "uniqueItems")) && count.max > 1)
-        return builder_fail(b, "\"uniqueItems\" cannot be honoured");
+        return builder_fail(b, "\"uniqueItems\" is not supported");
     if (!prefix && json_is_array(items)) { /* a tuple, as older drafts write it */
         prefix = items;
         items = json_field(schema, "additionalItems");
@@ -71,7 +71,7 @@ static grammar_node compile_map(const schema_compiler *c, const json_t *schema, 
                                 count_range count)
 {
     if (count.min > 1) /* A key could come twice. */
-        return builder_fail(c->b, "\"minProperties\" cannot be honoured above 1");
+        return builder_fail(c->b, "\"minProperties\" is not supported above 1");
     json_t *string = json_pack("{ss}", "type", "string");
     json_array_append_new(c->b->merged, string);
     grammar_node key = schema_compile(c, schema_merge(c, json_field(schema, "propertyNames"), string, ""));
@@ -92,7 +92,7 @@ static void check_record(const schema_compiler *c, const json_t *schema, const p
     if (json_field(schema, "propertyNames"))
         refused = "propertyNames";
     if (refused)
-        builder_fail(c->b, "\"%s\" cannot be honoured together with named properties", refused);
+        builder_fail(c->b, "\"%s\" is not supported together with named properties", refused);
 }
 
 /* From just after a key's opening quote. Keys share that quote, so that whitespace is not read once for each.

@@ -84,7 +84,7 @@ type_set schema_check_keywords(const schema_compiler *c, const json_t *schema)
     {
         const keyword_entry *keyword = json_is_null(value) ? NULL : find_keyword(name);
         if (keyword && keyword->refused)
-            builder_fail(c->b, "\"%s\" cannot be honoured", name);
+            builder_fail(c->b, "\"%s\" is not supported", name);
         concerned |= keyword ? keyword->applies_to : 0;
     }
     return concerned;
