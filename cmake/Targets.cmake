@@ -2,19 +2,12 @@
 function(baton_library name folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
   list(FILTER sources EXCLUDE REGEX "/main\\.c$")
-  if(NOT sources) # SCAFFOLD
-    add_library(baton_${name} INTERFACE) # SCAFFOLD
-    return() # SCAFFOLD
-  endif() # SCAFFOLD
   add_library(baton_${name} STATIC ${sources})
   target_link_libraries(baton_${name} PUBLIC ${ARGN})
 endfunction()
 
 # baton_program(NAME MAIN LIBRARIES...). The CUDA module takes logging from the program that loads it.
 function(baton_program name main)
-  if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${main}) # SCAFFOLD
-    return() # SCAFFOLD
-  endif() # SCAFFOLD
   add_executable(${name} ${main})
   target_link_libraries(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)
