@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     uint64_t id;
     peer *peer;
+    parcel_kind page_parcels;
     VEC(int32_t) pages; /* all that were handed over */
     size_t n_sent;
     void *record;
@@ -113,7 +114,8 @@ static void begin(sender *s, const command *c)
         return;
     }
     outgoing *o = xmalloc(sizeof *o);
-    *o = (outgoing){.id = c->id, .peer = p};
+    *o = (outgoing){
+        .id = c->id, .peer = p, .page_parcels = c->peer_on_device ? PARCEL_PAGES : PARCEL_HOST_PAGES};
     vec_push(&s->turns, o);
     station_send(s->st, p->link, (wire_header){.kind = WIRE_BEGIN, .id = c->id}, NULL);
 }
@@ -231,7 +233,7 @@ static bool send_pages(sender *s, outgoing *o)
     station *st = s->st;
     wire_header header = {.kind = WIRE_PAGES,
                           .n_pages = MIN(o->pages.count - o->n_sent, st->pages_per_message)};
-    parcel *p = staging_take(st->staging, o->peer->link, header.n_pages * st->page_bytes, PARCEL_PAGES, o);
+    parcel *p = staging_take(st->staging, o->peer->link, header.n_pages * st->page_bytes, o->page_parcels, o);
     if (!p)
         return false;
     page_copy_op op = {.store = st->config.store,

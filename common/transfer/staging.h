@@ -25,8 +25,7 @@ typedef struct {
 
 typedef enum {
     PARCEL_PAGES,
-    PARCEL_HOST_PAGES, /* from a sender that stages in host memory: its UCX may not be able to reach a GPU's
-                        */
+    PARCEL_HOST_PAGES, /* with a peer that stages there: a UCX without CUDA has no protocol for a GPU's */
     PARCEL_RECORD
 } parcel_kind;
 

@@ -23,6 +23,7 @@ typedef enum { COMMAND_START, COMMAND_PAGES, COMMAND_LAST, COMMAND_CANCEL, COMMA
 typedef struct {
     command_kind kind;
     uint64_t id, peer;
+    bool peer_on_device;
     int32_t *pages;
     size_t n_pages;
     void *data; /* the peer's address, or the record */

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/buf.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
@@ -24,6 +25,8 @@ struct transfer {
     char description[256];
     pthread_t thread;
 
+    buf address; /* the carrier's, then one byte: whether this end stages in device memory */
+
     carrier_opener *open_carrier;
     sem_t started;
     error start_error; /* if `side` is NULL */
@@ -39,6 +42,8 @@ static bool start(transfer *t, error *err)
     bool on_device = st->carrier->moves_device;
     if (!(st->staging = staging_create(b, st->pages_per_message * st->page_bytes, on_device, err)))
         return false;
+    buf_append(&t->address, st->carrier->address, st->carrier->address_length);
+    buf_append_byte(&t->address, on_device);
     const char *gpu_staging = on_device ? "GPU" : "pinned host";
     snprintf(t->description, sizeof t->description, "%s, %s memory, %s", st->carrier->name,
              b->is_gpu ? gpu_staging : "host", st->carrier->routes);
@@ -139,6 +144,7 @@ static void transfer_free(transfer *t)
         free(event.record);
     mailbox_free(t->st.events);
     mailbox_free(t->commands);
+    buf_free(&t->address);
     sem_destroy(&t->started);
     free(t);
 }
@@ -207,8 +213,8 @@ mailbox *transfer_events(transfer *t)
 
 const void *transfer_address(const transfer *t, size_t *length)
 {
-    *length = t->st.carrier->address_length;
-    return t->st.carrier->address;
+    *length = t->address.length;
+    return t->address.data;
 }
 
 const char *transfer_describe(const transfer *t)
@@ -243,7 +249,10 @@ void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages
 void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length)
 {
     CHECK(!t->st.config.receives);
-    post(t, (command){.kind = COMMAND_START, .id = id, .peer = peer}, NULL, 0, address, address_length);
+    command start = {.kind = COMMAND_START, .id = id, .peer = peer};
+    if (address_length)
+        start.peer_on_device = ((const char *)address)[--address_length];
+    post(t, start, NULL, 0, address, address_length);
 }
 
 void transfer_send(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
