@@ -13,6 +13,8 @@ enum {
     FULL_STATE_WORDS = 1 << 19,
     FIRST_SLOTS = 1024,
     STATE_COST = 16,
+    FREE_OPTIONS = 8, /* of a choice */
+    CHARSET_STEPS_PER_UNIT = 2,
 };
 
 /* The top of a stack: a place in a rule. Stacks are interned, so they share their tails, and each has a
@@ -98,6 +100,13 @@ void automaton_free(automaton *a)
     vec_free(&a->stacks);
 }
 
+static bool spend(effort *e, int64_t cost)
+{
+    if ((e->credit -= cost) < 0 && !e->failure)
+        e->failure = "the constraint takes too much work to follow";
+    return !e->failure;
+}
+
 static void visit(automaton *a, int32_t stack)
 {
     vec_push(&a->pending, stack);
@@ -121,8 +130,9 @@ static int32_t expand_repeat(automaton *a, frame top, const int32_t *repeat)
     return rule_of(a, repeat[REPEAT_ITEM])->any_plain ? repeat[REPEAT_MAX] - top.at : 0;
 }
 
-/* Keeps a stack that waits for input, and replaces any other by those that it leads to. */
-static int32_t expand(automaton *a, int32_t stack)
+/* Keeps a stack that waits for input, and replaces any other by those that it leads to. A long choice is
+ * paid for here too, since its options may be impossible, or lie unread under those of the next choice. */
+static int32_t expand(automaton *a, int32_t stack, effort *e)
 {
     frame top = frame_of(a, stack);
     const grammar_rule *rule = stack == EMPTY_STACK ? NULL : rule_of(a, top.rule);
@@ -136,7 +146,7 @@ static int32_t expand(automaton *a, int32_t stack)
     } else if (rule->kind == RULE_REPEAT) {
         return expand_repeat(a, top, rule->body.words);
     } else if (rule->kind == RULE_CHOICE) {
-        for (int i = 0; i < rule->body.count; i++)
+        for (int i = 0; i < rule->body.count && spend(e, i >= FREE_OPTIONS); i++)
             enter(a, rule->body.words[i], top.below);
     } else if (!rule->body.count) {
         visit(a, top.below);
@@ -154,13 +164,6 @@ static int ascending(const void *left, const void *right)
     return *(const int32_t *)left - *(const int32_t *)right;
 }
 
-static bool spend(effort *e, int64_t cost)
-{
-    if ((e->credit -= cost) < 0 && !e->failure)
-        e->failure = "the constraint takes too much work to follow";
-    return !e->failure;
-}
-
 static automaton_state expand_pending(automaton *a, effort *e)
 {
     int32_t plain_reach = 0;
@@ -171,7 +174,7 @@ static automaton_state expand_pending(automaton *a, effort *e)
         if (a->entries.items[stack].last_pass == a->pass)
             continue;
         a->entries.items[stack].last_pass = a->pass;
-        int32_t reach = expand(a, stack);
+        int32_t reach = expand(a, stack, e);
         plain_reach = MAX(plain_reach, reach);
     }
     a->pending.count = 0;
@@ -227,7 +230,7 @@ static int32_t text_step(const grammar_rule *text, int32_t at, int32_t symbol)
 }
 
 /* Narrows `alike` to the bytes that this stack takes as it takes `byte`. */
-static void take_byte(automaton *a, frame top, int byte, byte_range *alike)
+static void take_byte(automaton *a, frame top, int byte, byte_range *alike, effort *e)
 {
     const grammar_rule *rule = rule_of(a, top.rule);
     if (rule->kind == RULE_TEXT) {
@@ -240,7 +243,7 @@ static void take_byte(automaton *a, frame top, int byte, byte_range *alike)
         return;
     }
     int32_t progress = charset_step(rule->body, top.at, byte);
-    charset_narrow(rule->body, top.at, byte, alike);
+    spend(e, charset_narrow(rule->body, top.at, byte, alike) / CHARSET_STEPS_PER_UNIT);
     advance(a, top, progress == CHARSET_REFUSED ? NO_STEP : progress);
 }
 
@@ -250,7 +253,7 @@ automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t by
     byte_range alike = {0, UINT8_MAX};
     for (int i = 0; i < stacks.count && spend(e, 1); i++)
         if (stacks.words[i] != EMPTY_STACK)
-            take_byte(a, frame_of(a, stacks.words[i]), byte, &alike);
+            take_byte(a, frame_of(a, stacks.words[i]), byte, &alike, e);
     automaton_state to = settle(a, e);
     automaton_state *next = a->rows.items[from].next;
     if (e->failure)

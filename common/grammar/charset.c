@@ -153,13 +153,13 @@ static void intersect(byte_range *range, byte_range other)
     *range = (byte_range){MAX(range->first, other.first), MIN(range->last, other.last)};
 }
 
-void charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
+int charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
 {
     static const byte_range KINDS[] = {{0, 0x7f}, {0x80, 0xbf}, {0xc0, 0xff}};
     bool starts = progress == CHARSET_START, continues = (byte & 0xc0) == 0x80;
     if (starts && (!set.count || set.words[set.count - 1] < 0x80)) {
         intersect(alike, surroundings(set, byte));
-        return;
+        return 0;
     }
     intersect(alike, KINDS[byte < 0x80 ? 0 : continues ? 1 : 2]);
     if (starts && byte < 0x80) {
@@ -172,5 +172,7 @@ void charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *a
         while (same.last < alike->last && charset_step(set, progress, same.last + 1) == next)
             same.last++;
         *alike = same;
+        return same.last - same.first;
     }
+    return 0;
 }

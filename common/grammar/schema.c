@@ -92,7 +92,7 @@ static grammar_node compile_listed(const schema_compiler *c, const json_t *schem
         const json_t *value = list ? json_array_get(list, i) : only;
         if (!builder_spend(c->b, 8 + json_string_length(value)))
             break;
-        if (schema_type_of(value) & types && (!only || json_equal(value, only)) &&
+        if (schema_type_of(value) & types && (!only || schema_values_equal(c, value, only)) &&
             within_bounds(c, schema, value)) {
             vec_push(&values, value);
             found |= schema_type_of(value);

@@ -37,6 +37,9 @@ type_set schema_type_of(const json_t *value);
 count_range schema_count_range(const schema_compiler *c, const json_t *schema, const char *min,
                                const char *max);
 
+/* Counts the work too. False once the builder has failed. */
+bool schema_values_equal(const schema_compiler *c, const json_t *a, const json_t *b);
+
 /* NULL if absent or null, and a failure if it is of another type. */
 const json_t *schema_member(const schema_compiler *c, const json_t *schema, const char *keyword,
                             json_type type);

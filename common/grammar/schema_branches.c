@@ -85,7 +85,7 @@ static void merge_keyword(const schema_compiler *c, json_t *merged, const json_t
         json_object_set_new(merged, keyword, both);
     } else if (changes_neighbour(schema, keyword) ||
                (ours && ours != theirs &&
-                (json_is_object(ours) || json_is_array(ours) || !json_equal(ours, theirs)))) {
+                (json_is_object(ours) || json_is_array(ours) || !schema_values_equal(c, ours, theirs)))) {
         builder_fail(c->b,
                      "\"%s\" is not supported: it is beside a $ref, allOf, anyOf or oneOf whose schema "
                      "restricts the same thing",
@@ -93,6 +93,19 @@ static void merge_keyword(const schema_compiler *c, json_t *merged, const json_t
     } else {
         json_object_set(merged, keyword, theirs);
     }
+}
+
+/* A copy holds its own keys, however long they are. */
+static json_t *copy_schema(const schema_compiler *c, const json_t *schema)
+{
+    size_t work = 64, length;
+    const char *name;
+    const json_t *value;
+    json_object_keylen_foreach((json_t *)schema, name, length, value) work += 16 + length / 4;
+    json_t *copy =
+        builder_spend(c->b, work) && json_is_object(schema) ? json_copy((json_t *)schema) : json_object();
+    json_array_append_new(c->b->merged, copy);
+    return copy;
 }
 
 const json_t *schema_merge(const schema_compiler *c, const json_t *schema, const json_t *outer,
@@ -109,11 +122,8 @@ const json_t *schema_merge(const schema_compiler *c, const json_t *schema, const
     {
         if (strcmp(name, keyword) == 0 || !schema_is_constraint(name))
             continue;
-        if (!merged) {
-            builder_spend(c->b, 64 + 16 * json_object_size(schema));
-            merged = json_is_object(schema) ? json_copy((json_t *)schema) : json_object();
-            json_array_append_new(c->b->merged, merged);
-        }
+        if (!merged)
+            merged = copy_schema(c, schema);
         merge_keyword(c, merged, schema, outer, name);
     }
     return merged ? merged : schema;

@@ -132,6 +132,23 @@ type_set schema_type_of(const json_t *value)
     return json_is_null(value) ? TYPE_NULL : TYPE_BOOLEAN;
 }
 
+/* In about bytes read. The parser has bounded the depth. */
+static size_t value_size(const json_t *value)
+{
+    size_t size = 4 + json_string_length(value), length;
+    const char *key;
+    const json_t *item;
+    for (size_t i = 0; (item = json_array_get(value, i)); i++)
+        size += value_size(item);
+    json_object_keylen_foreach((json_t *)value, key, length, item) size += length + value_size(item);
+    return size;
+}
+
+bool schema_values_equal(const schema_compiler *c, const json_t *a, const json_t *b)
+{
+    return !c->b->failed && (a == b || (builder_spend(c->b, value_size(a)) && json_equal(a, b)));
+}
+
 static int count_of(const schema_compiler *c, const json_t *schema, const char *keyword, int absent)
 {
     const json_t *count = json_field(schema, keyword);

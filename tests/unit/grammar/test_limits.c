@@ -108,6 +108,27 @@ static void deep_and_large_schemas_are_refused(void **state)
                    "nested");
 }
 
+/* `count` branches that each take their own copy of the definition, and of `outer`. Takes both. */
+static json_t *branches_into(json_t *definition, json_t *outer, int count)
+{
+    json_t *branches = json_array();
+    for (int i = 0; i < count; i++)
+        json_array_append_new(branches, json_pack("{ss}", "$ref", "#/$defs/a"));
+    json_object_set_new(outer, "anyOf", branches);
+    json_object_set_new(outer, "$defs", json_pack("{so}", "a", definition));
+    return outer;
+}
+
+static void copying_and_comparing_count_as_work(void **state)
+{
+    (void)state;
+    char text[1 << 16] = "";
+    memset(text, 'a', sizeof text - 1);
+    assert_refused(branches_into(json_pack("{si}", text, 0), parse("{'type': 'string'}"), 1000), "too large");
+    json_t *unequal = json_pack("{s[o]s[]}", "enum", numbered_list(1000, ""), "const");
+    assert_refused(branches_into(json_object(), unequal, 1000), "too large");
+}
+
 static void large_plain_schemas_are_served(void **state)
 {
     json_t *names = numbered_list(1000, "_field"), *properties = json_object(),
@@ -159,6 +180,22 @@ static void an_ambiguous_grammar_fails_only_its_own_matcher(void **state)
     assert_gives_up(*state, "{'pattern': '^b(a?){999999}$'}", "\"b", 'a');
 }
 
+static void each_option_of_a_wide_choice_counts_as_work(void **state)
+{
+    enum { N_OPTIONS = 1000, CHOICE = 1, ENDLESS, EMPTY };
+    word_vec words = {0};
+    int32_t start[] = {0, RULE_REPEAT, REPEAT_WORDS, CHOICE, 1000, 1000, RULE_CHOICE, N_OPTIONS};
+    int32_t end[] = {EMPTY, RULE_SEQUENCE, 1, ENDLESS, RULE_SEQUENCE, 0};
+    vec_append(&words, start, COUNT_OF(start));
+    for (int i = 1; i < N_OPTIONS; i++)
+        vec_push(&words, ENDLESS);
+    vec_append(&words, end, COUNT_OF(end));
+    error err;
+    assert_null(open_bytes(*state, &(buf){(char *)words.items, words.count * sizeof *words.items, 0}, &err));
+    assert_contains(err.message, "too much work");
+    vec_free(&words);
+}
+
 static void left_recursion_is_refused_by_the_worker(void **state)
 {
     int32_t words[] = {0, RULE_CHOICE, 2, 1, 2, RULE_SEQUENCE, 2, 0, 2, RULE_TEXT, 1, 'a'};
@@ -202,8 +239,10 @@ int main(void)
         cmocka_unit_test(what_cannot_be_honoured_is_named),
         cmocka_unit_test(annotations_change_nothing),
         cmocka_unit_test(deep_and_large_schemas_are_refused),
+        cmocka_unit_test(copying_and_comparing_count_as_work),
         cmocka_unit_test(large_plain_schemas_are_served),
         cmocka_unit_test(an_ambiguous_grammar_fails_only_its_own_matcher),
+        cmocka_unit_test(each_option_of_a_wide_choice_counts_as_work),
         cmocka_unit_test(left_recursion_is_refused_by_the_worker),
         cmocka_unit_test(damaged_grammars_are_refused_or_run_safely),
     };
