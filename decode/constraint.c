@@ -75,11 +75,21 @@ static bool must_end_reasoning(const constraint *c)
     return c->now.phase == PHASE_REASONING && c->now.n_reasoned >= c->budget;
 }
 
+static bool has_mask(const constraint *c)
+{
+    return c->matcher && c->now.phase != PHASE_REASONING;
+}
+
+bool constraint_restricts(const constraint *c)
+{
+    return must_end_reasoning(c) || has_mask(c);
+}
+
 bool constraint_apply(constraint *c, sample_rule *rule, step *s, error *err)
 {
     if (must_end_reasoning(c))
         rule->forced = 1 + c->end_token;
-    if (!c->matcher || c->now.phase == PHASE_REASONING)
+    if (!has_mask(c))
         return true;
     matcher_mask_slot mask;
     if (!matcher_mask(c->matcher, c->now.phase == PHASE_MAY_REASON, &mask, err))
@@ -99,7 +109,7 @@ bool constraint_try(constraint *c, int32_t token)
             return false;
         c->now.n_reasoned++;
     } else {
-        if (c->now.phase != PHASE_REASONING && c->matcher && !matcher_accept(c->matcher, token))
+        if (has_mask(c) && !matcher_accept(c->matcher, token))
             return false;
         c->now.phase = PHASE_ANSWER;
     }
@@ -113,12 +123,18 @@ void constraint_rollback(constraint *c)
         matcher_rollback(c->matcher);
 }
 
+bool constraint_follow(constraint *c, int32_t token, error *err)
+{
+    if (constraint_try(c, token))
+        return true;
+    const char *failure = c->matcher ? matcher_failure(c->matcher) : NULL;
+    return FAIL(err, "%s", failure ? failure : "the constraint does not allow the reply's last token");
+}
+
 bool constraint_commit(constraint *c, int32_t token, error *err)
 {
-    if (!constraint_try(c, token)) {
-        const char *failure = c->matcher ? matcher_failure(c->matcher) : NULL;
-        return FAIL(err, "%s", failure ? failure : "the constraint does not allow the reply's last token");
-    }
+    if (!constraint_follow(c, token, err))
+        return false;
     c->committed = c->now;
     if (c->matcher)
         matcher_commit(c->matcher);

@@ -38,12 +38,18 @@ void constraint_free(constraint *c);
 
 stop_policy constraint_stop_policy(const constraint *c);
 
+/* Whether constraint_apply has anything to do. Cheap, as is all here but that. */
+bool constraint_restricts(const constraint *c);
+
 /* Restricts the next draw, and adds any new mask to the step. */
 bool constraint_apply(constraint *c, sample_rule *rule, step *s, error *err);
 
 /* Moves over a draft, if it is allowed, until the next rollback. */
 bool constraint_try(constraint *c, int32_t token);
 void constraint_rollback(constraint *c);
+
+/* Moves over a token that must be allowed, until the next rollback. */
+bool constraint_follow(constraint *c, int32_t token, error *err);
 
 /* Moves over a token of the reply. */
 bool constraint_commit(constraint *c, int32_t token, error *err);

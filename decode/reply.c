@@ -100,6 +100,24 @@ static step_group replay_group(reply *r, int first_position, int n_rows)
     return group;
 }
 
+/* Goes over the drafts that planning allowed once more. A failed reply's draws are not used. */
+static void restrict_group(reply *r, step *s, step_group *group)
+{
+    for (int row = 0; row < group->n_rows && !r->failed; row++)
+        r->failed = (row && !constraint_follow(&r->constraint, group->tokens[row], &r->failure)) ||
+                    !constraint_apply(&r->constraint, &group->rules[row], s, &r->failure);
+    constraint_rollback(&r->constraint);
+}
+
+static void restrict_draws(step *s)
+{
+    for (size_t i = 0; i < s->groups.count; i++) {
+        step_group *group = &s->groups.items[i];
+        if (group->next_tokens[0] == NEXT_IS_SAMPLED)
+            restrict_group((reply *)group->seq, s, group);
+    }
+}
+
 /* Each row is drawn as if the drafts before it had been generated. False if the constraint refuses it. */
 static bool add_drawing_row(reply *r, step *s, step_group *group)
 {
@@ -114,7 +132,8 @@ static bool add_drawing_row(reply *r, step *s, step_group *group)
     group->rules[row] =
         sampler_rule(&r->sampler, n_generated(r) + row, constraint_stop_policy(&r->constraint), s);
     group->n_rows++;
-    r->failed = r->failed || !constraint_apply(&r->constraint, &group->rules[row], s, &r->failure);
+    if (constraint_restricts(&r->constraint))
+        s->restrict_draws = restrict_draws;
     return !r->failed;
 }
 

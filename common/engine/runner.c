@@ -10,7 +10,7 @@ typedef struct {
 
 typedef struct {
     int n_groups, n_drafts;
-    backend_graph *graph;
+    backend_graph *layers, *draws; /* apart, so that masks can be uploaded between them */
 } recorded_step;
 
 /* A prompt token is scored as a draw that is forced to take it. */
@@ -26,11 +26,13 @@ struct runner {
     step_limits limits;
     int vocab;
     size_t hidden_bytes; /* of one row */
+    size_t mask_bytes;
     mirrored inputs, results, scored;
     char *host_hidden;
     logit_edit *edits;
     uint32_t *masks;
-    int32_t *draft_state;      /* [last rows | last tokens | each draft's positions], max_groups each */
+    char *host_masks;     /* a step's new ones; an upload from unpinned memory could wait for the layers */
+    int32_t *draft_state; /* [last rows | last tokens | each draft's positions], max_groups each */
     VEC(recorded_step) graphs; /* smallest first */
     runner_totals totals;
 };
@@ -99,12 +101,10 @@ static void enqueue_drafts(const runner *r, const step_shape *shape, const step_
     }
 }
 
-/* All of a step's kernels. It reads the shape and never the step, so a graph of it serves any such step. */
-static void enqueue_step(const runner *r, const step_shape *shape)
+static batch batch_of(const runner *r, const step_shape *shape)
 {
     step_inputs in = step_inputs_at(r->inputs.device, shape);
-    step_results out = step_results_at(r->results.device, shape);
-    batch rows = {
+    return (batch){
         .positions = in.positions,
         .tables = in.tables,
         .pages = in.pages,
@@ -115,8 +115,25 @@ static void enqueue_step(const runner *r, const step_shape *shape)
         .chunks = in.chunks,
         .host_chunks = step_inputs_at(r->inputs.host, shape).chunks,
     };
+}
+
+/* A step's kernels come in two parts. Each reads the shape and never the step, so a graph of it serves any
+ * such step. */
+typedef void step_part(const runner *r, const step_shape *shape);
+
+/* Reads no rule and no mask. */
+static void enqueue_layers(const runner *r, const step_shape *shape)
+{
+    batch rows = batch_of(r, shape);
     if (!shape->starting)
-        model_forward(r->model, &rows, in.tokens);
+        model_forward(r->model, &rows, step_inputs_at(r->inputs.device, shape).tokens);
+}
+
+static void enqueue_draws(const runner *r, const step_shape *shape)
+{
+    step_inputs in = step_inputs_at(r->inputs.device, shape);
+    step_results out = step_results_at(r->results.device, shape);
+    batch rows = batch_of(r, shape);
     if (rows.n_decode_rows)
         enqueue_draw(r, 0,
                      (sample_op){.rules = in.rules,
@@ -164,20 +181,25 @@ static int next_graph_size(int n_groups)
     return n_groups + (n_groups < 8 ? n_groups : n_groups < 64 ? 8 : 16);
 }
 
+static backend_graph *record(const runner *r, step_part *enqueue, const step_shape *shape, error *err)
+{
+    r->backend->graph_begin(r->backend);
+    enqueue(r, shape);
+    return r->backend->graph_end(r->backend, err);
+}
+
 static bool record_graphs(runner *r, error *err)
 {
-    backend *b = r->backend;
     const step_limits *limits = &r->limits;
     for (int size = 1, n_groups = 0; n_groups < limits->max_groups; size = next_graph_size(size)) {
         n_groups = MIN(size, limits->max_groups);
         for (int n_drafts = limits->min_drafts; n_drafts <= limits->max_drafts; n_drafts++) {
-            b->graph_begin(b);
-            enqueue_step(
-                r, &(step_shape){.n_groups = n_groups, .group_rows = 1 + n_drafts, .n_drafts = n_drafts});
-            backend_graph *graph = b->graph_end(b, err);
-            if (!graph)
+            step_shape shape = {.n_groups = n_groups, .group_rows = 1 + n_drafts, .n_drafts = n_drafts};
+            backend_graph *layers = record(r, enqueue_layers, &shape, err);
+            backend_graph *draws = layers ? record(r, enqueue_draws, &shape, err) : NULL;
+            vec_push(&r->graphs, (recorded_step){n_groups, n_drafts, layers, draws});
+            if (!draws)
                 return false;
-            vec_push(&r->graphs, (recorded_step){n_groups, n_drafts, graph});
         }
     }
     return true;
@@ -204,9 +226,10 @@ static bool allocate(runner *r, error *err)
     r->draft_state = b->alloc(b, sizeof(int32_t) * MAX(1, limits->max_groups) * (2 + MAX_DRAFTS));
     r->scored = (mirrored){b->alloc_host(b, sizeof(scored_rows)), b->alloc(b, sizeof(scored_rows))};
     size_t n_masks = limits->max_groups ? step_mask_slots(limits) : 1;
-    r->masks = b->alloc(b, n_masks * sample_mask_words(r->vocab) * sizeof *r->masks);
+    r->masks = b->alloc(b, n_masks * r->mask_bytes);
+    r->host_masks = b->alloc_host(b, max_decode_rows(limits) * r->mask_bytes);
     return (r->inputs.host && r->inputs.device && r->results.host && r->results.device && r->host_hidden &&
-            r->edits && r->draft_state && r->scored.host && r->scored.device && r->masks) ||
+            r->edits && r->draft_state && r->scored.host && r->scored.device && r->masks && r->host_masks) ||
            FAIL(err, "too little memory on %s for a step's inputs", b->name);
 }
 
@@ -232,6 +255,7 @@ runner *runner_open(backend *b, model *m, const model_config *config, const step
     r->limits = *limits;
     r->vocab = config->vocab;
     r->hidden_bytes = config->width * sizeof(bf16);
+    r->mask_bytes = sample_mask_words(r->vocab) * sizeof *r->masks;
     if (allocate(r, err) && (!b->is_gpu || warm_up(r, err)) &&
         (!graphs || !b->graph_begin || record_graphs(r, err)))
         return r;
@@ -244,8 +268,10 @@ void runner_close(runner *r)
     if (!r)
         return;
     backend *b = r->backend;
-    for (size_t i = 0; i < r->graphs.count; i++)
-        b->graph_release(b, r->graphs.items[i].graph);
+    for (size_t i = 0; i < r->graphs.count; i++) {
+        b->graph_release(b, r->graphs.items[i].layers);
+        b->graph_release(b, r->graphs.items[i].draws);
+    }
     vec_free(&r->graphs);
     b->release_host(b, r->inputs.host);
     b->release_host(b, r->results.host);
@@ -254,6 +280,7 @@ void runner_close(runner *r)
     b->release(b, r->results.device);
     b->release_host(b, r->scored.host);
     b->release(b, r->scored.device);
+    b->release_host(b, r->host_masks);
     b->release(b, r->masks);
     b->release(b, r->edits);
     b->release(b, r->draft_state);
@@ -272,36 +299,57 @@ static step_shape shape_of(const runner *r, const step *s)
     return shape;
 }
 
-/* A graph is chosen by what the step declares, never by its number of tokens. Pads the shape to fit. */
-static backend_graph *graph_for(const runner *r, step_shape *shape)
+/* Graphs are chosen by what the step declares, never by its number of tokens. Pads the shape to fit. */
+static recorded_step graphs_for(const runner *r, step_shape *shape)
 {
     for (size_t i = 0; i < r->graphs.count && !shape->starting && !shape->n_chunks; i++) {
         const recorded_step *recorded = &r->graphs.items[i];
         if (recorded->n_groups >= shape->n_groups && recorded->n_drafts == shape->n_drafts) {
             shape->n_groups = recorded->n_groups;
-            return recorded->graph;
+            return *recorded;
         }
     }
-    return NULL;
+    return (recorded_step){0};
 }
 
-static void upload(const runner *r, const step_shape *shape, const step *s)
+static void upload_inputs(const runner *r, const step_shape *shape, const step *s)
 {
     backend *b = r->backend;
     step_inputs in = step_inputs_at(r->inputs.host, shape);
-    b->upload(b, r->inputs.device, r->inputs.host, step_inputs_fill(&in, shape, s));
+    size_t start = s->restrict_draws ? in.rule_bytes : 0, end = step_inputs_fill(&in, shape, s);
+    b->upload(b, (char *)r->inputs.device + start, (char *)r->inputs.host + start, end - start);
     if (s->edits.count)
         b->upload(b, r->edits, s->edits.items, s->edits.count * sizeof *r->edits);
-    for (size_t i = 0, n_words = sample_mask_words(r->vocab); i < s->new_masks.count; i++) {
-        mask_slots slots = s->new_masks.items[i];
-        b->upload(b, r->masks + slots.first * n_words, s->masks + slots.first * n_words,
-                  slots.count * n_words * sizeof *r->masks);
-    }
     if (!s->starting)
         return;
     for (size_t i = 0; i < s->groups.count; i++)
         memcpy(r->host_hidden + i * r->hidden_bytes, s->groups.items[i].seq->hidden, r->hidden_bytes);
     b->upload(b, model_hidden(r->model), r->host_hidden, s->groups.count * r->hidden_bytes);
+}
+
+/* The rules, which upload_inputs left out, and the masks that are new among theirs. */
+static void upload_restrictions(const runner *r, const step_shape *shape, const step *s)
+{
+    backend *b = r->backend;
+    step_inputs in = step_inputs_at(r->inputs.host, shape);
+    step_inputs_fill_rules(&in, shape, s);
+    b->upload(b, r->inputs.device, r->inputs.host, in.rule_bytes);
+    for (size_t i = 0, used = 0; i < s->new_masks.count; i++) {
+        mask_slots slots = s->new_masks.items[i];
+        size_t offset = slots.first * r->mask_bytes, bytes = slots.count * r->mask_bytes;
+        CHECK(used + bytes <= max_decode_rows(&r->limits) * r->mask_bytes);
+        memcpy(r->host_masks + used, (const char *)s->masks + offset, bytes);
+        b->upload(b, (char *)r->masks + offset, r->host_masks + used, bytes);
+        used += bytes;
+    }
+}
+
+static void launch(const runner *r, backend_graph *graph, step_part *enqueue, const step_shape *shape)
+{
+    if (graph)
+        r->backend->graph_launch(r->backend, graph);
+    else
+        enqueue(r, shape);
 }
 
 static bool ends_prompt(const step_chunk *chunk)
@@ -334,15 +382,17 @@ static bool download(const runner *r, const step_shape *shape, step *s, error *e
 bool runner_run(runner *r, step *s, error *err)
 {
     step_shape shape = shape_of(r, s);
-    backend_graph *graph = graph_for(r, &shape);
-    upload(r, &shape, s);
-    if (graph)
-        r->backend->graph_launch(r->backend, graph);
-    else
-        enqueue_step(r, &shape);
+    recorded_step graphs = graphs_for(r, &shape);
+    upload_inputs(r, &shape, s);
+    launch(r, graphs.layers, enqueue_layers, &shape);
+    if (s->restrict_draws) {
+        s->restrict_draws(s);
+        upload_restrictions(r, &shape, s);
+    }
+    launch(r, graphs.draws, enqueue_draws, &shape);
     enqueue_scorings(r, &shape, s);
     r->totals.n_steps++;
-    r->totals.n_graph_steps += graph != NULL;
+    r->totals.n_graph_steps += graphs.layers != NULL;
     return download(r, &shape, s, err);
 }
 

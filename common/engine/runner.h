@@ -1,5 +1,5 @@
-/* Computes steps. Verifying, sampling and drafting all stay on the device, so a step is one upload, one
- * run of kernels or one graph, and one download. Engine thread only. */
+/* Computes steps. Verifying, sampling and drafting all stay on the device, so a step waits for it only
+ * once, at the end. Token masks are worked out while the main layers run. Engine thread only. */
 #pragma once
 
 #include "engine/step.h"

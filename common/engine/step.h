@@ -13,6 +13,7 @@ enum {
 };
 
 typedef struct sequence sequence;
+typedef struct step step;
 
 typedef struct {
     int max_chunks, max_prompt_tokens;
@@ -63,7 +64,7 @@ typedef struct {
     int32_t drafts[MAX_DRAFTS];
 } step_group;
 
-typedef struct {
+struct step {
     /* Draws first tokens. Each group is one row at its prompt's last position, and starts from the
      * sequence's `hidden` instead of the main layers, wherever that was computed. There are no chunks. */
     bool starting;
@@ -72,9 +73,13 @@ typedef struct {
     VEC(step_group) groups;
     VEC(logit_edit) edits;
     VEC(step_scoring) scorings;
+
+    /* NULL if no draw is restricted. The runner calls it once, while the device runs the main layers. It sets
+     * each rule's `mask` and `forced`, adds at most one new mask for each row, and changes nothing else. */
+    void (*restrict_draws)(step *s);
     VEC(mask_slots) new_masks;
     const uint32_t *masks; /* the whole table; needed only with new masks */
-} step;
+};
 
 static inline void step_add_mask(step *s, int slot, const uint32_t *table)
 {
@@ -100,6 +105,7 @@ static inline void step_clear(step *s)
 {
     s->starting = false;
     s->n_drafts = 0;
+    s->restrict_draws = NULL;
     s->chunks.count = s->groups.count = s->edits.count = s->scorings.count = s->new_masks.count = 0;
 }
 

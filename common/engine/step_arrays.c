@@ -17,6 +17,7 @@ step_inputs step_inputs_at(void *block, const step_shape *shape)
     size_t n_decode_rows = step_shape_decode_rows(shape), n_rows = n_decode_rows + shape->n_prompt_rows;
     step_inputs in = {0};
     in.rules = carve(block, &in.fixed_bytes, n_decode_rows, sizeof *in.rules);
+    in.rule_bytes = in.fixed_bytes;
     in.chunks = carve(block, &in.fixed_bytes, shape->n_chunks, sizeof *in.chunks);
     int32_t **by_row[] = {&in.tokens, &in.next_tokens, &in.positions, &in.tables};
     for (size_t i = 0; i < COUNT_OF(by_row); i++)
@@ -48,7 +49,6 @@ static int32_t add_table(const step_inputs *in, int32_t *n_pages, const sequence
 static void fill_group(const step_inputs *in, int index, int group_rows, const step_group *group,
                        int32_t table)
 {
-    static const sample_rule unused = {.top_p = 1, .n_top_logprobs = -1};
     in->group_tables[index] = table;
     in->draft_limits[index] = group->draft_limit;
     for (int i = 0, row = index * group_rows; i < group_rows; i++, row++) {
@@ -56,7 +56,6 @@ static void fill_group(const step_inputs *in, int index, int group_rows, const s
         in->tokens[row] = real ? group->tokens[i] : 0;
         in->next_tokens[row] = real ? group->next_tokens[i] : 0;
         in->positions[row] = real ? group->first_position + i : NO_POSITION;
-        in->rules[row] = real ? group->rules[i] : unused;
         in->tables[row] = table;
     }
 }
@@ -74,12 +73,28 @@ static void fill_chunk(const step_inputs *in, int first_row, const step_chunk *c
     }
 }
 
-size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s)
+static const step_group *group_or_padding(const step *s, int index)
 {
     static const step_group padding = {0};
+    return index < (int)s->groups.count ? &s->groups.items[index] : &padding;
+}
+
+void step_inputs_fill_rules(const step_inputs *in, const step_shape *shape, const step *s)
+{
+    static const sample_rule unused = {.top_p = 1, .n_top_logprobs = -1};
+    for (int index = 0, row = 0; index < shape->n_groups; index++) {
+        const step_group *group = group_or_padding(s, index);
+        for (int i = 0; i < shape->group_rows; i++, row++)
+            in->rules[row] = i < group->n_rows ? group->rules[i] : unused;
+    }
+}
+
+size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s)
+{
     int32_t n_pages = 0, n_prompt_rows = 0;
+    step_inputs_fill_rules(in, shape, s);
     for (int i = 0; i < shape->n_groups; i++) {
-        const step_group *group = i < (int)s->groups.count ? &s->groups.items[i] : &padding;
+        const step_group *group = group_or_padding(s, i);
         fill_group(in, i, shape->group_rows, group, group->seq ? add_table(in, &n_pages, group->seq) : 0);
     }
     for (int i = 0; i < shape->n_chunks; i++) {

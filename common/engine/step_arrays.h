@@ -12,12 +12,12 @@ typedef struct {
 } step_shape;
 
 typedef struct {
-    sample_rule *rules;                                 /* [decode rows] */
+    sample_rule *rules;                                 /* [decode rows]; first, since they may go late */
     prompt_chunk *chunks;                               /* [n_chunks] */
     int32_t *tokens, *next_tokens, *positions, *tables; /* [all rows] */
     int32_t *group_tables, *draft_limits;               /* [n_groups] */
     int32_t *pages;                                     /* last, since its length varies */
-    size_t fixed_bytes;
+    size_t rule_bytes, fixed_bytes;
 } step_inputs;
 
 typedef struct {
@@ -38,6 +38,9 @@ step_results step_results_at(void *block, const step_shape *shape);
 
 /* Rewrites every input, padding included. Returns the bytes of the block in use. */
 size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s);
+
+/* Rewrites the rules alone. */
+void step_inputs_fill_rules(const step_inputs *in, const step_shape *shape, const step *s);
 
 /* Points the groups at their results. */
 void step_results_read(const step_results *results, const step_shape *shape, step *s);

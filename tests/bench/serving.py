@@ -9,13 +9,15 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
-from cluster import COMPLETIONS, DATA, Cluster, at_once, start
+from cluster import COMPLETIONS, DATA, Answer, Cluster, at_once, start
+from mask_inputs import new_schema, wandering, write_model
 
 PROMPT_TOKENS, LONG_PROMPT_TOKENS, REPLY_TOKENS = 1024, 8192, 256
 PREFILL_BATCHES, DECODE_BATCHES = (1, 16, 64), (1, 8, 64)
@@ -138,7 +140,10 @@ def decode_step(cluster: Cluster, shape: Shape, batch: int) -> tuple[float, floa
     # With their prompts cached, the streams start together.
     prompts = shape.prompts(batch, PROMPT_TOKENS)
     cluster.json(COMPLETIONS, {"prompt": prompts, "max_tokens": 1})
-    streams = at_once(arrivals, prompts)
+    return overlapping_step(at_once(arrivals, prompts))
+
+
+def overlapping_step(streams: list[list[float]]) -> tuple[float, float]:
     begin, end = max(times[2] for times in streams), min(times[-2] for times in streams)
     steps, contexts = [], []
     for times in streams:
@@ -171,6 +176,49 @@ def measure_route(shape: Shape, flags: str, limits: dict) -> None:
         sys.stdout.flush()
 
 
+def sampled_step(cluster: Cluster, prompts: list[list[int]], requests: list[dict]) -> tuple[float, float]:
+    """Seconds between a stream's tokens, and the keys in a mean reply."""
+
+    def receive(index: int) -> list[tuple[float, bytes]]:
+        body = {"prompt": prompts[index], "max_tokens": REPLY_TOKENS, "seed": index, "return_token_ids": True}
+        with cluster.open(COMPLETIONS, body | requests[index] | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            return [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+
+    streams, n_keys = [], 0
+    for lines in at_once(receive, range(len(prompts))):
+        answer, times = Answer(), []
+        for at, line in lines:
+            answer.add(json.loads(line[5:]))
+            times += [at] * (len(answer.ids) - len(times))
+        assert len(times) == REPLY_TOKENS, answer.text
+        streams.append(times)
+        n_keys += answer.text.count('":')
+    return overlapping_step(streams)[0], n_keys / len(prompts)
+
+
+def measure_masks(shape: Shape, flags: str) -> None:
+    batch, sampling = DECODE_BATCHES[-1], wandering(shape.config["vocab_size"])
+    workloads = {
+        "unconstrained": [{"ignore_eos": True}] * batch,
+        "one schema": [new_schema()] * batch,
+        "a new schema each": [new_schema() for _ in range(batch)],
+        "the same, with maxLength": [new_schema(maxLength=200) for _ in range(batch)],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), shape.config)
+        with start(f"--load-format random --device cuda --kv-tokens 131072 {flags}", model=folder) as cluster:
+            print(f"{shape.path.name} on {cluster.workers('decode')[0]['device']}, {flags}: decode at batch {batch}")
+            # This caches the prompts, and waits for the worker to index its vocabulary.
+            prompts, free_seconds = shape.prompts(batch, PROMPT_TOKENS), None
+            cluster.json(COMPLETIONS, {"prompt": prompts, "max_tokens": 1} | new_schema())
+            for name, requests in workloads.items():
+                seconds, n_keys = sampled_step(cluster, prompts, [sampling | request for request in requests])
+                against = f"  {seconds / free_seconds:.3f}x, {n_keys:.0f} keys a reply" if free_seconds else ""
+                print(f"  {name:<26}{seconds * 1e3:8.2f} ms a step{against}", flush=True)
+                free_seconds = free_seconds or seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -179,10 +227,15 @@ def main() -> None:
     parser.add_argument("--route", action="append", help="flags of baton up; by default, split and then unsplit")
     parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
     parser.add_argument("--references-only", action="store_true", help="print the ceilings and the peer as JSON")
+    parser.add_argument("--masks", action="store_true", help="measure only what schemas add to a decode step")
     options = parser.parse_args()
     shape = Shape(options.shape)
     if options.references_only:
         print(json.dumps(measure_references(shape, not options.no_peer)))
+        return
+    if options.masks:
+        for flags in options.route or ["--prefill 0"]:
+            measure_masks(shape, flags)
         return
     limits = references(shape, not options.no_peer)
     print(f"{shape.path.name} on {limits['gpu']}: copy {limits['bytes_per_s'] / 1e9:.0f} GB/s, ", end="")
