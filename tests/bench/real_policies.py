@@ -1,7 +1,7 @@
 """Replays a shrunken trace against real local clusters, one for each policy, beside `baton sim`'s prediction.
 
-The clusters run side by side, so that whatever else the machine does slows all alike. The simulator is given the
-rates that their workers measured. BATON_BUILD names the build folder.
+Each prefill worker needs a core of its own, or their queues are one queue and placement cannot matter. The simulator
+is given the rates that the workers measured. BATON_BUILD names the build folder.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
-from cluster import BIN, Json, at_once, start
+from cluster import BIN, Json, start
 from policies import POLICIES
 
 
@@ -28,7 +28,7 @@ def rate_flags(rates: Json) -> str:
 
 def row(policy: str, cluster_flags: str, trace_flags: str) -> str:
     flags = f"{cluster_flags} --placement {policy}"
-    with start(f"{flags} --threads 1") as cluster:
+    with start(f"{flags} --device cpu --threads 1") as cluster:
         real = figures("bench", f"--url {cluster.url} {trace_flags}")
         rates = rate_flags(cluster.workers("prefill")[0]["rates"])
     assert real["requests"]["succeeded"] == real["requests"]["planned"], real["failures"]
@@ -39,7 +39,7 @@ def row(policy: str, cluster_flags: str, trace_flags: str) -> str:
 
 
 def compare(cluster_flags: str, trace_flags: str) -> None:
-    rows = at_once(lambda policy: row(policy, cluster_flags, trace_flags), POLICIES)
+    rows = [row(policy, cluster_flags, trace_flags) for policy in POLICIES]
     print("| Policy | Hit rate | Simulated | Mean / p99 ms to first token | Simulated |\n" + "| --- " * 5 + "|")
     print("\n".join(rows))
 
@@ -53,8 +53,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="in Mooncake's format")
     parser.add_argument("--one-in", type=int, default=30, help="keep one conversation in this many")
-    parser.add_argument("--cluster", default="--prefill 3 --decode 2 --kv-tokens 4096 --split always")
-    parser.add_argument("--scales", default="--input-scale 0.03125 --output-scale 0.01 --time-scale 0.05")
+    parser.add_argument("--cluster", default="--prefill 2 --decode 1 --kv-tokens 16384 --split always")
+    parser.add_argument("--scales", default="--input-scale 0.03125 --output-scale 0.001 --time-scale 0.011")
     arguments = parser.parse_args()
     lines = arguments.trace.read_text().splitlines(keepends=True)
     with tempfile.NamedTemporaryFile("w") as sample:
