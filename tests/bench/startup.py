@@ -34,7 +34,9 @@ def main() -> None:
                 before = cpu_seconds(cluster.process.pid)
                 time.sleep(IDLE_S)
                 share = (cpu_seconds(cluster.process.pid) - before) / IDLE_S
-    print(f"ready in {statistics.median(times):.2f} s (at most {max(times):.2f} s); idle, it uses {share:.2%} of a core")
+    print(
+        f"ready in {statistics.median(times):.2f} s (at most {max(times):.2f} s); idle, it uses {share:.2%} of a core"
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-LETTERS, MARKS = "eeettaaooiinnsshrrdlcumwfgypbvk", "\"\"\n\n\\<{}[]():;,.=-_/'*> "
+LETTERS, MARKS = "eeettaaooiinnsshrrdlcumwfgypbvk", '""\n\n\\<{}[]():;,.=-_/\'*> '
 N_PUNCTUATION, LONGEST_INDENT, TOKENS_PER_STRING = 6000, 80, 8
 
 
@@ -23,7 +23,7 @@ def made_up_tokens(count: int) -> list[bytes]:
     return list(tokens)[:count]
 
 
-def write_model(folder: Path, config: dict) -> None:
+def write_tokenizer(folder: Path, config: dict) -> None:
     printable = [byte for byte in range(256) if 32 < byte < 127 or (byte > 160 and byte != 173)]
     spelling = {byte: 256 + i for i, byte in enumerate(sorted(set(range(256)) - set(printable)))}
     texts = [token.decode("latin-1").translate(spelling) for token in made_up_tokens(config["vocab_size"])]
@@ -38,7 +38,6 @@ def write_model(folder: Path, config: dict) -> None:
         "model": {"type": "BPE", "vocab": {text: i for i, text in enumerate(texts)}, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def wandering(vocab: int) -> dict:

@@ -1,0 +1,43 @@
+"""Measures Baton, the hardware's ceilings and its peers in one run, and prints a table.
+
+The GPU's parts need PyTorch. BATON_BUILD names the build folder.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "cluster"))
+
+import cpu
+import gpu
+import plot
+import table
+
+
+def main() -> None:
+    parts = gpu.PARTS | {"cpu": cpu.default_model}
+    parser = argparse.ArgumentParser(prog="tests/bench/speed", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
+    parser.add_argument("--peer", metavar="COMMAND", help="serves random weights for the config in {model} on {port}")
+    parser.add_argument(
+        "--peer-mla", metavar="COMMAND", help="prints MLA decode times as `bench_attention --json` does"
+    )
+    parser.add_argument("--gguf", metavar="FILE", help="the default model in 16 bits, for llama-cpp-python")
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw throughput against time per token")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part called {min(unknown)}")
+    names = options.parts or list(parts)
+    if set(names) & set(gpu.PARTS):
+        print(gpu.describe())
+    if "cpu" in names:
+        print(cpu.describe())
+    print(f"\n{table.HEADER}")
+    for name in names:
+        parts[name](options)
+    if options.plot:
+        plot.draw(options.plot)
+
+
+main()

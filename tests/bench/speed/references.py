@@ -1,0 +1,68 @@
+"""Prints, as JSON, what PyTorch measures on this GPU. It runs as a process of its own, to leave the GPU afterwards.
+
+Usage: references.py ceilings|cudnn|transformers
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "cluster"))
+
+import torch
+from shapes import QWEN3
+from timing import PROMPT_TOKENS, median_seconds
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def seconds_each(work: Callable[[], object], count: int) -> float:
+    def run() -> None:
+        for _ in range(count):
+            work()
+        torch.cuda.synchronize()
+
+    return median_seconds(lambda: run, 3) / count
+
+
+def noise(*size: int) -> torch.Tensor:
+    return torch.randn(size, device="cuda", dtype=torch.bfloat16)
+
+
+def ceilings() -> dict:
+    source, square = noise(1 << 30), noise(8192, 8192)
+    target = torch.empty_like(source)
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "bytes_per_s": 2 * source.nbytes / seconds_each(lambda: target.copy_(source), 20),
+        "flops": 2 * 8192**3 / seconds_each(lambda: square @ square.T, 200),
+    }
+
+
+def cudnn() -> dict:
+    """Microseconds of causal attention over 8,192 tokens, under the names that bench_attention uses."""
+
+    def microseconds(heads: int, kv_heads: int, qk_dim: int) -> float:
+        q, k, v = noise(1, heads, 8192, qk_dim), noise(1, kv_heads, 8192, qk_dim), noise(1, kv_heads, 8192, 128)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return 1e6 * seconds_each(
+                lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads != kv_heads), 20
+            )
+
+    return {"gqa_prefill": microseconds(32, 8, 128), "mla_prefill": microseconds(16, 16, 192)}
+
+
+def transformers() -> float:
+    """Seconds to the first tokens of 16 prompts."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with QWEN3.folder() as folder, torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    ids = torch.tensor(QWEN3.prompts(16, PROMPT_TOKENS), device="cuda")
+    mask = torch.ones_like(ids)
+    return seconds_each(lambda: model.generate(ids, attention_mask=mask, max_new_tokens=1, pad_token_id=0), 1)
+
+
+if __name__ == "__main__":
+    print(json.dumps({"ceilings": ceilings, "cudnn": cudnn, "transformers": transformers}[sys.argv[1]]()))
