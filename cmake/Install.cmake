@@ -4,6 +4,7 @@ install(TARGETS baton baton-router baton-prefill baton-decode RUNTIME DESTINATIO
 install(DIRECTORY deploy/systemd/ DESTINATION lib/systemd/system FILES_MATCHING PATTERN "*.service")
 install(DIRECTORY docs/ DESTINATION share/doc/baton)
 install(FILES deploy/systemd/baton.env DESTINATION share/doc/baton/examples)
+install(FILES deploy/monitoring/alerts.yaml deploy/monitoring/dashboard.json DESTINATION share/baton)
 
 if(TARGET baton-cuda)
   # It looks for cuBLASLt in the toolkit that it was built with, then wherever the loader would.
