@@ -26,6 +26,7 @@ struct backend {
     char numeric_class[96]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
     bool is_gpu;
     bool lacks_fp8; /* a GPU below compute capability 8.9 */
+    bool has_e4m3_matrices, has_e2m1_matrices;
 
     void (*close)(backend *b);
 
@@ -49,7 +50,8 @@ struct backend {
     void (*upload)(backend *b, void *device, const void *host, size_t bytes);
     void (*download)(backend *b, void *host, const void *device, size_t bytes);
 
-    /* Sets `data` of a matrix whose sizes are filled in. It starts as zeros. False when memory is short. */
+    /* Sets `data` of a matrix whose other fields are filled in. It starts as zeros. False when memory is
+     * short. */
     bool (*matrix_alloc)(backend *b, matrix *m);
     void (*matrix_release)(backend *b, matrix *m);
     void (*matrix_load)(backend *b, matrix *m, const matrix_rows *rows);

@@ -14,12 +14,12 @@
 #include <stdint.h>
 
 #include "backend/fp8_row.h"
+#include "backend/matrix.h"
 #include "base/dtype.h"
 #include "base/random.h"
 #include "cache/page.h"
 
 enum {
-    WIDTH_ALIGN = 8,
     NO_POSITION = -1,   /* marks a padding row */
     MAX_GROUP_ROWS = 5, /* a token and four drafts */
     MAX_TOP_LOGPROBS = 20,
@@ -30,26 +30,6 @@ enum {
     MAX_EXPERTS = 512,
     MAX_CHOSEN_EXPERTS = 16,
 };
-
-/* `count` BF16 weight matrices, each [n_out, n_in], in a layout that belongs to the backend. */
-typedef struct {
-    int count, n_out, n_in; /* n_out and n_in are multiples of WIDTH_ALIGN */
-    void *data;
-} matrix;
-
-/* Fills rows [first_row, first_row + n_rows) of one matrix, rounding to BF16. Columns past `n_cols` stay
- * zero. `first_row` is a multiple of WIDTH_ALIGN. */
-typedef struct {
-    int index, first_row, n_rows, n_cols;
-    const void *source; /* host, [n_rows, n_cols], perhaps unaligned, read only during the call */
-    dtype type;
-} matrix_rows;
-
-/* Item `index` (row-major over the whole stack) of a matrix filled by `matrix_randomize`. */
-PORTABLE bf16 matrix_random_item(uint64_t seed, uint64_t index, float bound)
-{
-    return bf16_from_float((random_unit(random_at(seed, index)) - 0.5f) * (2 * bound));
-}
 
 typedef struct {
     const matrix *table;

@@ -7,13 +7,29 @@
 
 #include "base/portable.h"
 
-typedef enum { DTYPE_BF16, DTYPE_F16, DTYPE_F32 } dtype;
+typedef enum {
+    DTYPE_BF16,
+    DTYPE_F16,
+    DTYPE_F32,
+    DTYPE_E4M3, /* four exponent bits and three of fraction; no infinity, and 0x7f is NaN */
+    DTYPE_E8M0, /* a power of two */
+    DTYPE_E2M1, /* two to a byte, the first in the low half */
+} dtype;
 
 typedef uint16_t bf16;
+typedef uint8_t e4m3;
 
+enum { E4M3_SIGN = 0x80, E4M3_NAN = 0x7f, E4M3_LARGEST = 0x7e /* 448 */ };
+
+/* Of an item, or in E2M1 of two. */
 PORTABLE size_t dtype_size(dtype type)
 {
-    return type == DTYPE_F32 ? 4 : 2;
+    return type == DTYPE_F32 ? 4 : type == DTYPE_BF16 || type == DTYPE_F16 ? 2 : 1;
+}
+
+PORTABLE size_t dtype_bytes(dtype type, size_t count)
+{
+    return type == DTYPE_E2M1 ? count / 2 : count * dtype_size(type);
 }
 
 PORTABLE float float_from_bits(uint32_t bits)
@@ -53,10 +69,34 @@ PORTABLE float f16_to_float(uint16_t value)
     return float_from_bits(sign | float_to_bits(float_from_bits(rest) * 0x1p112f));
 }
 
+PORTABLE float e4m3_to_float(e4m3 code)
+{
+    uint32_t sign = (uint32_t)(code & E4M3_SIGN) << 24, rest = code & E4M3_NAN;
+    if (rest == E4M3_NAN)
+        return float_from_bits(sign | 0x7fc00000);
+    return float_from_bits(sign |
+                           (rest < 8 ? float_to_bits((float)rest * 0x1p-9f) : (rest << 20) + (120 << 23)));
+}
+
+PORTABLE float e8m0_to_float(uint8_t code)
+{
+    return float_from_bits(code == 0 ? 0x00400000 : code == 0xff ? 0x7fc00000 : (uint32_t)code << 23);
+}
+
+/* From the low four bits. */
+PORTABLE float e2m1_to_float(uint8_t code)
+{
+    return f16_to_float((uint16_t)((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
+}
+
 /* Item `index` of an array that need not be aligned. */
 PORTABLE float dtype_read(const void *data, dtype type, size_t index)
 {
-    const char *item = (const char *)data + index * dtype_size(type);
+    const uint8_t *item = (const uint8_t *)data + dtype_bytes(type, index);
+    if (type == DTYPE_E2M1)
+        return e2m1_to_float((uint8_t)(*item >> (index % 2 * 4)));
+    if (dtype_size(type) == 1)
+        return type == DTYPE_E4M3 ? e4m3_to_float(*item) : e8m0_to_float(*item);
     if (type == DTYPE_F32) {
         float value;
         memcpy(&value, item, sizeof value);

@@ -1,20 +1,7 @@
-/* The 8-bit float with four exponent bits and three of fraction. It has no infinity, and 0x7f is NaN. */
+/* Rounding to E4M3. */
 #pragma once
 
 #include "base/dtype.h"
-
-typedef uint8_t e4m3;
-
-enum { E4M3_SIGN = 0x80, E4M3_NAN = 0x7f, E4M3_LARGEST = 0x7e /* 448 */ };
-
-PORTABLE float e4m3_to_float(e4m3 code)
-{
-    uint32_t sign = (uint32_t)(code & E4M3_SIGN) << 24, rest = code & E4M3_NAN;
-    if (rest == E4M3_NAN)
-        return float_from_bits(sign | 0x7fc00000);
-    return float_from_bits(sign |
-                           (rest < 8 ? float_to_bits((float)rest * 0x1p-9f) : (rest << 20) + (120 << 23)));
-}
 
 /* Rounds to nearest, ties to even. Whatever is too large, infinity included, becomes the largest. */
 PORTABLE e4m3 e4m3_from_float(float value)

@@ -59,14 +59,14 @@ static expansion load_expansion(const workspace *ws, int nope)
     float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
     if (weights_read(ws->weights, "self_attn.kv_b_proj.weight", n_rows, rank, published)) {
         backend *b = ws->backend;
-        b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, DTYPE_F32});
+        b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
         for (int head = 0; head < c->n_heads; head++) {
             const float *keys = published + (size_t)head * head_rows * rank, *values = keys + nope * rank;
             for (int i = 0; i < nope; i++)
                 for (int j = 0; j < rank; j++)
                     transposed[j * nope + i] = keys[i * rank + j];
-            b->matrix_load(b, e.keys, &(matrix_rows){head, 0, rank, nope, transposed, DTYPE_F32});
-            b->matrix_load(b, e.values, &(matrix_rows){head, 0, c->v_dim, rank, values, DTYPE_F32});
+            b->matrix_load(b, e.keys, &(matrix_rows){head, 0, rank, nope, transposed, .type = DTYPE_F32});
+            b->matrix_load(b, e.values, &(matrix_rows){head, 0, c->v_dim, rank, values, .type = DTYPE_F32});
         }
     }
     free(transposed);

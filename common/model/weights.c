@@ -185,7 +185,7 @@ const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols
 matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
 {
     matrix *m = weights_object(w, sizeof *m);
-    *m = (matrix){count, ROUND_UP(n_out, WIDTH_ALIGN), ROUND_UP(n_in, WIDTH_ALIGN), NULL};
+    *m = (matrix){count, ROUND_UP(n_out, WIDTH_ALIGN), ROUND_UP(n_in, WIDTH_ALIGN), .type = DTYPE_BF16};
     w->bytes += (size_t)count * m->n_out * m->n_in * sizeof(bf16);
     if (!loading(w))
         return m;
@@ -200,8 +200,8 @@ void weights_fill(weights *w, matrix *m, int index, int first_row, const char *n
 {
     tensor found;
     if (w->files && find(w, name, n_rows, n_cols, &found))
-        w->backend->matrix_load(w->backend, m,
-                                &(matrix_rows){index, first_row, n_rows, n_cols, found.data, found.type});
+        w->backend->matrix_load(
+            w->backend, m, &(matrix_rows){index, first_row, n_rows, n_cols, found.data, .type = found.type});
     else if (!w->files && loading(w) && index == 0 && first_row == 0)
         w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
 }
