@@ -73,10 +73,10 @@ typedef struct {
 } matrix_rows;
 
 /* `row` counts from the source's first, and `block` along it. */
-PORTABLE float matrix_rows_scale(const matrix_rows *rows, int row, int block)
+PORTABLE float matrix_rows_scale(const matrix_rows *rows, int row, int column_block)
 {
     size_t first = (size_t)(row / scale_block_rows(rows->type)) * scales_in_row(rows->type, rows->n_cols);
-    return dtype_read(rows->scales, rows->scale_type, first + block);
+    return dtype_read(rows->scales, rows->scale_type, first + column_block);
 }
 
 PORTABLE float matrix_rows_item(const matrix_rows *rows, int row, int column)
