@@ -5,6 +5,9 @@ The GPU's parts need PyTorch. BATON_BUILD names the build folder.
 
 import argparse
 import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "cluster"))
@@ -13,6 +16,16 @@ import cpu
 import gpu
 import plot
 import table
+
+
+def succeeds(job: Callable[[], None]) -> bool:
+    """A part that fails does not cost the rest of a run on rented hardware."""
+    try:
+        job()
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
 
 
 def main() -> None:
@@ -34,10 +47,10 @@ def main() -> None:
     if "cpu" in names:
         print(cpu.describe())
     print(f"\n{table.HEADER}")
-    for name in names:
-        parts[name](options)
+    jobs = [partial(parts[name], options) for name in names]
     if options.plot:
-        plot.draw(options.plot)
+        jobs.append(partial(plot.draw, options.plot))
+    sys.exit(not all([succeeds(job) for job in jobs]))
 
 
 main()
