@@ -4,6 +4,7 @@ The GPU's parts need PyTorch. BATON_BUILD names the build folder.
 """
 
 import argparse
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def succeeds(job: Callable[[], None]) -> bool:
     """A part that fails does not cost the rest of a run on rented hardware."""
     try:
         job()
-    except Exception:
+    except (AssertionError, OSError, subprocess.CalledProcessError):
         traceback.print_exc()
         return False
     return True
@@ -50,7 +51,7 @@ def main() -> None:
     jobs = [partial(parts[name], options) for name in names]
     if options.plot:
         jobs.append(partial(plot.draw, options.plot))
-    sys.exit(not all([succeeds(job) for job in jobs]))
+    sys.exit(sum(not succeeds(job) for job in jobs))
 
 
 main()
