@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/ops.h"
+#include "backend/ops_select.h"
 #include "base/error.h"
 
 typedef struct backend backend;
@@ -77,6 +78,9 @@ struct backend {
     void (*moe_experts)(backend *b, const moe_experts_op *op);
     void (*sample)(backend *b, const sample_op *op);
     void (*draft_accept)(backend *b, const draft_accept_op *op);
+
+    /* NULL on a backend that cannot run the families which need them. */
+    void (*select_rows)(backend *b, const select_rows_op *op);
 
     /* NULL on a backend without graphs. Between `graph_begin` and `graph_end`, operations are recorded and
      * not run; a replay sees whatever their device buffers then hold. */

@@ -117,6 +117,7 @@ static const backend cpu_table = {
     .moe_experts = cpu_moe_experts,
     .sample = cpu_sample,
     .draft_accept = cpu_draft_accept,
+    .select_rows = cpu_select_rows,
     .attach_thread = cpu_attach_thread,
     .pages_gather = cpu_pages_gather,
     .pages_scatter = cpu_pages_scatter,

@@ -123,6 +123,12 @@ void cpu_gqa_decode(backend *b, const attention_op *op);
 void cpu_mla_prefill(backend *b, const attention_op *op);
 void cpu_mla_decode(backend *b, const attention_op *op);
 
+/* select.c. Scoring sets [n_queries, KEY_TILE] products of staged queries with a tile of keys, and returns
+ * those keys as BF16 rows. */
+const bf16 *score_scattered_keys(cpu_worker *w, const compressed_rows *form, const char *const *keys,
+                                 int n_keys, const void *queries, int n_queries, float *scores);
+void cpu_select_rows(backend *b, const select_rows_op *op);
+
 /* moe.c */
 void cpu_moe_route(backend *b, const moe_route_op *op);
 void cpu_moe_experts(backend *b, const moe_experts_op *op);
