@@ -1,4 +1,7 @@
-/* Times attention on the first GPU, against a copy and a matrix product timed in the same run. */
+/* Times attention on the first GPU, against a copy and a matrix product timed in the same run.
+ *
+ *     bench_attention [SHAPE]   a table, for the shapes whose names contain SHAPE
+ *     bench_attention --json    microseconds for the loads that have a speed target */
 #include <stdio.h>
 
 #include "backend/backend.h"
@@ -29,11 +32,12 @@ typedef struct {
     int n_sequences, n_tokens, length, first_length;
 } load;
 
+enum { GQA_128, GQA_64, MLA_16, MLA_128 };
 static const shape shapes[] = {
-    {"GQA 32/8 x 128", 32, 8, 128, 128, 0, 0},
-    {"GQA 32/8 x 64", 32, 8, 64, 64, 0, 0},
-    {"MLA 16 heads", 16, 16, 192, 128, 512, 64},
-    {"MLA 128 heads", 128, 128, 192, 128, 512, 64},
+    [GQA_128] = {"GQA 32/8 x 128", 32, 8, 128, 128, 0, 0},
+    [GQA_64] = {"GQA 32/8 x 64", 32, 8, 64, 64, 0, 0},
+    [MLA_16] = {"MLA 16 heads", 16, 16, 192, 128, 512, 64},
+    [MLA_128] = {"MLA 128 heads", 128, 128, 192, 128, 512, 64},
 };
 static const load decode_loads[] = {
     {1, 1, 1100, 0},  {1, 1, 8192, 0},   {1, 1, 32768, 0},     {8, 1, 1100, 0},
@@ -44,6 +48,26 @@ static const load prefill_loads[] = {
     {1, 1024, 1024, 0},  {1, 2048, 2048, 0}, {1, 8192, 8192, 0}, {16, 1024, 1024, 0},
     {1, 2048, 32768, 0}, {1, 64, 8192, 0},   {128, 32, 32, 0},
 };
+
+typedef struct {
+    const char *key;
+    int shape;
+    bool decode;
+    load load;
+} target;
+
+static const target targets[] = {
+    {"gqa_prefill", GQA_128, false, {1, 8192, 8192, 0}},
+    {"mla_prefill", MLA_16, false, {1, 8192, 8192, 0}},
+    {"mla_decode_16x1", MLA_16, true, {64, 1, 4096, 0}},
+    {"mla_decode_16x2", MLA_16, true, {64, 2, 4096, 0}},
+    {"mla_decode_128x1", MLA_128, true, {64, 1, 4096, 0}},
+    {"mla_decode_128x2", MLA_128, true, {64, 2, 4096, 0}},
+};
+
+typedef struct {
+    double us, gb_s, tflop_s;
+} speed;
 
 typedef struct {
     backend *b;
@@ -200,8 +224,8 @@ static attention_call make_call(bench *t, const shape *sh, const load *ld, bool 
     };
 }
 
-/* MLA prefill's FLOPs include the expansion of its keys. */
-static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, error *err)
+/* MLA prefill's time and FLOPs include the expansion of its keys. */
+static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, speed *out, error *err)
 {
     layout *device = t->b->alloc(t->b, sizeof *device);
     if (!device)
@@ -214,21 +238,31 @@ static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, er
     bool ok = time_us(t, attention_work, &call, decode ? DECODE_CALLS : PREFILL_CALLS, true, &us, err);
     double score_width = call.op.qk_dim + call.op.v_dim + (decode ? sh->rope_dim : 0);
     double expansion = decode ? 0 : host->n_keys * t->expand.n_out * sh->rank;
-    double tflop_s = 2e-6 * (host->n_scores * sh->n_heads * score_width + expansion) / us;
-    double gb_s = 1e-3 * host->n_keys * kv_row_bytes(&call.op.kv) / us;
-    if (ok)
-        printf("%-7s %3d x %4d of %5d%s %8.1f us %5.0f GB/s (%3.0f%%) %4.0f TFLOP/s (%2.0f%%)\n",
-               decode ? "decode" : "prefill", ld->n_sequences, ld->n_tokens, ld->length,
-               ld->first_length ? "+" : " ", us, gb_s, 100 * gb_s / t->copy_gb_s, tflop_s,
-               100 * tflop_s / t->product_tflop_s);
+    *out = (speed){us, 1e-3 * host->n_keys * kv_row_bytes(&call.op.kv) / us,
+                   2e-6 * (host->n_scores * sh->n_heads * score_width + expansion) / us};
     t->b->release(t->b, device);
     free(host);
     return ok;
 }
 
-static bool bench_prepare(bench *t, const shape *sh, error *err)
+static bool print_load(bench *t, const shape *sh, const load *ld, bool decode, error *err)
 {
-    backend *b = t->b;
+    speed s;
+    if (!time_load(t, sh, ld, decode, &s, err))
+        return false;
+    printf("%-7s %3d x %4d of %5d%s %8.1f us %5.0f GB/s (%3.0f%%) %4.0f TFLOP/s (%2.0f%%)\n",
+           decode ? "decode" : "prefill", ld->n_sequences, ld->n_tokens, ld->length,
+           ld->first_length ? "+" : " ", s.us, s.gb_s, 100 * s.gb_s / t->copy_gb_s, s.tflop_s,
+           100 * s.tflop_s / t->product_tflop_s);
+    return true;
+}
+
+static bool bench_open(bench *t, const shape *sh, error *err)
+{
+    *t = (bench){.copy_gb_s = t->copy_gb_s, .product_tflop_s = t->product_tflop_s};
+    backend *b = t->b = backend_open_cuda(0, err);
+    if (!b)
+        return false;
     backend_limits limits = {.max_rows = MAX_ROWS,
                              .max_decode_rows = MAX_DECODE_ROWS,
                              .max_context = MAX_CONTEXT,
@@ -280,46 +314,72 @@ static void use_fp8(bench *t, const shape *sh)
     free(rows);
 }
 
-static bool time_loads(bench *t, const shape *sh, error *err)
+static bool print_loads(bench *t, const shape *sh, error *err)
 {
     printf("%s, %s KV: sequences x rows of context (+ marks a longer first one)\n", sh->name,
            t->fp8.n_coded ? "FP8" : "BF16");
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(decode_loads); i++)
-        ok = time_load(t, sh, &decode_loads[i], true, err);
+        ok = print_load(t, sh, &decode_loads[i], true, err);
     for (size_t i = 0; ok && i < COUNT_OF(prefill_loads); i++)
-        ok = time_load(t, sh, &prefill_loads[i], false, err);
+        ok = print_load(t, sh, &prefill_loads[i], false, err);
     return ok;
 }
 
-static bool time_shape(bench *t, const shape *sh, error *err)
+static void bench_close(bench *t)
 {
-    backend *b = t->b = backend_open_cuda(0, err);
+    backend *b = t->b;
     if (!b)
-        return false;
-    t->fp8 = (fp8_row){0};
-    bool ok =
-        bench_prepare(t, sh, err) && (t->copy_gb_s > 0 || time_ceilings(t, err)) && time_loads(t, sh, err);
-    if (ok)
-        use_fp8(t, sh);
-    ok = ok && time_loads(t, sh, err);
+        return;
     b->matrix_release(b, &t->pool);
     b->matrix_release(b, &t->queries);
     b->matrix_release(b, &t->expand);
     b->release(b, t->out);
     b->close(b);
-    return ok;
 }
 
-int main(void)
+static bool print_table(const char *wanted, error *err)
 {
     bench t = {0};
-    error err;
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        if (!time_shape(&t, &shapes[i], &err)) {
-            fprintf(stderr, "%s\n", err.message);
-            return 1;
-        }
+    for (const shape *sh = shapes; sh < shapes + COUNT_OF(shapes); sh++) {
+        if (!strstr(sh->name, wanted))
+            continue;
+        bool ok = bench_open(&t, sh, err) && (t.copy_gb_s > 0 || time_ceilings(&t, err)) &&
+                  print_loads(&t, sh, err);
+        if (ok)
+            use_fp8(&t, sh);
+        ok = ok && print_loads(&t, sh, err);
+        bench_close(&t);
+        if (!ok)
+            return false;
     }
-    return 0;
+    return t.copy_gb_s > 0 || FAIL(err, "no shape's name contains \"%s\"", wanted);
+}
+
+static bool print_targets(error *err)
+{
+    speed speeds[COUNT_OF(targets)];
+    for (size_t i = 0; i < COUNT_OF(targets); i++) {
+        const shape *sh = &shapes[targets[i].shape];
+        bench t = {0};
+        bool ok = bench_open(&t, sh, err) &&
+                  time_load(&t, sh, &targets[i].load, targets[i].decode, &speeds[i], err);
+        bench_close(&t);
+        if (!ok)
+            return false;
+    }
+    for (size_t i = 0; i < COUNT_OF(targets); i++)
+        printf("%s\"%s\": %.1f", i == 0 ? "{" : ", ", targets[i].key, speeds[i].us);
+    puts("}");
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    const char *argument = argc > 1 ? argv[1] : "";
+    error err;
+    if (strcmp(argument, "--json") == 0 ? print_targets(&err) : print_table(argument, &err))
+        return 0;
+    fprintf(stderr, "%s\n", err.message);
+    return 1;
 }
