@@ -1,16 +1,13 @@
 #include "backend/backend.h"
 
 #include <dlfcn.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
-#include "base/file.h"
+#include "base/installation.h"
 #include "base/log.h"
 #include "base/macros.h"
 
-#define CUDA_MODULE "baton-cuda.so"
 #define CUDA_DRIVER "libcuda.so.1"
 
 enum { MAX_GPU_INDEX = 1023 };
@@ -23,32 +20,21 @@ static bool has_cuda_driver(void)
     return dlopen(CUDA_DRIVER, RTLD_LAZY | RTLD_LOCAL) != NULL;
 }
 
-static bool find_cuda_module(char *path, size_t size, error *err)
-{
-    static const char *const folders[] = {"../lib", "../lib/baton"};
-    char program[PATH_MAX] = {0};
-    char *name = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
-    if (!name)
-        return FAIL(err, "cannot look for " CUDA_MODULE ": /proc/self/exe is unreadable");
-    *name = '\0';
-    for (size_t i = 0; i < COUNT_OF(folders); i++)
-        if ((size_t)snprintf(path, size, "%s/%s/" CUDA_MODULE, program, folders[i]) < size &&
-            file_exists(path))
-            return true;
-    return FAIL(err, "this build has no CUDA backend (no " CUDA_MODULE " in %s/../lib)", program);
-}
-
 backend *backend_open_cuda(int index, error *err)
 {
-    char path[PATH_MAX];
     if (!has_cuda_driver()) {
         error_set(err, "this machine has no NVIDIA driver (" CUDA_DRIVER " cannot be loaded)");
         return NULL;
     }
-    if (!find_cuda_module(path, sizeof path, err))
+    char *path = installation_cuda_module();
+    if (!path) {
+        error_set(err,
+                  "this build has no CUDA backend (no baton-cuda.so in ../lib, from the program's folder)");
         return NULL;
+    }
     /* Never unloaded: the CUDA runtime keeps threads and exit handlers inside it. */
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    free(path);
     cuda_open_fn *open_cuda = module ? (cuda_open_fn *)dlsym(module, "baton_cuda_open") : NULL;
     if (!open_cuda) {
         error_set(err, "cannot load the CUDA backend: %s", dlerror());

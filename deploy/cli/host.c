@@ -2,32 +2,14 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
-#include <stdio.h>
-#include <string.h>
+#include <stdbool.h>
+#include <stdlib.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
-#include "base/file.h"
+#include "base/installation.h"
 
 enum { GPU_COUNT_TIMEOUT_MS = 60000 };
-
-char *host_path_beside_program(const char *name)
-{
-    char program[PATH_MAX] = {0};
-    const char *slash =
-        readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
-    return slash ? xformat("%.*s/%s", (int)(slash - program), program, name) : xstrdup(name);
-}
-
-static bool is_beside_program(const char *name)
-{
-    char *path = host_path_beside_program(name);
-    bool found = file_exists(path);
-    free(path);
-    return found;
-}
 
 static int ask_driver(void)
 {
@@ -43,8 +25,9 @@ static int ask_driver(void)
 int host_begin_gpu_count(void)
 {
     int ends[2];
-    bool built_with_cuda =
-        is_beside_program("../lib/baton-cuda.so") || is_beside_program("../lib/baton/baton-cuda.so");
+    char *module = installation_cuda_module();
+    bool built_with_cuda = module != NULL;
+    free(module);
     if (!built_with_cuda || pipe2(ends, O_CLOEXEC) != 0)
         return -1;
     if (fork() == 0) {

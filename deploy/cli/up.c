@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/cores.h"
+#include "base/installation.h"
 #include "base/net.h"
 #include "base/random.h"
 #include "deploy/cli/commands.h"
@@ -59,7 +60,7 @@ static child make_child(program role, const options *o)
     c.name = role == PROGRAM_ROUTER    ? "baton-router"
              : role == PROGRAM_PREFILL ? "baton-prefill"
                                        : "baton-decode";
-    vec_push(&c.argv, host_path_beside_program(c.name));
+    vec_push(&c.argv, installation_path(c.name));
     options_to_arguments(o, role, &c.argv);
     vec_push(&c.argv, NULL);
     return c;
