@@ -181,8 +181,3 @@ char *hub_locate_parts(const char *model, hub_parts parts, error *err)
         error_set(err, "the model %s is neither a folder nor a hub name such as OWNER/NAME", model);
     return NULL;
 }
-
-char *hub_locate(const char *model, error *err)
-{
-    return hub_locate_parts(model, HUB_WHOLE_MODEL, err);
-}

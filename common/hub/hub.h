@@ -5,16 +5,14 @@
 
 #include "base/error.h"
 
-/* The folder that holds the whole model, which the caller frees. Never uses the network. For a hub name
- * that is not downloaded, the error says to run `baton pull`. */
-char *hub_locate(const char *model, error *err);
-
+/* A router does without the weights, as does a worker that makes them up. */
 typedef enum { HUB_WHOLE_MODEL, HUB_WITHOUT_WEIGHTS } hub_parts;
 
-/* The same, for a caller that may do without the weights: a router, or a worker that makes them up. */
+/* The folder that holds those parts of the model, which the caller frees. Never uses the network. For a hub
+ * name that is not downloaded, the error says to run `baton pull`. */
 char *hub_locate_parts(const char *model, hub_parts parts, error *err);
 
-/* Whether `model` is a well-formed OWNER/NAME. A folder of that name comes first in hub_locate. */
+/* Whether `model` is a well-formed OWNER/NAME. A folder of that name comes first in hub_locate_parts. */
 bool hub_is_name(const char *model);
 
 /* What may become part of a path: a commit or digest of `n_digits`, and a file at a repository's top. */

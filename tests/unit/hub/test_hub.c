@@ -65,7 +65,7 @@ static void assert_ends_with(char *path, const char *end)
 
 static void assert_absent(const char *model, const char *reason)
 {
-    assert_null(hub_locate(model, &err));
+    assert_null(hub_locate_parts(model, HUB_WHOLE_MODEL, &err));
     assert_contains(err.message, reason);
 }
 
@@ -74,9 +74,9 @@ static void a_folder_comes_before_a_hub_name(void **state)
     (void)state;
     put_all_but_weights();
     put(SNAPSHOT "/model.safetensors", "");
-    assert_ends_with(hub_locate("owner/name", &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
     put("owner/name/config.json", "{}");
-    assert_ends_with(hub_locate("owner/name", &err), "owner/name");
+    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), "owner/name");
     assert_absent("owner/name/config.json", "is a file");
     assert_absent("./missing", "neither a folder nor a hub name");
 }
@@ -100,7 +100,7 @@ static void an_interrupted_download_is_not_present(void **state)
     assert_int_equal(symlink("../../blobs/digest", SNAPSHOT "/two"), 0);
     assert_absent("owner/name", "two is missing");
     put(REPOSITORY "blobs/digest", "");
-    assert_ends_with(hub_locate("owner/name", &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
 }
 
 static void a_tokenizer_is_needed_unless_the_repository_is_known_to_have_none(void **state)
@@ -111,7 +111,7 @@ static void a_tokenizer_is_needed_unless_the_repository_is_known_to_have_none(vo
     remove(SNAPSHOT "/tokenizer.json");
     assert_absent("owner/name", "tokenizer.json is missing");
     put(REPOSITORY ".no_exist/" COMMIT "/tokenizer.json", "");
-    assert_ends_with(hub_locate("owner/name", &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
 }
 
 static void the_most_specific_variable_places_the_cache(void **state)
