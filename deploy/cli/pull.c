@@ -37,8 +37,17 @@ static const command PULL = {
 static bool add_descriptions(store *s, error *err)
 {
     static const char *const names[] = {
-        "config.json",           "generation_config.json",  "tokenizer.json",
-        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+        "encoding/encoding_dsv32.py",
+        "encoding/encoding_dsv4.py",
+    };
     if (!remote_find(s->remote, "config.json"))
         return FAIL(err, "it has no config.json, so it is not a transformers checkpoint");
     for (size_t i = 0; i < COUNT_OF(names); i++) {

@@ -129,13 +129,25 @@ static bool pin_commit(remote *r, error *err)
     return r->commit[0] != '\0';
 }
 
+/* At the repository's top, or one folder below it. */
+static bool is_plain_path(const char *path)
+{
+    const char *slash = strchr(path, '/');
+    if (!slash)
+        return hub_is_file_name(path);
+    char *folder = xformat("%.*s", (int)(slash - path), path);
+    bool plain = hub_is_file_name(folder) && hub_is_file_name(slash + 1);
+    free(folder);
+    return plain;
+}
+
 /* Passes over folders, and names that Baton would never ask for. */
 static void add_file(remote *r, json_t *entry)
 {
     const char *type, *name;
     json_int_t size;
     if (json_unpack(entry, "{s:s, s:s, s:I}", "type", &type, "path", &name, "size", &size) != 0 ||
-        strcmp(type, "file") != 0 || !hub_is_file_name(name) || size < 0)
+        strcmp(type, "file") != 0 || !is_plain_path(name) || size < 0)
         return;
     remote_file file = {.name = xstrdup(name), .size = size, .check = CHECK_SIZE};
     json_t *large = json_object_get(entry, "lfs");
@@ -158,7 +170,7 @@ static char *next_page_query(remote *r)
 
 static bool list_files(remote *r, error *err)
 {
-    char *query = xstrdup("");
+    char *query = xstrdup("?recursive=true");
     bool ok = true;
     for (int page = 0; ok && query; page++) {
         char *url = xformat("%s/api/models/%s/tree/%s%s", r->endpoint, r->name, r->commit, query);

@@ -21,7 +21,7 @@ typedef struct {
     int stall_s;
     http_client *http;
     char commit[HUB_COMMIT_DIGITS + 1];
-    VEC(remote_file) files; /* those at the repository's top */
+    VEC(remote_file) files; /* those at the repository's top, or one folder below it */
 } remote;
 
 typedef enum { FETCH_DONE, FETCH_RETRY, FETCH_FAILED } fetch_result;

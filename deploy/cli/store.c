@@ -22,12 +22,15 @@ typedef struct {
 static file_paths paths_of(const store *s, const remote_file *file)
 {
     char *id = file->digest[0] ? xstrdup(file->digest) : xformat("%s-%s", s->remote->commit, file->name);
+    char *slash = strchr(id, '/');
+    if (slash)
+        *slash = '+';
     file_paths paths = {
         .blob = xformat("%s/blobs/%s", s->repository, id),
         .partial = xformat("%s/blobs/%s.incomplete", s->repository, id),
         .lock = xformat("%s/%s.lock", s->locks, id),
         .link = xformat("%s/%s", s->snapshot, file->name),
-        .link_target = xformat("../../blobs/%s", id),
+        .link_target = xformat("%s../../blobs/%s", strchr(file->name, '/') ? "../" : "", id),
     };
     free(id);
     return paths;

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 NAME = "owner/model"
 PAGE_SIZE = 4
@@ -63,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == f"/api/models/{NAME}/revision/main":
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
         elif url.path == f"/api/models/{NAME}/tree/{hub.commit}":
-            self.send_listing(hub, int(url.query.removeprefix("cursor=") or 0))
+            self.send_listing(hub, dict(parse_qsl(url.query)))
         elif name not in hub.files:
             self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -74,11 +74,13 @@ class Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 self.send_file(hub, hub.files[name], hub.faults[name].pop(0) if hub.faults.get(name) else None)
 
-    def send_listing(self, hub: Hub, start: int):
+    def send_listing(self, hub: Hub, query: dict[str, str]):
+        names = sorted(name for name in hub.files if "/" not in name or query.get("recursive") == "true")
+        start = int(query.get("cursor", 0))
         end = start + PAGE_SIZE
-        more = {"Link": f'<{hub.url}{urlsplit(self.path).path}?cursor={end}>; rel="next"'}
-        page = [hub.describe(name) for name in sorted(hub.files)[start:end]]
-        self.reply(200, json.dumps(page).encode(), more if end < len(hub.files) else {})
+        more = {"Link": f'<{hub.url}{urlsplit(self.path).path}?{urlencode(query | {"cursor": end})}>; rel="next"'}
+        page = [hub.describe(name) for name in names[start:end]]
+        self.reply(200, json.dumps(page).encode(), more if end < len(names) else {})
 
     def send_file(self, hub: Hub, data: bytes, fault: str | int | None):
         if isinstance(fault, int):

@@ -73,6 +73,16 @@ def test_it_fetches_only_what_baton_reads_into_a_cache_that_huggingface_hub_unde
     assert repository.nb_files == len(MODEL)
 
 
+def test_it_fetches_every_source_of_a_chat_format(hub, tmp_path):
+    scripts = ["encoding/encoding_dsv32.py", "encoding/encoding_dsv4.py"]
+    sources = [*scripts, "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"]
+    hub.files |= {name: name.encode() for name in [*sources, "encoding/README.md", "encoding/../escape"]}
+    folder = Path(pull(NAME, "--no-weights").stdout.strip())
+    assert [(folder / name).read_text() for name in sources] == sources
+    assert sorted(f"encoding/{path.name}" for path in (folder / "encoding").iterdir()) == scripts
+    assert not huggingface_hub.scan_cache_dir(tmp_path / "hub").warnings
+
+
 def test_a_new_commit_fetches_only_the_files_that_changed(hub):
     old = pulled()
     hub.commit, hub.seen = "b" * 40, []
