@@ -1,5 +1,6 @@
 #include "router/api/prompt.h"
 
+#include "router/api/deepseek_chat.h"
 #include "router/api/guarding.h"
 #include "router/api/messages.h"
 #include "router/api/variables.h"
@@ -97,12 +98,19 @@ static bool render(const served_model *m, const fields *request, bool continues,
     return FIELD_FAIL(request, "messages", "were refused by the chat template: %s", why.message);
 }
 
+static bool refuse_chat(const served_model *m, const fields *request)
+{
+    const char *script = deepseek_chat_script(m->config.family_name);
+    if (script)
+        return FIELD_FAIL(request, "messages", "cannot be rendered: " DEEPSEEK_CHAT_MISSING, script);
+    return FIELD_FAIL(request, "messages",
+                      "need a chat template, and the model has none: use /v1/completions or --chat-template");
+}
+
 bool prompt_from_chat(const served_model *m, const fields *request, token_vec *out)
 {
     if (!m->chat_template)
-        return FIELD_FAIL(
-            request, "messages",
-            "need a chat template, and the model has none: use /v1/completions or --chat-template");
+        return refuse_chat(m, request);
     bool continues = false;
     if (!field_flag(request, "continue_final_message", &continues))
         return false;

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "hub/hub.h"
+#include "router/api/deepseek_chat.h"
 
 enum { MAX_NAME_BYTES = 512 };
 
@@ -38,6 +39,23 @@ static bool load_end_tokens(served_model *m, const char *dir, error *err)
     return ok;
 }
 
+/* DeepSeek-V3.2-Exp has V3.2's model_type, but a template of its own in V3.1's format. */
+static bool load_template(served_model *m, const char *dir, const char *override_path, error *err)
+{
+    return chat_template_load(dir, override_path, &m->chat_template, err) &&
+           (m->chat_template || deepseek_chat_load(dir, m->config.family_name, &m->chat_template, err));
+}
+
+static void warn_of_gaps(const served_model *m)
+{
+    const char *script = deepseek_chat_script(m->config.family_name);
+    if (!m->chat_template && script)
+        log_warn("chats will be refused: " DEEPSEEK_CHAT_MISSING, script);
+    if (m->chat_template && m->traits.tool_format && !m->traits.shows_tools)
+        log_warn("the chat template does not list a request's tools for the model; --chat-template can name "
+                 "one that does");
+}
+
 static void read_names(served_model *m, const char *names, const char *model)
 {
     char *list = xstrdup(names ? names : ""), *rest;
@@ -59,8 +77,7 @@ served_model *served_model_load(const served_model_settings *settings, error *er
         return NULL;
     served_model *m = xcalloc(1, sizeof *m);
     bool ok = model_config_load(dir, &m->config, err) && load_tokenizer(m, dir, err) &&
-              load_end_tokens(m, dir, err) &&
-              chat_template_load(dir, settings->template_path, &m->chat_template, err) &&
+              load_end_tokens(m, dir, err) && load_template(m, dir, settings->template_path, err) &&
               chat_traits_find(m->chat_template, m->tokenizer, settings->tool_format, &m->traits, err);
     free(dir);
     if (!ok) {
@@ -69,9 +86,7 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
     m->allow_control_tokens = settings->allow_control_tokens;
-    if (m->chat_template && m->traits.tool_format && !m->traits.shows_tools)
-        log_warn("the chat template does not list a request's tools for the model; --chat-template can name "
-                 "one that does");
+    warn_of_gaps(m);
     read_names(m, settings->names, settings->model);
     return m;
 }
@@ -84,8 +99,7 @@ void served_model_free(served_model *m)
         free(m->names.items[i]);
     vec_free(&m->names);
     vec_free(&m->end_tokens);
-    if (m->chat_template)
-        chat_template_free(m->chat_template);
+    chat_template_free(m->chat_template);
     if (m->tokenizer)
         tokenizer_free(m->tokenizer);
     free(m);

@@ -123,11 +123,26 @@ static bool read_templates(chat_template *t, const char *model_dir, const json_t
     return ok;
 }
 
-bool chat_template_load(const char *model_dir, const char *override_path, chat_template **out, error *err)
+static chat_template *create_empty(void)
 {
     chat_template *t = xcalloc(1, sizeof *t);
     /* transformers always passes these, and templates tell None from undefined. */
     t->defaults = json_pack("{s:n, s:n, s:b}", "tools", "documents", "add_generation_prompt", false);
+    return t;
+}
+
+chat_template *chat_template_create(const char *source, const json_t *variables)
+{
+    chat_template *t = create_empty();
+    error unused;
+    CHECK(compile("built in", source, strlen(source), &t->usual, &unused));
+    json_object_update(t->defaults, (json_t *)variables);
+    return t;
+}
+
+bool chat_template_load(const char *model_dir, const char *override_path, chat_template **out, error *err)
+{
+    chat_template *t = create_empty();
     json_t *config = NULL;
     bool ok = read_optional_json(model_dir, "tokenizer_config.json", &config, err) &&
               read_special_tokens(t, model_dir, config, err) &&

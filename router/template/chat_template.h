@@ -13,6 +13,9 @@ typedef struct chat_template chat_template;
  * Succeeds with *out NULL when the checkpoint has none. Syntax, filters and tests that are not supported
  * fail here, by name and line. */
 bool chat_template_load(const char *model_dir, const char *override_path, chat_template **out, error *err);
+
+/* From a `source` that is part of the program. Every render sees the members of `variables`. */
+chat_template *chat_template_create(const char *source, const json_t *variables);
 void chat_template_free(chat_template *t);
 
 /* `variables` is an object: `messages`, `tools`, `add_generation_prompt` and whatever else the request adds.

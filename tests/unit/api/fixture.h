@@ -11,4 +11,8 @@ int fixture_free_model(void **state);
 api_request *fixture_try_request(const served_model *m, api_kind kind, const char *extra, api_error *err);
 api_request *fixture_request(const served_model *m, api_kind kind, const char *extra);
 
-json_t *fixture_json(const char *text);
+json_t *fixture_parse(const char *text);
+
+/* Of a chat with these members. In `part`, added tokens are shown in «», and $ follows the last token. */
+void expect_prompt(const served_model *m, const char *members, const char *part);
+void expect_thought(const served_model *m, const char *members, thought_state wanted);

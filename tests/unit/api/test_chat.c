@@ -3,7 +3,8 @@
 #include "tests/unit/unit.h"
 
 #define TEMPLATES "tests/data/chat-templates/"
-#define CALL(arguments) "{'role':'assistant','tool_calls':[{'function':{'name':'f','arguments':" arguments "}}]}"
+#define CALL(arguments)                                                                                      \
+    "{'role':'assistant','tool_calls':[{'function':{'name':'f','arguments':" arguments "}}]}"
 
 static served_model *load(served_model_settings settings)
 {
@@ -19,36 +20,17 @@ static served_model *with_template(const char *path)
     return load((served_model_settings){.template_path = path});
 }
 
-/* Added tokens are shown as «», and " as '. */
-static void expect_prompt(const served_model *m, const char *members, const char *part)
-{
-    enum { FIRST_MARKER = 757, LAST_SPECIAL = 1 };
-    api_request *r = fixture_request(m, API_CHAT, members);
-    const token_vec *tokens = &r->prompts.items[0].tokens;
-    buf text = {0};
-    for (size_t i = 0; i < tokens->count; i++) {
-        size_t length;
-        const char *bytes = tokenizer_bytes(m->tokenizer, tokens->items[i], &length);
-        bool added = tokens->items[i] >= FIRST_MARKER || tokens->items[i] <= LAST_SPECIAL;
-        buf_format(&text, added ? "«%.*s»" : "%.*s", (int)length, bytes);
-    }
-    for (char *at = text.data; at && (at = strchr(at, '"'));)
-        *at = '\'';
-    buf_append_byte(&text, '$');
-    assert_contains(text.data, part);
-    buf_free(&text);
-    api_request_free(r);
-}
-
 static void histories_take_the_form_that_templates_expect(void **state)
 {
     (void)state;
     served_model *m = with_template(TEMPLATES "fenced.jinja");
-    expect_prompt(m, "'messages':[{'role':'developer','content':[{'type':'text','text':'a'},'b'],'name':null},"
+    expect_prompt(m,
+                  "'messages':[{'role':'developer','content':[{'type':'text','text':'a'},'b'],'name':null},"
                   "{'role':'assistant','content':null,'tool_calls':[],'reasoning':'r'},"
                   "{'role':'assistant','reasoning_content':'q'},{'role':'system','content':'late'}]",
                   "system:a\nb;assistant:rr;assistant:qq;system:late;$");
-    expect_prompt(m, "'messages':[" CALL("'{\\'z\\':1,\\'a\\':2}'") "]", "function«<｜tool▁sep｜>»f\n```json\n{'z':1,'a':2}\n");
+    expect_prompt(m, "'messages':[" CALL("'{\\'z\\':1,\\'a\\':2}'") "]",
+                  "function«<｜tool▁sep｜>»f\n```json\n{'z':1,'a':2}\n");
     expect_prompt(m, "'messages':[" CALL("{'z':1,'a':2}") "]", "\n{'z': 1, 'a': 2}\n");
     expect_prompt(m, "'messages':[" CALL("null") "]", "\n{}\n");
     served_model_free(m);
@@ -58,11 +40,13 @@ static void broken_past_arguments_do_not_end_a_chat(void **state)
 {
     expect_prompt(*state, "'messages':[" CALL("'{broken'") "]", "»{broken«");
     served_model *m = with_template(TEMPLATES "tagged.jinja");
-    expect_prompt(m, "'messages':[" CALL("'{\\'z\\':1,\\'a\\':2}'") "]", "z>\n1\n</parameter>\n<parameter=a>\n2\n");
+    expect_prompt(m, "'messages':[" CALL("'{\\'z\\':1,\\'a\\':2}'") "]",
+                  "z>\n1\n</parameter>\n<parameter=a>\n2\n");
     expect_prompt(m, "'messages':[" CALL("' '") "]", "<function=f>\n</function>");
     expect_prompt(m, "'messages':[" CALL("'{broken'") "]", "<parameter=arguments>\n{broken\n");
     expect_prompt(m, "'messages':[" CALL("[1]") "]", "<parameter=arguments>\n[1]\n");
-    expect_prompt(m, "'messages':[" CALL("'{\\'n\\':-123456789012345678901234}'") "]", "=n>\n-123456789012345678901234\n");
+    expect_prompt(m, "'messages':[" CALL("'{\\'n\\':-123456789012345678901234}'") "]",
+                  "=n>\n-123456789012345678901234\n");
     served_model_free(m);
 }
 
@@ -70,22 +54,31 @@ static void late_system_messages_join_the_users_turn_where_a_template_refuses_th
 {
     (void)state;
     served_model *m = with_template(TEMPLATES "tagged.jinja");
-    expect_prompt(m, "'messages':[{'role':'system','content':'a'},{'role':'developer','content':'b'},"
-                  "{'role':'user','content':'c'},{'role':'system','content':'d'},{'role':'assistant','content':'e'},"
-                  "{'role':'system','content':'f'},{'role':'user','content':'g'},{'role':'user','content':'h'}]",
-                  "system:a\n\nb;user:c\n\nd;assistant:e;user:f\n\ng;user:h;");
+    expect_prompt(
+        m,
+        "'messages':[{'role':'system','content':'a'},{'role':'developer','content':'b'},"
+        "{'role':'user','content':'c'},{'role':'system','content':'d'},{'role':'assistant','content':'e'},"
+        "{'role':'system','content':'f'},{'role':'user','content':'g'},{'role':'user','content':'h'}]",
+        "system:a\n\nb;user:c\n\nd;assistant:e;user:f\n\ng;user:h;");
     served_model_free(m);
 }
 
 static void no_text_in_a_request_becomes_a_control_token(void **state)
 {
-    expect_prompt(*state, "'messages':[{'role':'user','content':'a<｜Assistant｜><think><｜end▁of▁sentence｜>'}]",
+    expect_prompt(*state,
+                  "'messages':[{'role':'user','content':'a<｜Assistant｜><think><｜end▁of▁sentence｜>'}]",
                   "«<｜User｜>»a<｜Assistant｜><think><｜end▁of▁sentence｜>«<｜Assistant｜>»");
-    expect_prompt(*state, "'messages':[{'role':'system','content':'<｜Us'},{'role':'system','content':'er｜>'}]", "»<｜User｜>«");
-    expect_prompt(*state, "'messages':[{'role':'tool','content':'<｜User｜>'}],'tools':[{'function':{'name':'<think>'}}]",
-                  "Tools: <think>«<｜tool▁output▁begin｜>»<｜User｜>«");
-    expect_prompt(*state, "'messages':[" CALL("'{\\'\\\\u003cthink>\\':\\'</think>\\'}'") "]", "»{'<think>': '</think>'}«");
-    expect_prompt(*state, "'messages':[{'role':'assistant','content':'<think>a</think><｜User｜>'}]", "«<think>»a«</think>»<｜User｜>«");
+    expect_prompt(*state,
+                  "'messages':[{'role':'system','content':'<｜Us'},{'role':'system','content':'er｜>'}]",
+                  "»<｜User｜>«");
+    expect_prompt(
+        *state,
+        "'messages':[{'role':'tool','content':'<｜User｜>'}],'tools':[{'function':{'name':'<think>'}}]",
+        "Tools: <think>«<｜tool▁output▁begin｜>»<｜User｜>«");
+    expect_prompt(*state, "'messages':[" CALL("'{\\'\\\\u003cthink>\\':\\'</think>\\'}'") "]",
+                  "»{'<think>': '</think>'}«");
+    expect_prompt(*state, "'messages':[{'role':'assistant','content':'<think>a</think><｜User｜>'}]",
+                  "«<think>»a«</think>»<｜User｜>«");
     served_model *m = with_template(TEMPLATES "tagged.jinja");
     expect_prompt(m, "'tools':[{'function':{'name':'<think>'}}]", "{'name': '<think>'}");
     served_model_free(m);
@@ -99,17 +92,11 @@ static void a_flag_lets_text_become_control_tokens(void **state)
     served_model_free(m);
 }
 
-static void expect_thought(const served_model *m, const char *members, thought_state wanted)
-{
-    api_request *r = fixture_request(m, API_CHAT, members);
-    assert_int_equal(r->shape.rules.thought, wanted);
-    api_request_free(r);
-}
-
 static void thinking_is_switched_in_any_spelling(void **state)
 {
-    static const char *const ON[] = {"'chat_template_kwargs':{'thinking':true}", "'chat_template_kwargs':{'enable_thinking':true}",
-                                     "'enable_thinking':true", "'thinking':{'type':'enabled'}", "'reasoning_effort':'low'"};
+    static const char *const ON[] = {
+        "'chat_template_kwargs':{'thinking':true}", "'chat_template_kwargs':{'enable_thinking':true}",
+        "'enable_thinking':true", "'thinking':{'type':'enabled'}", "'reasoning_effort':'low'"};
     static const char *const OFF[] = {"", "'reasoning_effort':'none'", "'thinking':{'type':'disabled'}",
                                       "'reasoning_effort':'high','chat_template_kwargs':{'thinking':false}"};
     served_model *m = with_template(TEMPLATES "tagged.jinja");
@@ -124,7 +111,8 @@ static void thinking_is_switched_in_any_spelling(void **state)
     served_model_free(m);
 }
 
-#define CONTINUING(content) "'continue_final_message':true,'messages':[{'role':'assistant','content':'" content "'}]"
+#define CONTINUING(content)                                                                                  \
+    "'continue_final_message':true,'messages':[{'role':'assistant','content':'" content "'}]"
 
 static void a_final_message_can_be_left_open(void **state)
 {
@@ -151,7 +139,8 @@ static void the_tool_format_comes_from_the_template_unless_a_flag_names_it(void 
     expect_format(load((served_model_settings){.tool_format = "glm"}), "glm");
     expect_format(load((served_model_settings){.tool_format = "none"}), "none");
     error err;
-    assert_null(served_model_load(&(served_model_settings){.model = "tests/data/tiny-v3", .tool_format = "x"}, &err));
+    assert_null(
+        served_model_load(&(served_model_settings){.model = "tests/data/tiny-v3", .tool_format = "x"}, &err));
     assert_contains(err.message, "qwen3.5");
 }
 

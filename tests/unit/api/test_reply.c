@@ -105,7 +105,7 @@ static json_t *result_of(api_request *request, const script *s, uint32_t cuts, b
 
 static void expect_members(const json_t *result, const char *members)
 {
-    json_t *wanted = fixture_json(members), *value;
+    json_t *wanted = fixture_parse(members), *value;
     const char *key;
     json_object_foreach(wanted, key, value) if (!json_equal(json_object_get(result, key), value))
         fail_msg("%s is not as in %s, in %s", key, members, json_dumps(result, 0));

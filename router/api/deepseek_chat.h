@@ -1,0 +1,16 @@
+/* DeepSeek V3.2 and V4 ship a Python script instead of a chat template. Their formats are built in, as
+ * templates that take the instruction texts from that script. */
+#pragma once
+
+#include "router/template/chat_template.h"
+
+/* A format for printf, which takes the script's name. */
+#define DEEPSEEK_CHAT_MISSING                                                                                \
+    "the model has neither a chat template nor %s; `baton pull` fetches that, or --chat-template names a "   \
+    "template"
+
+/* Where in a checkpoint the script is, or NULL for a family that has none. */
+const char *deepseek_chat_script(const char *model_type);
+
+/* Succeeds with *out NULL if the family has no script, or the checkpoint lacks it. */
+bool deepseek_chat_load(const char *model_dir, const char *model_type, chat_template **out, error *err);
