@@ -1,5 +1,5 @@
-/* The character that keeps text from being read as a control token: see tokenizer_guard. It is a noncharacter,
- * which Unicode sets aside for such internal use. */
+/* The character that keeps text from being read as a control token: see tokenizer_guard. It is a
+ * noncharacter, which Unicode sets aside for such internal use. */
 #pragma once
 
 #define GUARD "\xef\xb7\x90"

@@ -83,7 +83,7 @@ static void fill_row(scene *s, bf16 *row)
 {
     float bound = kv_size();
     for (int column = 0; column < s->row_width; column++) {
-        if (in_fp8 && column % s->fp8.group_width == 0)
+        if (s->fp8.group_width && column % s->fp8.group_width == 0)
             bound = kv_size() / (float)(1 << random_below(&s->r->random, 3));
         row[column] = bf16_from_float(rig_uniform(s->r, bound));
     }

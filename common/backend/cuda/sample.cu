@@ -83,7 +83,7 @@ template <typename Visit> DEVICE void for_each_token(const field &f, Visit visit
             if (first + i * THREADS < f.vocab)
                 visit_unless_edited(logits[i], first + i * THREADS);
     }
-    for (int i = threadIdx.x; i < f.n_edits; i += THREADS) {
+    for (int i = threadIdx.x; f.edits && i < f.n_edits; i += THREADS) {
         int token = f.edits[i].token;
         if (!f.mask || f.mask[token / 32] >> token % 32 & 1)
             visit(candidate{logit_edit_apply(&f.edits[i], f.logits[token]), token});

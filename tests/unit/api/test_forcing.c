@@ -8,12 +8,14 @@
 
 enum { END_TOKEN = 1, N_MASKS = 4, N_SEEDS = 12, MAX_TOKENS = 20000 };
 
-#define TOOLS(parameters, strict) "'tools':[{'function':{'name':'f','strict':" strict ",'parameters':" parameters "}}]"
+#define TOOLS(parameters, strict)                                                                            \
+    "'tools':[{'function':{'name':'f','strict':" strict ",'parameters':" parameters "}}]"
 #define FORCED ",'tool_choice':'required'"
-#define SCHEMA \
+#define SCHEMA                                                                                               \
     "{'type':'object','additionalProperties':false,'required':['n','e','s','o'],'$defs':{'N':{'enum':[7]}}," \
-    "'properties':{'n':{'type':'integer','minimum':1,'maximum':9},'e':{'enum':['1','2']},'s':{'type':'string'}," \
-    "'o':{'type':'array','items':{'$ref':'#/$defs/N'},'minItems':1,'maxItems':1}," \
+    "'properties':{'n':{'type':'integer','minimum':1,'maximum':9},'e':{'enum':['1','2']},'s':{'type':'"      \
+    "string'},"                                                                                              \
+    "'o':{'type':'array','items':{'$ref':'#/$defs/N'},'minItems':1,'maxItems':1},"                           \
     "'maybe':{'anyOf':[{'const':'x'},{'type':'null'}]}}}"
 
 /* Draws evenly from what the grammar allows, but takes any chance to end a free text. */
@@ -30,14 +32,16 @@ static int32_t draw(matcher *m, const served_model *model, const int32_t *wished
     return END_TOKEN;
 }
 
-static void walk(const served_model *model, const api_request *r, matcher_pool *pool, uint64_t seed, choice *c)
+static void walk(const served_model *model, const api_request *r, matcher_pool *pool, uint64_t seed,
+                 choice *c)
 {
     const tool_format *f = r->shape.rules.format;
     const char *closing = f->value_close ? f->value_close : "\"";
     token_vec wishes = {0};
     error err;
     assert_ok(tokenizer_encode(model->tokenizer, closing, strlen(closing), false, &wishes, &err), err);
-    matcher_spec spec = {r->shape.grammar.data, r->shape.grammar.length, {(int32_t[]){END_TOKEN}, 1}, NO_OPENER};
+    matcher_spec spec = {
+        r->shape.grammar.data, r->shape.grammar.length, {(int32_t[]){END_TOKEN}, 1}, NO_OPENER};
     matcher *m = matcher_open(pool, &spec, &err);
     assert_ok(m, err);
     for (size_t i = 0; !c->ended; i++) {
@@ -57,10 +61,12 @@ static void walk(const served_model *model, const api_request *r, matcher_pool *
 
 static void expect_fitting_arguments(const char *text, size_t length)
 {
-    json_t *arguments = json_loadb(text, length, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, NULL), *maybe = NULL, *e;
+    json_t *arguments = json_loadb(text, length, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, NULL),
+           *maybe = NULL, *e;
     int n, item;
     json_t *s;
-    if (json_unpack(arguments, "{si,so,so,s[i!],s?o!}", "n", &n, "e", &e, "s", &s, "o", &item, "maybe", &maybe))
+    if (json_unpack(arguments, "{si,so,so,s[i!],s?o!}", "n", &n, "e", &e, "s", &s, "o", &item, "maybe",
+                    &maybe))
         fail_msg("%.*s", (int)length, text);
     assert_true(n >= 1 && n <= 9 && item == 7 && json_is_string(s));
     assert_true(json_is_text(e, "1") || json_is_text(e, "2"));
@@ -107,7 +113,8 @@ static void only_a_strict_tool_is_refused_for_what_bare_text_cannot_be_held_to(v
     assert_string_equal(err.param, "tools[0].function.parameters");
     assert_contains(err.text.message, "\"pattern\"");
     api_request_free(fixture_request(&model, API_CHAT, TOOLS(PATTERNED, "false") FORCED));
-    api_request_free(fixture_request(&model, API_CHAT, TOOLS("{'properties':{'a':{'$ref':'#/x'}}}", "false") FORCED));
+    api_request_free(
+        fixture_request(&model, API_CHAT, TOOLS("{'properties':{'a':{'$ref':'#/x'}}}", "false") FORCED));
 }
 
 static void free_calls_and_free_reasoning_cost_the_worker_nothing(void **state)

@@ -60,9 +60,9 @@ static void a_bad_or_unsupported_value_is_refused_by_its_name(void **state)
         "'response_format':[]",
         "'tool_choice':'required'",
         "'guided_json':'{'",
-"'guided_choice':[1]",
-"'guided_regex':'a+'",
-"'thinking_token_budget':-2",
+        "'guided_choice':[1]",
+        "'guided_regex':'a+'",
+        "'thinking_token_budget':-2",
         "'continue_final_message':true,'add_generation_prompt':true",
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -176,7 +176,8 @@ static void a_model_without_a_tokenizer_takes_only_token_ids(void **state)
 {
     (void)state;
     error err;
-    served_model *m = served_model_load(&(served_model_settings){.model = "tests/data/shapes/qwen3-8b", .names = "*"}, &err);
+    served_model *m = served_model_load(
+        &(served_model_settings){.model = "tests/data/shapes/qwen3-8b", .names = "*"}, &err);
     assert_ok(m, err);
     api_request *r = fixture_request(m, API_TEXT, "'model':'anything'");
     assert_string_equal(r->model_name, "anything");

@@ -24,7 +24,8 @@ typedef struct {
 
 static script script_of(const char *sample, const tool_format *format)
 {
-    const char *const markers[] = {[THINK] = "<think>", [END_THINK] = "</think>", [CALL] = format ? format->token : ""};
+    const char *const markers[] = {
+        [THINK] = "<think>", [END_THINK] = "</think>", [CALL] = format ? format->token : ""};
     script s = {0};
     for (const char *at = sample; *at;) {
         token t = {.offset = s.text.length, .length = 1};
@@ -45,13 +46,16 @@ static script script_of(const char *sample, const tool_format *format)
 /* Reasoning is written (so), content [so], and a call name:ARGUMENTS; */
 static char *describe(const pieces *said, parse_result result)
 {
-    static const char *const AROUND[][2] = {[PIECE_REASONING] = {"(", ")"}, [PIECE_CONTENT] = {"[", "]"},
-                                            [PIECE_CALL_START] = {"", ":"}, [PIECE_CALL_ARGUMENTS] = {"", ""},
+    static const char *const AROUND[][2] = {[PIECE_REASONING] = {"(", ")"},
+                                            [PIECE_CONTENT] = {"[", "]"},
+                                            [PIECE_CALL_START] = {"", ":"},
+                                            [PIECE_CALL_ARGUMENTS] = {"", ""},
                                             [PIECE_CALL_END] = {"", ";"}};
     buf text = {0};
     for (size_t i = 0; i < said->list.count; i++) {
         const piece *p = &said->list.items[i];
-        buf_format(&text, "%s%.*s%s", AROUND[p->kind][0], (int)p->length, buf_text(&said->text) + p->offset, AROUND[p->kind][1]);
+        buf_format(&text, "%s%.*s%s", AROUND[p->kind][0], (int)p->length, buf_text(&said->text) + p->offset,
+                   AROUND[p->kind][1]);
     }
     buf_append_text(&text, result == PARSED_CUT_CALL ? " cut" : "");
     return text.data;
@@ -105,8 +109,12 @@ static void expect_under(const parse_rules *rules, const char *sample, const cha
 
 static parse_rules rules_for(void **state, const char *format, thought_state start)
 {
-    return (parse_rules){.thought = start, .think_token = THINK, .end_think_token = END_THINK,
-                         .format = format ? tool_format_named(format) : NULL, .call_token = CALL, .schemas = *state};
+    return (parse_rules){.thought = start,
+                         .think_token = THINK,
+                         .end_think_token = END_THINK,
+                         .format = format ? tool_format_named(format) : NULL,
+                         .call_token = CALL,
+                         .schemas = *state};
 }
 
 static void expect(void **state, const char *format, const char *sample, const char *description)
@@ -181,13 +189,19 @@ static void a_call_cut_anywhere_leaves_no_markup_and_is_not_whole(void **state)
 
 static void markers_count_only_where_the_format_allows_them(void **state)
 {
-    expect(state, "qwen3", "Use <tool_call> or <tool_call>{x}</tool_call> <tool_", "[Use <tool_call> or <tool_call>{x}</tool_call> <tool_]");
-    expect(state, "glm", "A <tool_call> and </tool_call> pair. \n", "[A <tool_call> and </tool_call> pair. \n]");
+    expect(state, "qwen3", "Use <tool_call> or <tool_call>{x}</tool_call> <tool_",
+           "[Use <tool_call> or <tool_call>{x}</tool_call> <tool_]");
+    expect(state, "glm", "A <tool_call> and </tool_call> pair. \n",
+           "[A <tool_call> and </tool_call> pair. \n]");
     expect(state, "qwen3", QWEN_CALL("f", "{'s': '}\\'</tool_call>{'}"), "f:{'s': '}\\'</tool_call>{'};");
-    expect(state, "deepseek-v3", V3_BLOCK(V3_CALL("f", "{'s': '```<｜tool▁call▁end｜>'}")), "f:{'s': '```<｜tool▁call▁end｜>'};");
-    expect(state, "qwen3.5", XML_CALL("f", XML_VALUE("s", "a\n</parameter> b </function>")), "f:{'s': 'a\\n</parameter> b </function>'};");
-    expect(state, "glm", GLM_CALL("f", GLM_VALUE("s", "</tool_call></arg_value>")), "f:{'s': '</tool_call></arg_value>'};");
-    expect(state, "glm", "@<think>" GLM_CALL("f", "") "@</think>a@</think>@<think>", "(" GLM_CALL("f", "") ")[a</think><think>]");
+    expect(state, "deepseek-v3", V3_BLOCK(V3_CALL("f", "{'s': '```<｜tool▁call▁end｜>'}")),
+           "f:{'s': '```<｜tool▁call▁end｜>'};");
+    expect(state, "qwen3.5", XML_CALL("f", XML_VALUE("s", "a\n</parameter> b </function>")),
+           "f:{'s': 'a\\n</parameter> b </function>'};");
+    expect(state, "glm", GLM_CALL("f", GLM_VALUE("s", "</tool_call></arg_value>")),
+           "f:{'s': '</tool_call></arg_value>'};");
+    expect(state, "glm", "@<think>" GLM_CALL("f", "") "@</think>a@</think>@<think>",
+           "(" GLM_CALL("f", "") ")[a</think><think>]");
     expect(state, NULL, GLM_CALL("f", ""), "[" GLM_CALL("f", "") "]");
 }
 
@@ -199,17 +213,30 @@ static void a_marker_that_has_a_token_is_plain_text_when_spelt_otherwise(void **
     rules.has_call_token = true;
     expect_under(&rules, GLM_CALL("f", "") "@" GLM_CALL("g", ""), "[" GLM_CALL("f", "") "]g:{};");
     rules.format = tool_format_named("deepseek-v4");
-    expect_under(&rules, "<｜DSML｜tool_calls> <@｜DSML｜tool_calls>\n" DSML_CALL("g", ""), "[<｜DSML｜tool_calls>]g:{};");
+    expect_under(&rules, "<｜DSML｜tool_calls> <@｜DSML｜tool_calls>\n" DSML_CALL("g", ""),
+                 "[<｜DSML｜tool_calls>]g:{};");
 }
 
 static void the_schema_decides_the_types_of_bare_values(void **state)
 {
     static const char *const CASES[][3] = {
-        {"s", "42", "'42'"},       {"s", "null", "'null'"},   {"s", "'a'", "'\\'a\\''"}, {"s", "", "''"},
-        {"n", " -1.50e3 ", "-1.50e3"}, {"n", "007", "'007'"}, {"n", "", "''"},           {"b", "True", "true"},
-        {"o", "{'a':\n [1]}", "{'a':\n [1]}"}, {"o", "{a}", "'{a}'"}, {"maybe", "None", "null"},
-        {"maybe", "42", "'42'"},   {"maybe", "nulls", "'nulls'"}, {"e", "1", "'1'"},     {"loop", "1", "1"},
-        {"unknown", "[1]", "[1]"}, {"unknown", "Oslo", "'Oslo'"},
+        {"s", "42", "'42'"},
+        {"s", "null", "'null'"},
+        {"s", "'a'", "'\\'a\\''"},
+        {"s", "", "''"},
+        {"n", " -1.50e3 ", "-1.50e3"},
+        {"n", "007", "'007'"},
+        {"n", "", "''"},
+        {"b", "True", "true"},
+        {"o", "{'a':\n [1]}", "{'a':\n [1]}"},
+        {"o", "{a}", "'{a}'"},
+        {"maybe", "None", "null"},
+        {"maybe", "42", "'42'"},
+        {"maybe", "nulls", "'nulls'"},
+        {"e", "1", "'1'"},
+        {"loop", "1", "1"},
+        {"unknown", "[1]", "[1]"},
+        {"unknown", "Oslo", "'Oslo'"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         char *sample = xformat(XML_CALL("f", XML_VALUE("%s", "%s")), CASES[i][0], CASES[i][1]);
@@ -219,18 +246,21 @@ static void the_schema_decides_the_types_of_bare_values(void **state)
         free(wanted);
     }
     expect(state, "deepseek-v4",
-           DSML_BLOCK("tool_calls", DSML_CALL("f", DSML_VALUE("x", "true", "1") DSML_VALUE("n", "true", "2")
-                                                   DSML_VALUE("s", "false", "3") DSML_VALUE("maybe", "true", "null"))),
+           DSML_BLOCK("tool_calls",
+                      DSML_CALL("f", DSML_VALUE("x", "true", "1") DSML_VALUE("n", "true", "2")
+                                         DSML_VALUE("s", "false", "3") DSML_VALUE("maybe", "true", "null"))),
            "f:{'x': '1', 'n': 2, 's': '3', 'maybe': 'null'};");
 }
 
 static void a_models_usual_slips_are_forgiven(void **state)
 {
-    expect(state, "qwen3", "<tool_call>{'arguments':{'n': " HUGE "},'name':'f'}</tool_call>", "f:{'n': " HUGE "};");
+    expect(state, "qwen3", "<tool_call>{'arguments':{'n': " HUGE "},'name':'f'}</tool_call>",
+           "f:{'n': " HUGE "};");
     expect(state, "qwen3", "<tool_call>{'name':'f'}<tool_call>{'name':'g','arguments':'{}'}", "f:{};g:{};");
     expect(state, "qwen3", QWEN_CALL("f", "{'s': 'a\nb'}"), "f:{'s': 'a\\nb'};");
     expect(state, "deepseek-v3.1", V3_BLOCK(V31_CALL("f", "{'n': 1") V31_CALL("g", "{}")), "f:{'n': 1;g:{};");
-    expect(state, "qwen3.5", XML_CALL("f", XML_VALUE("n", "1") "<parameter=b>true</parameter>"), "f:{'n': 1, 'b': true};");
+    expect(state, "qwen3.5", XML_CALL("f", XML_VALUE("n", "1") "<parameter=b>true</parameter>"),
+           "f:{'n': 1, 'b': true};");
 }
 
 static void reasoning_starts_in_the_state_that_the_prompt_leaves(void **state)
@@ -283,10 +313,10 @@ static void special_tokens_are_kept_only_where_they_may_be_markup(void **state)
 
 static const char *random_fragment(const tool_format *f, uint64_t *seed)
 {
-    const char *const markup[] = {f->opener, f->call_open, f->name_close, f->key_open, f->key_close,
+    const char *const markup[] = {f->opener,         f->call_open,   f->name_close, f->key_open, f->key_close,
                                   f->json_key_close, f->value_close, f->call_close, f->closer};
-    static const char *const TEXTS[] = {"f", "n", "s", "{", "}", "'", "\\", "\n", " ", "<", "1", "北", ":", "`", "null",
-                                        "@<think>", "@</think>"};
+    static const char *const TEXTS[] = {"f", "n", "s",  "{", "}", "'",    "\\",       "\n",       " ",
+                                        "<", "1", "北", ":", "`", "null", "@<think>", "@</think>"};
     const char *part = markup[random_below(seed, COUNT_OF(markup))];
     return part && random_below(seed, 2) ? part : TEXTS[random_below(seed, COUNT_OF(TEXTS))];
 }

@@ -285,7 +285,8 @@ static void what_would_be_applied_differently_is_refused_by_name(void **state)
     }
 }
 
-static token_vec encoded_after_guarding(const tokenizer *t, const char *text, size_t split, const char *markup)
+static token_vec encoded_after_guarding(const tokenizer *t, const char *text, size_t split,
+                                        const char *markup)
 {
     buf joined = {0};
     const text_span parts[] = {{text, split}, {text + split, strlen(text) - split}};
@@ -326,7 +327,10 @@ static void guarded_text_is_encoded_as_if_there_were_no_control_tokens(void **st
 static void a_guard_stops_markup_in_disguise_and_spares_ordinary_added_tokens(void **state)
 {
     error err;
-    tokenizer *t = load_changed(*state, "{'normalizer': {'type': 'NFKC'}, 'added_tokens': [{'content': '<think>'}, {'content': 'zebra'}]}", &err);
+    tokenizer *t = load_changed(
+        *state,
+        "{'normalizer': {'type': 'NFKC'}, 'added_tokens': [{'content': '<think>'}, {'content': 'zebra'}]}",
+        &err);
     assert_ok(t, err);
     token_vec plain = encoded(t, "＜think＞zebra", strlen("＜think＞zebra"), false);
     token_vec guarded = encoded_after_guarding(t, "＜think＞zebra", 0, "");
