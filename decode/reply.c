@@ -14,14 +14,14 @@ static bool append(reply *r, int32_t token, error *err)
     return constraint_commit(&r->constraint, token, err);
 }
 
-static bool resume(reply *r, const Wire__Generate *asked, const sequence_rules *rules, error *err)
+bool reply_resume(reply *r, const int32_t *tokens, size_t count, const sequence_rules *rules, error *err)
 {
-    if (asked->n_generated >= (size_t)r->sampler.max_tokens)
+    if (n_generated(r) + count >= (size_t)r->sampler.max_tokens)
         return FAIL(err, "the reply has its %d tokens already", r->sampler.max_tokens);
-    if (!sequence_tokens_valid(rules, asked->generated, asked->n_generated, err))
+    if (!sequence_tokens_valid(rules, tokens, count, err))
         return false;
-    for (size_t i = 0; i < asked->n_generated; i++)
-        if (!append(r, asked->generated[i], err))
+    for (size_t i = 0; i < count; i++)
+        if (!append(r, tokens[i], err))
             return false;
     return true;
 }
@@ -45,6 +45,7 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
     *r = (reply){
         .seq = {.id = asked->id, .link = link, .priority = asked->priority, .arrival_ms = now_ms},
         .local_limit = asked->local_limit,
+        .moves_in = asked->moves_in,
     };
     sequence_rules own_rules = *rules;
     own_rules.prefix_cache &= !asked->score_from; /* Cached pages hold no scores. */
@@ -52,8 +53,18 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
                            asked->key_root.len, err) &&
              sampler_init(&r->sampler, asked->sampling, &r->seq, rules, err) &&
              ask_for_scores(r, asked, err) &&
-             constraint_init(&r->constraint, asked, constraints, rules, err) && resume(r, asked, rules, err);
+             constraint_init(&r->constraint, asked, constraints, rules, err) &&
+             reply_resume(r, asked->generated, asked->n_generated, rules, err) &&
+             (!r->moves_in || (asked->n_generated && !r->score_from) ||
+              FAIL(err, "only a reply that has begun can move"));
     return r;
+}
+
+void reply_finish_prompt(reply *r, int n_cached)
+{
+    r->state = REPLY_STARTING;
+    if (!r->preempted)
+        r->n_cached = n_cached;
 }
 
 void reply_free(reply *r, page_pool *pool)

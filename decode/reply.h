@@ -8,7 +8,8 @@
 
 typedef enum {
     REPLY_WAITING,    /* for pages: new or preempted */
-    REPLY_RECEIVING,  /* the prompt's KV from a prefill worker */
+    REPLY_RECEIVING,  /* KV from another worker */
+    REPLY_LEAVING,    /* its KV is on its way to a peer */
     REPLY_CANCELLING, /* until the transfer lets go of the pages */
     REPLY_PREFILLING,
     REPLY_STARTING, /* has the prompt's KV and last hidden state */
@@ -22,8 +23,10 @@ typedef struct {
     constraint constraint;
     int score_from; /* the next prompt position to score, or 0 */
     uint32_t local_limit;
+    bool moves_in;  /* from a peer, with the KV of its generated tokens too */
     bool preempted; /* at least once; from then on it computes its own prompt, and tells the router nothing */
-    int n_cached;   /* as reported; a preemption does not change it */
+    bool doubts_keys; /* its keys may name another class than the one that computed its prompt's pages */
+    int n_cached;     /* as reported; a preemption does not change it */
     int32_t drafts[MAX_DRAFTS];
     int n_drafts;
     int rejected_ahead[MAX_GROUP_ROWS]; /* drafts rejected at the next places; counted if the reply gets there
@@ -46,6 +49,12 @@ typedef struct {
 reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules,
                     constraint_pool *constraints, int64_t now_ms, bool *valid, error *err);
 void reply_free(reply *r, page_pool *pool);
+
+/* Adds tokens from outside that were generated elsewhere. They must leave the reply unfinished. */
+bool reply_resume(reply *r, const int32_t *tokens, size_t count, const sequence_rules *rules, error *err);
+
+/* The prompt's KV is whole, wherever it was computed. */
+void reply_finish_prompt(reply *r, int n_cached);
 
 /* Positions that must have pages before the reply joins this step. */
 int reply_positions_needed(const reply *r, const step *s);

@@ -2,8 +2,8 @@
 
 #include "base/macros.h"
 #include "decode/draft_policy.h"
+#include "decode/handoff.h"
 #include "decode/prompt_scoring.h"
-#include "decode/reply.h"
 #include "engine/chunking.h"
 
 typedef struct {
@@ -58,14 +58,12 @@ static void destroy(role *r)
     free(self);
 }
 
-static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
+static void on_generate(role *r, const Wire__Generate *generate, uint32_t link, int64_t now_ms)
 {
-    if (message->body_case != WIRE__TO_WORKER__BODY_GENERATE)
-        return;
     bool valid;
     error err;
-    reply *asked = reply_create(message->generate, message->link, &r->setup.rules,
-                                &((scheduler *)r)->constraints, now_ms, &valid, &err);
+    reply *asked =
+        reply_create(generate, link, &r->setup.rules, &((scheduler *)r)->constraints, now_ms, &valid, &err);
     if (!role_enroll(r, &asked->seq, valid ? NULL : &err))
         reply_free(asked, r->setup.pool);
 }
@@ -73,51 +71,48 @@ static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
 static void cancel(role *r, sequence *seq)
 {
     reply *cancelled = (reply *)seq;
-    if (cancelled->state == REPLY_RECEIVING) {
+    const role_io *io = &r->setup.io;
+    if (cancelled->state == REPLY_RECEIVING || cancelled->state == REPLY_LEAVING) {
+        io->cancel(cancelled->state == REPLY_LEAVING ? io->sender : io->receiver, seq->id);
         cancelled->state = REPLY_CANCELLING;
-        r->setup.io.cancel(r->setup.io.transfer, seq->id);
     } else if (cancelled->state != REPLY_CANCELLING) {
         retire(r, cancelled);
     }
 }
 
-/* The prompt's KV is whole, wherever it was computed. */
-static void finish_prompt(reply *prompted, int n_cached)
+static void on_move(role *r, const Wire__Move *move, uint32_t link)
 {
-    prompted->state = REPLY_STARTING;
-    if (!prompted->preempted)
-        prompted->n_cached = n_cached;
+    if (roster_find(&r->requests, move->next_id))
+        return; /* a repeated message */
+    sequence *seq = roster_find(&r->requests, move->id);
+    error err = {"the reply ended before it could move"};
+    if (seq && handoff_move_out(r, (reply *)seq, move, &err))
+        return;
+    role_send_failed(r, &(sequence){.id = move->next_id, .link = link}, true, err.message);
+    if (seq)
+        cancel(r, seq);
 }
 
-static bool take_handoff(const role *r, reply *received, const transfer_event *event)
+static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
 {
-    sequence *seq = &received->seq;
-    Wire__Handoff *handoff = wire__handoff__unpack(NULL, event->record_bytes, event->record);
-    bool valid = handoff && handoff->hidden.len == r->setup.rules.width * sizeof *seq->hidden &&
-                 handoff->cached_tokens < (uint32_t)seq->n_prompt;
-    if (valid) {
-        memcpy(seq->hidden, handoff->hidden.data, handoff->hidden.len);
-        sequence_advance(seq, r->setup.pool, seq->n_prompt);
-        finish_prompt(received, (int)handoff->cached_tokens);
-        /* The keys may name another numeric class, so pages computed here after a preemption stay private. */
-        seq->keeps_private = true;
-    }
-    if (handoff)
-        wire__handoff__free_unpacked(handoff, NULL);
-    return valid;
+    if (message->body_case == WIRE__TO_WORKER__BODY_GENERATE)
+        on_generate(r, message->generate, message->link, now_ms);
+    else if (message->body_case == WIRE__TO_WORKER__BODY_MOVE)
+        on_move(r, message->move, message->link);
 }
 
 static void on_transfer_ended(role *r, sequence *seq, const transfer_event *event)
 {
-    reply *received = (reply *)seq;
-    bool done = event->outcome == TRANSFER_DONE;
-    if (received->state == REPLY_RECEIVING) {
-        if (done && take_handoff(r, received, event))
+    reply *carried = (reply *)seq;
+    error err;
+    if (carried->state == REPLY_LEAVING) {
+        role_report_hand_off(r, seq, event);
+    } else if (carried->state == REPLY_RECEIVING) {
+        if (handoff_take(r, carried, event, &err))
             return;
-        role_send_failed(r, seq, true,
-                         done ? "the prefill worker's hand-off record is malformed" : event->cause.message);
+        role_send_failed(r, seq, true, err.message);
     }
-    retire(r, received);
+    retire(r, carried);
 }
 
 static void send_reserved(const role *r, const reply *admitted)
@@ -138,13 +133,8 @@ static void begin_prompt(const role *r, reply *admitted)
     admitted->state = REPLY_PREFILLING;
     if (admitted->preempted)
         return;
-    if ((uint32_t)(seq->n_prompt - seq->n_computed) > admitted->local_limit) {
-        int n_held = seq->n_computed / PAGE_TOKENS;
-        admitted->state = REPLY_RECEIVING;
-        admitted->seq.imported = true;
-        r->setup.io.expect(r->setup.io.transfer, seq->id, seq->pages.items + n_held,
-                           CEIL_DIV(seq->n_prompt, PAGE_TOKENS) - n_held);
-    }
+    if (admitted->moves_in || (uint32_t)(seq->n_prompt - seq->n_computed) > admitted->local_limit)
+        handoff_expect(r, admitted);
     send_reserved(r, admitted);
 }
 
@@ -174,6 +164,7 @@ static bool preempt_below(role *r, size_t index)
             sequence_evict(&victim->seq, r->setup.pool);
             victim->state = REPLY_WAITING;
             victim->preempted = true;
+            victim->doubts_keys = victim->seq.keeps_private;
             r->n_preemptions++;
             return true;
         }
@@ -256,7 +247,7 @@ static void commit(role *r, const step *s)
         const step_chunk *chunk = &s->chunks.items[i];
         sequence_advance(chunk->seq, r->setup.pool, chunk->first_position + chunk->n_tokens);
         if (chunk->seq->n_computed == chunk->seq->n_prompt)
-            finish_prompt((reply *)chunk->seq, chunk->seq->n_cached);
+            reply_finish_prompt((reply *)chunk->seq, chunk->seq->n_cached);
     }
     prompt_scoring_commit(r, s);
     int n_outputs = 0;
@@ -265,6 +256,8 @@ static void commit(role *r, const step *s)
         reply *drawn = (reply *)group->seq;
         reply_output *out = &self->outputs[n_outputs];
         if (!reply_commit(drawn, s, group, r->setup.pool, out)) {
+            if (drawn->may_retry)
+                sequence_withdraw(group->seq, r->setup.pool);
             role_send_failed(r, group->seq, drawn->may_retry, drawn->failure.message);
             retire(r, drawn);
         } else if (out->wire.n_tokens) {

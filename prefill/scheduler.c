@@ -76,27 +76,15 @@ static void cancel(role *r, sequence *seq)
         retire(r, p);
     } else if (p->state != CANCELLING) {
         p->state = CANCELLING;
-        r->setup.io.cancel(r->setup.io.transfer, seq->id);
+        r->setup.io.cancel(r->setup.io.sender, seq->id);
     }
-}
-
-static void send_prefilled(const role *r, const sequence *seq)
-{
-    Wire__Prefilled prefilled = WIRE__PREFILLED__INIT;
-    prefilled.id = seq->id;
-    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
-    message.body_case = WIRE__TO_ROUTER__BODY_PREFILLED;
-    message.prefilled = &prefilled;
-    r->setup.io.send(r->setup.io.links, seq->link, &message);
 }
 
 static void on_transfer_ended(role *r, sequence *seq, const transfer_event *event)
 {
     prompt *p = (prompt *)seq;
-    if (p->state != CANCELLING && event->outcome == TRANSFER_DONE)
-        send_prefilled(r, seq);
-    else if (p->state != CANCELLING)
-        role_send_failed(r, seq, true, event->cause.message);
+    if (p->state != CANCELLING)
+        role_report_hand_off(r, seq, event);
     retire(r, p);
 }
 
@@ -105,7 +93,7 @@ static void send_complete_pages(const role *r, prompt *p)
     int n_pages = p->seq.n_computed / PAGE_TOKENS - p->n_pages_sent;
     if (n_pages <= 0)
         return;
-    r->setup.io.send_pages(r->setup.io.transfer, p->seq.id, p->seq.pages.items + p->n_pages_sent, n_pages);
+    r->setup.io.send_pages(r->setup.io.sender, p->seq.id, p->seq.pages.items + p->n_pages_sent, n_pages);
     p->n_pages_sent += n_pages;
 }
 
@@ -116,11 +104,7 @@ static void hand_off(const role *r, prompt *p)
     handoff.hidden =
         (ProtobufCBinaryData){r->setup.rules.width * sizeof *seq->hidden, (uint8_t *)seq->hidden};
     handoff.cached_tokens = seq->n_cached;
-    uint8_t *record = xmalloc(wire__handoff__get_packed_size(&handoff));
-    size_t length = wire__handoff__pack(&handoff, record);
-    r->setup.io.send_last(r->setup.io.transfer, seq->id, seq->pages.items + p->n_pages_sent,
-                          (int)seq->pages.count - p->n_pages_sent, record, length);
-    free(record);
+    role_hand_off(r, seq, p->n_pages_sent, (int)seq->pages.count, &handoff);
     p->state = SENDING;
 }
 
@@ -133,8 +117,7 @@ static void admit(role *r, int64_t now_ms)
             continue;
         if (sequence_admit(&p->seq, r->setup.pool, 0)) {
             p->state = COMPUTING;
-            r->setup.io.begin(r->setup.io.transfer, p->seq.id, p->decode_worker, p->address,
-                              p->address_length);
+            r->setup.io.begin(r->setup.io.sender, p->seq.id, p->decode_worker, p->address, p->address_length);
             send_complete_pages(r, p);
         } else if (!roster_may_pass(&p->seq, &n_refused, now_ms)) {
             return;

@@ -29,7 +29,8 @@ foreach(name ${folders})
   endif()
 endforeach()
 baton_tests(kernels test_kernel baton_backend)
-baton_tests(simulation test_simulation baton_prefill baton_decode)
+baton_tests(simulation test_simulation baton_sim)
+include(simulation/PlantedBugs.cmake)
 
 # Takes NCCL's place in the transfer tests on a CPU.
 add_library(nccl_standin SHARED nccl/standin.c)

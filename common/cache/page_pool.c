@@ -69,13 +69,18 @@ static void leave_cache(page_pool *pool, page_state *page)
     pool->n_cached--;
 }
 
+static void unpublish(page_pool *pool, page_state *page)
+{
+    idmap_remove(&pool->by_key, page_key_short(&page->key));
+    page->published = false;
+    record(pool, page);
+}
+
 static int32_t evict_oldest(page_pool *pool)
 {
     page_state *page = TAILQ_FIRST(&pool->cached);
     leave_cache(pool, page);
-    idmap_remove(&pool->by_key, page_key_short(&page->key));
-    page->published = false;
-    record(pool, page);
+    unpublish(pool, page);
     return (int32_t)(page - pool->pages);
 }
 
@@ -116,6 +121,13 @@ void page_pool_publish(page_pool *pool, int32_t page, const digest *key)
     state->key = *key;
     idmap_put(&pool->by_key, page_key_short(key), state);
     record(pool, state);
+}
+
+void page_pool_withdraw(page_pool *pool, int32_t page)
+{
+    page_state *state = held_page(pool, page);
+    if (state->published)
+        unpublish(pool, state);
 }
 
 void page_pool_release(page_pool *pool, int32_t page)

@@ -36,6 +36,9 @@ int32_t page_pool_find(page_pool *pool, const digest *key);
  */
 void page_pool_publish(page_pool *pool, int32_t page, const digest *key);
 
+/* Takes back the offer of a held page, if there is one. Those who hold it keep it. */
+void page_pool_withdraw(page_pool *pool, int32_t page);
+
 void page_pool_release(page_pool *pool, int32_t page);
 
 typedef VEC(uint64_t) short_key_vec;

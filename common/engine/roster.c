@@ -29,6 +29,13 @@ void roster_remove(roster *r, const sequence *seq)
     vec_remove(&r->ranked, at);
 }
 
+void roster_rename(roster *r, sequence *seq, uint64_t id)
+{
+    CHECK(!roster_find(r, id) && idmap_remove(&r->by_id, seq->id) == seq);
+    seq->id = id;
+    idmap_put(&r->by_id, id, seq);
+}
+
 void roster_free(roster *r)
 {
     vec_free(&r->ranked);

@@ -14,6 +14,8 @@ typedef struct {
 /* The id is new. Fails when full. */
 bool roster_add(roster *r, sequence *seq, error *err);
 void roster_remove(roster *r, const sequence *seq);
+/* Keeps its rank. The id is new. */
+void roster_rename(roster *r, sequence *seq, uint64_t id);
 void roster_free(roster *r);
 
 static inline sequence *roster_find(const roster *r, uint64_t id)

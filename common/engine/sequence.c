@@ -98,6 +98,12 @@ void sequence_advance(sequence *seq, page_pool *pool, int n_computed)
         page_pool_publish(pool, seq->pages.items[seq->n_published], &seq->keys[seq->n_published]);
 }
 
+void sequence_withdraw(const sequence *seq, page_pool *pool)
+{
+    for (int index = seq->n_published; index-- > 0;)
+        page_pool_withdraw(pool, seq->pages.items[index]);
+}
+
 void sequence_evict(sequence *seq, page_pool *pool)
 {
     /* Last page first, so that the cache loses a prompt's tail before its head. */

@@ -54,5 +54,8 @@ void sequence_adopt_cached(sequence *seq, page_pool *pool);
 /* Records that `n_computed` positions are in the pages, and publishes the prompt pages now complete. */
 void sequence_advance(sequence *seq, page_pool *pool, int n_computed);
 
+/* Its KV may be bad, so no later sequence is to find any of it. */
+void sequence_withdraw(const sequence *seq, page_pool *pool);
+
 /* Gives all pages back; the tokens stay, so it can be admitted again. */
 void sequence_evict(sequence *seq, page_pool *pool);

@@ -99,7 +99,7 @@ static const flag FLAGS[] = {
     {"transport", "ucx|nccl", FLAG_CHOICE, AT(transport), "ucx", .audiences = COMPUTING,
      .help = "How KV travels between workers"},
     {"shares-gpu", NULL, FLAG_ON_OFF, AT(shares_gpu), "off", .audiences = WORKERS,
-     .help = "Whether a worker of the other role is on this GPU, which NCCL must be told"},
+     .help = "Whether a worker that it exchanges KV with is on this GPU, which NCCL must be told"},
 
     {"device", "auto|cpu|cuda[:N]", FLAG_TEXT, AT(device), "auto", .is_valid = is_device, .audiences = COMPUTING,
      .help = "Where a worker computes"},

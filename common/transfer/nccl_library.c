@@ -51,9 +51,9 @@ void nccl_set_defaults(const transfer_config *config)
     net_address address;
     if (net_resolve_local(config->host, 0, &address, &(error){0}) && net_is_loopback(&address))
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-    /* NCCL refuses two ranks on one GPU unless it takes them for two machines. Only the sender pretends, so
-     * the receiver keeps its direct paths to senders on other GPUs. */
-    if (config->shares_gpu && !config->receives) {
+    /* NCCL refuses two ranks on one GPU unless it takes them for two machines. Decode workers pretend too,
+     * because a draining one sends to its peers. */
+    if (config->shares_gpu) {
         char id[32];
         snprintf(id, sizeof id, "baton-%016" PRIx64, random_id());
         setenv("NCCL_HOSTID", id, 0);

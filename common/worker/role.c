@@ -48,3 +48,27 @@ void role_send_failed(const role *r, const sequence *seq, bool retry, const char
     message.failed = &failed;
     r->setup.io.send(r->setup.io.links, seq->link, &message);
 }
+
+void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,
+                   const Wire__Handoff *handoff)
+{
+    uint8_t *record = xmalloc(wire__handoff__get_packed_size(handoff) + 1);
+    size_t length = wire__handoff__pack(handoff, record);
+    r->setup.io.send_last(r->setup.io.sender, seq->id, seq->pages.items + first_page, end_page - first_page,
+                          record, length);
+    free(record);
+}
+
+void role_report_hand_off(const role *r, const sequence *seq, const transfer_event *event)
+{
+    if (event->outcome != TRANSFER_DONE) {
+        role_send_failed(r, seq, true, event->cause.message);
+        return;
+    }
+    Wire__Prefilled prefilled = WIRE__PREFILLED__INIT;
+    prefilled.id = seq->id;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_PREFILLED;
+    message.prefilled = &prefilled;
+    r->setup.io.send(r->setup.io.links, seq->link, &message);
+}

@@ -12,8 +12,8 @@ typedef struct {
     void *links;
     void (*send)(void *links, uint32_t link, Wire__ToRouter *message);
 
-    /* As in transfer.h. */
-    transfer *transfer;
+    /* As in transfer.h. A decode worker gets its sender before its first Move, if one can be opened. */
+    transfer *receiver, *sender;
     void (*expect)(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
     void (*begin)(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length);
     void (*send_pages)(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
@@ -55,7 +55,7 @@ struct role_type {
     role *(*create)(const role_setup *setup);
     void (*free)(role *r); /* with whatever requests are left */
 
-    /* Generate or Prefill, whichever the role takes; it ignores the other. */
+    /* Generate and Move, or Prefill, whichever the role takes; it ignores the others. */
     void (*request)(role *r, const Wire__ToWorker *message, int64_t now_ms);
     /* Ends a request without a word. It stays on the roster while a transfer can touch its pages. */
     void (*cancel)(role *r, sequence *seq);
@@ -74,3 +74,10 @@ void role_on_transfer(role *r, const transfer_event *event);
 bool role_enroll(role *r, sequence *seq, const error *invalid);
 
 void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause);
+
+/* Sends a sequence's last pages, from `first_page` up to `end_page`, and the record. */
+void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,
+                   const Wire__Handoff *handoff);
+
+/* Tells the router how a hand-off that was not cancelled has ended. */
+void role_report_hand_off(const role *r, const sequence *seq, const transfer_event *event);

@@ -2,22 +2,28 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/vec.h"
 #include "worker/discovery.h"
+#include "worker/session.h"
 
-enum { LINGER_MS = 500, UNANSWERED_MS = RPC_SILENCE_MS + 2000, WARNING_INTERVAL_MS = 60000 };
+enum {
+    LINGER_MS = 500,
+    UNANSWERED_MS = RPC_SILENCE_MS + 2000,
+    WARNING_INTERVAL_MS = 60000,
+    STUCK_EXIT_MS = 60000
+};
 
 typedef struct {
     route route;
     uint32_t name; /* on the wire: its number plus a multiple of MAX_ROUTERS that is new at each dialling */
     rpc_link *link;
-    uint64_t session; /* 0 until the router has spoken */
-    uint32_t epoch;
-    int64_t heard_ms, reported_ms, next_warning_ms;
+    session session;
+    int64_t reported_ms, next_warning_ms;
     bool has_news; /* the load changed since the last Status */
 } router;
 
@@ -55,21 +61,19 @@ static uint32_t number_of(const router *peer)
     return peer->name % MAX_ROUTERS;
 }
 
-static void end_session(routers *r, router *peer)
+static void drop_requests(routers *r, const router *peer)
 {
-    if (peer->session)
-        mailbox_post(r->events, &(router_event){number_of(peer), NULL});
-    peer->session = 0;
+    mailbox_post(r->events, &(router_event){number_of(peer), NULL});
 }
 
-/* The new epoch tells a router that is still there to start afresh, since messages may have been lost. */
 static void lose(routers *r, router *peer, const char *cause)
 {
-    if (peer->session && r->load.n_requests)
-        log_warn("dropping the requests of router %s: %s", peer->route.router, cause);
-    end_session(r, peer);
-    peer->epoch++;
     peer->reported_ms = 0;
+    if (!session_break(&peer->session))
+        return;
+    if (r->load.n_requests)
+        log_warn("dropping the requests of router %s: %s", peer->route.router, cause);
+    drop_requests(r, peer);
 }
 
 static router *find_router(routers *r, uint32_t number)
@@ -84,17 +88,15 @@ static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
 {
     router *peer = find_router(r, message->link % MAX_ROUTERS);
     bool ours = message->worker == r->worker_id && peer && peer->name == message->link;
-    if (ours) {
-        if (peer->session != message->session)
-            end_session(r, peer);
-        peer->session = message->session;
-        peer->heard_ms = now_ms;
-        message->link = number_of(peer);
-    }
-    if (ours && !r->stuck && message->body_case != WIRE__TO_WORKER__BODY_PING)
-        mailbox_post(r->events, &(router_event){message->link, message});
-    else
+    session_verdict verdict = ours ? session_hear(&peer->session, message->session, now_ms) : SESSION_STALE;
+    if (verdict == SESSION_REPLACED)
+        drop_requests(r, peer);
+    if (verdict == SESSION_STALE || r->stuck || message->body_case == WIRE__TO_WORKER__BODY_PING) {
         rpc_message_free(message);
+        return;
+    }
+    message->link = number_of(peer);
+    mailbox_post(r->events, &(router_event){message->link, message});
 }
 
 static void send_status(routers *r, router *peer, int64_t now_ms)
@@ -105,7 +107,7 @@ static void send_status(routers *r, router *peer, int64_t now_ms)
     report.status.address = peer->route.own;
     if (r->stuck)
         report.status.state = WIRE__WORKER_STATE__WORKER_STUCK;
-    report.status.epoch = peer->epoch;
+    report.status.epoch = peer->session.epoch;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.worker = r->worker_id;
     message.body_case = WIRE__TO_ROUTER__BODY_STATUS;
@@ -124,7 +126,7 @@ static void tend(routers *r, router *peer, int64_t now_ms)
 {
     if (rpc_link_broke(peer->link))
         lose(r, peer, "the connection broke");
-    if (peer->session && now_ms - peer->heard_ms > RPC_SILENCE_MS)
+    if (session_is_silent(&peer->session, now_ms))
         lose(r, peer, "it went silent");
     rpc_link_flush(peer->link);
     if (now_ms >= report_due_ms(peer) && rpc_link_connected(peer->link))
@@ -136,6 +138,10 @@ static void tend(routers *r, router *peer, int64_t now_ms)
 static void check_engine(routers *r, int64_t now_ms)
 {
     bool stuck = vitals_get(r->vitals, now_ms) == VITALS_STUCK;
+    if (vitals_get(r->vitals, now_ms - STUCK_EXIT_MS) == VITALS_STUCK) {
+        log_error("the engine is still stuck; exiting, to be restarted");
+        _exit(1); /* main is the thread that is stuck */
+    }
     if (stuck == r->stuck)
         return;
     r->stuck = stuck;
@@ -169,7 +175,7 @@ static void redial(routers *r, router *peer, int64_t now_ms)
         rpc_link_close(peer->link);
         peer->link = fresh;
     }
-    peer->heard_ms = now_ms;
+    peer->session.heard_ms = now_ms;
 }
 
 /* A router that is stopping leaves its name first and finishes its replies afterwards, so only its own
@@ -178,8 +184,8 @@ static void review_idle_links(routers *r, int64_t now_ms)
 {
     for (size_t i = r->all.count; i-- > 0;) {
         router *peer = &r->all.items[i];
-        bool unanswered = now_ms - peer->heard_ms > UNANSWERED_MS;
-        if (peer->session || (!unanswered && rpc_link_connected(peer->link)))
+        bool unanswered = now_ms - peer->session.heard_ms > UNANSWERED_MS;
+        if (peer->session.id || (!unanswered && rpc_link_connected(peer->link)))
             continue;
         if (!routes_hold(&r->listed, &peer->route)) {
             log_info("router %s is gone and no longer listed", peer->route.router);
@@ -212,7 +218,7 @@ static void dial_listed(routers *r, int64_t now_ms)
         while (find_router(r, number))
             number++;
         uint32_t name = number + MAX_ROUTERS * r->n_dialled++;
-        vec_push(&r->all, (router){.route = *next, .name = name, .link = link, .heard_ms = now_ms});
+        vec_push(&r->all, (router){.route = *next, .name = name, .link = link, .session.heard_ms = now_ms});
     }
 }
 
@@ -221,7 +227,7 @@ static void forward(routers *r, const order *o)
 {
     for (size_t i = 0; i < r->all.count; i++) {
         router *peer = &r->all.items[i];
-        bool wanted = peer->session && (o->link == EVERY_ROUTER || o->link == number_of(peer));
+        bool wanted = peer->session.id && (o->link == EVERY_ROUTER || o->link == number_of(peer));
         if (wanted && !rpc_link_send_packed(peer->link, &wire__to_router__descriptor, o->packed, o->length))
             lose(r, peer, "it stopped reading");
     }
@@ -234,10 +240,13 @@ static bool obey(routers *r, const order *o)
         forward(r, o);
         free(o->packed);
     } else if (o->kind == ORDER_REPORT) {
+        for (size_t i = 0; i < r->all.count; i++) {
+            r->all.items[i].has_news = true;
+            if (o->load->draining != r->load.draining) /* at once: an idle worker is about to exit */
+                r->all.items[i].reported_ms = 0;
+        }
         r->load = *o->load;
         free(o->load);
-        for (size_t i = 0; i < r->all.count; i++)
-            r->all.items[i].has_news = true;
     }
     return o->kind != ORDER_STOP;
 }

@@ -21,7 +21,10 @@ typedef struct {
     routers *routers;
     engine engine;
     kv_layout layout;
-    transfer *transfer;
+    transfer_config kv;
+    char kv_host[NET_TEXT_SIZE];
+    transfer *transfer; /* a decode worker's receives, and a prefill worker's sends */
+    transfer *mover;    /* a decode worker's second, which sends; opened for the first Move */
     page_pool *pool;
     role *role;
     step step;
@@ -67,7 +70,8 @@ static role *create_role(const worker *w, const role_type *type, const options *
 {
     const engine *e = &w->engine;
     return type->create(&(role_setup){
-        .io = {w->routers, send_to_router, w->transfer, transfer_expect, transfer_begin, transfer_send,
+        .io = {w->routers, send_to_router, w->kv.receives ? w->transfer : NULL,
+               w->kv.receives ? NULL : w->transfer, transfer_expect, transfer_begin, transfer_send,
                transfer_send_last, transfer_cancel},
         .pool = w->pool,
         .rules = {e->config.width, e->config.vocab, e->limits.max_context, flags->prefix_cache,
@@ -121,13 +125,14 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     int64_t start_ms = clock_ms();
     bool decodes = type->wire_role == WIRE__ROLE__ROLE_DECODE;
     const engine *e = &w->engine;
-    transfer_config kv = {.host = flags->control_host,
-                          .key = flags->cluster_key,
-                          .receives = decodes,
-                          .over_nccl = flags->transport == TRANSPORT_NCCL,
-                          .shares_gpu = flags->shares_gpu};
+    transfer_config *kv = &w->kv;
+    *kv = (transfer_config){.host = flags->control_host,
+                            .key = flags->cluster_key,
+                            .receives = decodes,
+                            .over_nccl = flags->transport == TRANSPORT_NCCL,
+                            .shares_gpu = flags->shares_gpu};
     char transport[TRANSFER_NAME_SIZE];
-    if (!transfer_prepare(&kv, transport, err))
+    if (!transfer_prepare(kv, transport, err))
         return false;
     if (flags->probe_port &&
         !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
@@ -138,12 +143,11 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
         return false;
     kv_layout_describe(&w->layout, e, transport);
     net_address kv_address = routers_kv_address(w->routers);
-    char kv_host[NET_TEXT_SIZE];
-    kv.host = net_format_host(&kv_address, kv_host);
-    kv.backend = e->backend;
-    kv.store = e->store;
-    kv.layout = w->layout.summary;
-    w->transfer = transfer_open(&kv, err);
+    kv->host = net_format_host(&kv_address, w->kv_host);
+    kv->backend = e->backend;
+    kv->store = e->store;
+    kv->layout = w->layout.summary;
+    w->transfer = transfer_open(kv, err);
     if (!w->transfer)
         return false;
     w->pool = page_pool_create(e->store.n_pages);
@@ -165,6 +169,7 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
 static void worker_close(worker *w)
 {
     routers_close(w->routers);
+    transfer_close(w->mover);
     transfer_close(w->transfer);
     if (w->role)
         w->role->type->free(w->role);
@@ -176,9 +181,31 @@ static void worker_close(worker *w)
     probe_close(w->probe);
 }
 
+/* Only a draining worker needs one, so until then its staging buffers take no memory. */
+static void open_mover(worker *w)
+{
+    if (!w->kv.receives)
+        return;
+    w->kv.receives = false;
+    error err;
+    w->mover = w->role->setup.io.sender = transfer_open(&w->kv, &err);
+    if (!w->mover)
+        log_warn("cannot send KV, so peers will recompute it: %s", err.message);
+}
+
+static void take_transfer_events(const worker *w, transfer *from)
+{
+    for (transfer_event event; from && mailbox_take(transfer_events(from), &event);) {
+        role_on_transfer(w->role, &event);
+        free(event.record);
+    }
+}
+
 static void take_events(worker *w)
 {
     for (router_event event; mailbox_take(routers_events(w->routers), &event);) {
+        if (event.message && event.message->body_case == WIRE__TO_WORKER__BODY_MOVE)
+            open_mover(w);
         if (!event.message)
             role_on_router_lost(w->role, event.link);
         else if (event.message->body_case == WIRE__TO_WORKER__BODY_RESYNC)
@@ -187,10 +214,8 @@ static void take_events(worker *w)
             role_on_message(w->role, event.message, clock_ms());
         rpc_message_free(event.message);
     }
-    for (transfer_event event; mailbox_take(transfer_events(w->transfer), &event);) {
-        role_on_transfer(w->role, &event);
-        free(event.record);
-    }
+    take_transfer_events(w, w->transfer);
+    take_transfer_events(w, w->mover);
 }
 
 static void wait_for_events(const worker *w)
@@ -198,6 +223,7 @@ static void wait_for_events(const worker *w)
     struct pollfd fds[] = {
         {.fd = mailbox_fd(routers_events(w->routers)), .events = POLLIN},
         {.fd = mailbox_fd(transfer_events(w->transfer)), .events = POLLIN},
+        {.fd = w->mover ? mailbox_fd(transfer_events(w->mover)) : -1, .events = POLLIN},
         {.fd = stop_fd, .events = POLLIN},
     };
     eventfd_t count;

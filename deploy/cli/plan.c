@@ -33,7 +33,7 @@ worker_plan plan_worker(const options *o, const machine *m, int index)
         /* Unchanged, so that the worker says why it cannot use a GPU. */
         snprintf(plan.device, sizeof plan.device, "%s", o->device);
     }
-    plan.shares_gpu = !on_cpu && n_decode_sharing > 0 && n_decode_sharing < n_sharing;
+    plan.shares_gpu = !on_cpu && n_decode_sharing > 0 && n_sharing > 1;
     double in_all = o->memory_share > 0 ? o->memory_share : on_cpu ? CPU_MEMORY_SHARE : DEFAULT_MEMORY_SHARE;
     plan.memory_share = MAX(in_all / n_sharing, MIN_MEMORY_SHARE);
     if (!plan.threads)

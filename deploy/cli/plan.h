@@ -13,7 +13,7 @@ typedef struct {
     char device[24];
     int threads;
     double memory_share;
-    bool shares_gpu; /* with a worker of the other role */
+    bool shares_gpu; /* with a worker that it may exchange KV with */
 } worker_plan;
 
 /* Decode workers come first, and `index` is below n_decode + n_prefill. */

@@ -176,7 +176,8 @@ void role_node_create(sim_world *w, const role_type *type)
     self->role = type->create(&(role_setup){
         .io = {.links = n,
                .send = node_send,
-               .transfer = (transfer *)self,
+               .receiver = (transfer *)self,
+               .sender = (transfer *)self,
                .expect = expect,
                .begin = begin,
                .send_pages = send_pages,

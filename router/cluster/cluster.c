@@ -10,7 +10,7 @@
 #include "router/cluster/state.h"
 #include "rpc/rpc.h"
 
-enum { MAX_WORKERS = 4096, CONNECT_TICK_MS = 10 };
+enum { MAX_WORKERS = 4096, CONNECT_TICK_MS = 10, LAST_WORDS_MS = 200 };
 
 cluster *cluster_create(const cluster_config *config, const cluster_io *io)
 {
@@ -73,7 +73,7 @@ static void lose(cluster *c, worker *w, const char *why)
 {
     if (w->lost)
         return;
-    bool expected = w->refusal || w->status->state == WIRE__WORKER_STATE__WORKER_DRAINING;
+    bool expected = w->refusal || worker_is_draining(w);
     log_line(expected ? "info" : "warn", "%s worker %016" PRIx64 " is gone, with %u requests: %s",
              worker_role_name(w), w->id, w->n_requests, why);
     c->totals.n_lost_workers += !expected;
@@ -248,6 +248,13 @@ static void await_connection(cluster *c, worker *w)
     }
 }
 
+/* A draining worker exits right after its last messages, which come by another connection. */
+static void part_with(cluster *c, worker *w)
+{
+    if (!worker_is_draining(w) || !w->n_requests || c->now_ms - w->heard_ms >= LAST_WORDS_MS)
+        lose(c, w, "its connection broke");
+}
+
 static void check_worker(cluster *c, worker *w, bool ping_due)
 {
     if (c->now_ms - w->heard_ms >= RPC_SILENCE_MS)
@@ -258,8 +265,9 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
     if (w->lost || w->refusal)
         return;
     link_state state = c->io.probe(w->link);
-    if (state == LINK_BROKE)
-        lose(c, w, "its connection broke");
+    w->hung_up |= state == LINK_BROKE;
+    if (w->hung_up)
+        part_with(c, w);
     else if (w->connected && ping_due)
         ping(c, w);
     else if (!w->connected && state == LINK_UP)

@@ -49,6 +49,7 @@ const worker_vec *cluster_workers(const cluster *c);
 typedef struct {
     uint64_t n_preemptions, transferred_bytes, transfer_us;
     uint64_t n_lost_workers; /* without draining first */
+    uint64_t n_moves;        /* of this router's replies, which went on from a draining worker's KV */
 } cluster_totals;
 
 const cluster_totals *cluster_get_totals(const cluster *c);

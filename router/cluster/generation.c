@@ -3,44 +3,10 @@
 
 #include "base/log.h"
 #include "base/macros.h"
-#include "cache/page_key.h"
-#include "router/cluster/prompt_scores.h"
-#include "router/cluster/state.h"
+#include "base/random.h"
+#include "router/cluster/moving.h"
 
-enum { RETRY_STEP_MS = 50, MAX_FAILED_TRANSFERS = 2 };
-
-typedef enum {
-    WAITING,    /* for an attempt to start */
-    RESERVING,  /* Generate is sent */
-    PREFILLING, /* Prefill is sent */
-    PREFILLED,  /* the prefill worker is done, but its last pages could still die with it */
-    DECODING,   /* only the decode worker matters now */
-} phase;
-
-struct generation {
-    TAILQ_ENTRY(generation) entry;
-    generation_request request;
-    prompt_keys keys;
-    token_vec generated;
-    prompt_scores scores; /* gathered until the first output */
-    phase phase;
-
-    /* The running attempt */
-    uint64_t id;
-    uint32_t max_tokens;
-    worker *decode;
-    worker *prefill;                   /* NULL when DECODING */
-    claim decode_claim, prefill_claim; /* the latter until PREFILLED */
-    generation_route route;
-    char *prefill_class; /* of the prefill worker, if it was used */
-
-    /* What earlier attempts left behind */
-    char *decode_class, *prompt_class;
-    uint64_t failed_decode, failed_prefill;
-    int n_failures, n_failed_transfers;
-    char *last_failure;
-    int64_t not_before_ms, give_up_ms;
-};
+enum { RETRY_STEP_MS = 50, SUSPECT_FAILURES = CLUSTER_MAX_ATTEMPTS / 2, TRIAL_ODDS = 8 };
 
 static void replace_text(char **slot, const char *text)
 {
@@ -77,24 +43,33 @@ static void start_decoding(generation *g)
     g->phase = DECODING;
 }
 
-static void send_cancel(cluster *c, worker *w, uint64_t id)
+/* A request that kills workers takes its neighbours' attempts with it. So those that have often been present
+ * at a death try one at a time, until they draw a token. */
+static bool is_suspect(const generation *g)
 {
-    Wire__Cancel body = WIRE__CANCEL__INIT;
-    body.id = id;
-    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
-    message.body_case = WIRE__TO_WORKER__BODY_CANCEL;
-    message.cancel = &body;
-    cluster_send(c, w, &message);
+    return g->saw_death && g->n_failures >= SUSPECT_FAILURES;
+}
+
+static void end_trial(cluster *c, const generation *g)
+{
+    if (c->on_trial != g)
+        return;
+    c->on_trial = NULL;
+    for (generation *other = TAILQ_FIRST(&c->waiting); other; other = TAILQ_NEXT(other, entry))
+        if (is_suspect(other))
+            other->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
 }
 
 /* The one way out of an attempt. `done` is a worker that has forgotten it already, or NULL. */
 static void end_attempt(cluster *c, generation *g, const worker *done)
 {
     CHECK(g->decode);
+    moving_call_off(c, g);
+    end_trial(c, g);
     if (g->decode != done)
-        send_cancel(c, g->decode, g->id);
+        attempt_send_cancel(c, g->decode, g->id);
     if (g->phase == PREFILLING && g->prefill != done)
-        send_cancel(c, g->prefill, g->id);
+        attempt_send_cancel(c, g->prefill, g->id);
     start_decoding(g);
     claim_release(&g->decode_claim);
     g->decode = NULL;
@@ -114,6 +89,7 @@ static generation_request end_generation(cluster *c, generation *g, const worker
     prompt_keys_clear(&g->keys);
     prompt_scores_free(&g->scores);
     free(g->prefill_class);
+    free(g->key_class);
     free(g->decode_class);
     free(g->prompt_class);
     free(g->last_failure);
@@ -137,91 +113,26 @@ static retry_cause cause_of_retry(const generation *g, const worker *done)
 
 static void retry(cluster *c, generation *g, const worker *done, const char *why)
 {
-    report(g, (attempt_event){ATTEMPT_BROKE, .cause = cause_of_retry(g, done)});
+    retry_cause cause = cause_of_retry(g, done);
+    report(g, (attempt_event){ATTEMPT_BROKE, .cause = cause});
+    g->saw_death = cause == RETRY_WORKER_LOST;
     end_attempt(c, g, done);
     replace_text(&g->last_failure, why);
     start_waiting(c, g, (int64_t)RETRY_STEP_MS * g->n_failures++);
     cluster_wake_within(c, 0);
 }
 
-static bool lacks_scores(const generation *g)
-{
-    return g->request.on_prompt_scores && !g->generated.count &&
-           prompt_scores_next_position(&g->scores) < g->request.prompt->count;
-}
-
-static placement_need need_of(const cluster *c, generation *g)
-{
-    const Wire__Sampling *sampling = &g->request.sampling;
-    size_t n_prompt = g->request.prompt->count;
-    size_t n_reply = MAX(MAX(sampling->max_tokens, sampling->min_tokens), g->generated.count + 1);
-    return (placement_need){.keys = &g->keys,
-                            .n_context = n_prompt + n_reply,
-                            .n_generated = g->generated.count,
-                            .max_tokens = sampling->max_tokens,
-                            .now_ms = c->now_ms,
-                            .decode_class = g->decode_class,
-                            .prompt_class = g->prompt_class,
-                            .failed_decode = g->failed_decode,
-                            .failed_prefill = g->failed_prefill,
-                            .local_only = lacks_scores(g) || g->n_failed_transfers >= MAX_FAILED_TRANSFERS};
-}
-
-static digest key_root(cluster *c, const generation *g, const char *foreign_class)
-{
-    return page_key_root(c->hash, g->request.salt, g->request.salt_length, foreign_class);
-}
-
-static void send_generate(cluster *c, generation *g, const placement_choice *choice)
-{
-    digest root = key_root(c, g, choice->foreign_class);
-    Wire__Sampling sampling = g->request.sampling;
-    sampling.max_tokens = g->max_tokens;
-    Wire__Generate body = WIRE__GENERATE__INIT;
-    body.id = g->id;
-    body.prompt = g->request.prompt->items;
-    body.n_prompt = g->request.prompt->count;
-    body.generated = g->generated.items;
-    body.n_generated = g->generated.count;
-    body.sampling = &sampling;
-    body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
-    body.constraint = g->request.constraint;
-    body.score_from = lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
-    body.local_limit = choice->local_limit;
-    body.priority = g->request.priority;
-    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
-    message.body_case = WIRE__TO_WORKER__BODY_GENERATE;
-    message.generate = &body;
-    cluster_send(c, g->decode, &message);
-}
-
-static void send_prefill(cluster *c, generation *g, uint32_t held_pages)
-{
-    digest root = key_root(c, g, "");
-    Wire__Prefill body = WIRE__PREFILL__INIT;
-    body.id = g->id;
-    body.prompt = g->request.prompt->items;
-    body.n_prompt = g->request.prompt->count;
-    body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
-    body.held_pages = held_pages;
-    body.decode_worker = g->decode->id;
-    body.transfer_address = g->decode->status->transfer_address;
-    body.priority = g->request.priority;
-    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
-    message.body_case = WIRE__TO_WORKER__BODY_PREFILL;
-    message.prefill = &body;
-    cluster_send(c, g->prefill, &message);
-}
-
 /* False if no decode worker will do. */
 static bool start_attempt(cluster *c, generation *g)
 {
-    placement_need need = need_of(c, g);
+    placement_need need = attempt_need(c, g);
     placement_choice choice = placement_choose(c->placement, &c->workers, &need);
     if (!choice.decode.worker)
         return false;
     stop_waiting(c, g);
     TAILQ_INSERT_TAIL(&c->running, g, entry);
+    if (is_suspect(g))
+        c->on_trial = g;
     g->phase = RESERVING;
     g->id = cluster_mint_id(c);
     idmap_put(&c->attempts, g->id, g);
@@ -231,12 +142,15 @@ static bool start_attempt(cluster *c, generation *g)
     g->prefill = choice.prefill.worker;
     g->route = (generation_route){.decode = g->decode->id};
     replace_text(&g->prefill_class, NULL);
-    g->max_tokens = g->request.sampling.max_tokens;
-    if (!g->max_tokens)
-        g->max_tokens = g->decode->status->max_context - (uint32_t)g->request.prompt->count;
+    replace_text(&g->key_class, choice.foreign_class);
+    g->has_output = g->was_moved = false;
+    g->max_tokens = attempt_max_tokens(g, g->decode);
     int64_t n_uncached = choice.decode.work.tokens + choice.prefill.work.tokens;
     report(g, (attempt_event){ATTEMPT_PLACED, .predicted_tokens = g->request.prompt->count - n_uncached});
-    send_generate(c, g, &choice);
+    Wire__Generate body = WIRE__GENERATE__INIT;
+    body.id = g->id;
+    body.local_limit = choice.local_limit;
+    attempt_send_generate(c, g, g->decode, body);
     return true;
 }
 
@@ -261,16 +175,20 @@ void cluster_cancel(cluster *c, generation *g)
 /* The index promised pages that the decode worker turned out not to have. */
 static void add_prefill_worker(cluster *c, generation *g)
 {
-    placement_need need = need_of(c, g);
+    placement_need need = attempt_need(c, g);
     claim_drop_work(&g->decode_claim);
     g->prefill_claim = placement_choose_prefill(c->placement, &c->workers, &need, g->decode);
     g->prefill = g->prefill_claim.worker;
 }
 
-static void on_reserved(cluster *c, const worker *from, const Wire__Reserved *reserved)
+static void on_reserved(cluster *c, worker *from, const Wire__Reserved *reserved)
 {
     generation *g = idmap_get(&c->attempts, reserved->id);
-    if (!g || g->decode != from || g->phase != RESERVING)
+    if (!g) /* Nothing else would end a request that a worker has taken twice. */
+        attempt_send_cancel(c, from, reserved->id);
+    else if (moving_awaits(g, from, reserved->id))
+        moving_switch(c, g, reserved->held_pages);
+    if (!g || g->id != reserved->id || g->decode != from || g->phase != RESERVING)
         return;
     if (!reserved->local && !g->prefill)
         add_prefill_worker(c, g);
@@ -282,7 +200,7 @@ static void on_reserved(cluster *c, const worker *from, const Wire__Reserved *re
         g->phase = PREFILLING;
         g->route.prefill = g->prefill->id;
         replace_text(&g->prefill_class, g->prefill->status->numeric_class);
-        send_prefill(c, g, reserved->held_pages);
+        attempt_send_prefill(c, g, reserved->held_pages);
     }
 }
 
@@ -291,7 +209,10 @@ static void on_prefilled(cluster *c, const worker *from, const Wire__Prefilled *
     generation *g = idmap_get(&c->attempts, prefilled->id);
     if (!g || g->prefill != from || g->phase != PREFILLING)
         return;
+    if (worker_decodes(from))
+        cluster_wake_within(c, 0); /* for its next move */
     claim_release(&g->prefill_claim);
+    g->prefill = NULL;
     g->phase = PREFILLED;
     report(g, (attempt_event){.milestone = ATTEMPT_TRANSFERRED});
 }
@@ -308,7 +229,7 @@ static void on_prompt_scores(cluster *c, const worker *from, const Wire__PromptS
     generation *g = idmap_get(&c->attempts, piece->id);
     if (!g || g->decode != from)
         return;
-    if (lacks_scores(g) &&
+    if (attempt_lacks_scores(g) &&
         prompt_scores_add(&g->scores, piece, g->request.prompt->count, g->request.sampling.top_logprobs))
         g->n_failures = 0;
     else
@@ -340,6 +261,7 @@ static void record_progress(generation *g, const Wire__Output *output)
         replace_text(&g->prompt_class, g->prefill_class ? g->prefill_class : g->decode_class);
     }
     start_decoding(g);
+    g->has_output = true;
     claim_end_prompt(&g->decode_claim);
     claim_add_tokens(&g->decode_claim, (int64_t)output->n_tokens);
     vec_append(&g->generated, output->tokens, output->n_tokens);
@@ -351,13 +273,15 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
     generation *g = idmap_get(&c->attempts, output->id);
     if (!g || g->decode != from)
         return;
-    if (output->first_index != g->generated.count || lacks_scores(g) || !is_well_formed(g, output)) {
+    if (output->first_index != g->generated.count || attempt_lacks_scores(g) || !is_well_formed(g, output)) {
         log_warn("decode worker %016" PRIx64 " sent an output that is out of order or malformed", from->id);
         retry(c, g, NULL, "a worker's output was out of order or malformed");
         return;
     }
     if (g->request.on_prompt_scores && !g->generated.count)
         deliver_scores(g);
+    c->totals.n_moves += g->was_moved && !g->has_output;
+    end_trial(c, g);
     record_progress(g, output);
     generation_route route = g->route;
     if (output->finish == WIRE__FINISH__FINISH_NONE) {
@@ -372,6 +296,8 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
 static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed)
 {
     generation *g = idmap_get(&c->attempts, failed->id);
+    if (g && moving_awaits(g, from, failed->id))
+        moving_call_off(c, g);
     if (!g || (g->decode != from && g->prefill != from))
         return;
     log_warn("%s worker %016" PRIx64 " failed a request: %s", worker_role_name(from), from->id,
@@ -381,7 +307,7 @@ static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed
         return;
     }
     if (g->phase == PREFILLING || g->phase == PREFILLED) {
-        g->failed_prefill = g->prefill->id;
+        g->failed_prefill = g->route.prefill;
         g->n_failed_transfers++;
     } else {
         g->failed_decode = from->id;
@@ -422,6 +348,8 @@ void generations_leave(cluster *c, const worker *lost)
         next = TAILQ_NEXT(g, entry);
         if (g->decode == lost || g->prefill == lost)
             retry(c, g, lost, "its worker was lost");
+        else if (g->next.claim.worker == lost)
+            moving_call_off(c, g);
     }
 }
 
@@ -441,17 +369,36 @@ int64_t cluster_prefill_backlog_tokens(const cluster *c)
 static void tick_waiting(cluster *c, generation *g)
 {
     error why;
+    /* Chance keeps several routers from trying theirs on a new worker at the same moment. */
+    bool awaits_trial = is_suspect(g) && (c->on_trial || random_below(&c->random, TRIAL_ODDS));
     if (g->n_failures >= CLUSTER_MAX_ATTEMPTS)
         error_set(&why, "%d attempts failed; the last because: %s", g->n_failures, g->last_failure);
-    else if (c->now_ms < g->not_before_ms || start_attempt(c, g) || c->now_ms < g->give_up_ms)
+    else if (awaits_trial || c->now_ms < g->not_before_ms || start_attempt(c, g) || c->now_ms < g->give_up_ms)
         return;
     else
         error_set(&why, "no decode worker could take the request for %d s", CLUSTER_WORKER_WAIT_MS / 1000);
     fail(c, g, NULL, GENERATION_UNAVAILABLE, why.message);
 }
 
+/* A request that a draining worker has not begun loses nothing by starting again elsewhere. */
+static void leave_draining_queues(cluster *c)
+{
+    for (generation *g = TAILQ_FIRST(&c->running), *next; g; g = next) {
+        next = TAILQ_NEXT(g, entry);
+        if (g->phase != RESERVING || !worker_is_draining(g->decode))
+            continue;
+        placement_need need = attempt_need(c, g);
+        if (placement_has_peer(&c->workers, &need, g->decode)) {
+            end_attempt(c, g, NULL);
+            start_waiting(c, g, 0);
+        }
+    }
+}
+
 void generations_tick(cluster *c)
 {
+    leave_draining_queues(c);
+    moving_tick(c);
     /* A failure's callback may cancel any other generation, so the list is rotated instead of walked. */
     for (size_t turns = c->n_waiting; turns && c->n_waiting; turns--) {
         generation *g = TAILQ_FIRST(&c->waiting);

@@ -229,13 +229,18 @@ static route route_through(placement *p, candidate decode)
     return r;
 }
 
+static bool can_decode(const worker *w, const placement_need *need)
+{
+    return worker_decodes(w) && worker_is_ready(w) && w->status->max_context >= need->n_context;
+}
+
 static route best_route(placement *p)
 {
     const placement_need *need = p->need;
     route best = {0};
     for (size_t i = 0; i < p->workers->count; i++) {
         const worker *w = p->workers->items[i];
-        if (!worker_decodes(w) || !worker_is_ready(w) || w->status->max_context < need->n_context)
+        if (!can_decode(w, need))
             continue;
         bool other_class = need->decode_class && !of_class(w, need->decode_class);
         route r = route_through(p, candidate_at(p, i, 2 * (w->id == need->failed_decode) + other_class));
@@ -316,4 +321,35 @@ claim placement_choose_prefill(placement *p, const worker_vec *workers, const pl
     begin(p, workers, need);
     partner found = find_partner(p, decode, NULL);
     return found.best.worker && !found.foreign ? take_computing(p, &found.best) : (claim){0};
+}
+
+static bool is_peer(const worker *w, const placement_need *need, const worker *decode)
+{
+    return can_decode(w, need) && w->kind == decode->kind;
+}
+
+bool placement_has_peer(const worker_vec *workers, const placement_need *need, const worker *decode)
+{
+    for (size_t i = 0; i < workers->count; i++)
+        if (is_peer(workers->items[i], need, decode))
+            return true;
+    return false;
+}
+
+claim placement_choose_peer(placement *p, const worker_vec *workers, const placement_need *need,
+                            const worker *decode, const char *foreign_class)
+{
+    begin(p, workers, need);
+    candidate best = {0};
+    for (size_t i = 0; i < workers->count; i++) {
+        if (!is_peer(workers->items[i], need, decode))
+            continue;
+        candidate c = candidate_at(p, i, 0);
+        c.n_cached = *foreign_class ? 0 : c.n_cached;
+        c.score = p->policy == PLACEMENT_COST ? cost_decode_ms(c.worker, &p->request, c.n_cached) : 0;
+        if (is_better(p, &c, &best))
+            best = c;
+    }
+    CHECK(best.worker);
+    return take(p, &best, false, foreign_class);
 }

@@ -45,5 +45,12 @@ placement_choice placement_choose(placement *p, const worker_vec *workers, const
 claim placement_choose_prefill(placement *p, const worker_vec *workers, const placement_need *need,
                                const worker *decode);
 
+/* Whether a ready decode worker would go on with the same bits as `decode`. */
+bool placement_has_peer(const worker_vec *workers, const placement_need *need, const worker *decode);
+
+/* Chooses among those, of which there must be one, for a reply that brings its KV. */
+claim placement_choose_peer(placement *p, const worker_vec *workers, const placement_need *need,
+                            const worker *decode, const char *foreign_class);
+
 /* Learns how long replies are. */
 void placement_observe_reply(placement *p, size_t n_tokens);

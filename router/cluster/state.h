@@ -1,4 +1,4 @@
-/* What the cluster's two halves share: cluster.c keeps the workers, generation.c the requests. */
+/* What the cluster's parts share: cluster.c keeps the workers, and the others the requests. */
 #pragma once
 
 #include <sys/queue.h>
@@ -28,7 +28,8 @@ struct cluster {
 
     struct generation_list waiting, running; /* oldest first */
     size_t n_waiting;
-    idmap attempts; /* running generations, by their attempt's id */
+    idmap attempts;             /* running generations, by their attempt's id */
+    const generation *on_trial; /* the one running that may be killing workers, or NULL */
     sha256 *hash;
 };
 

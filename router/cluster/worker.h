@@ -19,7 +19,8 @@ typedef struct {
     void *link;           /* NULL if the worker is refused */
     char *refusal;        /* why, or NULL */
     bool connected;
-    bool lost; /* it is forgotten at the next tick */
+    bool hung_up; /* its connection broke, but its last messages may still be unread */
+    bool lost;    /* it is forgotten at the next tick */
     bool reported_unreachable;
     uint64_t layout_group; /* equal for workers whose layouts are */
     uint64_t kind;         /* equal for those whose numeric classes are too */
@@ -30,6 +31,7 @@ typedef struct {
     uint32_t n_requests;
     int64_t context_tokens, arriving_tokens;
     prompt_work claimed;
+    int n_moves; /* replies that are leaving it, as of this tick */
 
     /* From the Status, within sane bounds */
     prompt_work done; /* of `claimed` */
@@ -64,6 +66,11 @@ static inline bool worker_decodes(const worker *w)
 static inline bool worker_is_ready(const worker *w)
 {
     return w->connected && !w->lost && w->status->state == WIRE__WORKER_STATE__WORKER_READY;
+}
+
+static inline bool worker_is_draining(const worker *w)
+{
+    return w->status->state == WIRE__WORKER_STATE__WORKER_DRAINING;
 }
 
 /* Prompt work that it has still to do, for any router. */

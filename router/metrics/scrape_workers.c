@@ -154,6 +154,8 @@ static void scrape_totals(const cluster_totals *t, exposition *e)
                        "Time during which that KV was moving, summed over prefill workers.");
     exposition_counter(e, "baton_lost_workers_total", (double)t->n_lost_workers,
                        "Workers that went away without draining.");
+    exposition_counter(e, "baton_moved_replies_total", (double)t->n_moves,
+                       "Replies that left a draining worker with their KV.");
 }
 
 void scrape_workers(const cluster *c, exposition *e)

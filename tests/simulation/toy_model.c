@@ -36,13 +36,21 @@ static uint64_t state_at(const toy_model *model, const sequence *seq, int positi
     return state;
 }
 
+static bool reads_spoilt_row(const toy_model *model, const sequence *seq, int position)
+{
+    for (int i = 0; i < position; i += PAGE_TOKENS)
+        if (row_at(model, seq, i)->spoilt)
+            return true;
+    return false;
+}
+
 static void run_chunk(const toy_model *model, const step_chunk *chunk)
 {
     sequence *seq = chunk->seq;
     int end = chunk->first_position + chunk->n_tokens;
     for (int at = chunk->first_position; at < end; at++)
         *row_at(model, seq, at) = (toy_row){main_row(at, seq->tokens.items[at]),
-                                            at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1};
+                                            at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1, false};
     uint64_t state = state_at(model, seq, end - 1);
     if (end == seq->n_prompt)
         memcpy(seq->hidden, &state, sizeof state);
@@ -63,8 +71,10 @@ static void make_drafts(const toy_model *model, const step *s, step_group *group
     }
 }
 
-static void run_group(toy_model *model, const step *s, step_group *group, int32_t *sampled)
+static void run_group(toy_model *model, const step *s, step_group *group, size_t index)
 {
+    int32_t *sampled = model->sampled.items + index * MAX_GROUP_ROWS;
+    token_scores *scores = model->scores.items + index * MAX_GROUP_ROWS;
     int last_row = 0;
     assert_in_range(group->n_rows, 1, step_group_rows(s));
     for (int i = 0; i < group->n_rows; i++) {
@@ -73,16 +83,16 @@ static void run_group(toy_model *model, const step *s, step_group *group, int32_
         if (s->starting) {
             memcpy(&state, group->seq->hidden, sizeof state);
         } else {
-            row->main = main_row(group->first_position + i, group->tokens[i]);
+            *row = (toy_row){.main = main_row(group->first_position + i, group->tokens[i])};
             state = state_at(model, group->seq, group->first_position + i);
         }
-        sampled[i] = draw(state, group->rules[i].seed);
+        scores[i].finite = !reads_spoilt_row(model, group->seq, group->first_position + i);
+        sampled[i] = draw(state, group->rules[i].seed + !scores[i].finite);
         row->draft = group->next_tokens[i] == NEXT_IS_SAMPLED ? sampled[i] : group->next_tokens[i];
         last_row += i == last_row + 1 && group->tokens[i] == sampled[last_row];
-        model->scores[i].finite = 1;
     }
     group->sampled = sampled;
-    group->scores = model->scores;
+    group->scores = scores;
     if (s->n_drafts && group->draft_limit)
         make_drafts(model, s, group, last_row);
 }
@@ -98,6 +108,7 @@ void toy_run(toy_model *model, const step_limits *limits, step *s)
     assert_in_range(s->chunks.count, 0, s->starting ? 0 : limits->max_chunks);
     assert_in_range(s->groups.count, 0, limits->max_groups);
     vec_reserve(&model->sampled, s->groups.count * MAX_GROUP_ROWS);
+    vec_reserve(&model->scores, s->groups.count * MAX_GROUP_ROWS);
     for (size_t i = 0; i < s->groups.count; i++)
-        run_group(model, s, &s->groups.items[i], model->sampled.items + i * MAX_GROUP_ROWS);
+        run_group(model, s, &s->groups.items[i], i);
 }

@@ -8,6 +8,7 @@ enum { TOY_VOCAB = 50, TOY_WIDTH = sizeof(uint64_t) / sizeof(bf16) };
 
 typedef struct {
     uint64_t main, draft;
+    bool spoilt; /* as by a NaN: whatever reads it draws wrongly, and says so */
 } toy_row;
 
 typedef struct {
@@ -17,7 +18,7 @@ typedef struct {
 typedef struct {
     toy_page *pages;
     VEC(int32_t) sampled;
-    token_scores scores[MAX_GROUP_ROWS];
+    VEC(token_scores) scores;
 } toy_model;
 
 /* Asserts that the step keeps to the limits, and that the draft rows which it reads are right. */

@@ -49,15 +49,15 @@ static int sharers(int n_prefill, int n_decode, const char *device, int n_gpus)
     return bits;
 }
 
-static void only_a_gpu_with_both_roles_counts_as_shared(void **state)
+static void a_gpu_counts_as_shared_if_kv_may_travel_within_it(void **state)
 {
     (void)state;
     assert_int_equal(sharers(1, 1, "cuda", 1), 0x3);
     assert_int_equal(sharers(1, 1, "cuda:1", 0), 0x3);
     assert_int_equal(sharers(1, 1, "cuda", 2), 0);
     assert_int_equal(sharers(3, 1, "auto", 2), 0x5);
-    assert_int_equal(sharers(1, 4, "auto", 2), 0x15);
-    assert_int_equal(sharers(0, 2, "cuda", 1), 0);
+    assert_int_equal(sharers(1, 4, "auto", 2), 0x1f);
+    assert_int_equal(sharers(0, 2, "cuda", 1), 0x3);
     assert_int_equal(sharers(1, 1, "auto", 0), 0);
 }
 
@@ -104,7 +104,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(workers_are_spread_over_the_gpus),
         cmocka_unit_test(a_named_device_is_shared_by_all),
-        cmocka_unit_test(only_a_gpu_with_both_roles_counts_as_shared),
+        cmocka_unit_test(a_gpu_counts_as_shared_if_kv_may_travel_within_it),
         cmocka_unit_test(many_cores_are_divided_and_few_are_shared_between_roles),
         cmocka_unit_test(no_gpu_is_given_away_twice),
     };

@@ -83,13 +83,22 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
         return;
     Wire__Reserved reserved = WIRE__RESERVED__INIT;
     reserved.id = generate->id;
-    reserved.local = generate->n_prompt <= (uint64_t)generate->local_limit + fake->n_held_tokens;
+    reserved.local =
+        !generate->moves_in && generate->n_prompt <= (uint64_t)generate->local_limit + fake->n_held_tokens;
     TELL(fake, RESERVED, reserved, &reserved);
     vec_push(&fake->jobs, (fake_job){.id = generate->id,
                                      .seed = sampling->seed,
                                      .n_generated = generate->n_generated,
                                      .max_tokens = sampling->max_tokens,
                                      .awaits_pages = !reserved.local});
+}
+
+static void on_move(fake_worker *fake, const Wire__Move *move)
+{
+    remove_job(fake, move->id);
+    vec_push(&fake->jobs, (fake_job){.id = move->next_id,
+                                     .decode_worker = move->decode_worker,
+                                     .n_generated = move->n_delivered});
 }
 
 static void handle(fake_worker *fake, const Wire__ToWorker *message)
@@ -103,6 +112,8 @@ static void handle(fake_worker *fake, const Wire__ToWorker *message)
         on_generate(fake, message->generate);
     if (message->body_case == WIRE__TO_WORKER__BODY_CANCEL)
         remove_job(fake, message->cancel->id);
+    if (message->body_case == WIRE__TO_WORKER__BODY_MOVE)
+        on_move(fake, message->move);
     const Wire__Prefill *prefill = message->prefill;
     if (message->body_case == WIRE__TO_WORKER__BODY_PREFILL && accepts(fake, prefill->id, prefill->key_root))
         vec_push(&fake->jobs, (fake_job){.id = prefill->id, .decode_worker = prefill->decode_worker});
@@ -122,6 +133,7 @@ static bool prefill(fake_worker *fake, const fake_job *job)
     prefilled.id = job->id;
     TELL(fake, PREFILLED, prefilled, &prefilled);
     waiting->awaits_pages = false;
+    waiting->n_generated = MAX(waiting->n_generated, job->n_generated);
     if (fake->breaks_transfers) {
         tell_failed(peer, job->id, true);
         remove_job(peer, job->id);
@@ -158,7 +170,7 @@ void fake_worker_step(fake_worker *fake)
         return;
     for (size_t i = fake->jobs.count; i-- > 0;) {
         fake_job *job = &fake->jobs.items[i];
-        if (fake->status.role == WIRE__ROLE__ROLE_DECODE ? decode(fake, job) : prefill(fake, job))
+        if (job->decode_worker ? prefill(fake, job) : decode(fake, job))
             vec_remove(&fake->jobs, i);
     }
     for (size_t i = 0; i < fake->inbox.count; i++)

@@ -44,9 +44,9 @@ static void versions_do_not_mix(void **state)
 static void ranks_that_cannot_connect_fail_each_transfer_and_harm_no_other(void **state)
 {
     (void)state;
-    rig_options sender = usual(false);
-    sender.hides_sharing = true;
-    rig *duplicate = rig_open(sender), *from = rig_open(usual(false)), *to = rig_open(usual(true));
+    rig_options sender = usual(false), receiver = usual(true);
+    sender.hides_sharing = receiver.hides_sharing = true;
+    rig *duplicate = rig_open(sender), *from = rig_open(usual(false)), *to = rig_open(receiver);
     for (int id = 1; id <= 2; id++) {
         start(duplicate, to, id, ALL);
         rig_send_last(duplicate, id, ALL, 1);

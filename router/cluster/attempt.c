@@ -1,0 +1,89 @@
+#include "router/cluster/attempt.h"
+
+#include "base/macros.h"
+#include "cache/page_key.h"
+
+enum { MAX_FAILED_TRANSFERS = 2 };
+
+bool attempt_lacks_scores(const generation *g)
+{
+    return g->request.on_prompt_scores && !g->generated.count &&
+           prompt_scores_next_position(&g->scores) < g->request.prompt->count;
+}
+
+placement_need attempt_need(const cluster *c, generation *g)
+{
+    const Wire__Sampling *sampling = &g->request.sampling;
+    size_t n_prompt = g->request.prompt->count;
+    size_t n_reply = MAX(MAX(sampling->max_tokens, sampling->min_tokens), g->generated.count + 1);
+    return (placement_need){.keys = &g->keys,
+                            .n_context = n_prompt + n_reply,
+                            .n_generated = g->generated.count,
+                            .max_tokens = sampling->max_tokens,
+                            .now_ms = c->now_ms,
+                            .decode_class = g->decode_class,
+                            .prompt_class = g->prompt_class,
+                            .failed_decode = g->failed_decode,
+                            .failed_prefill = g->failed_prefill,
+                            .local_only =
+                                attempt_lacks_scores(g) || g->n_failed_transfers >= MAX_FAILED_TRANSFERS};
+}
+
+uint32_t attempt_max_tokens(const generation *g, const worker *decode)
+{
+    uint32_t asked = g->request.sampling.max_tokens;
+    return asked ? asked : decode->status->max_context - (uint32_t)g->request.prompt->count;
+}
+
+static digest key_root(cluster *c, const generation *g, const char *foreign_class)
+{
+    return page_key_root(c->hash, g->request.salt, g->request.salt_length, foreign_class);
+}
+
+void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Generate body)
+{
+    digest root = key_root(c, g, g->key_class);
+    Wire__Sampling sampling = g->request.sampling;
+    sampling.max_tokens = attempt_max_tokens(g, to);
+    body.prompt = g->request.prompt->items;
+    body.n_prompt = g->request.prompt->count;
+    body.generated = g->generated.items;
+    body.n_generated = g->generated.count;
+    body.sampling = &sampling;
+    body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
+    body.constraint = g->request.constraint;
+    body.score_from = attempt_lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
+    body.priority = g->request.priority;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_GENERATE;
+    message.generate = &body;
+    cluster_send(c, to, &message);
+}
+
+void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
+{
+    digest root = key_root(c, g, "");
+    Wire__Prefill body = WIRE__PREFILL__INIT;
+    body.id = g->id;
+    body.prompt = g->request.prompt->items;
+    body.n_prompt = g->request.prompt->count;
+    body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
+    body.held_pages = held_pages;
+    body.decode_worker = g->decode->id;
+    body.transfer_address = g->decode->status->transfer_address;
+    body.priority = g->request.priority;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_PREFILL;
+    message.prefill = &body;
+    cluster_send(c, g->prefill, &message);
+}
+
+void attempt_send_cancel(cluster *c, worker *to, uint64_t id)
+{
+    Wire__Cancel body = WIRE__CANCEL__INIT;
+    body.id = id;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_CANCEL;
+    message.cancel = &body;
+    cluster_send(c, to, &message);
+}

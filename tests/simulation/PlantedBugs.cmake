@@ -1,0 +1,21 @@
+# planted_bug(NAME FILE RIGHT WRONG): the simulation must fail once RIGHT is replaced by WRONG in FILE.
+function(planted_bug name file right wrong)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${file})
+  file(READ ${PROJECT_SOURCE_DIR}/${file} original)
+  string(REPLACE "${right}" "${wrong}" planted "${original}")
+  if(planted STREQUAL original)
+    message(FATAL_ERROR "${file} no longer has \"${right}\", where the bug ${name} is planted")
+  endif()
+  file(CONFIGURE OUTPUT planted/${name}.c CONTENT "${planted}" @ONLY)
+  # The linker takes this object, and so leaves the right one in its library.
+  add_executable(planted_${name} simulation/test_cluster.c ${CMAKE_CURRENT_BINARY_DIR}/planted/${name}.c)
+  target_link_libraries(planted_${name} PRIVATE test_simulation_support)
+  add_test(NAME planted_${name} COMMAND planted_${name} every_request_*)
+  set_tests_properties(planted_${name} PROPERTIES PASS_REGULAR_EXPRESSION "replay with BATON_SEED=")
+endfunction()
+
+planted_bug(repeated_output router/cluster/generation.c "output->first_index != g->generated.count || " "")
+planted_bug(key_without_next_token common/engine/sequence.c "rules->drafting, seq->keys" "false, seq->keys")
+planted_bug(forgotten_cancel router/cluster/generation.c "attempt_send_cancel(c, g->decode, g->id)" "(void)0")
+planted_bug(stale_session common/worker/session.c "s->ended[i] == id" "s->ended[i] == ~id")
+planted_bug(bad_pages_stay_cached decode/scheduler.c "sequence_withdraw(group->seq, r->setup.pool)" "(void)0")

@@ -1,0 +1,129 @@
+/* Requests whose right replies are known beforehand. */
+#include "tests/simulation/world.h"
+
+enum { ARRIVALS_MS = 12000 };
+
+typedef struct {
+    token_vec prompt, wanted; /* `wanted` has the prompt, then the right reply */
+    size_t n_received;
+    uint32_t max_tokens;
+    cluster *cluster;
+    generation *generation; /* while it runs */
+    bool deadly, ended;
+} client;
+
+static client clients[N_CLIENTS];
+
+static void end(client *c)
+{
+    assert_false(c->ended);
+    c->ended = true;
+    c->generation = NULL;
+}
+
+static void on_output(void *context, const Wire__Output *output, generation_route route)
+{
+    (void)route;
+    client *c = context;
+    assert_false(c->ended);
+    assert_in_range(c->n_received + output->n_tokens, 1, c->max_tokens);
+    assert_memory_equal(output->tokens, c->wanted.items + c->prompt.count + c->n_received,
+                        output->n_tokens * sizeof(int32_t));
+    c->n_received += output->n_tokens;
+    seen.accepted += output->accepted_drafts;
+    seen.rejected += output->rejected_drafts;
+    seen.cached += output->cached_tokens;
+    assert_int_equal(output->finish != WIRE__FINISH__FINISH_NONE, c->n_received == c->max_tokens);
+    if (c->n_received == c->max_tokens) {
+        seen.answers++;
+        end(c);
+    }
+}
+
+/* A storm may leave a request without a worker for long, but bad KV is always computed again. */
+static void on_failure(void *context, generation_failure kind, const char *message)
+{
+    client *c = context;
+    if (kind != GENERATION_UNAVAILABLE || !(world.stormy || c->deadly) || strstr(message, "not finite"))
+        fail_msg("request %td failed: %s", c - clients, message);
+    seen.errors += !c->deadly;
+    end(c);
+}
+
+static void on_attempt(void *context, const attempt_event *event)
+{
+    (void)context;
+    seen.retries += event->milestone == ATTEMPT_BROKE;
+}
+
+static void leave(void *context)
+{
+    client *c = context;
+    if (c->ended)
+        return;
+    cluster_cancel(c->cluster, c->generation);
+    seen.cancellations++;
+    end(c);
+}
+
+static void arrive(void *context)
+{
+    client *c = context;
+    generation_request request = {.prompt = &c->prompt,
+                                  .sampling = WIRE__SAMPLING__INIT,
+                                  .salt = "",
+                                  .priority = below(3),
+                                  .on_output = on_output,
+                                  .on_failure = on_failure,
+                                  .on_attempt = on_attempt,
+                                  .context = c};
+    request.sampling.seed = c - clients;
+    request.sampling.max_tokens = c->max_tokens;
+    request.sampling.top_logprobs = -1;
+    request.sampling.top_p = request.sampling.repetition_penalty = 1;
+    c->generation = cluster_generate(c->cluster, &request, now_ms());
+    if (below(6) == 0)
+        after(below(below(2) ? 100 : 2000), leave, c);
+}
+
+/* Prompts share a prefix, and part from it at or beside a page edge. */
+static void make_client(client *c, bool deadly)
+{
+    uint32_t fork = PAGE_TOKENS * (1 + below(4)) - 1;
+    fork += below(3);
+    *c = (client){.max_tokens = 1 + below(MAX_REPLY), .deadly = deadly};
+    for (uint32_t i = 0, n_prompt = 1 + below(MAX_PROMPT); i < n_prompt; i++)
+        vec_push(&c->prompt, (int32_t)(i < fork ? i % TOY_VOCAB : below(TOY_VOCAB)));
+    if (deadly)
+        c->prompt.items[0] = DEADLY_TOKEN;
+    vec_append(&c->wanted, c->prompt.items, c->prompt.count);
+    toy_generate(&c->wanted, c - clients, (int)c->max_tokens);
+}
+
+void clients_start(bool one_is_deadly)
+{
+    double burst_ms = 0;
+    for (int i = 0; i < N_CLIENTS; i++) {
+        make_client(&clients[i], one_is_deadly && i == 0);
+        clients[i].cluster = world.routers[one_is_deadly ? 0 : below(N_ROUTERS)].cluster;
+        if (i % 4 == 0)
+            burst_ms = below(ARRIVALS_MS);
+        after(burst_ms + below(200), arrive, &clients[i]);
+    }
+}
+
+bool clients_are_done(void)
+{
+    for (int i = 0; i < N_CLIENTS; i++)
+        if (!clients[i].ended)
+            return false;
+    return true;
+}
+
+void clients_free(void)
+{
+    for (int i = 0; i < N_CLIENTS; i++) {
+        vec_free(&clients[i].prompt);
+        vec_free(&clients[i].wanted);
+    }
+}

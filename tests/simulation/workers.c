@@ -1,0 +1,261 @@
+/* A worker's two threads, as appointments: one tends its sessions, and the other runs its role. */
+#include <stdio.h>
+
+#include "tests/simulation/world.h"
+
+static void send_to_routers(void *links, uint32_t link, Wire__ToRouter *message)
+{
+    sim_worker *w = links;
+    message->worker = w->id;
+    for (uint32_t router = 0; router < N_ROUTERS; router++)
+        if (w->contacts[router].session.id && (link == router || link == EVERY_ROUTER))
+            connection_send(w->contacts[router].out, &message->base);
+}
+
+static void post(sim_worker *w, int router, Wire__ToWorker *message)
+{
+    vec_push(&w->mail, (router_event){(uint32_t)router, message});
+    after(0, worker_wake, w);
+}
+
+void worker_hear(sim_worker *w, int router, Wire__ToWorker *message)
+{
+    session_verdict verdict =
+        w->alive ? session_hear(&w->contacts[router].session, message->session, now_ms()) : SESSION_STALE;
+    seen.stale_messages += w->alive && verdict == SESSION_STALE;
+    if (verdict == SESSION_REPLACED)
+        post(w, router, NULL);
+    if (verdict == SESSION_STALE || message->body_case == WIRE__TO_WORKER__BODY_PING)
+        rpc_message_free(message);
+    else
+        post(w, router, message);
+}
+
+static void send_status(sim_worker *w, const worker_load *load, int router)
+{
+    Wire__Property layout = WIRE__PROPERTY__INIT, *layouts = &layout;
+    layout.name = "revision";
+    layout.value = w->layout;
+    Wire__Status fixed = WIRE__STATUS__INIT;
+    fixed.protocol = RPC_PROTOCOL;
+    fixed.role = w->role->type->wire_role;
+    fixed.address = w->address;
+    fixed.model = TOY_NAME;
+    fixed.layout = &layouts;
+    fixed.n_layout = 1;
+    fixed.max_context = w->role->setup.rules.max_context;
+    fixed.drafting = w->role->setup.rules.drafting;
+    fixed.prefix_cache = w->role->setup.rules.prefix_cache;
+    status_report report;
+    worker_load_report(load, &fixed, router, &report);
+    report.status.link = router;
+    report.status.epoch = w->contacts[router].session.epoch;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.worker = w->id;
+    message.body_case = WIRE__TO_ROUTER__BODY_STATUS;
+    message.status = &report.status;
+    connection_send(w->contacts[router].out, &message.base);
+}
+
+static void tend(void *context)
+{
+    sim_worker *w = context;
+    w->report_due = false;
+    if (!w->alive || is_frozen(w))
+        return;
+    worker_load load;
+    worker_load_measure(&load, w->role);
+    load.n_cache_events = w->feed.n_events;
+    for (int router = 0; router < N_ROUTERS; router++) {
+        contact *c = &w->contacts[router];
+        if ((c->out->broke || session_is_silent(&c->session, now_ms())) && session_break(&c->session))
+            post(w, router, NULL);
+        c->out->broke = false;
+        send_status(w, &load, router);
+    }
+}
+
+static void beat(void *context)
+{
+    sim_worker *w = context;
+    tend(w);
+    if (w->alive)
+        after(RPC_HEARTBEAT_MS, beat, w);
+}
+
+static void take_events(sim_worker *w)
+{
+    for (size_t i = 0; i < w->mail.count; i++) {
+        router_event event = w->mail.items[i];
+        if (!event.message)
+            role_on_router_lost(w->role, event.link);
+        else if (event.message->body_case == WIRE__TO_WORKER__BODY_RESYNC)
+            cache_feed_send_snapshot(&w->feed, event.link);
+        else
+            role_on_message(w->role, event.message, now_ms());
+        rpc_message_free(event.message);
+    }
+    for (size_t i = 0; i < w->ended.count; i++) {
+        role_on_transfer(w->role, &w->ended.items[i]);
+        free(w->ended.items[i].record);
+    }
+    w->mail.count = w->ended.count = 0;
+}
+
+static bool is_deadly(const step *s)
+{
+    for (size_t i = 0; i < s->chunks.count; i++)
+        if (s->chunks.items[i].seq->tokens.items[0] == DEADLY_TOKEN)
+            return true;
+    return false;
+}
+
+static void end_step(void *context)
+{
+    sim_worker *w = context;
+    if (w->alive && is_deadly(&w->step))
+        worker_kill(w);
+    if (!w->alive)
+        return;
+    if (is_frozen(w)) {
+        agenda_add(&world.agenda, w->frozen_until_ms, end_step, w);
+        return;
+    }
+    if (storm_strikes(400))
+        w->model.pages[below(page_pool_counts(w->role->setup.pool).total)].rows[0].spoilt = true;
+    toy_run(&w->model, &w->role->setup.limits, &w->step);
+    w->role->type->commit(w->role, &w->step);
+    cache_feed_flush(&w->feed);
+    w->stepping = false;
+    worker_wake(w);
+}
+
+static void exit_process(sim_worker *w)
+{
+    w->alive = false;
+    for (int router = 0; router < N_ROUTERS; router++)
+        if (w->contacts[router].in)
+            connection_break(w->contacts[router].in);
+}
+
+static void assert_empty(const sim_worker *w)
+{
+    assert_int_equal(w->role->requests.ranked.count, 0);
+    assert_int_equal(page_pool_counts(w->role->setup.pool).held, 0);
+    assert_int_equal(w->sending.count + w->receiving.count, 0);
+}
+
+void worker_wake(void *context)
+{
+    sim_worker *w = context;
+    if (!w->alive || w->stepping)
+        return;
+    if (is_frozen(w)) {
+        agenda_add(&world.agenda, w->frozen_until_ms, worker_wake, w);
+        return;
+    }
+    take_events(w);
+    step_clear(&w->step);
+    w->role->type->plan(w->role, &w->step, now_ms());
+    cache_feed_flush(&w->feed);
+    if (!w->report_due)
+        after(4 * REPORT_INTERVAL_MS, tend, w);
+    w->report_due = true;
+    w->stepping = !step_is_empty(&w->step);
+    if (w->stepping) {
+        after(5 + below(30), end_step, w);
+    } else if (w->role->draining && !w->role->requests.ranked.count) {
+        assert_empty(w);
+        exit_process(w);
+    }
+}
+
+void worker_start(const role_type *type, char layout)
+{
+    sim_worker *w = xcalloc(1, sizeof *w);
+    vec_push(&world.workers, w);
+    w->id = world.workers.count;
+    w->alive = true;
+    w->layout[0] = layout;
+    snprintf(w->address, sizeof w->address, "%zu", world.workers.count);
+    for (int router = 0; router < N_ROUTERS; router++)
+        w->contacts[router].out = connection_open(w, router, false);
+    int n_pages = CEIL_DIV(MAX_PROMPT + MAX_REPLY, PAGE_TOKENS) + (int)below(20);
+    w->model.pages = xcalloc(n_pages, sizeof *w->model.pages);
+    role_setup setup = {.io = {.links = w, .send = send_to_routers},
+                        .pool = page_pool_create(n_pages),
+                        .rules = {.width = TOY_WIDTH,
+                                  .vocab = TOY_VOCAB,
+                                  .max_context = MAX_PROMPT + MAX_REPLY,
+                                  .drafting = world.n_drafts > 0},
+                        .limits = {.drafting = world.n_drafts > 0, .max_drafts = world.n_drafts},
+                        .costs = {0.1f, 0.1f}};
+    setup.rules.prefix_cache = below(4) > 0;
+    setup.limits.max_chunks = 1 + (int)below(4);
+    setup.limits.max_prompt_tokens = 8 + (int)below(200);
+    setup.limits.max_groups = 1 + (int)below(N_CLIENTS);
+    setup.limits.min_drafts = below(2) ? world.n_drafts : 0;
+    transfers_attach(w, &setup.io);
+    w->role = type->create(&setup);
+    w->feed = (cache_feed){.pool = setup.pool, .links = w, .send = send_to_routers, .keys_per_message = 4};
+    cache_feed_start(&w->feed);
+    after(0, beat, w);
+}
+
+static void restart(void *context)
+{
+    const sim_worker *dead = context;
+    worker_start(dead->role->type, dead->layout[0]);
+}
+
+void worker_kill(sim_worker *w)
+{
+    exit_process(w);
+    for (int router = 0; router < N_ROUTERS; router++)
+        if (below(2))
+            connection_break(w->contacts[router].out);
+    if (!w->role->draining)
+        after(100 + below(3000), restart, w);
+}
+
+void worker_drain(sim_worker *w, char next_layout)
+{
+    if (w->role->draining || is_frozen(w))
+        return;
+    w->role->draining = true;
+    tend(w);
+    after(0, worker_wake, w);
+    worker_start(w->role->type, next_layout);
+}
+
+static void worker_destroy(sim_worker *w)
+{
+    page_pool *pool = w->role->setup.pool;
+    seen.preemptions += w->role->n_preemptions;
+    w->role->type->free(w->role);
+    cache_feed_free(&w->feed);
+    page_pool_free(pool);
+    step_free(&w->step);
+    free(w->model.pages);
+    vec_free(&w->model.sampled);
+    vec_free(&w->model.scores);
+    for (size_t i = 0; i < w->mail.count; i++)
+        rpc_message_free(w->mail.items[i].message);
+    for (size_t i = 0; i < w->ended.count; i++)
+        free(w->ended.items[i].record);
+    vec_free(&w->mail);
+    vec_free(&w->ended);
+    idmap_free(&w->sending);
+    idmap_free(&w->receiving);
+    free(w);
+}
+
+void workers_free(void)
+{
+    for (size_t i = 0; i < world.workers.count; i++) {
+        if (world.workers.items[i]->alive)
+            assert_empty(world.workers.items[i]);
+        worker_destroy(world.workers.items[i]);
+    }
+    vec_free(&world.workers);
+}
