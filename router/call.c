@@ -11,6 +11,7 @@
 
 enum {
     MAX_INLINE_BYTES = 4096, /* larger bodies are read off the loop */
+    INLINE_SHARE = 10,       /* so are all, as far as reading would take more than 1/10 of the loop's time */
     MAX_KEPT_SCRATCH_BYTES = 1 << 20,
 };
 
@@ -264,7 +265,21 @@ static void after_reading(void *context)
     }
 }
 
-static bool admit(const service *s, const tenant *t, api_error *err)
+/* Reading on the loop saves two hops between threads, but in a burst it would hold up streams and probes. */
+static void start_reading(call *c)
+{
+    service *s = c->service;
+    int64_t begin_us = clock_us();
+    if (c->body.length > MAX_INLINE_BYTES || begin_us < s->inline_after_us) {
+        offload_run(s->offload, c->body.length, read_body, after_reading, c);
+        return;
+    }
+    read_body(c);
+    after_reading(c);
+    s->inline_after_us = begin_us + (clock_us() - begin_us) * INLINE_SHARE;
+}
+
+bool call_has_room(const service *s, const tenant *t, api_error *err)
 {
     if (s->draining) {
         *err = SHUTTING_DOWN;
@@ -282,7 +297,7 @@ static bool admit(const service *s, const tenant *t, api_error *err)
 void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint, request_record *record)
 {
     api_error err;
-    if (!admit(s, t, &err)) {
+    if (!call_has_room(s, t, &err)) {
         record_refusal(record, &err, clock_us());
         service_refuse(x, endpoint->format, &err);
         return;
@@ -300,12 +315,7 @@ void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *end
     t->n_requests++;
     c->body = http_take_body(x);
     http_on_leave(x, end, c);
-    if (c->body.length > MAX_INLINE_BYTES) {
-        offload_run(s->offload, c->body.length, read_body, after_reading, c);
-    } else {
-        read_body(c);
-        after_reading(c);
-    }
+    start_reading(c);
 }
 
 void call_fail_all(service *s, const api_error *err)

@@ -5,6 +5,9 @@
 #include "router/metrics/record.h"
 #include "router/service.h"
 
+/* Whether a request would be admitted now. */
+bool call_has_room(const service *s, const tenant *t, api_error *err);
+
 /* Admits the request or refuses it, and answers it in time either way. It ends the record. */
 void call_start(service *s, http_exchange *x, tenant *t, const api_endpoint *endpoint,
                 request_record *record);

@@ -25,7 +25,6 @@ static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 struct router {
     struct event_base *base;
     service service;
-    http_server *http;
     struct event *signals[COUNT_OF(STOP_SIGNALS)], *drain_timer;
     int64_t drain_started_ms;
     bool interrupted;
@@ -38,7 +37,7 @@ static void check_drained(evutil_socket_t fd, short what, void *context)
     int64_t waited_ms = clock_ms() - r->drain_started_ms;
     if (waited_ms >= ROUTER_STOP_MS - FLUSH_MS)
         call_fail_all(&r->service, &SHUTTING_DOWN);
-    if (http_server_is_idle(r->http) || waited_ms >= ROUTER_STOP_MS)
+    if (http_server_is_idle(r->service.http) || waited_ms >= ROUTER_STOP_MS)
         event_base_loopbreak(r->base);
 }
 
@@ -54,7 +53,7 @@ static void on_signal(evutil_socket_t number, short what, void *context)
     log_info("stopping, with %d requests to finish", r->service.n_calls);
     r->service.draining = true;
     r->drain_started_ms = clock_ms();
-    http_server_stop_keep_alive(r->http);
+    http_server_stop_keep_alive(r->service.http);
     event_add(r->drain_timer, &DRAIN_POLL);
 }
 
@@ -111,11 +110,12 @@ static bool open_to_clients(router *r, const options *o, error *err)
                               .max_connections = connection_limit(o),
                               .max_body_bytes = (size_t)o->max_body_mib << 20,
                               .max_buffered_bytes = (size_t)o->max_buffered_mib << 20,
+                              .max_unread_bytes = (size_t)o->max_unread_mib << 20,
                               .idle_ms = IDLE_MS,
                               .patience_ms = PATIENCE_MS};
     http_handlers handlers = routes_handlers(&r->service);
     return (r->service.keys = key_ring_load(o->api_key, o->api_key_file, err)) &&
-           (r->http = http_server_open(r->base, &settings, &handlers, err));
+           (r->service.http = http_server_open(r->base, &settings, &handlers, err));
 }
 
 static bool start(router *r, const options *o, error *err)
@@ -138,7 +138,7 @@ static bool start(router *r, const options *o, error *err)
                                                   .max_context = s->model->config.max_context,
                                                   .log_fd = o->log_requests ? STDOUT_FILENO : -1});
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],
-             http_server_port(r->http), o->host, control_address(s->control));
+             http_server_port(s->http), o->host, control_address(s->control));
     return true;
 }
 
@@ -167,7 +167,7 @@ void router_close(router *r)
         return;
     service *s = &r->service;
     call_fail_all(s, &SHUTTING_DOWN);
-    http_server_close(r->http);
+    http_server_close(s->http);
     offload_free(s->offload);
     control_close(s->control);
     metrics_free(s->metrics);

@@ -44,7 +44,7 @@ static bool get_metrics(service *s, const char *path, buf *out, api_error *err)
 {
     (void)path, (void)err;
     control_refresh(s->control);
-    metrics_write_prometheus(s->metrics, control_cluster(s->control), out);
+    metrics_write_prometheus(s->metrics, control_cluster(s->control), http_server_load(s->http), out);
     return true;
 }
 
@@ -186,7 +186,8 @@ static void on_head(void *context, http_exchange *x)
     tenant *t = access_authenticate(s->keys, x);
     api_error err;
     buf body = {0};
-    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, http_path(x), &body, &err)))
+    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, http_path(x), &body, &err)) ||
+        (r->call && http_body_is_worth_sparing(x) && !call_has_room(s, t, &err)))
         refuse(s, x, &err);
     else if (r->content_type)
         http_reply_as(x, 200, r->content_type, &body);

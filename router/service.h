@@ -15,6 +15,7 @@ typedef struct {
     struct event_base *base;
     served_model *model;
     key_ring *keys;
+    http_server *http;
     control *control;
     offload *offload;
     metrics *metrics;
@@ -23,7 +24,8 @@ typedef struct {
 
     LIST_HEAD(, call) calls; /* the requests that have been admitted */
     int n_calls;
-    buf scratch; /* for one write at a time */
+    int64_t inline_after_us; /* until then, even small bodies are read off the loop */
+    buf scratch;             /* for one write at a time */
 } service;
 
 /* The longest sequence that workers take or, before any has joined, that the model does. */

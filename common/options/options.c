@@ -66,6 +66,8 @@ static const flag FLAGS[] = {
      .help = "The largest request body; larger ones get 413"},
     {"max-buffered-mib", "N", FLAG_INT, AT(max_buffered_mib), "2048", .min = 1, .max = 1 << 20, .audiences = ROUTING,
      .help = "The bodies of all open requests together; more get 503"},
+    {"max-unread-mib", "N", FLAG_INT, AT(max_unread_mib), "256", .min = 1, .max = 1 << 20, .audiences = ROUTING,
+     .help = "What clients have yet to read, together; past it the slowest are dropped"},
     {"max-requests", "N", FLAG_INT, AT(max_requests), "1024", .min = 1, .max = 1 << 20, .audiences = ROUTING,
      .help = "Requests admitted at once; more get 429"},
     {"log-requests", NULL, FLAG_ON_OFF, AT(log_requests), "on", .audiences = ROUTING,

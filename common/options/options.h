@@ -47,7 +47,7 @@ typedef struct {
     const char *api_key, *api_key_file;
     const char *tls_cert, *tls_key; /* both or neither */
     const char *cors_origins;
-    int max_requests, max_connections, max_body_mib, max_buffered_mib;
+    int max_requests, max_connections, max_body_mib, max_buffered_mib, max_unread_mib;
     split_mode split;
     placement_policy placement;
 

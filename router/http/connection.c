@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 
-enum { MAX_PIPELINED_BYTES = 1 << 20, MAX_WRITE_BYTES = 1 << 20 };
+enum { MAX_PIPELINED_BYTES = 1 << 20, MAX_WRITE_BYTES = 1 << 20, MAX_READ_BYTES = 64 << 10 };
 
 static struct timeval interval(int64_t ms)
 {
@@ -67,12 +67,23 @@ static void forget_request(http_exchange *x)
     x->request = (request_state){0};
 }
 
+/* Otherwise the kernel would go on holding its share of a broken reply, and then end it as if it were whole.
+ */
+static void reset_on_close(const http_exchange *x)
+{
+    struct linger none = {.l_onoff = 1};
+    setsockopt(bufferevent_getfd(x->socket), SOL_SOCKET, SO_LINGER, &none, sizeof none);
+}
+
 void connection_close(http_exchange *x)
 {
     if (x->request.left)
         x->request.left(x->request.context);
+    if (evbuffer_get_length(bufferevent_get_output(x->socket)))
+        reset_on_close(x);
     enter(x, LINGERING);
     forget_request(x);
+    backlog_forget(x);
     TAILQ_REMOVE(&x->server->others, x, entry);
     x->server->n_connections--;
     event_free(x->deadline);
@@ -168,10 +179,25 @@ static void read_head(http_exchange *x)
     }
 }
 
+/* libevent 2.1 reads 4 KiB in a turn of the loop, and under load turns are long. It still gets to see an end
+ * or an error, on its next read. */
+static void read_more(const http_exchange *x, struct evbuffer *input)
+{
+    char data[MAX_READ_BYTES];
+    ssize_t length = x->server->tls ? 0 : recv(bufferevent_getfd(x->socket), data, sizeof data, MSG_DONTWAIT);
+    if (length <= 0)
+        return;
+    evbuffer_unfreeze(input, false);
+    CHECK(evbuffer_add(input, data, length) == 0);
+    evbuffer_freeze(input, false);
+}
+
 static void on_readable(struct bufferevent *socket, void *context)
 {
     http_exchange *x = context;
     struct evbuffer *input = bufferevent_get_input(socket);
+    if (x->phase == READING_BODY || x->phase == LINGERING)
+        read_more(x, input);
     if (x->phase == READING_HEAD)
         read_head(x);
     if (x->phase == READING_BODY)
@@ -226,6 +252,8 @@ static void on_event(struct bufferevent *socket, short what, void *context)
     http_exchange *x = context;
     if (what == BEV_EVENT_CONNECTED)
         return; /* the TLS handshake */
+    if (what == (BEV_EVENT_WRITING | BEV_EVENT_TIMEOUT))
+        backlog_note_drop(x->server, "it has stopped reading");
     /* A client that only closed its own side still reads a reply that is ready. */
     if (what == (BEV_EVENT_READING | BEV_EVENT_EOF) && x->phase == FLUSHING && !x->server->tls)
         x->input_ended = true;
@@ -249,6 +277,8 @@ static void on_deadline(evutil_socket_t fd, short what, void *context)
         refuse(x, 408, "request_timeout", "the headers took longer than the limit of %g s",
                x->server->settings.patience_ms / 1000.0);
     } else {
+        if (x->phase == FLUSHING)
+            backlog_note_drop(x->server, "it reads its reply too slowly");
         connection_close(x);
     }
 }
@@ -263,6 +293,7 @@ void connection_open(http_server *server, int fd)
     CHECK(x->socket && x->deadline);
     TAILQ_INSERT_TAIL(&server->others, x, entry);
     server->n_connections++;
+    backlog_watch(x);
     struct timeval stalled = interval(server->settings.idle_ms);
     bufferevent_setcb(x->socket, on_readable, on_written, on_event, x);
     bufferevent_set_timeouts(x->socket, NULL, &stalled);

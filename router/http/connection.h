@@ -22,6 +22,14 @@ struct http_server {
     connection_list admitted; /* from http_read_body to the end of the reply */
     connection_list others;   /* the one that has waited longest is first */
     size_t n_admitted, n_connections, n_answering, buffered_bytes;
+
+    struct {
+        connection_list behind; /* those that have one, in the order in which they fell behind */
+        size_t bytes;
+        struct event *shedding;
+        uint64_t n_sheddings, n_dropped;
+        int64_t next_warning_ms;
+    } backlog;
 };
 
 typedef enum {
@@ -58,6 +66,10 @@ struct http_exchange {
     connection_phase phase;
     bool input_ended;
     request_state request;
+
+    TAILQ_ENTRY(http_exchange) behind_entry;
+    size_t backlog_bytes;
+    uint64_t behind_since; /* a count of sheddings */
 };
 
 /* Takes over `fd`. */
@@ -71,3 +83,12 @@ void connection_drop(http_exchange *x);
 
 /* The last byte of the reply is in the output. */
 void connection_flush(http_exchange *x);
+
+void backlog_init(http_server *server);
+
+/* From the first to the second, what waits in the connection's buffers counts against the server's limit. */
+void backlog_watch(http_exchange *x);
+void backlog_forget(http_exchange *x);
+
+/* Counts a client that is dropped for falling behind, and now and then says so. */
+void backlog_note_drop(http_server *server, const char *why);

@@ -1,7 +1,6 @@
 /* What a handler reads of a request, and how its reply is written. */
 #include <stdio.h>
 
-#include "base/log.h"
 #include "base/macros.h"
 #include "router/http/connection.h"
 
@@ -18,6 +17,12 @@ const char *http_path(const http_exchange *x)
 const char *http_header(const http_exchange *x, const char *name)
 {
     return http_head_field(&x->request.head, name);
+}
+
+bool http_body_is_worth_sparing(const http_exchange *x)
+{
+    const http_head *head = &x->request.head;
+    return head->expects_continue || head->chunked || head->body_bytes > HTTP_SMALL_BODY_BYTES;
 }
 
 void http_set_id(http_exchange *x, const char *id)
@@ -134,7 +139,7 @@ void http_stream_write(http_exchange *x, const buf *events)
     if (x->request.dropped || !events->length)
         return;
     if (evbuffer_get_length(bufferevent_get_output(x->socket)) > HTTP_MAX_UNSENT_BYTES) {
-        log_warn("dropping a client that is more than %d MiB behind its stream", HTTP_MAX_UNSENT_BYTES >> 20);
+        backlog_note_drop(x->server, "it is too far behind its stream");
         connection_drop(x);
     } else if (x->request.head.is_old) {
         put(x, events->data, events->length);

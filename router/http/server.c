@@ -1,14 +1,14 @@
 /* Listens, and bounds the number of connections. */
 #include <errno.h>
 #include <event2/listener.h>
-#include <netdb.h>
 #include <netinet/tcp.h>
-#include <stdio.h>
+#include <unistd.h>
 
 #include "base/log.h"
+#include "base/net.h"
 #include "router/http/connection.h"
 
-enum { LISTEN_BACKLOG = 16384 };
+enum { LISTEN_BACKLOG = 16384, KERNEL_UNSENT_BYTES = 16 << 10 };
 
 static const struct timeval ACCEPT_PAUSE = {.tv_usec = 500000};
 
@@ -37,38 +37,27 @@ static void pause_accepting(struct evconnlistener *listener, void *context)
     event_add(((http_server *)context)->accept_timer, &ACCEPT_PAUSE);
 }
 
-static struct evconnlistener *listen_on(struct event_base *base, const char *host, int port, error *err)
+static bool listen_for_clients(http_server *server, error *err)
 {
-    char service[16];
-    snprintf(service, sizeof service, "%d", port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE}, *found;
-    int failure = getaddrinfo(host, service, &hints, &found);
-    if (failure) {
-        error_set(err, "cannot listen on %s:%d: %s", host, port, gai_strerror(failure));
-        return NULL;
+    net_address bound;
+    int fd = net_bind(server->settings.host, server->settings.port, &bound, err);
+    if (fd < 0)
+        return false;
+    /* Accepted sockets inherit these. Without the second, the kernel would keep megabytes for each client
+     * that does not read. */
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){KERNEL_UNSENT_BYTES}, sizeof(int));
+    server->port = net_port(&bound);
+    server->listener = evconnlistener_new(server->base, on_accept, server,
+                                          LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_CLOSE_ON_FREE, LISTEN_BACKLOG, fd);
+    if (!server->listener) {
+        error_set(err, "cannot listen on %s port %d: %s", server->settings.host, server->port,
+                  strerror(errno));
+        close(fd);
+        return false;
     }
-    unsigned flags = LEV_OPT_REUSEABLE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_CLOSE_ON_FREE;
-    struct evconnlistener *listener = NULL;
-    for (const struct addrinfo *at = found; at && !listener && failure != EADDRINUSE; at = at->ai_next) {
-        listener =
-            evconnlistener_new_bind(base, NULL, NULL, flags, LISTEN_BACKLOG, at->ai_addr, at->ai_addrlen);
-        failure = errno;
-    }
-    freeaddrinfo(found);
-    if (!listener)
-        error_set(err, "cannot listen on %s:%d: %s", host, port, strerror(failure));
-    return listener;
-}
-
-static int bound_port(int fd)
-{
-    struct sockaddr_storage address;
-    socklen_t length = sizeof address;
-    char service[16];
-    CHECK(getsockname(fd, (struct sockaddr *)&address, &length) == 0);
-    CHECK(getnameinfo((struct sockaddr *)&address, length, NULL, 0, service, sizeof service,
-                      NI_NUMERICSERV) == 0);
-    return (int)strtol(service, NULL, 10);
+    evconnlistener_set_error_cb(server->listener, pause_accepting);
+    return true;
 }
 
 http_server *http_server_open(struct event_base *base, const http_settings *settings,
@@ -84,16 +73,12 @@ http_server *http_server_open(struct event_base *base, const http_settings *sett
     CHECK(server->accept_timer);
     TAILQ_INIT(&server->admitted);
     TAILQ_INIT(&server->others);
+    backlog_init(server);
     if ((settings->tls_cert && !(server->tls = tls_load(settings->tls_cert, settings->tls_key, err))) ||
-        !(server->listener = listen_on(base, settings->host, settings->port, err))) {
+        !listen_for_clients(server, err)) {
         http_server_close(server);
         return NULL;
     }
-    int fd = evconnlistener_get_fd(server->listener), on = 1;
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on); /* accepted sockets inherit it */
-    server->port = bound_port(fd);
-    evconnlistener_set_error_cb(server->listener, pause_accepting);
-    evconnlistener_set_cb(server->listener, on_accept, server);
     return server;
 }
 
@@ -106,6 +91,7 @@ void http_server_close(http_server *server)
     if (server->listener)
         evconnlistener_free(server->listener);
     event_free(server->accept_timer);
+    event_free(server->backlog.shedding);
     tls_free(server->tls);
     free(server);
 }
@@ -118,6 +104,14 @@ int http_server_port(const http_server *server)
 void http_server_stop_keep_alive(http_server *server)
 {
     server->keep_alive = false;
+}
+
+http_load http_server_load(const http_server *server)
+{
+    return (http_load){.n_connections = server->n_connections,
+                       .body_bytes = server->buffered_bytes,
+                       .unread_bytes = server->backlog.bytes,
+                       .n_dropped = server->backlog.n_dropped};
 }
 
 bool http_server_is_idle(const http_server *server)

@@ -41,6 +41,7 @@ typedef struct {
     size_t max_connections;         /* that have a request with a body; idle ones make way */
     size_t max_body_bytes;
     size_t max_buffered_bytes; /* the bodies of all open requests */
+    size_t max_unread_bytes;   /* of all connections, besides those of the one that has been behind longest */
     int idle_ms;               /* between requests, and without a byte of a reply being taken */
     int patience_ms;           /* for a head, and the head start of a body or reply on the least rate */
 } http_settings;
@@ -54,6 +55,14 @@ int http_server_port(const http_server *server);
 /* From now on each connection ends with its reply. */
 void http_server_stop_keep_alive(http_server *server);
 
+typedef struct {
+    size_t n_connections;
+    size_t body_bytes, unread_bytes; /* against `max_buffered_bytes` and `max_unread_bytes` */
+    uint64_t n_dropped;              /* clients that fell too far behind */
+} http_load;
+
+http_load http_server_load(const http_server *server);
+
 /* True when every reply has been written out. */
 bool http_server_is_idle(const http_server *server);
 
@@ -62,6 +71,10 @@ const char *http_method(const http_exchange *x);
 const char *http_path(const http_exchange *x);
 
 const char *http_header(const http_exchange *x, const char *name);
+
+/* Whether a refusal should not wait for the body: that is large, or the client sends it only when told to.
+ * Otherwise reading it is cheaper than the new connection that an early refusal costs. */
+bool http_body_is_worth_sparing(const http_exchange *x);
 
 /* The handler's name for the request; empty until it gives one. */
 void http_set_id(http_exchange *x, const char *id);

@@ -45,11 +45,22 @@ static void scrape_process(const metrics *m, exposition *e)
                        "Request log lines that standard output did not take.");
 }
 
-void metrics_write_prometheus(const metrics *m, const cluster *c, buf *out)
+static void scrape_clients(http_load load, exposition *e)
+{
+    exposition_gauge(e, "baton_http_connections", (double)load.n_connections, "Clients' open connections.");
+    exposition_gauge(e, "baton_http_body_bytes", (double)load.body_bytes, "The bodies of open requests.");
+    exposition_gauge(e, "baton_http_unread_bytes", (double)load.unread_bytes,
+                     "What waits in the router for clients that are behind.");
+    exposition_counter(e, "baton_http_dropped_total", (double)load.n_dropped,
+                       "Clients that were dropped for reading too slowly.");
+}
+
+void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, buf *out)
 {
     exposition e = {.out = out, .model_name = m->config.model_name};
     scrape_requests(m, &e);
     scrape_workers(c, &e);
+    scrape_clients(load, &e);
     scrape_process(m, &e);
     exposition_finish(&e);
 }

@@ -4,6 +4,7 @@
 
 #include "base/buf.h"
 #include "router/cluster/cluster.h"
+#include "router/http/server.h"
 
 #define PROMETHEUS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
 
@@ -20,7 +21,7 @@ metrics *metrics_create(const metrics_config *config);
 /* Every record must have ended. */
 void metrics_free(metrics *m);
 
-void metrics_write_prometheus(const metrics *m, const cluster *c, buf *out);
+void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, buf *out);
 
 /* The body of /activity. */
 void metrics_write_activity(const metrics *m, const cluster *c, int64_t now_us, buf *out);

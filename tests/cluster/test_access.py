@@ -86,6 +86,10 @@ def test_a_key_at_its_limit_holds_up_no_other(guarded: Cluster) -> None:
             assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
             assert "this API key is at its limit of 1" in json.load(refused)["error"]["message"]
         assert guarded.call(CHAT, short, **{"x-api-key": ALICE})[0] == 200
+        for announcement in ({"Content-Length": 10**6}, {"Content-Length": 9, "Expect": "100-continue"}):
+            assert exchange(guarded, f"POST {CHAT}", bearer(CAROL) | announcement)[0] == 429
+        status, fields, _ = exchange(guarded, f"POST {CHAT}", bearer(CAROL) | {"Content-Length": 8}, b"not JSON")
+        assert (status, fields["Connection"]) == (429, None)
     wait_for(lambda: guarded.call(CHAT, short, **bearer(CAROL))[0] == 200, "the key to have room again")
 
 

@@ -1,6 +1,7 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -16,6 +17,7 @@ static const http_settings SETTINGS = {.host = "127.0.0.1",
                                        .max_connections = 8,
                                        .max_body_bytes = MAX_BODY_BYTES,
                                        .max_buffered_bytes = MAX_BODY_BYTES,
+                                       .max_unread_bytes = SIZE_MAX,
                                        .idle_ms = PATIENCE_MS,
                                        .patience_ms = PATIENCE_MS};
 static char filler[1 << 16];
@@ -304,6 +306,107 @@ static void a_stalled_reader_is_dropped_below_the_byte_limit(void **state)
     assert_int_equal(r->n_left, 1);
 }
 
+/* A new client's stream, with so many bytes written to it. The rig forgets the exchange. */
+static http_exchange *start_stream(rig *r, size_t n_bytes)
+{
+    say(r, REQUEST);
+    http_exchange *x = await_request(r);
+    r->exchange = NULL;
+    for (; n_bytes; n_bytes -= sizeof filler)
+        http_stream_write(x, &(buf){filler, sizeof filler, 0});
+    return x;
+}
+
+static void turn_often(rig *r)
+{
+    for (int i = 0; i < 32; i++)
+        turn(r);
+}
+
+static void the_kernel_holds_little_for_a_client_that_does_not_read(void **state)
+{
+    rig *r = *state;
+    start_stream(r, 4 << 20);
+    turn_often(r);
+    int n_received;
+    assert_int_equal(ioctl(r->client, FIONREAD, &n_received), 0);
+    assert_true(http_server_load(r->server).unread_bytes + n_received > (4 << 20) - (128 << 10));
+    hang_up(r);
+    assert_int_equal(http_server_load(r->server).unread_bytes, 0);
+}
+
+static void assert_reset(int client)
+{
+    while (recv(client, filler, sizeof filler, 0) > 0)
+        errno = 0;
+    assert_int_equal(errno, ECONNRESET);
+    close(client);
+}
+
+static void past_the_shared_limit_those_longest_behind_are_dropped(void **state)
+{
+    rig *r = *state;
+    http_settings narrow = SETTINGS;
+    narrow.max_unread_bytes = 3 << 20;
+    serve(r, &narrow);
+    int clients[4];
+    for (size_t i = 0; i < COUNT_OF(clients); i++) {
+        start_stream(r, 2 << 20);
+        turn_often(r);
+        clients[i] = dial(r);
+    }
+    assert_int_equal(r->n_left, 2);
+    assert_int_equal(http_server_load(r->server).n_dropped, 2);
+    for (size_t i = 0; i < 2; i++) {
+        assert_reset(clients[i]);
+        close(clients[i + 2]);
+    }
+    hang_up(r);
+}
+
+static void a_reply_larger_than_the_shared_limit_harms_nobody_who_reads(void **state)
+{
+    rig *r = *state;
+    http_settings narrow = SETTINGS;
+    narrow.max_unread_bytes = 1 << 20;
+    serve(r, &narrow);
+    http_exchange *small = start_stream(r, 0);
+    int other = dial(r);
+    http_exchange *large = start_stream(r, 0);
+    buf event = text_of("event");
+    http_stream_write(small, &event);
+    for (int i = 0; i < 64; i++)
+        http_stream_write(large, &(buf){filler, sizeof filler, 0});
+    turn_often(r);
+    assert_int_equal(r->n_left, 0);
+    close(other);
+    hang_up(r);
+}
+
+static void input_sent_ahead_counts_as_unread(void **state)
+{
+    rig *r = *state;
+    start_stream(r, 0);
+    say(r, REQUEST);
+    while (http_server_load(r->server).unread_bytes != strlen(REQUEST))
+        turn(r);
+    hang_up(r);
+}
+
+static void a_body_takes_few_turns_of_the_loop(void **state)
+{
+    rig *r = *state;
+    say(r, "POST / HTTP/1.1\r\nContent-Length: 32768\r\n\r\n");
+    while (!r->n_heads)
+        turn(r);
+    assert_int_equal(send(r->client, filler, 32768, 0), 32768);
+    for (int n_unacknowledged = 1; n_unacknowledged;)
+        assert_int_equal(ioctl(r->client, TIOCOUTQ, &n_unacknowledged), 0);
+    event_base_loop(r->base, EVLOOP_ONCE);
+    assert_non_null(r->exchange);
+    hang_up(r);
+}
+
 static void send_body(rig *r, size_t length)
 {
     char head[96];
@@ -363,7 +466,7 @@ static void a_busy_port_is_named(void **state)
     error err;
     http_settings settings = {.host = "127.0.0.1", .port = http_server_port(r->server)};
     assert_null(http_server_open(r->base, &settings, &(http_handlers){0}, &err));
-    assert_contains(err.message, "cannot listen on 127.0.0.1:");
+    assert_contains(err.message, "cannot listen on 127.0.0.1 port ");
     assert_contains(err.message, strerror(EADDRINUSE));
 }
 
@@ -384,6 +487,11 @@ int main(void)
         TEST(a_client_that_closes_its_side_still_gets_a_ready_reply),
         TEST(slow_senders_are_told_and_silent_ones_closed),
         TEST(a_stalled_reader_is_dropped_below_the_byte_limit),
+        TEST(the_kernel_holds_little_for_a_client_that_does_not_read),
+        TEST(past_the_shared_limit_those_longest_behind_are_dropped),
+        TEST(a_reply_larger_than_the_shared_limit_harms_nobody_who_reads),
+        TEST(input_sent_ahead_counts_as_unread),
+        TEST(a_body_takes_few_turns_of_the_loop),
         TEST(large_bodies_share_a_budget_that_spares_small_ones),
         TEST(connections_past_the_limit_are_refused_and_idle_ones_make_way),
         TEST(a_busy_port_is_named),

@@ -79,7 +79,7 @@ static void succeed(rig *r)
 static double sample(const rig *r, const char *name, const char *labels)
 {
     buf text = {0};
-    metrics_write_prometheus(r->metrics, r->cluster, &text);
+    metrics_write_prometheus(r->metrics, r->cluster, (http_load){0}, &text);
     char *start = xformat("\n%s{model_name=\"m\"%s%s} ", name, *labels ? "," : "", labels);
     const char *found = strstr(text.data, start);
     CHECK(found);
