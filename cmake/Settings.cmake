@@ -18,7 +18,7 @@ include_directories(${PROJECT_SOURCE_DIR}/common ${PROJECT_SOURCE_DIR})
 set(c_flags -Wall -Wextra -Werror -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes -ffp-contract=off
     -fstack-protector-strong -fno-semantic-interposition -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(BATON_SANITIZE)
-  list(APPEND c_flags -g -fsanitize=${BATON_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  list(APPEND c_flags -g1 -DBATON_SANITIZED -fsanitize=${BATON_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${BATON_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")

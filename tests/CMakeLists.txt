@@ -41,3 +41,4 @@ target_link_libraries(nccl_standin PRIVATE Threads::Threads)
 add_dependencies(test_transfer_support nccl_standin)
 
 add_subdirectory(bench)
+add_subdirectory(fuzz)

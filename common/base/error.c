@@ -5,16 +5,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-
-/* A message that was cut to fit may end inside its last character, so that character goes. */
-static void drop_cut_character(error *err)
-{
-    size_t end = sizeof err->message - 1;
-    while (end > sizeof err->message - 4 && (err->message[end - 1] & 0xc0) == 0x80)
-        end--;
-    if ((err->message[end - 1] & 0xc0) == 0xc0)
-        err->message[end - 1] = '\0';
-}
+#include "base/utf8.h"
 
 void error_set(error *err, const char *format, ...)
 {
@@ -23,7 +14,7 @@ void error_set(error *err, const char *format, ...)
     int length = vsnprintf(err->message, sizeof err->message, format, args);
     va_end(args);
     if (length >= (int)sizeof err->message)
-        drop_cut_character(err);
+        err->message[utf8_whole_length((text_span){err->message, sizeof err->message - 1})] = '\0';
 }
 
 void error_prefix(error *err, const char *format, ...)

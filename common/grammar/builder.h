@@ -1,10 +1,10 @@
 /* The inside of a grammar_builder, for this folder. */
 #pragma once
 
+#include "base/utf8.h"
 #include "grammar/charset.h"
 #include "grammar/grammar.h"
 #include "grammar/rules.h"
-#include "tokenizer/unicode.h"
 
 enum { NODE_UNSEEN = -1, NODE_NOTHING, NODE_EMPTY };
 

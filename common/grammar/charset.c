@@ -1,6 +1,7 @@
 #include "grammar/charset.h"
 
 #include "base/macros.h"
+#include "base/utf8.h"
 
 static const int32_t PLAIN[] = {
     ' ',
@@ -127,7 +128,7 @@ static int32_t progress_after(word_span set, int32_t bits, int length, int n_mis
 
 int32_t charset_step(word_span set, int32_t progress, uint8_t byte)
 {
-    bool continues = (byte & 0xc0) == 0x80;
+    bool continues = utf8_continues(byte);
     int n_missing = (progress & 3) - 1;
     if (continues != (n_missing >= 0) || byte >= 0xf8)
         return CHARSET_REFUSED;
@@ -156,7 +157,7 @@ static void intersect(byte_range *range, byte_range other)
 int charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
 {
     static const byte_range KINDS[] = {{0, 0x7f}, {0x80, 0xbf}, {0xc0, 0xff}};
-    bool starts = progress == CHARSET_START, continues = (byte & 0xc0) == 0x80;
+    bool starts = progress == CHARSET_START, continues = utf8_continues(byte);
     if (starts && (!set.count || set.words[set.count - 1] < 0x80)) {
         intersect(alike, surroundings(set, byte));
         return 0;

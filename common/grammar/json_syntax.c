@@ -152,7 +152,7 @@ static grammar_node other_rest(grammar_builder *b, const text_span *texts, size_
         vec_push(&options, NODE_EMPTY);
     for (size_t end = first; first < count; first = end) {
         size_t next = start;
-        int32_t code = span_next(texts[first], &next);
+        int32_t code = utf8_next(texts[first], &next);
         text_span character = {texts[first].data + start, next - start};
         while (end < count && texts[end].length >= next &&
                !memcmp(texts[end].data + start, character.data, character.length))

@@ -50,7 +50,7 @@ static bool skip(parser *p, const char *prefix)
 static int32_t take(parser *p)
 {
     if (peek(p) != END)
-        return span_next(p->text, &p->at);
+        return utf8_next(p->text, &p->at);
     refuse(p, "it ends too early");
     return 0;
 }

@@ -47,7 +47,7 @@ static grammar_node string_content(const schema_compiler *c, const json_t *schem
     const char *formatted = format ? regex_of_format(format) : "";
     if (!formatted)
         return builder_fail(c->b, "\"format\" is not supported with the value \"%.*s\"",
-                            (int)unicode_valid_length((text_span){format, strnlen(format, 64)}), format);
+                            (int)utf8_valid_length((text_span){format, strnlen(format, 64)}), format);
     if (pattern && *formatted)
         return builder_fail(c->b, "\"pattern\" is not supported together with \"format\"");
     if (pattern)
@@ -74,10 +74,8 @@ static bool within_bounds(const schema_compiler *c, const json_t *schema, const 
     if (!json_is_string(value))
         return true;
     count_range length = schema_count_range(c, schema, "minLength", "maxLength");
-    text_span text = {json_string_value(value), json_string_length(value)};
-    int n_characters = 0;
-    for (size_t at = 0; at < text.length; n_characters++)
-        span_next(text, &at);
+    int64_t n_characters =
+        (int64_t)utf8_count_characters(json_string_value(value), json_string_length(value));
     return length.min <= n_characters && n_characters <= length.max;
 }
 

@@ -53,7 +53,7 @@ static const json_t *resolve(const schema_compiler *c, const json_t *schema)
     if (target && !*rest)
         return target;
     builder_fail(c->b, "\"$ref\" is not supported: \"%.*s\" is not a place in this schema",
-                 (int)unicode_valid_length((text_span){reference, strnlen(reference, MAX_SHOWN_BYTES)}),
+                 (int)utf8_valid_length((text_span){reference, strnlen(reference, MAX_SHOWN_BYTES)}),
                  reference);
     return json_false();
 }

@@ -159,7 +159,7 @@ static grammar_node text_from_state(grammar_builder *b, const search *s, int sta
 static grammar_node text_before(grammar_builder *b, const char *terminator, bool terminated)
 {
     text_span text = {terminator, strlen(terminator)};
-    if (!text.length || text.length > MAX_TERMINATOR_BYTES || unicode_valid_length(text) < text.length)
+    if (!text.length || text.length > MAX_TERMINATOR_BYTES || !utf8_is_valid(text))
         return builder_fail(b, "a terminator must be 1 to %d bytes of UTF-8", MAX_TERMINATOR_BYTES);
     grammar_node key = builder_text(b, terminator);
     grammar_node known = builder_recall(b, MEMO_TERMINATOR, key, terminated);
@@ -167,7 +167,7 @@ static grammar_node text_before(grammar_builder *b, const char *terminator, bool
         return known;
     search s = {.terminated = terminated};
     for (size_t at = 0; at < text.length; s.length++) {
-        s.codes[s.length] = span_next(text, &at);
+        s.codes[s.length] = utf8_next(text, &at);
         s.rest[s.length] = builder_forward(b);
     }
     for (int state = 0; state < s.length; state++)

@@ -1,9 +1,9 @@
 /* A vocabulary arranged for finding all tokens that a grammar allows next. Immutable. */
 #pragma once
 
+#include "base/utf8.h"
 #include "grammar/automaton.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 typedef struct token_index token_index;
 

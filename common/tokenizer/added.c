@@ -1,6 +1,7 @@
 #include "tokenizer/added.h"
 
 #include "base/macros.h"
+#include "tokenizer/unicode.h"
 
 typedef struct added_node {
     uint64_t number; /* from 1; the root is 0 */
@@ -77,13 +78,13 @@ bool added_set_meets_control(const added_set *set, text_span text, size_t start)
 
 static bool touches_word(text_span text, size_t start, size_t end)
 {
-    return (start > 0 && unicode_is_word(span_previous(text, &start))) ||
-           (end < text.length && unicode_is_word(span_next(text, &end)));
+    return (start > 0 && unicode_is_word(utf8_previous(text, &start))) ||
+           (end < text.length && unicode_is_word(utf8_next(text, &end)));
 }
 
 static size_t skip_spaces_back(const added_walk *walk, size_t start)
 {
-    for (size_t at = start; at > walk->consumed && unicode_is_white(span_previous(walk->text, &at));)
+    for (size_t at = start; at > walk->consumed && unicode_is_white(utf8_previous(walk->text, &at));)
         start = at;
     return start;
 }
@@ -92,7 +93,7 @@ static size_t skip_spaces_back(const added_walk *walk, size_t start)
 static size_t skip_spaces(added_walk *walk, size_t end)
 {
     size_t at = walk->spaces_end = MAX(walk->spaces_end, end);
-    while (at < walk->text.length && unicode_is_white(span_next(walk->text, &at)))
+    while (at < walk->text.length && unicode_is_white(utf8_next(walk->text, &at)))
         walk->spaces_end = at;
     return walk->spaces_end;
 }

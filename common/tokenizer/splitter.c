@@ -166,7 +166,7 @@ static bool find_match(const step *rule, text_span text, pattern_search *search,
         return true;
     }
     for (*start = *end = from; *start < text.length; *start = *end)
-        if (unicode_lookup(rule->characters, span_next(text, end)))
+        if (unicode_lookup(rule->characters, utf8_next(text, end)))
             return true;
     *start = SIZE_MAX;
     return true;
@@ -184,7 +184,7 @@ static bool split_text(const step *rule, text_span text, split_state *state, err
         if (start == SIZE_MAX)
             break;
         if (end == done && a.piece.data) { /* an empty match straight after another does not count */
-            span_next(text, &from);
+            utf8_next(text, &from);
             continue;
         }
         if (start > done)

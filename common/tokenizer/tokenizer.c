@@ -265,7 +265,7 @@ static bool encode(encoder e, const char *text, size_t length, bool add_special,
     if (length > MAX_TEXT_BYTES)
         return FAIL(err, "the text is longer than %d bytes", MAX_TEXT_BYTES);
     text_span whole = {length ? text : "", length};
-    size_t valid_length = unicode_valid_length(whole);
+    size_t valid_length = utf8_valid_length(whole);
     if (valid_length < length)
         return FAIL(err, "the text is not valid UTF-8 at byte %zu", valid_length);
 
@@ -297,7 +297,7 @@ bool tokenizer_encode_guarded(const tokenizer *t, const char *text, size_t lengt
 static text_span trim_end(text_span text)
 {
     for (size_t at = text.length; at; text.length = at) {
-        int32_t code = span_previous(text, &at);
+        int32_t code = utf8_previous(text, &at);
         if (code >= ' ' && !unicode_is_white(code))
             break;
     }
@@ -326,7 +326,7 @@ bool tokenizer_guard(const tokenizer *t, const char *text, size_t length, buf *o
             at++;
             continue;
         }
-        span_next(trimmed, &at);
+        utf8_next(trimmed, &at);
         buf_append(out, whole.data + copied, at - copied);
         buf_append_text(out, GUARD);
         copied = at;
@@ -364,7 +364,7 @@ int32_t tokenizer_find(const tokenizer *t, const char *text, size_t length)
     text_span wanted = {text, length};
     buf storage = {0};
     int32_t id = added_set_find(&t->added_raw, wanted);
-    if (id == NO_TOKEN && unicode_valid_length(wanted) == length)
+    if (id == NO_TOKEN && utf8_valid_length(wanted) == length)
         id = added_set_find(&t->added_normalized, normalize(t, wanted, &storage));
     if (id == NO_TOKEN)
         id = vocabulary_find(&t->vocab, wanted, &storage);

@@ -26,40 +26,6 @@ const unicode_range *unicode_lookup(const unicode_table *table, int32_t code)
     return NULL;
 }
 
-/* The character's length, or a negative number. */
-static ptrdiff_t decode(text_span text, size_t at, int32_t *code)
-{
-    *code = (uint8_t)text.data[at];
-    return *code < 0x80 ? 1 : utf8proc_iterate((const uint8_t *)text.data + at, text.length - at, code);
-}
-
-size_t unicode_valid_length(text_span text)
-{
-    size_t at = 0;
-    int32_t code;
-    for (ptrdiff_t length; at < text.length && (length = decode(text, at, &code)) > 0;)
-        at += length;
-    return at;
-}
-
-int32_t span_next(text_span text, size_t *at)
-{
-    int32_t code;
-    ptrdiff_t length = decode(text, *at, &code);
-    CHECK(length > 0);
-    *at += length;
-    return code;
-}
-
-int32_t span_previous(text_span text, size_t *at)
-{
-    do
-        --*at;
-    while ((text.data[*at] & 0xc0) == 0x80);
-    size_t start = *at;
-    return span_next(text, &start);
-}
-
 bool unicode_is_white(int32_t code)
 {
     utf8proc_category_t category = utf8proc_category(code);
@@ -87,12 +53,12 @@ text_span unicode_for_matching(text_span text, buf *storage)
     buf_truncate(storage, 0);
     for (size_t at = 0; at < text.length;) {
         size_t start = at;
-        const unicode_range *newer = unicode_lookup(&unicode_stand_ins, span_next(text, &at));
+        const unicode_range *newer = unicode_lookup(&unicode_stand_ins, utf8_next(text, &at));
         if (!newer)
             continue;
         if (!storage->length)
             buf_append(storage, text.data, text.length);
-        utf8proc_encode_char(newer->stand_in, (uint8_t *)storage->data + start);
+        utf8_encode(newer->stand_in, storage->data + start);
     }
     return storage->length ? (text_span){storage->data, text.length} : text;
 }
@@ -133,10 +99,8 @@ static void flush_codes(code_vec *codes, normal_form form, buf *out)
     if (form.composed && codes->count)
         codes->count =
             utf8proc_normalize_utf32(codes->items, codes->count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-    for (size_t i = 0; i < codes->count; i++) {
-        uint8_t bytes[4];
-        buf_append(out, bytes, utf8proc_encode_char(codes->items[i], bytes));
-    }
+    for (size_t i = 0; i < codes->count; i++)
+        utf8_append(out, codes->items[i]);
     codes->count = 0;
 }
 
@@ -157,7 +121,7 @@ text_span unicode_normalize(text_span text, normal_form form, buf *storage)
     code_vec codes = {0};
     for (size_t at = 0; at < text.length;) {
         size_t start = at;
-        int32_t code = span_next(text, &at);
+        int32_t code = utf8_next(text, &at);
         if (unicode_lookup(&unicode_unnormalized, code) || unicode_lookup(&unicode_stand_ins, code)) {
             flush_codes(&codes, form, storage);
             buf_append(storage, text.data + start, at - start);

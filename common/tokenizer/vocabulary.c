@@ -27,7 +27,7 @@ static text_span unspell(text_span spelling, buf *storage)
 {
     buf_truncate(storage, 0);
     for (size_t at = 0; at < spelling.length;) {
-        int byte = byte_of_code(span_next(spelling, &at));
+        int byte = byte_of_code(utf8_next(spelling, &at));
         if (byte < 0)
             return spelling;
         buf_append_byte(storage, (char)byte);
@@ -85,11 +85,7 @@ int32_t vocabulary_find_spelled(const vocabulary *v, text_span spelling)
 int32_t vocabulary_find(const vocabulary *v, text_span bytes, buf *scratch)
 {
     buf_truncate(scratch, 0);
-    for (size_t i = 0; i < bytes.length; i++) {
-        int32_t code = code_of_byte(bytes.data[i]);
-        if (code >= 0x80)
-            buf_append_byte(scratch, (char)(0xc0 | code >> 6));
-        buf_append_byte(scratch, (char)(code < 0x80 ? code : 0x80 | (code & 0x3f)));
-    }
+    for (size_t i = 0; i < bytes.length; i++)
+        utf8_append(scratch, code_of_byte(bytes.data[i]));
     return vocabulary_find_spelled(v, (text_span){buf_text(scratch), scratch->length});
 }

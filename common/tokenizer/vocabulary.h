@@ -4,8 +4,8 @@
 #include <jansson.h>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "base/vec.h"
-#include "tokenizer/unicode.h"
 
 enum { NO_TOKEN = -1, MAX_TOKEN_ID = (1 << 22) - 1 };
 

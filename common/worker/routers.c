@@ -15,7 +15,7 @@ enum {
     LINGER_MS = 500,
     UNANSWERED_MS = RPC_SILENCE_MS + 2000,
     WARNING_INTERVAL_MS = 60000,
-    STUCK_EXIT_MS = 60000
+    STUCK_EXIT_MS = 300000
 };
 
 typedef struct {

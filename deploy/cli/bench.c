@@ -3,6 +3,7 @@
 
 #include "base/macros.h"
 #include "base/random.h"
+#include "base/utf8.h"
 #include "deploy/bench/load.h"
 #include "deploy/bench/report.h"
 #include "deploy/cli/commands.h"
@@ -32,10 +33,7 @@ static volatile sig_atomic_t interrupted;
 
 static bool is_utf8(const char *text)
 {
-    json_t *json = json_string(text);
-    bool valid = json != NULL;
-    json_decref(json);
-    return valid;
+    return utf8_is_valid((text_span){text, strlen(text)});
 }
 
 static const flag FLAGS[] = {

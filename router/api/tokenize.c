@@ -1,10 +1,10 @@
 #include "router/api/tokenize.h"
 
+#include "base/utf8.h"
 #include "router/api/prompt.h"
 #include "router/api/unsupported.h"
 #include "router/text/json_out.h"
 #include "router/text/token_text.h"
-#include "router/text/utf8.h"
 
 static bool read_text(const served_model *m, const fields *request, token_vec *tokens)
 {

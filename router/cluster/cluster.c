@@ -192,6 +192,8 @@ void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
         return;
     }
     w->heard_ms = now_ms;
+    if (w->refusal && !status)
+        return;
     if (status)
         add_to_totals(c, w, status);
     if (status && status->n_steps != w->status->n_steps)

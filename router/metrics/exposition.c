@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "router/text/utf8.h"
+#include "base/utf8.h"
 
 void exposition_family(exposition *e, const char *name, const char *type, const char *help)
 {

@@ -1,5 +1,7 @@
 #include "router/template/build.h"
 
+#include "base/utf8.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <utf8proc.h>
@@ -38,8 +40,8 @@ void text_add_code_point(runtime *rt, int32_t code_point)
 {
     if (!utf8proc_codepoint_valid(code_point))
         runtime_fail(rt, "U+%04X is not a character", (unsigned)code_point);
-    utf8proc_uint8_t bytes[4];
-    text_add(rt, value_bytes((const char *)bytes, utf8proc_encode_char(code_point, bytes)));
+    char bytes[UTF8_MAX_BYTES];
+    text_add(rt, value_bytes(bytes, utf8_encode(code_point, bytes)));
 }
 
 void text_add_repeated(runtime *rt, value string, int64_t times)

@@ -2,9 +2,9 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <utf8proc.h>
 
 #include "base/macros.h"
+#include "base/utf8.h"
 #include "router/template/build.h"
 #include "router/template/unicode.h"
 
@@ -266,12 +266,10 @@ static value normalize(runtime *rt, value source)
 {
     size_t start = text_begin(rt);
     for (size_t at = 0; at < source.length;) {
-        int32_t c;
-        utf8proc_ssize_t size =
-            utf8proc_iterate((const utf8proc_uint8_t *)source.text + at, source.length - at, &c);
-        if (size < 1)
+        size_t before = at;
+        int32_t c = unicode_next(source, &at);
+        if (c == UTF8_REPLACEMENT && at == before + 1)
             runtime_fail(rt, "the text is not UTF-8");
-        at += size;
         at += c == '\r' && at < source.length && source.text[at] == '\n';
         bool ends_line = c == '\r' || c == '\n';
         rt->line += ends_line;

@@ -4,8 +4,9 @@
 #include <stdio.h>
 
 #include "base/macros.h"
+#include "base/utf8.h"
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef BATON_SANITIZED
 enum { CHUNK_BYTES = 0 }; /* A block for each object, so that the sanitizer sees its bounds and its end. */
 #else
 enum { CHUNK_BYTES = 32 << 10 };
@@ -38,18 +39,6 @@ void runtime_free(runtime *rt)
     vec_free(&rt->items);
 }
 
-/* A message that was cut to fit must still be UTF-8, because it goes to the client as JSON. */
-static void drop_partial_character(char *message)
-{
-    size_t length = strlen(message), start = length;
-    while (start > 0 && (message[start - 1] & 0xc0) == 0x80)
-        start--;
-    unsigned char lead = start > 0 ? message[start - 1] : 0;
-    size_t wanted = lead >= 0xf0 ? 3 : lead >= 0xe0 ? 2 : 1;
-    if (lead >= 0xc0 && length - start < wanted)
-        message[start - 1] = '\0';
-}
-
 void runtime_fail(runtime *rt, const char *format, ...)
 {
     char cause[360];
@@ -57,7 +46,7 @@ void runtime_fail(runtime *rt, const char *format, ...)
     va_start(args, format);
     vsnprintf(cause, sizeof cause, format, args);
     va_end(args);
-    drop_partial_character(cause);
+    cause[utf8_whole_length((text_span){cause, strlen(cause)})] = '\0';
     if (rt->line)
         error_set(rt->err, "chat template, line %d: %s", rt->line, cause);
     else

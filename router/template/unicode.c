@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include "base/macros.h"
+#include "base/utf8.h"
 #include "router/template/build.h"
 
 enum {
@@ -11,45 +12,28 @@ enum {
     COMBINING_DOT_ABOVE = 0x307,
     CAPITAL_SIGMA = 0x3a3,
     FINAL_SIGMA = 0x3c2,
-    REPLACEMENT_CHARACTER = 0xfffd,
 };
-
-static bool continues_character(char byte)
-{
-    return (byte & 0xc0) == 0x80;
-}
 
 int32_t unicode_next(value string, size_t *at)
 {
-    const utf8proc_uint8_t *bytes = (const utf8proc_uint8_t *)string.text + *at;
-    int32_t c = bytes[0];
-    utf8proc_ssize_t size = c < 0x80 ? 1 : utf8proc_iterate(bytes, string.length - *at, &c);
-    *at += MAX(size, 1);
-    return size > 0 ? c : REPLACEMENT_CHARACTER;
+    return utf8_next((text_span){string.text, string.length}, at);
 }
 
 int32_t unicode_previous(value string, size_t *at)
 {
-    do
-        --*at;
-    while (*at > 0 && continues_character(string.text[*at]));
-    size_t start = *at;
-    return unicode_next(string, &start);
+    return utf8_previous((text_span){string.text, string.length}, at);
 }
 
 size_t unicode_length(runtime *rt, value string)
 {
     runtime_charge(rt, string.length / SCANNED_BYTES_PER_STEP);
-    size_t count = 0;
-    for (size_t at = 0; at < string.length; at++)
-        count += !continues_character(string.text[at]);
-    return count;
+    return utf8_count_characters(string.text, string.length);
 }
 
 size_t unicode_offset(runtime *rt, value string, size_t index)
 {
     size_t at = 0;
-    while (at < string.length && (continues_character(string.text[at]) || index-- > 0))
+    while (at < string.length && (utf8_continues(string.text[at]) || index-- > 0))
         at++;
     runtime_charge(rt, at / SCANNED_BYTES_PER_STEP);
     return at;

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "router/text/utf8.h"
+#include "base/utf8.h"
 
 static void write_escape(buf *out, uint8_t byte)
 {

@@ -2,7 +2,7 @@
  * an unfinished character or a possible start of a stop string is held back. */
 #pragma once
 
-#include "router/text/utf8.h"
+#include "base/utf8.h"
 
 enum { MAX_STOP_STRINGS = 64, MAX_STOP_BYTES = 4096 };
 

@@ -46,6 +46,12 @@ static void a_worker_of_another_protocol_or_model_is_refused_by_that_name(void *
     assert_false(cluster_is_ready(w->cluster));
     assert_contains(cluster_workers(w->cluster)->items[0]->refusal, "protocol");
     assert_contains(cluster_workers(w->cluster)->items[1]->refusal, "model is \"other\"");
+    /* There is no link on which to answer it. */
+    cluster_receive(w->cluster,
+                    &(Wire__ToRouter){.worker = 1,
+                                      .body_case = WIRE__TO_ROUTER__BODY_RESERVED,
+                                      .reserved = &(Wire__Reserved){.id = 7}},
+                    w->now_ms);
     world_finish(w);
 }
 

@@ -146,7 +146,7 @@ static void strings_are_utf8_and_escapes_name_whole_characters(void **state)
                 '"', (char)lead, (char)EDGES[rest % 9], (char)EDGES[rest / 9 % 9], (char)EDGES[rest / 81],
                 '"'};
             assert_int_equal(accepts_bytes(r, m, text, sizeof text),
-                             unicode_valid_length((text_span){text, sizeof text}) == sizeof text);
+                             utf8_valid_length((text_span){text, sizeof text}) == sizeof text);
         }
     }
     assert_true(matcher_accept(m, r->byte_tokens['"']));

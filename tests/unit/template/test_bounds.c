@@ -140,7 +140,7 @@ static void *nest_everything(void *unused)
 static void deep_nesting_is_refused_within_the_promised_stack(void **state)
 {
     (void)state;
-#if defined(__SANITIZE_ADDRESS__) || !defined(__OPTIMIZE__)
+#if defined(BATON_SANITIZED) || !defined(__OPTIMIZE__)
     const size_t stack_bytes = 16 << 20;
 #else
     const size_t stack_bytes = 1 << 20;
