@@ -74,13 +74,11 @@ struct backend {
     void (*gqa_decode)(backend *b, const attention_op *op);
     void (*mla_prefill)(backend *b, const attention_op *op);
     void (*mla_decode)(backend *b, const attention_op *op);
+    void (*select_rows)(backend *b, const select_rows_op *op);
     void (*moe_route)(backend *b, const moe_route_op *op);
     void (*moe_experts)(backend *b, const moe_experts_op *op);
     void (*sample)(backend *b, const sample_op *op);
     void (*draft_accept)(backend *b, const draft_accept_op *op);
-
-    /* NULL on a backend that cannot run the families which need them. */
-    void (*select_rows)(backend *b, const select_rows_op *op);
 
     /* NULL on a backend without graphs. Between `graph_begin` and `graph_end`, operations are recorded and
      * not run; a replay sees whatever their device buffers then hold. */

@@ -35,12 +35,12 @@ PORTABLE bool matrix_type_is_coded(dtype type)
 
 PORTABLE int scale_block_rows(dtype type)
 {
-    return type == DTYPE_E4M3 ? 128 : 1;
+    return type == DTYPE_E4M3 ? E4M3_BLOCK : 1;
 }
 
 PORTABLE int scale_block_cols(dtype type)
 {
-    return type == DTYPE_E4M3 ? 128 : 32;
+    return type == DTYPE_E4M3 ? E4M3_BLOCK : E2M1_BLOCK;
 }
 
 PORTABLE int scales_in_row(dtype type, int n_cols)

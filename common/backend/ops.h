@@ -31,6 +31,13 @@ enum {
     MAX_CHOSEN_EXPERTS = 16,
 };
 
+/* A key that sorts as the number does. NaN comes below everything, and the two zeros are equal. */
+PORTABLE uint32_t float_sort_key(float value)
+{
+    uint32_t bits = float_to_bits(value + 0.0f);
+    return isnan(value) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
 typedef struct {
     const matrix *table;
     const int32_t *tokens; /* [n_rows], each below table->n_out */
@@ -100,6 +107,7 @@ typedef struct {
     const int32_t *tables;    /* [n_rows] */
     const int32_t *pages;
     fp8_row fp8;
+    int gap_bytes; /* after each row, for rows of another kind; attention takes none */
 } paged_kv;
 
 PORTABLE bool kv_is_fp8(const paged_kv *kv)
@@ -107,9 +115,17 @@ PORTABLE bool kv_is_fp8(const paged_kv *kv)
     return kv->fp8.n_coded > 0;
 }
 
+/* From one row to the next. */
 PORTABLE int kv_row_bytes(const paged_kv *kv)
 {
-    return kv_is_fp8(kv) ? kv->fp8.row_bytes : kv->row_width * (int)sizeof(bf16);
+    return (kv_is_fp8(kv) ? kv->fp8.row_bytes : kv->row_width * (int)sizeof(bf16)) + kv->gap_bytes;
+}
+
+/* A position's row in the sequence of the batch's row `row`. */
+PORTABLE char *kv_row_at(const paged_kv *kv, int64_t row, int position)
+{
+    int64_t page = kv->pages[kv->tables[row] + position / PAGE_TOKENS];
+    return (char *)kv->cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * kv_row_bytes(kv);
 }
 
 enum { NOT_ROTATED = -1, NOT_CACHED = -1 };

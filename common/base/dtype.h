@@ -21,6 +21,9 @@ typedef uint8_t e4m3;
 
 enum { E4M3_SIGN = 0x80, E4M3_NAN = 0x7f, E4M3_LARGEST = 0x7e /* 448 */ };
 
+/* How many weights share a scale: a square of this side in E4M3, and so many of one row in E2M1. */
+enum { E4M3_BLOCK = 128, E2M1_BLOCK = 32 };
+
 /* Of an item, or in E2M1 of two. */
 PORTABLE size_t dtype_size(dtype type)
 {

@@ -6,9 +6,18 @@
 
 #include "base/error.h"
 
-enum { MAX_EOS_TOKENS = 16 };
+enum { MAX_EOS_TOKENS = 16, MAX_LAYERS = 512 };
 
-typedef enum { FAMILY_LLAMA, FAMILY_QWEN3, FAMILY_DEEPSEEK_V2, FAMILY_DEEPSEEK_V3 } model_family;
+typedef enum {
+    FAMILY_LLAMA,
+    FAMILY_QWEN2,
+    FAMILY_QWEN3,
+    FAMILY_QWEN3_MOE,
+    FAMILY_DEEPSEEK_V2,
+    FAMILY_DEEPSEEK_V3,
+    FAMILY_DEEPSEEK_V32,
+    FAMILY_GLM4_MOE_LITE,
+} model_family;
 
 typedef struct {
     enum { ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } type;
@@ -25,12 +34,18 @@ typedef struct {
 typedef struct {
     int n_experts; /* 0 in a dense model */
     int n_chosen, n_shared, width;
-    int n_groups, n_kept_groups; /* 1 and 1 without group limits */
-    int first_layer, layer_period;
-    bool sigmoid; /* with a selection bias; else softmax */
+    int n_groups, n_kept_groups;   /* 1 and 1 without group limits */
+    int first_layer;               /* unless the file lists them */
+    bool in_layer[MAX_LAYERS + 1]; /* the MTP layer follows the others */
+    bool sigmoid;                  /* with a selection bias; else softmax */
     bool normalize;
     float scale;
 } moe_config;
+
+/* Chooses the positions that a token attends to. All zeros if it attends to all. */
+typedef struct {
+    int n_heads, dim, n_chosen;
+} indexer_config;
 
 /* What a request gets when it does not say. */
 typedef struct {
@@ -44,13 +59,17 @@ typedef struct {
     int vocab, width, ffn_width, n_layers, max_context;
     int n_draft_layers; /* MTP layers that the config declares */
     float norm_eps;
-    bool tied_embeddings, attention_bias, mlp_bias;
+    bool tied_embeddings, mlp_bias;
+    bool attention_bias, output_bias; /* on attention's projections in, and on the one out */
+    bool head_norms;                  /* of each query and key */
+    bool fp8_weights;                 /* in blocks with a scale each */
 
     int n_heads, n_kv_heads;
     int qk_dim, v_dim;     /* per head; under MLA qk_dim is nope + rope */
     int q_rank, kv_rank;   /* kv_rank is 0 without MLA; q_rank is 0 without a query latent */
     float attention_scale; /* multiplies scores; includes YaRN's correction */
     rope_config rope;
+    indexer_config indexer;
     moe_config moe;
 
     int32_t eos_tokens[MAX_EOS_TOKENS]; /* from both files */
@@ -59,10 +78,8 @@ typedef struct {
 } model_config;
 
 /* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows,
- * quantisation, and a hidden, head, rank or rotary size that is no multiple of 8. */
+ * other quantisation, and a hidden, head, rank or rotary size that is no multiple of 8. */
 bool model_config_load(const char *model_dir, model_config *config, error *err);
-
-bool model_config_is_moe_layer(const model_config *config, int layer);
 
 /* One short line that routers and workers compare: "llama, 30 layers, width 576, vocabulary 49152". */
 void model_config_describe(const model_config *config, char *out, size_t size);

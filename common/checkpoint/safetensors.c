@@ -42,7 +42,9 @@ struct safetensors {
 
 static bool entry_type(const entry *e, dtype *type)
 {
-    static const char *const names[] = {[DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_F32] = "F32"};
+    static const char *const names[] = {
+        [DTYPE_BF16] = "BF16",    [DTYPE_F16] = "F16",      [DTYPE_F32] = "F32",
+        [DTYPE_E4M3] = "F8_E4M3", [DTYPE_E8M0] = "F8_E8M0", [DTYPE_E2M1] = "I8"};
     for (*type = 0; *type < COUNT_OF(names); ++*type)
         if (strcmp(e->type_name, names[*type]) == 0)
             return true;
@@ -313,16 +315,61 @@ static bool check_shape(const entry *e, const int64_t *shape, int rank, error *e
     return false;
 }
 
+/* NULL if `name` has none. */
+static const entry *find_scales(const safetensors *files, const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    if (!dot || strcmp(dot, ".weight") != 0)
+        return NULL;
+    char *usual = xformat("%s_scale_inv", name), *newer = xformat("%.*s.scale", (int)(dot - name), name);
+    const entry *e = safetensors_has(files, usual) ? find_entry(files, usual) : find_entry(files, newer);
+    free(usual);
+    free(newer);
+    return e;
+}
+
+static bool read_coded(const safetensors *files, const entry *e, int n_rows, int n_cols, tensor *out,
+                       error *err)
+{
+    bool packed = out->type == DTYPE_E2M1;
+    int block_rows = packed ? 1 : E4M3_BLOCK, block_cols = packed ? E2M1_BLOCK : E4M3_BLOCK;
+    const entry *scales = find_scales(files, e->name);
+    if (!scales)
+        return FAIL(err, "tensor %s has the dtype %s, but no block scales (weight_scale_inv) beside it",
+                    e->name, e->type_name);
+    if (!entry_type(scales, &out->scale_type) ||
+        (out->scale_type != DTYPE_E8M0 && (packed || dtype_size(out->scale_type) == 1)))
+        return FAIL(err, "tensor %s has the dtype %s, which is not supported for these scales", scales->name,
+                    scales->type_name);
+    if (packed && n_cols % E2M1_BLOCK)
+        return FAIL(err, "tensor %s is in FP4, but its %d columns are not a multiple of %d", e->name, n_cols,
+                    E2M1_BLOCK);
+    out->scales = scales->data;
+    return check_shape(e, (int64_t[]){n_rows, (int64_t)dtype_bytes(out->type, n_cols)}, 2, err) &&
+           check_shape(scales, (int64_t[]){CEIL_DIV(n_rows, block_rows), CEIL_DIV(n_cols, block_cols)}, 2,
+                       err);
+}
+
+bool safetensors_type(const safetensors *files, const char *name, dtype *type)
+{
+    const entry *e = find_entry(files, name);
+    return e && entry_type(e, type);
+}
+
 bool safetensors_find(const safetensors *files, const char *name, int n_rows, int n_cols, tensor *out,
                       error *err)
 {
     const entry *e = find_entry(files, name);
     if (!e)
         return FAIL(err, "tensor %s is missing from the checkpoint", name);
-    if (!entry_type(e, &out->type))
-        return FAIL(err, "tensor %s has the dtype %s, which is not supported (BF16, F16 and F32 are)", name,
-                    e->type_name);
-    out->data = e->data;
+    *out = (tensor){.data = e->data};
+    if (!entry_type(e, &out->type) || out->type == DTYPE_E8M0 || (!n_rows && dtype_size(out->type) == 1))
+        return FAIL(err,
+                    "tensor %s has the dtype %s, which is not supported (BF16, F16, F32 and block-scaled "
+                    "F8_E4M3 are)",
+                    name, e->type_name);
+    if (dtype_size(out->type) == 1)
+        return read_coded(files, e, n_rows, n_cols, out, err);
     const int64_t shape[] = {n_rows, n_cols};
     return n_rows ? check_shape(e, shape, 2, err) : check_shape(e, shape + 1, 1, err);
 }

@@ -10,6 +10,8 @@ typedef struct safetensors safetensors;
 typedef struct {
     const void *data; /* perhaps unaligned; valid until safetensors_close */
     dtype type;
+    const void *scales; /* in E4M3 and E2M1, one for each block of weights, row-major; else NULL */
+    dtype scale_type;
 } tensor;
 
 /* Checks every header against its file's length, so that no later read can fault. */
@@ -18,7 +20,13 @@ void safetensors_close(safetensors *files);
 
 bool safetensors_has(const safetensors *files, const char *name);
 
-/* Finds a [n_rows, n_cols] tensor, or with `n_rows` 0 a vector of `n_cols`. An error names the tensor. */
+/* False if the tensor is missing or of a type that is never read. */
+bool safetensors_type(const safetensors *files, const char *name, dtype *type);
+
+/* Finds a [n_rows, n_cols] tensor, or with `n_rows` 0 a vector of `n_cols`. An error names the tensor.
+ *
+ * X.weight may be coded: F8_E4M3 with a scale for each 128 rows by 128 columns, or E2M1 packed in I8 with one
+ * for each 32 columns. Its scales are X.weight_scale_inv or X.scale. */
 bool safetensors_find(const safetensors *files, const char *name, int n_rows, int n_cols, tensor *out,
                       error *err);
 

@@ -7,7 +7,6 @@ void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *
     op.n_rows = batch_rows(rows);
     op.angles = ws->angles;
     op.n_pairs = ws->config->rope.n_pairs;
-    op.adjacent_pairs = ws->config->rope.adjacent_pairs;
     ws->backend->kv_write(ws->backend, &op);
 }
 

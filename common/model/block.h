@@ -9,7 +9,8 @@ typedef struct {
     backend *backend;
     weights *weights;
     const model_config *config;
-    int max_rows, max_decode_rows;
+    int max_rows, max_decode_rows, max_context;
+    bool fp8_kv;
     bf16 *in, *out;      /* [max_rows, width]: a block reads its normalised input, and writes its addend */
     const float *angles; /* of the pass under way */
 } workspace;
@@ -47,8 +48,7 @@ void linear_run(const workspace *ws, const linear *l, int n_rows);
 
 typedef struct attention attention;
 struct attention {
-    int cache_width;
-    fp8_row fp8; /* how a cache row lies, if it is kept in FP8 */
+    paged_kv cache; /* only how its rows lie */
     /* Projects `ws->in`, writes KV and prepares queries. */
     void (*store)(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv);
     /* After `store`: attends, and projects into `ws->out`. */
@@ -61,12 +61,18 @@ struct feed_forward {
 };
 
 /* Loaders read the tensors of the layer that `ws->weights` has entered. */
-const attention *gqa_load(const workspace *ws, bool head_norms);
+const attention *gqa_load(const workspace *ws);
 const attention *mla_load(const workspace *ws);
 const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width);
 const feed_forward *moe_load(const workspace *ws);
 
-/* The one call that writes KV: completes `op`, of which a block gives the spans. */
+/* Rows of `width` channels, which lie as `fp8` says if KV is kept in FP8. */
+static inline paged_kv cache_rows(const workspace *ws, int width, fp8_row fp8)
+{
+    return (paged_kv){.row_width = width, .fp8 = ws->fp8_kv ? fp8 : (fp8_row){0}};
+}
+
+/* The one call that writes KV: completes `op`, of which a block gives the spans and the kind of pairs. */
 void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op);
 
 /* Narrow an operation over all rows, with queries in `q` and results in `out`, to the rows of one role. */

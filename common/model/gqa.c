@@ -29,7 +29,7 @@ static void gqa_attend(const attention *a, const workspace *ws, const batch *row
     linear_run(ws, &self->output, batch_rows(rows));
 }
 
-const attention *gqa_load(const workspace *ws, bool head_norms)
+const attention *gqa_load(const workspace *ws)
 {
     const model_config *c = ws->config;
     int dim = c->qk_dim, q_width = c->n_heads * dim, kv_width = c->n_kv_heads * dim,
@@ -37,16 +37,17 @@ const attention *gqa_load(const workspace *ws, bool head_norms)
     bool biased = c->attention_bias;
     bf16 *qkv = workspace_rows(ws, "qkv", ws->max_rows, stride);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, q_width);
-    const float *q_norm = head_norms ? weights_norm(ws->weights, "self_attn.q_norm.weight", dim) : NULL;
-    const float *k_norm = head_norms ? weights_norm(ws->weights, "self_attn.k_norm.weight", dim) : NULL;
+    const float *q_norm = c->head_norms ? weights_norm(ws->weights, "self_attn.q_norm.weight", dim) : NULL;
+    const float *k_norm = c->head_norms ? weights_norm(ws->weights, "self_attn.k_norm.weight", dim) : NULL;
     linear_part inputs[] = {{"self_attn.q_proj", q_width, biased},
                             {"self_attn.k_proj", kv_width, biased},
                             {"self_attn.v_proj", kv_width, biased},
                             {0}};
-    linear_part output[] = {{"self_attn.o_proj", c->width, biased}, {0}};
+    linear_part output[] = {{"self_attn.o_proj", c->width, c->output_bias}, {0}};
 
     gqa *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){2 * kv_width, fp8_row_for_gqa(c->n_kv_heads, dim), gqa_store, gqa_attend};
+    self->base =
+        (attention){cache_rows(ws, 2 * kv_width, fp8_row_for_gqa(c->n_kv_heads, dim)), gqa_store, gqa_attend};
     self->project = linear_load(ws, inputs, c->width, ws->in, 0, qkv);
     self->output = linear_load(ws, output, q_width, heads, 0, ws->out);
     self->write = (kv_write_op){

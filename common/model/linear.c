@@ -4,6 +4,8 @@
 #include "base/macros.h"
 #include "model/block.h"
 
+enum { NAME_SIZE = 96 };
+
 bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width)
 {
     return weights_scratch(ws->weights, name, (size_t)n_rows * width * sizeof(bf16));
@@ -15,20 +17,29 @@ linear linear_of(const workspace *ws, matmul_op product)
     return (linear){.product = product};
 }
 
+static dtype part_type(const workspace *ws, const linear_part *part)
+{
+    char name[NAME_SIZE];
+    snprintf(name, sizeof name, "%s.weight", part->name);
+    return weights_type(ws->weights, name);
+}
+
 linear linear_load(const workspace *ws, const linear_part *parts, int n_in, const bf16 *in, int in_stride,
                    bf16 *out)
 {
     int n_out = 0;
     bool biased = false;
+    dtype type = part_type(ws, parts);
     for (const linear_part *part = parts; part->name; part++) {
         n_out += ROUND_UP(part->n_out, WIDTH_ALIGN);
         biased |= part->biased;
+        type = common_matrix_type(type, part_type(ws, part));
     }
-    matrix *stacked = weights_matrix(ws->weights, 1, n_out, n_in);
+    matrix *stacked = weights_matrix_in(ws->weights, type, 1, n_out, n_in);
     float *bias = xcalloc(n_out, sizeof *bias);
     int first = 0;
     for (const linear_part *part = parts; part->name; part++) {
-        char name[96];
+        char name[NAME_SIZE];
         snprintf(name, sizeof name, "%s.weight", part->name);
         weights_fill(ws->weights, stacked, 0, first, name, part->n_out, n_in);
         snprintf(name, sizeof name, "%s.bias", part->name);
@@ -42,7 +53,7 @@ linear linear_load(const workspace *ws, const linear_part *parts, int n_in, cons
                                          .n_rows = ws->max_rows,
                                          .in_stride = in_stride ? in_stride : stacked->n_in,
                                          .out_stride = n_out});
-    l.bias = biased ? weights_constant(ws->weights, bias, n_out) : NULL;
+    l.bias = biased ? weights_constant(ws->weights, bias, n_out * sizeof *bias) : NULL;
     free(bias);
     return l;
 }

@@ -1,7 +1,9 @@
 /* Multi-head latent attention. A cache row is [normalised latent | rotated key], shared by all heads.
- * Prompt rows expand it to keys and values; generated rows absorb the expansion into query and result. */
+ * Prompt rows expand it to keys and values; generated rows absorb the expansion into query and result. With
+ * an indexer all rows absorb it, since no two attend to the same keys. */
 #include "base/alloc.h"
-#include "model/block.h"
+#include "base/macros.h"
+#include "model/indexer.h"
 
 static const float LATENT_NORM_EPS = 1e-6f; /* whatever the config says, as in the reference */
 
@@ -11,6 +13,7 @@ typedef struct {
     norm_op query_norm;
     kv_write_op write;
     attention_op expanded, absorbed;
+    const indexer *indexer; /* or NULL */
 } mla;
 
 static void mla_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
@@ -24,17 +27,41 @@ static void mla_store(const attention *a, const workspace *ws, const batch *rows
         linear_run(ws, &self->expand_query, batch_rows(rows));
     }
     attention_write_kv(ws, rows, kv, self->write);
+    if (self->indexer)
+        indexer_store(self->indexer, ws, rows, kv);
+}
+
+/* For the rows of `rows` that count as generated, which begin at `first_row` of the pass. */
+static void attend_absorbed(const mla *self, const workspace *ws, const batch *rows, const paged_kv *kv,
+                            size_t first_row)
+{
+    linear keys = self->absorb_keys, values = self->absorb_values;
+    attention_op op = attention_for_decode(ws, rows, kv, self->absorbed);
+    keys.product.in += first_row * keys.product.in_stride;
+    op.q_rope += first_row * op.q_rope_stride;
+    values.product.out = (bf16 *)values.product.out + first_row * values.product.out_stride;
+    linear_run(ws, &keys, op.n_rows);
+    ws->backend->mla_decode(ws->backend, &op);
+    linear_run(ws, &values, op.n_rows);
+}
+
+static void mla_attend_sparsely(const attention *a, const workspace *ws, const batch *rows,
+                                const paged_kv *kv)
+{
+    const mla *self = (const mla *)a;
+    for (int first = 0; first < batch_rows(rows); first += INDEXER_ROWS) {
+        batch part = {.n_decode_rows = MIN(INDEXER_ROWS, batch_rows(rows) - first), .group_rows = 1};
+        paged_kv chosen = indexer_select(self->indexer, ws, kv, first, part.n_decode_rows);
+        attend_absorbed(self, ws, &part, &chosen, first);
+    }
+    linear_run(ws, &self->output, batch_rows(rows));
 }
 
 static void mla_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
 {
     const mla *self = (const mla *)a;
-    if (rows->n_decode_rows) {
-        attention_op op = attention_for_decode(ws, rows, kv, self->absorbed);
-        linear_run(ws, &self->absorb_keys, rows->n_decode_rows);
-        ws->backend->mla_decode(ws->backend, &op);
-        linear_run(ws, &self->absorb_values, rows->n_decode_rows);
-    }
+    if (rows->n_decode_rows)
+        attend_absorbed(self, ws, rows, kv, 0);
     if (rows->n_prompt_rows) {
         attention_op op = attention_for_prompts(ws, rows, kv, self->expanded);
         ws->backend->mla_prefill(ws->backend, &op);
@@ -43,23 +70,25 @@ static void mla_attend(const attention *a, const workspace *ws, const batch *row
 }
 
 typedef struct {
-    matrix *expand; /* [n_heads * (nope | v_dim), rank], as published */
+    matrix *expand; /* [n_heads * (nope | v_dim), rank], as published; NULL with an indexer */
     matrix *keys;   /* n_heads of [rank, nope]: each head's key rows, transposed */
     matrix *values; /* n_heads of [v_dim, rank] */
 } expansion;
 
+/* In BF16 whatever the checkpoint holds: scales that serve blocks of rows do not survive the split. */
 static expansion load_expansion(const workspace *ws, int nope)
 {
     const model_config *c = ws->config;
     int rank = c->kv_rank, head_rows = nope + c->v_dim, n_rows = c->n_heads * head_rows;
-    expansion e = {.expand = weights_matrix(ws->weights, 1, n_rows, rank)};
+    expansion e = {.expand = c->indexer.n_heads ? NULL : weights_matrix(ws->weights, 1, n_rows, rank)};
     e.keys = weights_matrix(ws->weights, c->n_heads, rank, nope);
     e.values = weights_matrix(ws->weights, c->n_heads, c->v_dim, rank);
     float *published = xcalloc((size_t)n_rows * rank, sizeof *published);
     float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
     if (weights_read(ws->weights, "self_attn.kv_b_proj.weight", n_rows, rank, published)) {
         backend *b = ws->backend;
-        b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
+        if (e.expand)
+            b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
         for (int head = 0; head < c->n_heads; head++) {
             const float *keys = published + (size_t)head * head_rows * rank, *values = keys + nope * rank;
             for (int i = 0; i < nope; i++)
@@ -104,6 +133,7 @@ static void load_projections(const workspace *ws, mla *self, int rope)
                   {columns_from(projected, query.n_out), stride, 1, rank, latent_norm, NOT_ROTATED, 0},
                   {columns_from(projected, query.n_out + rank), stride, 1, rope, NULL, 0, rank}},
         .n_spans = 3,
+        .adjacent_pairs = c->rope.adjacent_pairs,
         .eps = LATENT_NORM_EPS,
     };
 }
@@ -114,13 +144,20 @@ const attention *mla_load(const workspace *ws)
     int rank = c->kv_rank, rope = 2 * c->rope.n_pairs, nope = c->qk_dim - rope;
     int latent_width = c->n_heads * rank, heads_width = c->n_heads * c->v_dim;
     mla *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){rank + rope, fp8_row_for_mla(rank, rope), mla_store, mla_attend};
+    self->base = (attention){cache_rows(ws, rank + rope, fp8_row_for_mla(rank, rope)), mla_store, mla_attend};
     load_projections(ws, self, rope);
+    int max_absorbed_rows = ws->max_decode_rows;
+    if (c->indexer.n_heads) {
+        self->indexer =
+            indexer_load(ws, self->query_norm.out, self->query_norm.out_stride, &self->base.cache);
+        self->base.attend = mla_attend_sparsely;
+        max_absorbed_rows = MIN(INDEXER_ROWS, ws->max_rows);
+    }
 
     bf16 *q = self->write.spans[0].rows;
     int q_stride = self->write.spans[0].stride;
-    bf16 *latent_q = workspace_rows(ws, "latent queries", ws->max_decode_rows, latent_width);
-    bf16 *latent_heads = workspace_rows(ws, "latent heads", ws->max_decode_rows, latent_width);
+    bf16 *latent_q = workspace_rows(ws, "latent queries", max_absorbed_rows, latent_width);
+    bf16 *latent_heads = workspace_rows(ws, "latent heads", max_absorbed_rows, latent_width);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, heads_width);
     expansion e = load_expansion(ws, nope);
     self->expanded = (attention_op){.q = q,
@@ -142,7 +179,7 @@ const attention *mla_load(const workspace *ws)
     self->absorb_keys = linear_of(ws, (matmul_op){.weights = e.keys,
                                                   .in = q,
                                                   .out = latent_q,
-                                                  .n_rows = ws->max_decode_rows,
+                                                  .n_rows = max_absorbed_rows,
                                                   .in_stride = q_stride,
                                                   .out_stride = latent_width,
                                                   .in_step = c->qk_dim,
@@ -150,12 +187,12 @@ const attention *mla_load(const workspace *ws)
     self->absorb_values = linear_of(ws, (matmul_op){.weights = e.values,
                                                     .in = latent_heads,
                                                     .out = heads,
-                                                    .n_rows = ws->max_decode_rows,
+                                                    .n_rows = max_absorbed_rows,
                                                     .in_stride = latent_width,
                                                     .out_stride = heads_width,
                                                     .in_step = rank,
                                                     .out_step = c->v_dim});
-    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", c->width, c->attention_bias}, {0}},
+    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", c->width, c->output_bias}, {0}},
                                heads_width, heads, 0, ws->out);
     return &self->base;
 }

@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "base/macros.h"
 #include "model/family.h"
+#include "model/indexer.h"
 
 /* Beside a layer of its own, MTP joins a token's embedding with the hidden state before it. */
 typedef struct {
@@ -24,7 +25,6 @@ struct model {
     draft_module draft;
     float *residual, *angles;
     bf16 *hidden;
-    bool fp8_kv;
     page_store store;
 };
 
@@ -49,7 +49,7 @@ static void load_buffers(model *m)
     float frequencies[MAX_HEAD_DIM / 2];
     CHECK(rope->n_pairs <= (int)COUNT_OF(frequencies));
     rope_frequencies(rope, frequencies);
-    m->frequencies = weights_constant(ws->weights, frequencies, rope->n_pairs);
+    m->frequencies = weights_constant(ws->weights, frequencies, rope->n_pairs * sizeof *frequencies);
 }
 
 static const matrix *load_vocabulary_matrix(const workspace *ws, const char *name)
@@ -92,12 +92,14 @@ static model *load(backend *b, const model_spec *spec, error *err)
 {
     model *m = xcalloc(1, sizeof *m);
     m->config = *spec->config;
-    m->fp8_kv = spec->fp8_kv;
     m->ws = (workspace){.backend = b,
-                        .weights = weights_create(b, spec->files),
+                        .weights =
+                            weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
                         .config = &m->config,
                         .max_rows = spec->max_rows,
-                        .max_decode_rows = spec->max_decode_rows};
+                        .max_decode_rows = spec->max_decode_rows,
+                        .max_context = spec->max_context,
+                        .fp8_kv = spec->fp8_kv};
     m->n_cached_layers = m->config.n_layers + spec->drafting;
     m->layers = weights_object(m->ws.weights, m->n_cached_layers * sizeof *m->layers);
     load_buffers(m);
@@ -130,7 +132,7 @@ model *model_open(backend *b, const model_spec *spec, error *err)
     const model_config *c = spec->config;
     backend_limits limits = {
         .max_rows = spec->max_rows,
-        .max_decode_rows = spec->max_decode_rows,
+        .max_decode_rows = MAX(spec->max_decode_rows, c->indexer.n_heads ? INDEXER_ROWS : 0),
         .max_context = spec->max_context,
         .vocab = c->vocab,
         .width = c->width,
@@ -154,18 +156,11 @@ void model_close(model *m)
     free(m);
 }
 
-/* Only the sizes, which all layers share. */
-static paged_kv cache_shape(const model *m)
-{
-    const attention *a = m->layers[0].attention;
-    return (paged_kv){.row_width = a->cache_width, .fp8 = m->fp8_kv ? a->fp8 : (fp8_row){0}};
-}
-
 page_store model_page_shape(const model *m)
 {
-    paged_kv kv = cache_shape(m);
+    const paged_kv *kv = &m->layers[0].attention->cache; /* as in every layer */
     return (page_store){.n_layers = m->n_cached_layers,
-                        .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(&kv)};
+                        .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(kv)};
 }
 
 void model_use_pages(model *m, const page_store *store)
@@ -218,7 +213,7 @@ static void begin_pass(const model *m, const batch *rows, const int32_t *tokens)
 static paged_kv store_layer(const model *m, int index, const batch *rows)
 {
     const layer *l = &m->layers[index];
-    paged_kv kv = cache_shape(m);
+    paged_kv kv = l->attention->cache;
     kv.cache = (char *)m->store.base + (size_t)index * m->store.n_pages * m->store.layer_page_bytes;
     kv.positions = rows->positions;
     kv.tables = rows->tables;

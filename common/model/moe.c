@@ -46,25 +46,39 @@ static moe_route_op load_router(const workspace *ws)
     return route;
 }
 
-static void load_expert_part(const workspace *ws, matrix *stack, int expert, int first_row, const char *part,
-                             int n_rows, int n_cols)
+typedef struct {
+    char text[64];
+} expert_name;
+
+static expert_name name_of(int expert, const char *part)
 {
-    char name[64];
-    snprintf(name, sizeof name, "mlp.experts.%d.%s_proj.weight", expert, part);
-    weights_fill(ws->weights, stack, expert, first_row, name, n_rows, n_cols);
+    expert_name name;
+    snprintf(name.text, sizeof name.text, "mlp.experts.%d.%s_proj.weight", expert, part);
+    return name;
+}
+
+/* A matrix for each expert, which stacks the `parts` of it. They end with NULL. */
+static const matrix *load_experts(const workspace *ws, const char *const *parts, int n_rows, int n_cols)
+{
+    int n_experts = ws->config->moe.n_experts, padded = ROUND_UP(n_rows, WIDTH_ALIGN), n_parts = 0;
+    dtype type = weights_type(ws->weights, name_of(0, parts[0]).text);
+    for (; parts[n_parts]; n_parts++)
+        for (int expert = 0; expert < n_experts; expert++)
+            type = common_matrix_type(type, weights_type(ws->weights, name_of(expert, parts[n_parts]).text));
+    matrix *stack = weights_matrix_in(ws->weights, type, n_experts, n_parts * padded, n_cols);
+    for (int expert = 0; expert < n_experts; expert++)
+        for (int i = 0; i < n_parts; i++)
+            weights_fill(ws->weights, stack, expert, i * padded, name_of(expert, parts[i]).text, n_rows,
+                         n_cols);
+    return stack;
 }
 
 const feed_forward *moe_load(const workspace *ws)
 {
     const moe_config *c = &ws->config->moe;
-    int width = ws->config->width, padded = ROUND_UP(c->width, WIDTH_ALIGN);
-    matrix *gate_up = weights_matrix(ws->weights, c->n_experts, 2 * padded, width);
-    matrix *down = weights_matrix(ws->weights, c->n_experts, width, padded);
-    for (int expert = 0; expert < c->n_experts; expert++) {
-        load_expert_part(ws, gate_up, expert, 0, "gate", c->width, width);
-        load_expert_part(ws, gate_up, expert, padded, "up", c->width, width);
-        load_expert_part(ws, down, expert, 0, "down", width, c->width);
-    }
+    const matrix *gate_up =
+        load_experts(ws, (const char *[]){"gate", "up", NULL}, c->width, ws->config->width);
+    const matrix *down = load_experts(ws, (const char *[]){"down", NULL}, ws->config->width, c->width);
 
     moe *self = weights_object(ws->weights, sizeof *self);
     self->base.run = moe_run;

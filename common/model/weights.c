@@ -19,6 +19,7 @@ typedef struct {
 struct weights {
     backend *backend;
     const safetensors *files;
+    dtype random_type;
     char prefix[NAME_SIZE / 2];
     bool failed;
     error failure;
@@ -30,11 +31,12 @@ struct weights {
     VEC(matmul_op) products;
 };
 
-weights *weights_create(backend *b, const safetensors *files)
+weights *weights_create(backend *b, const safetensors *files, dtype random_type)
 {
     weights *w = xcalloc(1, sizeof *w);
     w->backend = b;
     w->files = files;
+    w->random_type = random_type;
     return w;
 }
 
@@ -118,11 +120,11 @@ void *weights_scratch(weights *w, const char *name, size_t bytes)
     return memory;
 }
 
-const float *weights_constant(weights *w, const float *values, size_t count)
+const void *weights_constant(weights *w, const void *values, size_t bytes)
 {
-    float *memory = device_buffer(w, count * sizeof *values);
+    void *memory = device_buffer(w, bytes);
     if (memory)
-        w->backend->upload(w->backend, memory, values, count * sizeof *values);
+        w->backend->upload(w->backend, memory, values, bytes);
     return memory;
 }
 
@@ -137,21 +139,29 @@ static uint64_t random_seed(const weights *w, const char *name)
     return seed;
 }
 
-static bool find(weights *w, const char *name, int n_rows, int n_cols, tensor *out)
+static bool find(weights *w, const char *name, int n_rows, int n_cols, matrix_rows *out)
 {
     char full_name[NAME_SIZE];
+    tensor t = {0};
     snprintf(full_name, sizeof full_name, "%s%s", w->prefix, name);
-    w->failed = w->failed || !safetensors_find(w->files, full_name, n_rows, n_cols, out, &w->failure);
+    w->failed = w->failed || !safetensors_find(w->files, full_name, n_rows, n_cols, &t, &w->failure);
+    *out = (matrix_rows){0, 0, MAX(n_rows, 1), n_cols, t.data, t.type, t.scales, t.scale_type};
     return loading(w);
+}
+
+static void widen_rows(const matrix_rows *rows, int first_row, int n_rows, float *out)
+{
+    for (int row = first_row; row < first_row + n_rows; row++)
+        for (int column = 0; column < rows->n_cols; column++)
+            *out++ = matrix_rows_item(rows, row, column);
 }
 
 bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *out)
 {
     size_t count = (size_t)MAX(n_rows, 1) * n_cols;
-    tensor found;
+    matrix_rows found;
     if (w->files && find(w, name, n_rows, n_cols, &found)) {
-        for (size_t i = 0; i < count; i++)
-            out[i] = dtype_read(found.data, found.type, i);
+        widen_rows(&found, 0, found.n_rows, out);
     } else if (loading(w)) {
         uint64_t seed = random_seed(w, name);
         for (size_t i = 0; i < count; i++)
@@ -167,7 +177,7 @@ static const float *load_floats(weights *w, const char *name, int n_rows, int n_
     if (weights_read(w, name, n_rows, n_cols, values) && all_ones)
         for (size_t i = 0; i < count; i++)
             values[i] = 1;
-    const float *memory = weights_constant(w, values, count);
+    const float *memory = weights_constant(w, values, count * sizeof *values);
     free(values);
     return memory;
 }
@@ -182,11 +192,32 @@ const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols
     return load_floats(w, name, n_rows, n_cols, false);
 }
 
-matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
+dtype weights_type(const weights *w, const char *name)
+{
+    char full_name[NAME_SIZE];
+    dtype type;
+    if (!w->files)
+        return w->random_type;
+    snprintf(full_name, sizeof full_name, "%s%s", w->prefix, name);
+    return safetensors_type(w->files, full_name, &type) && matrix_type_is_coded(type) ? type : DTYPE_BF16;
+}
+
+static bool check_matrix_type(const backend *b, const matrix *m, error *err)
+{
+    if (m->type == DTYPE_E2M1 && m->n_in % E2M1_BLOCK)
+        return FAIL(err, "FP4 weights need a multiple of %d columns, not %d", E2M1_BLOCK, m->n_in);
+    return m->type == DTYPE_BF16 || (m->type == DTYPE_E4M3 ? b->has_e4m3_matrices : b->has_e2m1_matrices) ||
+           FAIL(err, "%s has no kernels for %s weights: use --device cpu or a BF16 checkpoint", b->name,
+                m->type == DTYPE_E4M3 ? "FP8" : "FP4");
+}
+
+matrix *weights_matrix_in(weights *w, dtype type, int count, int n_out, int n_in)
 {
     matrix *m = weights_object(w, sizeof *m);
-    *m = (matrix){count, ROUND_UP(n_out, WIDTH_ALIGN), ROUND_UP(n_in, WIDTH_ALIGN), .type = DTYPE_BF16};
-    w->bytes += (size_t)count * m->n_out * m->n_in * sizeof(bf16);
+    *m = (matrix){count, ROUND_UP(n_out, WIDTH_ALIGN), ROUND_UP(n_in, WIDTH_ALIGN), .type = type};
+    w->bytes += (size_t)count * m->n_out * matrix_row_bytes(m);
+    if (loading(w))
+        w->failed = !check_matrix_type(w->backend, m, &w->failure);
     if (!loading(w))
         return m;
     if (w->backend->matrix_alloc(w->backend, m))
@@ -196,21 +227,42 @@ matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
     return m;
 }
 
+/* A few rows at a time, since a whole vocabulary in F32 would be gigabytes. */
+static void load_widened(backend *b, matrix *m, const matrix_rows *rows)
+{
+    enum { BAND_ROWS = 256 };
+    float *wide = xcalloc((size_t)BAND_ROWS * rows->n_cols, sizeof *wide);
+    for (int first = 0; first < rows->n_rows; first += BAND_ROWS) {
+        int n_rows = MIN(BAND_ROWS, rows->n_rows - first);
+        widen_rows(rows, first, n_rows, wide);
+        b->matrix_load(b, m,
+                       &(matrix_rows){rows->index, rows->first_row + first, n_rows, rows->n_cols, wide,
+                                      .type = DTYPE_F32});
+    }
+    free(wide);
+}
+
 void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols)
 {
-    tensor found;
-    if (w->files && find(w, name, n_rows, n_cols, &found))
-        w->backend->matrix_load(
-            w->backend, m, &(matrix_rows){index, first_row, n_rows, n_cols, found.data, .type = found.type});
-    else if (!w->files && loading(w) && index == 0 && first_row == 0)
+    matrix_rows rows;
+    if (!w->files && loading(w) && index == 0 && first_row == 0)
         w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
+    if (!w->files || !find(w, name, n_rows, n_cols, &rows))
+        return;
+    rows.index = index;
+    rows.first_row = first_row;
+    if (m->type == DTYPE_BF16 && matrix_type_is_coded(rows.type))
+        load_widened(w->backend, m, &rows);
+    else
+        w->backend->matrix_load(w->backend, m, &rows);
 }
 
 static bool same_shape(const matmul_op *a, const matmul_op *b)
 {
-    return a->weights->count == b->weights->count && a->weights->n_out == b->weights->n_out &&
-           a->weights->n_in == b->weights->n_in && a->f32_out == b->f32_out && a->n_rows == b->n_rows &&
-           a->in_stride == b->in_stride && a->out_stride == b->out_stride;
+    return a->weights->type == b->weights->type && a->weights->count == b->weights->count &&
+           a->weights->n_out == b->weights->n_out && a->weights->n_in == b->weights->n_in &&
+           a->f32_out == b->f32_out && a->n_rows == b->n_rows && a->in_stride == b->in_stride &&
+           a->out_stride == b->out_stride;
 }
 
 void weights_prepare_product(weights *w, const matmul_op *op)

@@ -44,8 +44,8 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
     add(layout, "model", xstrdup(layout->model));
     add(layout, "weights", describe_weights(&e->weights));
     add(layout, "attention",
-        xformat("%d/%d heads of %d/%d, rank %d, scale %.9g", c->n_heads, c->n_kv_heads, c->qk_dim, c->v_dim,
-                c->kv_rank, c->attention_scale));
+        xformat("%d/%d heads of %d/%d, rank %d, scale %.9g, top %d", c->n_heads, c->n_kv_heads, c->qk_dim,
+                c->v_dim, c->kv_rank, c->attention_scale, c->indexer.n_chosen));
     add(layout, "position encoding", describe_rope(&c->rope));
     add(layout, "norm epsilon", xformat("%.9g", c->norm_eps));
     add(layout, "expert routing", describe_routing(&c->moe));

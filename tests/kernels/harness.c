@@ -243,8 +243,17 @@ void tensor_set(const tensor *t, size_t index, float value)
 
 matrix *rig_matrix(rig *r, int count, int n_out, int n_in)
 {
+    return rig_matrix_in(r, DTYPE_BF16, count, n_out, n_in);
+}
+
+matrix *rig_matrix_in(rig *r, dtype type, int count, int n_out, int n_in)
+{
+    if (type != DTYPE_BF16 && !(type == DTYPE_E4M3 ? r->b->has_e4m3_matrices : r->b->has_e2m1_matrices)) {
+        print_message("skipped: %s has no kernels for this type of weights\n", r->b->name);
+        skip();
+    }
     matrix *m = rig_host(r, 1, sizeof *m);
-    *m = (matrix){.count = count, .n_out = n_out, .n_in = n_in};
+    *m = (matrix){.count = count, .n_out = n_out, .n_in = n_in, .type = type};
     assert_true(r->b->matrix_alloc(r->b, m));
     vec_push(&r->matrices, m);
     return m;

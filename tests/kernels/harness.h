@@ -94,7 +94,16 @@ typedef struct {
 } test_matrix;
 
 matrix *rig_matrix(rig *r, int count, int n_out, int n_in); /* zeros */
+matrix *rig_matrix_in(rig *r, dtype type, int count, int n_out,
+                      int n_in); /* skips a type the backend lacks */
 test_matrix test_matrix_random(rig *r, int count, int n_out, int n_in, float bound);
+
+/* In any type. Coded ones get scales that are powers of two, so that `host` is exact. */
+test_matrix test_matrix_random_in(rig *r, dtype type, int count, int n_out, int n_in, float bound);
+
+/* Loads random codes and scales of `rows`' types and sizes from odd addresses, and writes the weights that
+ * they stand for to `weights`, which is [n_out, n_in]. No weight exceeds `bound`. */
+void load_random_codes(rig *r, matrix *m, matrix_rows rows, float bound, double *weights);
 
 /* Page tables for sequences that own scattered pages of a pool, some of whose pages nobody owns. */
 typedef struct {

@@ -5,6 +5,7 @@
 typedef struct {
     int count, n_out, n_in, max_rows;
     bool f32_out;
+    dtype type;
 } shape;
 
 /* Rows and heads lie a little apart, so that a wrong stride or a stray write shows. */
@@ -71,7 +72,7 @@ static void check_row(rig *r, const matmul_op *op, const bf16 *weights, const te
 static void check_against_twin(void **state, const shape *s)
 {
     rig *r = start_for(state, s);
-    test_matrix weights = test_matrix_random(r, s->count, s->n_out, s->n_in, 1);
+    test_matrix weights = test_matrix_random_in(r, s->type, s->count, s->n_out, s->n_in, 1);
     matmul_op op = spaced_op(weights.device, s);
     prepare(r, op);
     tensor in = tensor_random_bf16(r, (size_t)s->max_rows * op.in_stride, 1);
@@ -110,7 +111,7 @@ static int next_row_count(int n_rows)
 static void check_promise(void **state, const shape *s)
 {
     rig *r = start_for(state, s);
-    test_matrix weights = test_matrix_random(r, s->count, s->n_out, s->n_in, 1);
+    test_matrix weights = test_matrix_random_in(r, s->type, s->count, s->n_out, s->n_in, 1);
     matmul_op op = spaced_op(weights.device, s);
     prepare(r, op);
     tensor in = tensor_random_bf16(r, (size_t)s->max_rows * op.in_stride, 1);
@@ -146,6 +147,31 @@ static void a_row_has_the_same_bits_in_any_batch_at_real_sizes(void **state)
         check_promise(state, &shapes[i]);
 }
 
+static void e4m3_products_match_the_twin_with_the_same_bits_in_any_batch(void **state)
+{
+    check_against_twin(state, &(shape){1, 8, 8, 1, false, DTYPE_E4M3});
+    check_against_twin(state, &(shape){1, 264, 392, 13, true, DTYPE_E4M3});
+    check_against_twin(state, &(shape){3, 136, 256, 70, false, DTYPE_E4M3});
+    check_promise(state, &(shape){1, 200, 584, 300, false, DTYPE_E4M3});
+    check_promise(state, &(shape){1, 136, 256, 140, true, DTYPE_E4M3});
+}
+
+static void e2m1_products_match_the_twin_with_the_same_bits_in_any_batch(void **state)
+{
+    check_against_twin(state, &(shape){1, 8, 32, 1, false, DTYPE_E2M1});
+    check_against_twin(state, &(shape){1, 264, 416, 13, true, DTYPE_E2M1});
+    check_against_twin(state, &(shape){3, 40, 96, 70, false, DTYPE_E2M1});
+    check_promise(state, &(shape){1, 136, 288, 300, true, DTYPE_E2M1});
+}
+
+static void coded_rows_have_the_same_bits_in_any_batch_at_real_sizes(void **state)
+{
+    rig_needs_gpu(state);
+    check_promise(state, &(shape){1, 6144, 4096, 4096, false, DTYPE_E4M3});
+    check_promise(state, &(shape){1, 2112, 7168, 1024, false, DTYPE_E4M3});
+    check_promise(state, &(shape){1, 4096, 2048, 1024, false, DTYPE_E2M1});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -154,6 +180,9 @@ int main(void)
         cmocka_unit_test(each_head_has_its_own_matrix),
         cmocka_unit_test(a_row_has_the_same_bits_in_any_batch),
         cmocka_unit_test(a_row_has_the_same_bits_in_any_batch_at_real_sizes),
+        cmocka_unit_test(e4m3_products_match_the_twin_with_the_same_bits_in_any_batch),
+        cmocka_unit_test(e2m1_products_match_the_twin_with_the_same_bits_in_any_batch),
+        cmocka_unit_test(coded_rows_have_the_same_bits_in_any_batch_at_real_sizes),
     };
     return run_kernel_tests(tests);
 }

@@ -93,6 +93,62 @@ static void random_weights_follow_the_shared_formula(void **state)
     }
 }
 
+/* Each weight by itself, so that the smallest codes count as much as the largest. */
+static void assert_holds_rounded(rig *r, const matrix *m, int index, const double *expected)
+{
+    tensor items = read_back(r, m, index);
+    for (size_t i = 0; i < items.count; i++)
+        assert_close(&items, i, expected + i, 1, BF16_TOLERANCE / 2);
+}
+
+static void stacked_e4m3_tensors_each_keep_their_own_blocks(void **state)
+{
+    enum { N_ROWS = 440, N_COLS = 264 };
+    rig *r = rig_start(state, NULL);
+    double *expected = rig_host(r, N_ROWS * N_COLS, sizeof *expected);
+    matrix *m = rig_matrix_in(r, DTYPE_E4M3, 2, N_ROWS, N_COLS);
+    load_random_codes(r, m,
+                      (matrix_rows){1, 136, 259, N_COLS - 5, .type = DTYPE_E4M3, .scale_type = DTYPE_F32}, 1,
+                      expected);
+    load_random_codes(r, m, (matrix_rows){1, 0, 131, N_COLS, .type = DTYPE_E4M3, .scale_type = DTYPE_BF16}, 1,
+                      expected);
+    load_random_codes(r, m, (matrix_rows){1, 408, 24, 128, .type = DTYPE_E4M3, .scale_type = DTYPE_E8M0}, 1,
+                      expected);
+    assert_holds_rounded(r, m, 1, expected);
+    assert_holds(r, m, 0, rig_host(r, N_ROWS * N_COLS, sizeof *expected));
+}
+
+static void stacked_e2m1_tensors_load_exactly(void **state)
+{
+    enum { N_COLS = 96 };
+    rig *r = rig_start(state, NULL);
+    double zeros[N_OUT * N_COLS] = {0}, expected[N_OUT * N_COLS] = {0};
+    matrix *m = rig_matrix_in(r, DTYPE_E2M1, 2, N_OUT, N_COLS);
+    load_random_codes(r, m, (matrix_rows){1, 40, 27, N_COLS, .type = DTYPE_E2M1, .scale_type = DTYPE_E8M0}, 1,
+                      expected);
+    load_random_codes(r, m, (matrix_rows){1, 0, 35, 64, .type = DTYPE_E2M1, .scale_type = DTYPE_E8M0}, 1,
+                      expected);
+    assert_holds(r, m, 0, zeros);
+    assert_holds(r, m, 1, expected);
+}
+
+static void random_codes_follow_the_shared_formula(void **state)
+{
+    enum { N_COLS = 160 };
+    rig *r = rig_start(state, NULL);
+    for (int packed = 0; packed < 2; packed++) {
+        dtype type = packed ? DTYPE_E2M1 : DTYPE_E4M3;
+        matrix *m = rig_matrix_in(r, type, 2, N_OUT, N_COLS);
+        r->b->matrix_randomize(r->b, m, 77, 0.03f);
+        double expected[N_OUT * N_COLS];
+        for (size_t i = 0; i < COUNT_OF(expected); i++) {
+            uint8_t codes = matrix_random_codes(type, 77, dtype_bytes(type, COUNT_OF(expected) + i));
+            expected[i] = dtype_read(&codes, type, packed ? i % 2 : 0) * matrix_random_scale(type, 0.03f);
+        }
+        assert_holds_rounded(r, m, 1, expected);
+    }
+}
+
 static void embedding_copies_each_tokens_row(void **state)
 {
     enum { VOCAB = 1000, WIDTH = 584, N_ROWS = 67 };
@@ -124,6 +180,9 @@ int main(void)
         cmocka_unit_test(every_checkpoint_type_loads_rounded_to_bf16),
         cmocka_unit_test(partial_loads_leave_the_rest_zero),
         cmocka_unit_test(random_weights_follow_the_shared_formula),
+        cmocka_unit_test(stacked_e4m3_tensors_each_keep_their_own_blocks),
+        cmocka_unit_test(stacked_e2m1_tensors_load_exactly),
+        cmocka_unit_test(random_codes_follow_the_shared_formula),
         cmocka_unit_test(embedding_copies_each_tokens_row),
         cmocka_unit_test(a_matrix_too_large_for_memory_is_refused),
     };

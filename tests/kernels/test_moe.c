@@ -181,6 +181,7 @@ static void ties_go_to_the_lower_expert_and_nan_gets_distinct_ones(void **state)
 
 typedef struct {
     int n_rows, width, expert_width, n_experts, n_chosen;
+    dtype type;
 } mixture_shape;
 
 typedef struct {
@@ -195,8 +196,10 @@ static mixture mixture_random(rig *r, mixture_shape shape)
 {
     int n_rows = shape.n_rows, width = shape.width, n_chosen = shape.n_chosen;
     mixture m = {.shape = shape, .ids = rig_host(r, (size_t)n_rows * n_chosen, sizeof *m.ids)};
-    m.gate_up = test_matrix_random(r, shape.n_experts, 2 * shape.expert_width, width, 3 / sqrtf(width));
-    m.down = test_matrix_random(r, shape.n_experts, width, shape.expert_width, 3 / sqrtf(shape.expert_width));
+    m.gate_up = test_matrix_random_in(r, shape.type, shape.n_experts, 2 * shape.expert_width, width,
+                                      3 / sqrtf(width));
+    m.down = test_matrix_random_in(r, shape.type, shape.n_experts, width, shape.expert_width,
+                                   3 / sqrtf(shape.expert_width));
     m.in = tensor_random_bf16(r, (size_t)n_rows * width, 1);
     m.shared = tensor_random_bf16(r, m.in.count, 1);
     m.weights = tensor_random_f32(r, (size_t)n_rows * n_chosen, 1);
@@ -286,7 +289,8 @@ static void check_row_counts(void **state, mixture_shape shape)
     tensor_upload(r, &m.in);
     mix(r->b, &m, 0, shape.n_rows, m.shared.device, &all);
     tensor_download(r, &all);
-    check_mixture(r, &m, shape.n_rows - 1, true, &all);
+    for (int row = shape.n_rows - 4; row < shape.n_rows; row++)
+        check_mixture(r, &m, row, true, &all);
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         int first = shape.n_rows - counts[i];
         tensor part = tensor_poisoned(r, (size_t)counts[i] * shape.width, DTYPE_BF16);
@@ -307,6 +311,23 @@ static void experts_of_a_real_size_give_the_same_bits_at_any_row_count(void **st
     check_row_counts(state, (mixture_shape){MAX_ROWS, 2048, 1408, 8, 2});
 }
 
+static void e4m3_experts_match_the_twin_at_any_row_count(void **state)
+{
+    check_row_counts(state, (mixture_shape){210, 264, 136, 6, 2, DTYPE_E4M3});
+}
+
+static void e2m1_experts_match_the_twin_at_any_row_count(void **state)
+{
+    check_row_counts(state, (mixture_shape){210, 160, 96, 6, 2, DTYPE_E2M1});
+}
+
+static void coded_experts_of_a_real_size_give_the_same_bits_at_any_row_count(void **state)
+{
+    rig_needs_gpu(state);
+    check_row_counts(state, (mixture_shape){MAX_ROWS, 2048, 768, 8, 2, DTYPE_E4M3});
+    check_row_counts(state, (mixture_shape){MAX_ROWS, 4096, 2048, 4, 2, DTYPE_E2M1});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -315,6 +336,9 @@ int main(void)
         cmocka_unit_test(experts_match_the_twin),
         cmocka_unit_test(experts_give_the_same_bits_at_any_row_count),
         cmocka_unit_test(experts_of_a_real_size_give_the_same_bits_at_any_row_count),
+        cmocka_unit_test(e4m3_experts_match_the_twin_at_any_row_count),
+        cmocka_unit_test(e2m1_experts_match_the_twin_at_any_row_count),
+        cmocka_unit_test(coded_experts_of_a_real_size_give_the_same_bits_at_any_row_count),
     };
     return run_kernel_tests(tests);
 }

@@ -1,6 +1,18 @@
-#include "tests/kernels/paged_rows.h"
+#include "tests/kernels/harness.h"
 
-enum { N_KEYS = 150, MAX_CHOSEN = 20, N_HEADS = 7, WEIGHT_STRIDE = 8, OFFSET = 48, UNSET = -1 };
+/* A cached row is its own position, many times over. */
+enum { ROW_WIDTH = 72, ROW_BYTES = ROW_WIDTH * sizeof(bf16) };
+
+typedef struct {
+    int n_keys, max_chosen, n_heads, dim;
+    bool in_fp8, keys_are_nan;
+} shape;
+
+typedef struct {
+    shape shape;
+    tensor keys, q, weights, out, last_chosen;
+    select_rows_op op;
+} scene;
 
 /* Small integers make every score exact, in FP8 too, and many of them equal. */
 static tensor small_integers(rig *r, size_t count)
@@ -12,22 +24,79 @@ static tensor small_integers(rig *r, size_t count)
     return t;
 }
 
-static double plain_score(const tensor *q, const tensor *weights, const tensor *keys, int width, int row,
-                          int key)
+static char *upload_cache(rig *r, const scene *s, const page_tables *t, const paged_kv *keys)
+{
+    size_t row_bytes = kv_row_bytes(keys);
+    tensor pool = tensor_poisoned(r, t->n_pages * row_bytes * PAGE_TOKENS / sizeof(bf16), DTYPE_BF16);
+    for (int32_t position = 0; position < s->shape.n_keys; position++) {
+        char *row = (char *)pool.host + page_tables_row(t, 0, position) * row_bytes;
+        for (size_t at = 0; at < ROW_BYTES; at += sizeof position)
+            memcpy(row + at, &position, sizeof position);
+        if (!s->shape.keys_are_nan)
+            fp8_row_store(&keys->fp8, row + ROW_BYTES, 0, (bf16 *)s->keys.host + position * s->shape.dim,
+                          s->shape.dim);
+    }
+    tensor_upload(r, &pool);
+    return pool.device;
+}
+
+static scene run_selection(rig *r, shape sh, const int32_t *positions, int n_rows)
+{
+    scene s = {.shape = sh,
+               .op = {.n_rows = n_rows,
+                      .n_heads = sh.n_heads,
+                      .q_stride = sh.n_heads * sh.dim + 8,
+                      .weight_stride = sh.n_heads + 3,
+                      .max_chosen = sh.max_chosen,
+                      .max_context = sh.n_keys}};
+    select_rows_op *op = &s.op;
+    s.keys = small_integers(r, (size_t)sh.n_keys * sh.dim);
+    s.q = small_integers(r, (size_t)n_rows * op->q_stride);
+    s.weights = small_integers(r, (size_t)n_rows * op->weight_stride);
+    page_tables t = page_tables_shuffled(r, &sh.n_keys, 1);
+    op->rows = op->keys =
+        (paged_kv){.row_width = ROW_WIDTH,
+                   .positions = rig_upload(r, positions, n_rows * sizeof *positions),
+                   .tables = rig_upload(r, rig_host(r, n_rows, sizeof(int32_t)), n_rows * sizeof(int32_t)),
+                   .pages = t.device_pages};
+    op->keys.row_width = sh.dim;
+    op->keys.fp8 = sh.in_fp8 ? fp8_row_of(sh.dim, sh.dim, 0) : (fp8_row){0};
+    op->rows.gap_bytes = kv_row_bytes(&op->keys);
+    op->keys.gap_bytes = ROW_BYTES;
+    op->rows.cache = upload_cache(r, &s, &t, &op->keys);
+    op->keys.cache = (char *)op->rows.cache + ROW_BYTES;
+    s.out = tensor_poisoned(r, (size_t)n_rows * select_pages(op) * PAGE_TOKENS * ROW_WIDTH, DTYPE_BF16);
+    s.last_chosen = tensor_poisoned(r, n_rows, DTYPE_F32);
+    tensor scratch = tensor_poisoned(r, n_rows * select_scratch_words(op), DTYPE_F32);
+    op->q = s.q.device, op->weights = s.weights.device;
+    op->out = s.out.device, op->last_chosen = s.last_chosen.device, op->scratch = scratch.device;
+    r->b->select_rows(r->b, op);
+    tensor_download(r, &s.out);
+    tensor_download(r, &s.last_chosen);
+    tensor_download(r, &scratch);
+    op->out = s.out.host;
+    return s;
+}
+
+static double plain_score(const scene *s, size_t row, size_t key)
 {
     double score = 0;
-    for (int head = 0; head < N_HEADS; head++) {
+    for (int head = 0; head < s->shape.n_heads && !s->shape.keys_are_nan; head++) {
         double product = 0;
-        for (int i = 0; i < width; i++)
-            product += tensor_at(q, (row * N_HEADS + head) * width + i) * tensor_at(keys, key * width + i);
-        score += tensor_at(weights, row * WEIGHT_STRIDE + head) * fmax(product, 0);
+        for (int i = 0; i < s->shape.dim; i++)
+            product += tensor_at(&s->q, row * s->op.q_stride + head * s->shape.dim + i) *
+                       tensor_at(&s->keys, key * s->shape.dim + i);
+        score += tensor_at(&s->weights, row * s->op.weight_stride + head) * fmax(product, 0);
     }
     return score;
 }
 
 /* Returns how many keys were left out although they tie with a chosen one. */
-static int check_choice(const int32_t *chosen, const double *scores, int n_seen)
+static int check_choice(rig *r, const scene *s, int row, int n_seen)
 {
+    double *scores = rig_host(r, n_seen + 1, sizeof *scores);
+    for (int key = 0; key < n_seen; key++)
+        scores[key] = plain_score(s, row, key);
     int n_chosen = 0, n_ties_lost = 0;
     for (int key = 0; key < n_seen; key++) {
         int n_better = 0, n_equal_before = 0;
@@ -35,84 +104,52 @@ static int check_choice(const int32_t *chosen, const double *scores, int n_seen)
             n_better += scores[other] > scores[key];
             n_equal_before += scores[other] == scores[key] && other < key;
         }
-        if (n_better + n_equal_before < MAX_CHOSEN)
-            assert_int_equal(chosen[n_chosen++], key);
-        else
-            n_ties_lost += n_better < MAX_CHOSEN;
+        if (n_better + n_equal_before >= s->shape.max_chosen) {
+            n_ties_lost += n_better < s->shape.max_chosen;
+            continue;
+        }
+        const int32_t *copy = (const int32_t *)select_output(&s->op, row, n_chosen++);
+        for (size_t i = 0; i < ROW_BYTES / sizeof *copy; i++)
+            assert_int_equal(copy[i], key);
     }
-    for (; n_chosen < MAX_CHOSEN; n_chosen++)
-        assert_int_equal(chosen[n_chosen], UNSET);
+    assert_int_equal(((int32_t *)s->last_chosen.host)[row], n_chosen - 1);
     return n_ties_lost;
 }
 
-static void check_selection(rig *r, compressed_rows form)
+static void check_selection(void **state, shape sh)
 {
-    static const int seen[] = {0, 1, MAX_CHOSEN, MAX_CHOSEN + 1, 63, 64, 65, 129, N_KEYS};
-    enum { N_ROWS = COUNT_OF(seen) + 1 };
-    int32_t positions[N_ROWS], tables[N_ROWS] = {0};
-    for (int row = 0; row < N_ROWS; row++)
-        positions[row] = row < N_ROWS - 1 ? seen[row] * form.ratio - 1 + row % form.ratio : NO_POSITION;
-    page_tables t = page_tables_shuffled(r, (int[]){N_KEYS * form.ratio}, 1);
-    size_t page_bytes = OFFSET + PAGE_TOKENS / form.ratio * compressed_row_bytes(&form);
-    tensor pool = tensor_poisoned(r, t.n_pages * page_bytes / sizeof(bf16), DTYPE_BF16);
-    row_places at = {pool.host, page_bytes, positions, tables, t.pages, N_ROWS};
-    tensor keys = small_integers(r, N_KEYS * form.width),
-           q = small_integers(r, N_ROWS * N_HEADS * form.width);
-    tensor weights = small_integers(r, N_ROWS * WEIGHT_STRIDE);
-    for (int key = 0; key < N_KEYS; key++)
-        stored_row_set(&form, compressed_row(&at, &form, 0, key), (bf16 *)keys.host + key * form.width);
-    tensor_upload(r, &pool);
-
-    tensor chosen = tensor_poisoned(r, N_ROWS * MAX_CHOSEN, DTYPE_F32);
-    r->b->select_rows(r->b, &(select_rows_op){row_places_upload(r, at, t.n_pages, pool.device), form,
-                                              q.device, weights.device, chosen.device, N_HEADS,
-                                              N_HEADS * form.width, WEIGHT_STRIDE, MAX_CHOSEN});
-    tensor_download(r, &chosen);
+    rig *r = rig_start(state, NULL);
+    const int32_t positions[] = {0,   sh.max_chosen - 1, sh.max_chosen, NO_POSITION, 62, 63, 64,
+                                 128, sh.n_keys - 1};
+    scene s = run_selection(r, sh, positions, COUNT_OF(positions));
     int n_ties_lost = 0;
-    for (int row = 0; row < N_ROWS; row++) {
-        double scores[N_KEYS];
-        int n_seen = row < N_ROWS - 1 ? seen[row] : 0;
-        for (int key = 0; key < n_seen; key++)
-            scores[key] = plain_score(&q, &weights, &keys, form.width, row, key);
-        n_ties_lost += check_choice((int32_t *)chosen.host + row * MAX_CHOSEN, scores, n_seen);
-    }
+    for (int row = 0; row < (int)COUNT_OF(positions); row++)
+        n_ties_lost += check_choice(r, &s, row, positions[row] + 1);
     assert_true(n_ties_lost > 0);
 }
 
-static void the_best_keys_are_chosen_and_ties_go_to_the_earlier(void **state)
+static void the_best_rows_are_copied_and_ties_go_to_the_earlier(void **state)
 {
-    rig *r = rig_start(state, NULL);
-    rig_needs_operation(r->b->select_rows);
-    check_selection(r, (compressed_rows){OFFSET, 1, 24, {0}});
-    check_selection(r, (compressed_rows){OFFSET, 4, 128, {0}});
-    check_selection(r, (compressed_rows){OFFSET, 4, 128, fp8_row_of(128, 128, 0)});
+    check_selection(state, (shape){150, 20, 7, 24});
+    check_selection(state, (shape){150, 70, 9, 72, true});
+    check_selection(state, (shape){300, 20, 16, 128, true});
 }
 
-static void keys_of_nan_still_give_a_valid_list(void **state)
+static void the_best_rows_are_copied_at_real_sizes(void **state)
 {
-    enum { WIDTH = 128, PAGE_BYTES = PAGE_TOKENS * WIDTH * sizeof(bf16) };
-    rig *r = rig_start(state, NULL);
-    rig_needs_operation(r->b->select_rows);
-    tensor pool = tensor_poisoned(r, PAGE_TOKENS * WIDTH, DTYPE_BF16), q = small_integers(r, N_HEADS * WIDTH);
-    tensor chosen = tensor_poisoned(r, MAX_CHOSEN, DTYPE_F32);
-    row_places at = {NULL, PAGE_BYTES, (int32_t[]){PAGE_TOKENS - 1}, (int32_t[]){0}, (int32_t[]){0}, 1};
-    r->b->select_rows(r->b, &(select_rows_op){row_places_upload(r, at, 1, pool.device),
-                                              {0, 1, WIDTH, {0}},
-                                              q.device,
-                                              q.device,
-                                              chosen.device,
-                                              N_HEADS,
-                                              0,
-                                              0,
-                                              MAX_CHOSEN});
-    tensor_download(r, &chosen);
-    for (int i = 0; i < MAX_CHOSEN; i++)
-        assert_int_equal(((int32_t *)chosen.host)[i], i);
+    rig_needs_gpu(state);
+    check_selection(state, (shape){9000, 2048, 64, 128});
+}
+
+static void keys_of_nan_still_give_a_whole_choice(void **state)
+{
+    check_selection(state, (shape){150, 20, 7, 128, .keys_are_nan = true});
 }
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(the_best_keys_are_chosen_and_ties_go_to_the_earlier),
-                                       cmocka_unit_test(keys_of_nan_still_give_a_valid_list)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(the_best_rows_are_copied_and_ties_go_to_the_earlier),
+                                       cmocka_unit_test(the_best_rows_are_copied_at_real_sizes),
+                                       cmocka_unit_test(keys_of_nan_still_give_a_whole_choice)};
     return run_kernel_tests(tests);
 }

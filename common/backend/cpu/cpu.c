@@ -86,6 +86,8 @@ static void cpu_copy(backend *b, void *to, const void *from, size_t bytes)
 }
 
 static const backend cpu_table = {
+    .has_e4m3_matrices = true,
+    .has_e2m1_matrices = true,
     .close = cpu_close,
     .prepare = cpu_prepare,
     .finish = cpu_finish,

@@ -95,7 +95,8 @@ void cpu_weights_release(cpu_backend *cpu, const void *weights);
 void cpu_weights_release_all(cpu_backend *cpu);
 
 /* matrix.c */
-panels matrix_panels(const cpu_kernels *kernels, const matrix *m, int index);
+void *matrix_panel(const cpu_kernels *kernels, const matrix *m, int index, int panel);
+panels matrix_panels(const cpu_kernels *kernels, const matrix *m, int index); /* BF16 only */
 bool cpu_matrix_alloc(backend *b, matrix *m);
 void cpu_matrix_release(backend *b, matrix *m);
 void cpu_matrix_load(backend *b, matrix *m, const matrix_rows *rows);
@@ -123,10 +124,7 @@ void cpu_gqa_decode(backend *b, const attention_op *op);
 void cpu_mla_prefill(backend *b, const attention_op *op);
 void cpu_mla_decode(backend *b, const attention_op *op);
 
-/* select.c. Scoring sets [n_queries, KEY_TILE] products of staged queries with a tile of keys, and returns
- * those keys as BF16 rows. */
-const bf16 *score_scattered_keys(cpu_worker *w, const compressed_rows *form, const char *const *keys,
-                                 int n_keys, const void *queries, int n_queries, float *scores);
+/* select.c */
 void cpu_select_rows(backend *b, const select_rows_op *op);
 
 /* moe.c */

@@ -9,13 +9,14 @@
 enum {
     KEY_TILE = PAGE_TOKENS, /* so tiles of keys sit at absolute positions */
     TILE_ROWS = 6,          /* the most rows whose sums stay in registers together */
+    STRIP_PANELS = 2,       /* the most panels of a coded product */
     CACHE_LINE_BYTES = 64,
 };
 
 /* sums = rows · panelsᵀ */
 typedef struct {
     const void *rows;   /* from `stage` */
-    const bf16 *panels; /* see panels.h */
+    const void *panels; /* see panels.h and coded_panels.h */
     float *sums;        /* [n_rows, n_panels * panel_width] */
     int n_rows, n_panels, n_in;
     size_t row_bytes, sum_stride;
@@ -46,6 +47,8 @@ typedef struct {
     /* Copies part of a row into the form that `multiply` reads. */
     void (*stage)(void *staged, const bf16 *in, int n);
     void (*multiply)(const panel_product *product);
+    /* `partial` is working memory of the same shape as the sums. */
+    void (*multiply_coded)(const panel_product *product, dtype type, float *partial);
 
     /* One group of an FP8 row. */
     void (*decode_group)(bf16 *out, const e4m3 *codes, float scale, int n);

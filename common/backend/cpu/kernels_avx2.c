@@ -50,6 +50,12 @@ INLINE float largest_lane(floats v)
     return MAX(two[0], two[1]);
 }
 
+INLINE octets look_up(const uint8_t table[16], octets indices)
+{
+    return (octets)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                       (__m256i)indices);
+}
+
 #include "backend/cpu/kernels_template.h"
 
 #endif

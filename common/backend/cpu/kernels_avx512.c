@@ -51,6 +51,12 @@ INLINE float largest_lane(floats v)
     return _mm512_reduce_max_ps(v);
 }
 
+INLINE octets look_up(const uint8_t table[16], octets indices)
+{
+    return (octets)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                       (__m512i)indices);
+}
+
 #include "backend/cpu/kernels_template.h"
 
 #endif

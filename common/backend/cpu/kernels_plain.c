@@ -41,4 +41,12 @@ INLINE float largest_lane(floats v)
     return MAX(MAX(v[0], v[2]), MAX(v[1], v[3]));
 }
 
+INLINE octets look_up(const uint8_t table[16], octets indices)
+{
+    octets found = {0};
+    for (size_t i = 0; i < sizeof found; i++)
+        found[i] = table[indices[i] & 15];
+    return found & (octets)(indices < 128);
+}
+
 #include "backend/cpu/kernels_template.h"

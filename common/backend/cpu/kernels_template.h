@@ -9,6 +9,8 @@
 
 #include "backend/cpu/kernels_product.h"
 
+#include "backend/cpu/kernels_coded.h"
+
 #include "backend/cpu/kernels_attention.h"
 
 const cpu_kernels KERNEL_SET = {
@@ -17,6 +19,7 @@ const cpu_kernels KERNEL_SET = {
     .staged_item_bytes = sizeof(staged_item),
     .stage = stage,
     .multiply = multiply,
+    .multiply_coded = multiply_coded,
     .decode_group = decode_group,
     .pack_values = pack_values,
     .attend = attend,

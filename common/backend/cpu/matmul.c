@@ -3,7 +3,6 @@
 #include "backend/cpu/cpu.h"
 
 enum {
-    STRIP_PANELS = 2,
     BLOCK_BYTES = 192 << 10, /* staged rows stay in the second-level cache while weights stream past */
     MIN_BLOCK_ROWS = 8 * TILE_ROWS,
     MAX_BLOCK_ROWS = 32 * TILE_ROWS,
@@ -58,27 +57,33 @@ static void multiply_strip(cpu_worker *w, const void *context, int item)
     const product_job *job = context;
     const matmul_op *op = job->op;
     const product_block *block = &job->blocks[item / job->n_strips];
-    panels weights = matrix_panels(w->kernels, op->weights, block->index);
+    const matrix *m = op->weights;
+    int panel_width = w->kernels->panel_width;
 
     uint64_t block_id = job->first_block_id + item / job->n_strips;
     if (w->staged_block != block_id) {
-        stage_rows(w, block->in, block->in_rows, op->in_stride, block->n_rows, weights.n_in);
+        stage_rows(w, block->in, block->in_rows, op->in_stride, block->n_rows, m->n_in);
         w->staged_block = block_id;
     }
-    int first_panel = item % job->n_strips * STRIP_PANELS, first_col = first_panel * weights.width;
-    int strip_width = STRIP_PANELS * weights.width, n_cols = MIN(strip_width, op->weights->n_out - first_col);
-    float *sums = worker_scratch(w, SCRATCH_SUMS, block->n_rows * strip_width, sizeof *sums);
-    w->kernels->multiply(&(panel_product){
+    int first_panel = item % job->n_strips * STRIP_PANELS, first_col = first_panel * panel_width;
+    int strip_width = STRIP_PANELS * panel_width, n_cols = MIN(strip_width, op->weights->n_out - first_col);
+    size_t n_sums = (size_t)block->n_rows * strip_width;
+    float *sums = worker_scratch(w, SCRATCH_SUMS, 2 * n_sums, sizeof *sums);
+    panel_product product = {
         .rows = w->scratches[SCRATCH_ROWS].data,
-        .panels = panels_at(&weights, first_panel),
+        .panels = matrix_panel(w->kernels, m, block->index, first_panel),
         .sums = sums,
         .n_rows = block->n_rows,
-        .n_panels = CEIL_DIV(n_cols, weights.width),
-        .n_in = weights.n_in,
-        .row_bytes = staged_row_bytes(w->kernels, weights.n_in),
+        .n_panels = CEIL_DIV(n_cols, panel_width),
+        .n_in = m->n_in,
+        .row_bytes = staged_row_bytes(w->kernels, m->n_in),
         .sum_stride = strip_width,
         .streaming = true,
-    });
+    };
+    if (matrix_type_is_coded(m->type))
+        w->kernels->multiply_coded(&product, m->type, sums + n_sums);
+    else
+        w->kernels->multiply(&product);
     for (size_t row = 0; row < (size_t)block->n_rows; row++) {
         size_t at = row * op->out_stride + first_col;
         if (op->f32_out)

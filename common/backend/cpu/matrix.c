@@ -1,20 +1,36 @@
 /* Weight matrices: making them, filling them and reading rows back. */
+#include "backend/cpu/coded_panels.h"
 #include "backend/cpu/cpu.h"
 
-static size_t items_in_each(const cpu_kernels *kernels, const matrix *m)
+/* Where a panel starts, counting from the matrix's data. */
+static size_t panel_offset(const cpu_kernels *kernels, const matrix *m, int index, int panel)
 {
-    return (size_t)ROUND_UP(m->n_out, kernels->panel_width) * m->n_in;
+    size_t n_before = (size_t)index * CEIL_DIV(m->n_out, kernels->panel_width) + panel;
+    return n_before * kernels->panel_width * matrix_row_bytes(m);
+}
+
+void *matrix_panel(const cpu_kernels *kernels, const matrix *m, int index, int panel)
+{
+    return (char *)m->data + panel_offset(kernels, m, index, panel);
 }
 
 panels matrix_panels(const cpu_kernels *kernels, const matrix *m, int index)
 {
-    return (panels){(bf16 *)m->data + index * items_in_each(kernels, m), kernels->panel_width, m->n_in};
+    CHECK(m->type == DTYPE_BF16);
+    return (panels){matrix_panel(kernels, m, index, 0), kernels->panel_width, m->n_in};
+}
+
+static coded_row matrix_coded_row(const cpu_kernels *kernels, const matrix *m, int index, int row)
+{
+    int width = kernels->panel_width;
+    return (coded_row){matrix_panel(kernels, m, index, row / width), m->type, width, row % width};
 }
 
 bool cpu_matrix_alloc(backend *b, matrix *m)
 {
     CHECK(m->n_out % WIDTH_ALIGN == 0 && m->n_in % WIDTH_ALIGN == 0 && m->n_in > 0);
-    m->data = cpu_weights_alloc(cpu_of(b), m->count * items_in_each(cpu_of(b)->kernels, m) * sizeof(bf16));
+    CHECK(m->type != DTYPE_E2M1 || m->n_in % scale_block_cols(m->type) == 0);
+    m->data = cpu_weights_alloc(cpu_of(b), panel_offset(cpu_of(b)->kernels, m, m->count, 0));
     return m->data != NULL;
 }
 
@@ -70,11 +86,27 @@ static void load_band(cpu_worker *w, const void *job, int band)
     panels_write(&p, rows->first_row + first, WIDTH_ALIGN, 0, m->n_in, source, m->n_in);
 }
 
+static void load_coded_band(cpu_worker *w, const void *job, int band)
+{
+    const matrix *m = ((const load_job *)job)->m;
+    const matrix_rows *rows = ((const load_job *)job)->rows;
+    for (int row = band * WIDTH_ALIGN; row < MIN((band + 1) * WIDTH_ALIGN, rows->n_rows); row++) {
+        coded_row to = matrix_coded_row(w->kernels, m, rows->index, rows->first_row + row);
+        coded_row_write(&to, (const uint8_t *)rows->source + row * dtype_bytes(m->type, rows->n_cols),
+                        rows->n_cols);
+        for (int i = 0; i < scales_in_row(m->type, rows->n_cols); i++)
+            coded_row_set_scale(&to, i, matrix_rows_scale(rows, row, i));
+    }
+}
+
 void cpu_matrix_load(backend *b, matrix *m, const matrix_rows *rows)
 {
     CHECK(rows->index < m->count && rows->n_cols <= m->n_in);
     CHECK(rows->first_row % WIDTH_ALIGN == 0 && rows->first_row + rows->n_rows <= m->n_out);
-    cpu_run(b, CEIL_DIV(rows->n_rows, WIDTH_ALIGN), 2 * m->n_in, load_band, &(load_job){m, rows});
+    bool coded = matrix_type_is_coded(m->type);
+    CHECK(coded ? rows->type == m->type : dtype_size(rows->type) > 1);
+    cpu_run(b, CEIL_DIV(rows->n_rows, WIDTH_ALIGN), 2 * m->n_in, coded ? load_coded_band : load_band,
+            &(load_job){m, rows});
 }
 
 typedef struct {
@@ -96,9 +128,26 @@ static void randomize_band(cpu_worker *w, const void *context, int band)
     panels_write(&p, band % n_bands * WIDTH_ALIGN, WIDTH_ALIGN, 0, m->n_in, items, m->n_in);
 }
 
+static void randomize_coded_band(cpu_worker *w, const void *context, int band)
+{
+    const randomize_job *job = context;
+    const matrix *m = job->m;
+    size_t n_bytes = dtype_bytes(m->type, m->n_in);
+    uint8_t *codes = worker_scratch(w, SCRATCH_ROWS, n_bytes, 1);
+    for (int row = band * WIDTH_ALIGN; row < (band + 1) * WIDTH_ALIGN; row++) {
+        coded_row to = matrix_coded_row(w->kernels, m, row / m->n_out, row % m->n_out);
+        for (size_t i = 0; i < n_bytes; i++)
+            codes[i] = matrix_random_codes(m->type, job->seed, row * n_bytes + i);
+        coded_row_write(&to, codes, m->n_in);
+        for (int i = 0; i < scales_in_row(m->type, m->n_in); i++)
+            coded_row_set_scale(&to, i, matrix_random_scale(m->type, job->bound));
+    }
+}
+
 void cpu_matrix_randomize(backend *b, matrix *m, uint64_t seed, float bound)
 {
-    cpu_run(b, m->count * (m->n_out / WIDTH_ALIGN), 16 * m->n_in, randomize_band,
+    cpu_run(b, m->count * (m->n_out / WIDTH_ALIGN), 16 * m->n_in,
+            matrix_type_is_coded(m->type) ? randomize_coded_band : randomize_band,
             &(randomize_job){m, seed, bound});
 }
 

@@ -111,9 +111,7 @@ static void write_span(const cpu_kernels *k, const kv_write_op *op, const kv_spa
 
 static void *cache_row(const paged_kv *kv, int row)
 {
-    int position = kv->positions[row];
-    return (char *)kv_page(kv, kv->tables[row], position / PAGE_TOKENS) +
-           (size_t)(position % PAGE_TOKENS) * kv_row_bytes(kv);
+    return kv_row_at(kv, row, kv->positions[row]);
 }
 
 static void kv_write_row(cpu_worker *w, const void *job, int row)

@@ -3,54 +3,55 @@
 
 enum { DIGIT_BITS = 8, N_DIGITS = 1 << DIGIT_BITS };
 
-static void read_key(const cpu_kernels *k, const compressed_rows *form, const char *row, bf16 *out)
+static void read_key(const cpu_kernels *k, const paged_kv *keys, const char *row, bf16 *out)
 {
-    const fp8_row *f = &form->fp8;
-    for (int column = 0, group = 0; column < f->n_coded; column += f->group_width, group++)
-        k->decode_group(out + column, (const e4m3 *)row + group * f->group_bytes,
-                        dtype_read(row + f->scales_at, DTYPE_F32, group),
-                        MIN(f->group_width, f->n_coded - column));
-    memcpy(out + f->n_coded, row + f->plain_at, (form->width - f->n_coded) * sizeof *out);
+    if (kv_is_fp8(keys))
+        k->decode_group(out, (const e4m3 *)row, dtype_read(row + keys->fp8.scales_at, DTYPE_F32, 0),
+                        keys->row_width);
+    else
+        memcpy(out, row, keys->row_width * sizeof *out);
 }
 
-const bf16 *score_scattered_keys(cpu_worker *w, const compressed_rows *form, const char *const *keys,
-                                 int n_keys, const void *queries, int n_queries, float *scores)
+/* [n_heads, KEY_TILE] products of a row's staged queries with a tile of its keys. */
+static const float *multiply_tile(cpu_worker *w, const select_rows_op *op, int row, const void *queries,
+                                  int first_key, int n_keys)
 {
     const cpu_kernels *k = w->kernels;
-    int width = form->width, n_padded = ROUND_UP(n_keys, k->panel_width);
-    bf16 *rows = worker_scratch(w, SCRATCH_DECODED, KEY_TILE * width, sizeof *rows);
+    int width = op->keys.row_width, n_padded = ROUND_UP(n_keys, k->panel_width);
+    bf16 *keys = worker_scratch(w, SCRATCH_DECODED, KEY_TILE * width, sizeof *keys);
     panels packed = {worker_scratch(w, SCRATCH_KEYS, KEY_TILE * width, sizeof(bf16)), k->panel_width, width};
+    float *products = worker_scratch(w, SCRATCH_SUMS, op->n_heads * KEY_TILE, sizeof *products);
     for (int i = 0; i < n_keys; i++)
-        read_key(k, form, keys[i], rows + i * width);
-    memset(rows + n_keys * width, 0, sizeof *rows * (n_padded - n_keys) * width);
-    panels_write(&packed, 0, n_padded, 0, width, rows, width);
+        read_key(k, &op->keys, kv_row_at(&op->keys, row, first_key + i), keys + i * width);
+    memset(keys + n_keys * width, 0, sizeof *keys * (n_padded - n_keys) * width);
+    panels_write(&packed, 0, n_padded, 0, width, keys, width);
     k->multiply(&(panel_product){.rows = queries,
                                  .panels = packed.data,
-                                 .sums = scores,
-                                 .n_rows = n_queries,
+                                 .sums = products,
+                                 .n_rows = op->n_heads,
                                  .n_panels = n_padded / k->panel_width,
                                  .n_in = width,
                                  .row_bytes = staged_row_bytes(k, width),
                                  .sum_stride = KEY_TILE});
-    return rows;
+    return products;
 }
 
-static void rank_tile(cpu_worker *w, const select_rows_op *op, int row, const void *queries, int first_key,
-                      int n_keys, uint32_t *ranks)
+static void rank_keys(cpu_worker *w, const select_rows_op *op, int row, int n_keys, uint32_t *ranks)
 {
-    const char *keys[KEY_TILE];
-    for (int i = 0; i < n_keys; i++)
-        keys[i] = compressed_row(&op->at, &op->keys, row, first_key + i);
-    float *products = worker_scratch(w, SCRATCH_SUMS, op->n_heads * KEY_TILE, sizeof *products);
-    score_scattered_keys(w, &op->keys, keys, n_keys, queries, op->n_heads, products);
-    float scores[KEY_TILE] = {0};
-    for (int head = 0; head < op->n_heads; head++, products += KEY_TILE) {
-        float weight = bf16_to_float(op->weights[(size_t)row * op->weight_stride + head]);
-        for (int i = 0; i < n_keys; i++)
-            scores[i] += weight * (products[i] < 0 ? 0 : products[i]);
+    int width = op->keys.row_width;
+    const void *queries = stage_rows(w, op->q + (size_t)row * op->q_stride, NULL, width, op->n_heads, width);
+    for (int first = 0; first < n_keys; first += KEY_TILE) {
+        int n = MIN(KEY_TILE, n_keys - first);
+        const float *products = multiply_tile(w, op, row, queries, first, n);
+        float scores[KEY_TILE] = {0};
+        for (int head = 0; head < op->n_heads; head++, products += KEY_TILE) {
+            float weight = bf16_to_float(op->weights[(size_t)row * op->weight_stride + head]);
+            for (int i = 0; i < n; i++)
+                scores[i] += weight * (products[i] < 0 ? 0 : products[i]);
+        }
+        for (int i = 0; i < n; i++)
+            ranks[first + i] = float_sort_key(scores[i]);
     }
-    for (int i = 0; i < n_keys; i++)
-        ranks[first_key + i] = select_rank(scores[i]);
 }
 
 /* The least of the `*n_wanted` highest ranks, digit by digit. Leaves how many of those equal it. */
@@ -73,25 +74,20 @@ static uint32_t least_chosen_rank(const uint32_t *ranks, int n, int *n_wanted)
 static void select_for_row(cpu_worker *w, const void *job, int row)
 {
     const select_rows_op *op = job;
-    int32_t *chosen = op->chosen + (size_t)row * op->max_chosen;
-    int n_keys = compressed_rows_seen(&op->at, &op->keys, row), width = op->keys.width;
-    if (n_keys <= op->max_chosen) {
-        for (int i = 0; i < n_keys; i++)
-            chosen[i] = i;
-        return;
+    int n_keys = op->keys.positions[row] + 1, n_ties = op->max_chosen, n_chosen = 0;
+    bool takes_all = n_keys <= op->max_chosen;
+    uint32_t *ranks = op->scratch + row * select_scratch_words(op), least = 0;
+    if (!takes_all) {
+        rank_keys(w, op, row, n_keys, ranks);
+        least = least_chosen_rank(ranks, n_keys, &n_ties);
     }
-    uint32_t *ranks = worker_scratch(w, SCRATCH_SOFTMAX, n_keys, sizeof *ranks);
-    const void *queries = stage_rows(w, op->q + (size_t)row * op->q_stride, NULL, width, op->n_heads, width);
-    for (int first = 0; first < n_keys; first += KEY_TILE)
-        rank_tile(w, op, row, queries, first, MIN(KEY_TILE, n_keys - first), ranks);
-    int n_ties = op->max_chosen;
-    uint32_t least = least_chosen_rank(ranks, n_keys, &n_ties);
     for (int i = 0; i < n_keys; i++)
-        if (ranks[i] > least || (ranks[i] == least && n_ties-- > 0))
-            *chosen++ = i;
+        if (takes_all || ranks[i] > least || (ranks[i] == least && n_ties-- > 0))
+            memcpy(select_output(op, row, n_chosen++), kv_row_at(&op->rows, row, i), select_row_bytes(op));
+    op->last_chosen[row] = n_chosen - 1;
 }
 
 void cpu_select_rows(backend *b, const select_rows_op *op)
 {
-    cpu_run(b, op->at.n_rows, (size_t)op->max_chosen * op->keys.width, select_for_row, op);
+    cpu_run(b, op->n_rows, (size_t)op->max_chosen * op->keys.row_width, select_for_row, op);
 }

@@ -13,6 +13,8 @@ enum { PANEL_WIDTH = 2 * LANES };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
 
 INLINE floats splat(float value);
 INLINE floats multiply_add(floats a, floats b, floats addend);
@@ -21,6 +23,7 @@ INLINE words extend(halves h);
 INLINE halves shorten(words w); /* each fits */
 INLINE float sum_of_lanes(floats v);
 INLINE float largest_lane(floats v);
+INLINE octets look_up(const uint8_t table[16], octets indices); /* by the low half; 0 from 128 on */
 
 static __attribute__((noinline, cold)) words load_first_bytes(const void *from, size_t bytes)
 {

@@ -10,13 +10,10 @@
  * code for NaN gives a number, so the bytes that pad a group do no harm where the other operand is zero. */
 template <int SELECTOR> DEVICE uint32_t decode_pair(uint32_t codes, uint32_t scales)
 {
-    constexpr uint32_t REBIAS = 0x7b807b80, MINUS_ZERO = 0x80008000; /* 2^120 also normalises subnormals */
+    constexpr uint32_t REBIAS = 0x7b807b80; /* 2^120 also normalises subnormals */
     uint32_t pair;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(SELECTOR));
-    pair = (pair << 4) & 0x87f087f0;
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(REBIAS), "r"(MINUS_ZERO));
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scales), "r"(MINUS_ZERO));
-    return pair;
+    return fma_bf16(fma_bf16((pair << 4) & 0x87f087f0, REBIAS, BF16_MINUS_ZEROS), scales, BF16_MINUS_ZEROS);
 }
 
 DEVICE uint4 decode_eight(uint32_t low, uint32_t high, uint32_t scales)

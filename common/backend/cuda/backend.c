@@ -141,7 +141,7 @@ static void download(backend *b, void *host, const void *device, size_t bytes)
 
 static bool matrix_alloc(backend *b, matrix *m)
 {
-    m->data = alloc(b, (size_t)m->count * m->n_out * m->n_in * sizeof(bf16));
+    m->data = alloc(b, cuda_matrix_bytes(m));
     return m->data != NULL;
 }
 
@@ -194,6 +194,7 @@ ON_STREAM(swiglu, swiglu_op)
 ON_STREAM(copy_rows, copy_rows_op)
 ON_STREAM(rope_angles, rope_angles_op)
 ON_STREAM(kv_write, kv_write_op)
+ON_STREAM(select_rows, select_rows_op)
 ON_STREAM(sample, sample_op)
 ON_STREAM(draft_accept, draft_accept_op)
 ON_ATTENTION(gqa_prefill)
@@ -293,6 +294,7 @@ static void stream_close(backend *b, backend_stream *stream)
 
 static const backend TABLE = {
     .is_gpu = true,
+    .has_e4m3_matrices = true,
     .close = close_gpu,
     .prepare = prepare,
     .finish = finish,
@@ -320,6 +322,7 @@ static const backend TABLE = {
     .gqa_decode = gqa_decode,
     .mla_prefill = mla_prefill,
     .mla_decode = mla_decode,
+    .select_rows = select_rows,
     .moe_route = moe_route,
     .moe_experts = moe_experts,
     .sample = sample,

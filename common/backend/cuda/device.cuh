@@ -82,13 +82,6 @@ template <int LANES = WARP, typename T> DEVICE T warp_max(T value)
     return value;
 }
 
-/* A key that sorts as the number does. NaN comes below everything, and the two zeros are equal. */
-DEVICE uint32_t sort_key(float value)
-{
-    uint32_t bits = __float_as_uint(value + 0.0f);
-    return isnan(value) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 /* The sum of `value` over the threads before this one, in a block of whole warps that all take part.
  * `warp_totals` is shared memory, which may be written again after the next barrier. */
 template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &total)
@@ -123,6 +116,14 @@ DEVICE uint32_t pack_bf16(float low, float high)
 DEVICE float2 unpack_bf16(uint32_t pair)
 {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+
+constexpr uint32_t BF16_MINUS_ZEROS = 0x80008000; /* Adding them changes nothing. */
+
+DEVICE uint32_t fma_bf16(uint32_t pair, uint32_t factors, uint32_t addends)
+{
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+    return pair;
 }
 
 /* Eight items, which start on 16 bytes. */
@@ -160,6 +161,12 @@ DEVICE uint32_t shared_address(const void *pointer)
 DEVICE void copy_async(uint32_t to, const void *from, bool present = true)
 {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_word_async(uint32_t to, const void *from, bool present)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0)
                  : "memory");
 }
 

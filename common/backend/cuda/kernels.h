@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-#include "backend/ops.h"
+#include "backend/ops_select.h"
 
 /* rows.cu */
 void cuda_norm(const norm_op *op, cudaStream_t stream);
@@ -41,6 +41,9 @@ int cuda_tile_rows(int rows_per_matrix);
 void cuda_product(const matmul_op *op, cudaStream_t stream);
 void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
 
+/* select.cu */
+void cuda_select_rows(const select_rows_op *op, cudaStream_t stream);
+
 /* route.cu. `logits` is scratch memory, [n_rows, n_experts]. */
 void cuda_moe_route(const moe_route_op *op, float *logits, cudaStream_t stream);
 
@@ -61,9 +64,13 @@ enum { MAX_CUDA_VOCAB = 384 * 1024 };
 void cuda_sample(const sample_op *op, cudaStream_t stream);
 void cuda_draft_accept(const draft_accept_op *op, cudaStream_t stream);
 
-/* weights.cu. Here the source of `rows` is aligned device memory. */
+/* weights.cu. Here the source and scales of `rows` are aligned device memory. */
+size_t cuda_matrix_bytes(const matrix *m);
 void cuda_matrix_store(const matrix *m, const matrix_rows *rows, cudaStream_t stream);
 void cuda_matrix_randomize(const matrix *m, uint64_t seed, float bound, cudaStream_t stream);
+
+/* Writes a single E4M3 matrix in BF16, as products see it. */
+void cuda_matrix_decode(const matrix *m, bf16 *out, cudaStream_t stream);
 
 /* probe.cu: a product whose bits show the order of its sums. Its input repeats every PROBE_ROWS rows. */
 enum { PROBE_ROWS = 61 };

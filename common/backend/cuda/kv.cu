@@ -104,11 +104,8 @@ struct channel_rule {
 /* NULL for a padding row. */
 DEVICE char *cache_row(const paged_kv &kv, int64_t row)
 {
-    int position = kv.positions[row], table = kv.tables[row];
-    if (position == NO_POSITION)
-        return nullptr;
-    int64_t page = kv.pages[table + position / PAGE_TOKENS];
-    return static_cast<char *>(kv.cache) + (page * PAGE_TOKENS + position % PAGE_TOKENS) * kv_row_bytes(&kv);
+    int position = kv.positions[row];
+    return position == NO_POSITION ? nullptr : kv_row_at(&kv, row, position);
 }
 
 DEVICE uint32_t largest_magnitude(uint4 bits)

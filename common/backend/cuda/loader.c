@@ -7,14 +7,20 @@
 #include "base/alloc.h"
 #include "base/macros.h"
 
-enum { PIECE_BYTES = 16 << 20, SHARE_BYTES = 2 << 20, MAX_SHARES = PIECE_BYTES / SHARE_BYTES };
+/* A piece is [rows | their scales]. */
+enum {
+    SCALES_AT = 16 << 20,
+    PIECE_BYTES = SCALES_AT + (1 << 20),
+    SHARE_BYTES = 2 << 20,
+    MAX_SHARES = SCALES_AT / SHARE_BYTES
+};
 
 struct cuda_loader {
     cudaStream_t stream;
     char *pinned;           /* [2, PIECE_BYTES] */
     cudaEvent_t emptied[2]; /* the GPU has taken that half */
     int next_half;
-    void *arrived; /* device, [PIECE_BYTES] */
+    char *arrived; /* device, [PIECE_BYTES] */
 };
 
 cuda_loader *cuda_loader_create(cudaStream_t stream, error *err)
@@ -76,24 +82,41 @@ static void copy_in_parallel(char *to, const char *from, size_t bytes)
             pthread_join(shares[i].thread, NULL);
 }
 
+/* A power of two, so that a piece of a coded matrix is whole blocks of scales or lies inside one. */
+static int rows_in_piece(size_t row_bytes)
+{
+    CHECK(row_bytes > 0 && row_bytes <= SCALES_AT);
+    int n_rows = 1;
+    while (2 * n_rows * row_bytes <= SCALES_AT)
+        n_rows *= 2;
+    return n_rows;
+}
+
+static void send(const cuda_loader *loader, char *pinned, size_t at, const char *from, size_t bytes)
+{
+    copy_in_parallel(pinned + at, from, bytes);
+    cudaMemcpyAsync(loader->arrived + at, pinned + at, bytes, cudaMemcpyHostToDevice, loader->stream);
+}
+
 void cuda_loader_load(cuda_loader *loader, const matrix *m, const matrix_rows *rows)
 {
     size_t row_bytes = rows->n_cols * dtype_size(rows->type);
-    CHECK(row_bytes > 0 && row_bytes <= PIECE_BYTES);
-    int piece_rows = PIECE_BYTES / row_bytes;
-    for (int done = 0; done < rows->n_rows; done += piece_rows) {
+    size_t scale_bytes = dtype_bytes(rows->scale_type, scales_in_row(DTYPE_E4M3, rows->n_cols));
+    for (int done = 0, piece_rows = rows_in_piece(row_bytes); done < rows->n_rows; done += piece_rows) {
         matrix_rows piece = *rows;
         piece.first_row += done;
         piece.n_rows = MIN(piece_rows, rows->n_rows - done);
         piece.source = loader->arrived;
+        piece.scales = loader->arrived + SCALES_AT;
 
         int half = loader->next_half;
         loader->next_half = !half;
         char *pinned = loader->pinned + half * PIECE_BYTES;
-        size_t bytes = piece.n_rows * row_bytes;
         cudaEventSynchronize(loader->emptied[half]);
-        copy_in_parallel(pinned, (const char *)rows->source + done * row_bytes, bytes);
-        cudaMemcpyAsync(loader->arrived, pinned, bytes, cudaMemcpyHostToDevice, loader->stream);
+        send(loader, pinned, 0, (const char *)rows->source + done * row_bytes, piece.n_rows * row_bytes);
+        if (rows->type == DTYPE_E4M3)
+            send(loader, pinned, SCALES_AT, (const char *)rows->scales + done / E4M3_BLOCK * scale_bytes,
+                 CEIL_DIV(piece.n_rows, E4M3_BLOCK) * scale_bytes);
         cudaEventRecord(loader->emptied[half], loader->stream);
         cuda_matrix_store(m, &piece, loader->stream);
     }

@@ -15,6 +15,8 @@ enum {
     FIRST_BUCKET_ROWS = 8,
     /* The order of a sum does not depend on how many outputs there are, so a probe takes only some. */
     MAX_PROBE_OUTPUTS = 4096,
+    /* Above this, decoding a whole E4M3 matrix for cuBLASLt costs less than our own product. */
+    MAX_CODED_ROWS = 128,
 };
 
 /* Row counts above the bucket before, up to `max_rows`. */
@@ -38,6 +40,8 @@ struct cuda_matmul {
     cublasLtMatmulPreferenceOpaque_t preference;
     plan *plans;
     int n_plans;
+    bf16 *decoded; /* room for the largest E4M3 matrix */
+    size_t decoded_bytes;
 };
 
 /* cuBLASLt is column-major, so it computes outᵀ = weights · inᵀ. */
@@ -94,6 +98,7 @@ void cuda_matmul_free(cuda_matmul *matmul)
         return;
     if (matmul->library)
         cublasLtDestroy(matmul->library);
+    cudaFree(matmul->decoded);
     free(matmul->plans);
     free(matmul);
 }
@@ -200,7 +205,7 @@ static void fill_plan(cuda_matmul *matmul, const matmul_op *op, const probe *p, 
 static const bucket *find_bucket(const cuda_matmul *matmul, const matmul_op *op)
 {
     const matrix *m = op->weights;
-    for (int i = 0; m->count == 1 && i < matmul->n_plans; i++) {
+    for (int i = 0; i < matmul->n_plans; i++) {
         const plan *p = &matmul->plans[i];
         if (p->n_out != m->n_out || p->n_in != m->n_in || p->f32_out != op->f32_out)
             continue;
@@ -211,9 +216,35 @@ static const bucket *find_bucket(const cuda_matmul *matmul, const matmul_op *op)
     return NULL;
 }
 
+static size_t decoded_bytes(const matrix *m)
+{
+    return matrix_type_is_coded(m->type) ? (size_t)m->n_out * m->n_in * sizeof(bf16) : 0;
+}
+
+static bool make_room_to_decode(cuda_matmul *matmul, const matrix *m, error *err)
+{
+    if (decoded_bytes(m) <= matmul->decoded_bytes)
+        return true;
+    cudaFree(matmul->decoded);
+    matmul->decoded = cuda_alloc(decoded_bytes(m));
+    matmul->decoded_bytes = matmul->decoded ? decoded_bytes(m) : 0;
+    return matmul->decoded ||
+           FAIL(err, "too little GPU memory is left to decode weights of %d x %d", m->n_out, m->n_in);
+}
+
+static bool may_use_library(const matmul_op *op)
+{
+    return op->weights->count == 1 &&
+           op->n_rows > (matrix_type_is_coded(op->weights->type) ? MAX_CODED_ROWS : 0);
+}
+
 bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
 {
-    if (op->weights->count > 1 || op->n_rows == 0 || find_bucket(matmul, op))
+    if (!may_use_library(op))
+        return true;
+    if (!make_room_to_decode(matmul, op->weights, err))
+        return false;
+    if (find_bucket(matmul, op))
         return true;
     probe p;
     bool ok = probe_open(&p, op, matmul->stream, err);
@@ -226,9 +257,21 @@ bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
     return ok;
 }
 
+static bool run_in_library(cuda_matmul *matmul, const matmul_op *op)
+{
+    const bucket *b = may_use_library(op) ? find_bucket(matmul, op) : NULL;
+    if (!b || !b->has_algorithm || decoded_bytes(op->weights) > matmul->decoded_bytes)
+        return false;
+    if (!matrix_type_is_coded(op->weights->type))
+        return run_algorithm(matmul, op, &b->algorithm);
+    cuda_matrix_decode(op->weights, matmul->decoded, matmul->stream);
+    matmul_op decoded = *op;
+    decoded.weights = &(matrix){1, op->weights->n_out, op->weights->n_in, matmul->decoded};
+    return run_algorithm(matmul, &decoded, &b->algorithm);
+}
+
 void cuda_matmul_run(cuda_matmul *matmul, const matmul_op *op)
 {
-    const bucket *b = op->n_rows > 0 ? find_bucket(matmul, op) : NULL;
-    if (!b || !b->has_algorithm || !run_algorithm(matmul, op, &b->algorithm))
+    if (!run_in_library(matmul, op))
         cuda_product(op, matmul->stream);
 }

@@ -19,67 +19,111 @@ DEVICE int output_row(const product &p, const row_tile &tile, int i)
     return p.groups.rows ? p.groups.rows[tile.first + i] : tile.first + i;
 }
 
-/* The 16-byte pieces that one thread copies into every stage. */
-template <typename T> struct tile_loader {
+/* The row of the stack that a channel of the tile reads, or -1 past the edge. With swiglu, the first half of
+ * the tile is gates and the second is their partners. */
+template <typename T> DEVICE int64_t weight_row(const product &p, const row_tile &tile, int in_tile)
+{
+    int span = T::CHANNELS >> p.groups.swiglu, width = p.weights.n_out >> p.groups.swiglu;
+    int half = in_tile >= span, channel = blockIdx.x * span + in_tile - half * span;
+    return channel < width ? (int64_t)tile.matrix * p.weights.n_out + half * width + channel : -1;
+}
+
+/* The 16-byte pieces that one thread copies into every stage, of N_LINES lines of BF16 from AT on. */
+template <typename T, int N_LINES, int AT> struct line_loader {
     static constexpr int PASS = T::THREADS / 8; /* lines that the block copies at once */
-    const bf16 *weights[T::CHANNELS / PASS], *inputs[T::ROWS / PASS]; /* NULL past the edge */
-    const bf16 *anywhere;
+    const bf16 *lines[N_LINES / PASS];          /* NULL past the edge */
+    const void *anywhere;
     int n_columns; /* from this thread's first */
     uint32_t to;
 
-    __device__ tile_loader(const product &p, const row_tile &tile, uint32_t shared)
+    template <typename Line> __device__ line_loader(const product &p, uint32_t shared, Line line_at)
     {
-        int line = threadIdx.x / 8, piece = threadIdx.x % 8, n_in = p.weights.n_in, n_out = p.weights.n_out;
-        anywhere = (const bf16 *)p.weights.data;
-        n_columns = n_in - piece * 8;
-        to = shared + piece_offset(line, piece);
-        /* With swiglu, the first half of the tile is gates and the second is their partners. */
-        int span = p.groups.swiglu ? T::CHANNELS / 2 : T::CHANNELS,
-            width = p.groups.swiglu ? n_out / 2 : n_out;
-#pragma unroll
-        for (int i = 0; i < T::CHANNELS / PASS; i++) {
-            int in_tile = line + i * PASS, half = in_tile >= span;
-            int channel = blockIdx.x * span + in_tile - half * span;
-            int64_t row = (int64_t)tile.matrix * n_out + half * width + channel;
-            weights[i] = channel < width ? anywhere + row * n_in + piece * 8 : nullptr;
-        }
-#pragma unroll
-        for (int i = 0; i < T::ROWS / PASS; i++) {
-            inputs[i] = nullptr;
-            if (line + i * PASS < tile.n_rows) {
-                int64_t row = output_row(p, tile, line + i * PASS) / max(p.groups.outputs_per_input, 1);
-                inputs[i] = p.op.in + row * p.op.in_stride + blockIdx.z * p.op.in_step + piece * 8;
-            }
-        }
+        int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+        anywhere = p.weights.data;
+        n_columns = p.weights.n_in - piece * 8;
+        to = shared + AT + piece_offset(line, piece);
+        unrolled<N_LINES / PASS>([&](int i) {
+            const bf16 *start = line_at(line + i * PASS);
+            lines[i] = start ? start + piece * 8 : nullptr;
+        });
     }
 
-    template <int N> __device__ void copy(const bf16 *const (&lines)[N], int first_line, int step) const
+    __device__ void copy(int step) const
     {
         if (step * T::DEPTH >= n_columns + (int)threadIdx.x % 8 * 8)
             return;
-        uint32_t stage = to + step % T::STAGES * T::STAGE_BYTES + first_line * LINE_BYTES;
-#pragma unroll
-        for (int i = 0; i < N; i++)
-#pragma unroll
-            for (int panel = 0; panel < T::PANELS; panel++) {
-                int column = step * T::DEPTH + panel * LINE_ITEMS;
-                bool present = lines[i] && column < n_columns;
-                copy_async(stage + panel * T::PANEL_BYTES + i * PASS * LINE_BYTES,
-                           present ? lines[i] + column : anywhere, present);
-            }
-    }
-
-    __device__ void copy_weights(int step) const
-    {
-        copy(weights, 0, step);
-    }
-
-    __device__ void copy_inputs(int step) const
-    {
-        copy(inputs, T::CHANNELS, step);
-        copy_commit();
+        uint32_t stage = to + step % T::STAGES * T::STAGE_BYTES;
+        unrolled<N_LINES / PASS, T::PANELS>([&](int i, int panel) {
+            int column = step * T::DEPTH + panel * LINE_ITEMS;
+            bool present = lines[i] && column < n_columns;
+            copy_async(stage + panel * T::PANEL_BYTES + i * PASS * LINE_BYTES,
+                       present ? lines[i] + column : anywhere, present);
+        });
     }
 };
+
+/* The same for coded weights, of which a warp copies whole groups. */
+template <typename T> struct code_loader {
+    static constexpr int N_GROUPS = T::CHANNELS / GROUP_ROWS / T::WARPS;
+    coded_matrix from;
+    int64_t first_units[N_GROUPS]; /* negative past the edge */
+    uint32_t to;
+
+    __device__ code_loader(const product &p, const row_tile &tile, uint32_t shared)
+        : from(p.weights), to(shared)
+    {
+        unrolled<N_GROUPS>([&](int i) {
+            int64_t row = weight_row<T>(p, tile, group_of(i) * GROUP_ROWS);
+            first_units[i] = row < 0 ? -1 : row / GROUP_ROWS * from.n_panels;
+        });
+    }
+
+    DEVICE int group_of(int i)
+    {
+        return threadIdx.x / WARP + i * T::WARPS;
+    }
+
+    __device__ void copy(int step) const
+    {
+        int lane = threadIdx.x % WARP, n_left = from.n_panels - step * T::PANELS;
+        if (n_left <= 0)
+            return;
+        uint32_t stage = to + step % T::STAGES * T::STAGE_BYTES;
+        unrolled<N_GROUPS>([&](int i) {
+            int n_present = first_units[i] < 0 ? 0 : n_left;
+            int64_t unit = max(first_units[i], (int64_t)0) + step * T::PANELS;
+            const uint4 *codes = from.codes + unit * WARP + lane;
+            unrolled<T::PANELS>([&](int panel) {
+                copy_async(stage + panel * T::PANEL_BYTES + group_of(i) * GROUP_PANEL_BYTES + lane * 16,
+                           codes + (panel < n_left ? panel * WARP : 0), panel < n_present);
+            });
+            if (lane < T::PANELS)
+                copy_word_async(stage + lane * T::PANEL_BYTES + T::SCALES_AT + group_of(i) * 4,
+                                from.scales + unit + (lane < n_left ? lane : 0), lane < n_present);
+        });
+    }
+};
+
+template <typename T> DEVICE auto weight_loader(const product &p, const row_tile &tile, uint32_t shared)
+{
+    if constexpr (T::CODED)
+        return code_loader<T>(p, tile, shared);
+    else
+        return line_loader<T, T::CHANNELS, 0>(p, shared, [&](int line) {
+            int64_t row = weight_row<T>(p, tile, line);
+            return row < 0 ? nullptr : (const bf16 *)p.weights.data + row * p.weights.n_in;
+        });
+}
+
+template <typename T> DEVICE auto input_loader(const product &p, const row_tile &tile, uint32_t shared)
+{
+    return line_loader<T, T::ROWS, T::INPUTS_AT>(p, shared, [&](int line) -> const bf16 * {
+        if (line >= tile.n_rows)
+            return nullptr;
+        int64_t row = output_row(p, tile, line) / max(p.groups.outputs_per_input, 1);
+        return p.op.in + row * p.op.in_stride + blockIdx.z * p.op.in_step;
+    });
+}
 
 /* `sums` is [ROWS, T::SUM_STRIDE] in shared memory. */
 template <typename T> DEVICE void write_output(const product &p, const row_tile &tile, const float *sums)
@@ -122,20 +166,24 @@ static __global__ void __launch_bounds__(T::THREADS, HAS_WARP_GROUPS ? 2 : 1)
     }
 
     /* Weights are settled (see weights.cu), so they start to arrive while the input is still being made. */
-    tile_loader<T> loader(p, tile, shared);
+    auto weights = weight_loader<T>(p, tile, shared);
+    auto inputs = input_loader<T>(p, tile, shared);
     for (int step = 0; step < T::STAGES - 1; step++)
-        loader.copy_weights(step);
+        weights.copy(step);
     if (!p.groups.tiles)
         await_inputs();
-    for (int step = 0; step < T::STAGES - 1; step++)
-        loader.copy_inputs(step);
+    for (int step = 0; step < T::STAGES - 1; step++) {
+        inputs.copy(step);
+        copy_commit();
+    }
 
     tile_sums<T> sums;
     for (int step = 0; step * T::DEPTH < p.weights.n_in; step++) {
         copy_wait<T::STAGES - 2>();
-        sums.add(shared + step % T::STAGES * T::STAGE_BYTES, [&] {
-            loader.copy_weights(step + T::STAGES - 1);
-            loader.copy_inputs(step + T::STAGES - 1);
+        sums.add(reinterpret_cast<const char *>(stages) + step % T::STAGES * T::STAGE_BYTES, [&] {
+            weights.copy(step + T::STAGES - 1);
+            inputs.copy(step + T::STAGES - 1);
+            copy_commit();
         });
     }
     __syncthreads();
@@ -144,9 +192,22 @@ static __global__ void __launch_bounds__(T::THREADS, HAS_WARP_GROUPS ? 2 : 1)
     write_output<T>(p, tile, stages);
 }
 
-using short_tile = tile_shape<MIN_TILE_ROWS, 32, 128, 4, 4>;
-using middle_tile = tile_shape<64, 64, 64, 4, 4>;
-using tall_tile = tile_shape<128, 128, 64, 3, 8>;
+constexpr int SLIM_ROWS = 8, MIDDLE_ROWS = 64, TALL_ROWS = 128;
+
+struct bf16_tiles {
+    using slim = tile_shape<SLIM_ROWS, 32, 128, 5, 2, 1>;
+    using low = tile_shape<MIN_TILE_ROWS, 32, 128, 4, 4, 2>;
+    using middle = tile_shape<MIDDLE_ROWS, 64, 64, 4, 4, 2>;
+    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 2>;
+};
+
+/* Warps that share a channel would each decode it. */
+struct coded_tiles {
+    using slim = tile_shape<SLIM_ROWS, 32, 256, 5, 2, 1, true>;
+    using low = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 2, 1, true>;
+    using middle = tile_shape<MIDDLE_ROWS, 64, 128, 3, 8, 2, true>;
+    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 1, true>;
+};
 
 template <typename T>
 static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStream_t stream)
@@ -155,26 +216,35 @@ static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStre
     launch(product_kernel<T>, grid, T::THREADS, T::STAGES * T::STAGE_BYTES, stream, p);
 }
 
+template <typename Tiles>
+static void launch_height(const product &p, int tile_rows, int n_tiles, int n_matrices, cudaStream_t stream)
+{
+    if (tile_rows == SLIM_ROWS)
+        launch_tiles<typename Tiles::slim>(p, n_tiles, n_matrices, stream);
+    else if (tile_rows == MIN_TILE_ROWS)
+        launch_tiles<typename Tiles::low>(p, n_tiles, n_matrices, stream);
+    else if (tile_rows == MIDDLE_ROWS)
+        launch_tiles<typename Tiles::middle>(p, n_tiles, n_matrices, stream);
+    else
+        launch_tiles<typename Tiles::tall>(p, n_tiles, n_matrices, stream);
+}
+
 static void launch_product(const product &p, int tile_rows, int n_tiles, int n_matrices, cudaStream_t stream)
 {
-    if (tile_rows == short_tile::ROWS)
-        launch_tiles<short_tile>(p, n_tiles, n_matrices, stream);
-    else if (tile_rows == middle_tile::ROWS)
-        launch_tiles<middle_tile>(p, n_tiles, n_matrices, stream);
-    else
-        launch_tiles<tall_tile>(p, n_tiles, n_matrices, stream);
+    (p.weights.type == DTYPE_E4M3 ? launch_height<coded_tiles>
+                                  : launch_height<bf16_tiles>)(p, tile_rows, n_tiles, n_matrices, stream);
 }
 
 int cuda_tile_rows(int rows_per_matrix)
 {
-    if (rows_per_matrix <= short_tile::ROWS)
-        return short_tile::ROWS;
-    return rows_per_matrix <= middle_tile::ROWS ? middle_tile::ROWS : tall_tile::ROWS;
+    return rows_per_matrix <= MIN_TILE_ROWS ? MIN_TILE_ROWS
+           : rows_per_matrix <= MIDDLE_ROWS ? MIDDLE_ROWS
+                                            : TALL_ROWS;
 }
 
 void cuda_product(const matmul_op *op, cudaStream_t stream)
 {
-    int tile_rows = cuda_tile_rows(op->n_rows);
+    int tile_rows = op->n_rows <= SLIM_ROWS ? SLIM_ROWS : cuda_tile_rows(op->n_rows);
     launch_product({*op->weights, *op, {}}, tile_rows, CEIL_DIV(op->n_rows, tile_rows), op->weights->count,
                    stream);
 }

@@ -59,7 +59,7 @@ constexpr uint64_t INDEX_MASK = 0xffff, IN_KEPT_GROUP = 1ull << 48;
 /* Larger is better. Never 0, and distinct for distinct indices. */
 DEVICE uint64_t rank_of(float value, int index)
 {
-    return (uint64_t)sort_key(value) << 16 | (INDEX_MASK - index);
+    return (uint64_t)float_sort_key(value) << 16 | (INDEX_MASK - index);
 }
 
 DEVICE void score_experts(const moe_route_op &op, const float *logits, route_row &row)

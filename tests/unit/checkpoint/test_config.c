@@ -27,6 +27,14 @@ static void assert_near(size_t index, const char *name, double got, const json_t
         fail_msg("case %zu: %s is %.9g, not %.9g", index, name, got, wanted);
 }
 
+static int first_moe_layer(const model_config *c)
+{
+    int layer = 0;
+    while (layer < c->n_layers && !c->moe.in_layer[layer])
+        layer++;
+    return layer;
+}
+
 static void check_facts(size_t index, const model_config *c, const json_t *recorded)
 {
     const struct {
@@ -55,7 +63,7 @@ static void check_facts(size_t index, const model_config *c, const json_t *recor
         {"expert_width", c->moe.width},
         {"n_groups", c->moe.n_groups},
         {"n_kept_groups", c->moe.n_kept_groups},
-        {"first_moe_layer", c->moe.first_layer},
+        {"first_moe_layer", first_moe_layer(c)},
         {"normalize", c->moe.normalize},
         {"expert_scale", c->moe.scale},
     };
@@ -118,9 +126,15 @@ static void expert_layers_follow_the_dense_ones_at_their_period(void **state)
 {
     model_config config = loaded(*state, "deepseek_v3", "'first_k_dense_replace': 1, 'moe_layer_freq': 2");
     for (int layer = 0; layer < 6; layer++)
-        assert_int_equal(model_config_is_moe_layer(&config, layer), layer == 2 || layer == 4);
+        assert_int_equal(config.moe.in_layer[layer], layer == 2 || layer == 4);
     config = loaded(*state, "deepseek_v2", "'n_routed_experts': null");
-    assert_false(model_config_is_moe_layer(&config, 5));
+    assert_false(config.moe.in_layer[5]);
+    config = loaded(*state, "qwen3_moe", "'decoder_sparse_step': 2, 'mlp_only_layers': [3]");
+    assert_memory_equal(config.moe.in_layer, ((bool[]){0, 1, 0, 0, 0, 1}), 6);
+    config = loaded(
+        *state, "glm4_moe_lite",
+        "'num_hidden_layers': 2, 'num_nextn_predict_layers': 1, 'mlp_layer_types': ['sparse', 'dense']");
+    assert_memory_equal(config.moe.in_layer, ((bool[]){1, 0, 1, 0}), 4);
 }
 
 static void yarn_extends_the_context(void **state)
@@ -162,6 +176,12 @@ static void what_would_be_computed_wrongly_is_refused_by_name(void **state)
         {"qwen3", "'architectures': ['Qwen3ForSequenceClassification']", "Qwen3ForSequenceClassification"},
         {"llama", "'hidden_act': 'gelu'", "gelu"},
         {"llama", "'quantization_config': {'quant_method': 'awq'}", "awq"},
+        {"llama", "'quantization_config': {'bits': 4}", "quant_method"},
+        {"llama", "'quantization_config': {'quant_method': 'fp8'}", "weight_block_size"},
+        {"llama", "'quantization_config': {'quant_method': 'fp8', 'weight_block_size': [128, 64]}",
+         "weight_block_size"},
+        {"llama", "'quantization_config': {'quant_method': 'fp8', 'fmt': 'e5m2'}", "e5m2"},
+        {"llama", "'quantization_config': {'quant_method': 'fp8', 'activation_scheme': 'static'}", "static"},
         {"llama", "'hidden_size': 100", "hidden_size"},
         {"llama", "'hidden_size': '64'", "hidden_size"},
         {"llama", "'hidden_size': 64", "head_dim of 2"},
@@ -178,6 +198,12 @@ static void what_would_be_computed_wrongly_is_refused_by_name(void **state)
         {"llama", "'rope_scaling': 'yarn'", "rope_scaling"},
         {"qwen3", "'use_sliding_window': true", "use_sliding_window"},
         {"qwen3", "'layer_types': ['full_attention', 'sliding_attention']", "sliding_attention"},
+        {"qwen2", "'use_sliding_window': true", "use_sliding_window"},
+        {"qwen3_moe", "'use_sliding_window': true", "use_sliding_window"},
+        {"qwen3_moe", "'mlp_only_layers': [-1]", "mlp_only_layers"},
+        {"deepseek_v32", "'q_lora_rank': null", "q_lora_rank"},
+        {"deepseek_v32", "'index_head_dim': 32", "index_head_dim"},
+        {"deepseek_v32", "'index_head_dim': 136", "index_head_dim"},
         {"deepseek_v2", "'n_group': 1", "num_experts_per_tok is missing"},
         {"deepseek_v2", "'num_experts_per_tok': 2, 'topk_method': 'noaux_tc'", "noaux_tc"},
         {"deepseek_v3", "'scoring_func': 'softmax'", "scoring_func"},

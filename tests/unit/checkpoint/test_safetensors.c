@@ -76,6 +76,45 @@ static void tensors_are_found_by_name_and_shape(void **state)
     safetensors_close(files);
 }
 
+static void coded_weights_come_with_scales_of_the_right_shape_and_type(void **state)
+{
+    static const struct {
+        const char *type, *scales, *scale_type;
+        int n_scales, n_cols;
+        const char *refusal;
+    } cases[] = {
+        {"F8_E4M3", "a.weight_scale_inv", "F32", 1, 16, NULL},
+        {"F8_E4M3", "a.scale", "F8_E8M0", 1, 16, NULL},
+        {"I8", "a.scale", "F8_E8M0", 1, 32, NULL},
+        {"F8_E4M3", "a.weight_scale", "F32", 1, 16, "no block scales"},
+        {"F8_E4M3", "a.weight_scale_inv", "F32", 2, 16, "a.weight_scale_inv has the shape [1, 2]"},
+        {"F8_E4M3", "a.weight_scale_inv", "U8", 1, 16, "dtype U8"},
+        {"F8_E4M3", "a.weight_scale_inv", "F32", 1, 32, "a.weight has the shape [1, 16]"},
+        {"F8_E5M2", "a.weight_scale_inv", "F32", 1, 16, "dtype F8_E5M2"},
+        {"I8", "a.scale", "F32", 1, 32, "dtype F32"},
+        {"I8", "a.scale", "F8_E8M0", 1, 16, "multiple of 32"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int scale_bytes = cases[i].n_scales * (strcmp(cases[i].scale_type, "F32") == 0 ? 4 : 1);
+        char *header =
+            xformat("{'a.weight': {'dtype': '%s', 'shape': [1, 16], 'data_offsets': [0, 16]}, "
+                    "'%s': {'dtype': '%s', 'shape': [1, %d], 'data_offsets': [16, %d]}}",
+                    cases[i].type, cases[i].scales, cases[i].scale_type, cases[i].n_scales, 16 + scale_bytes);
+        write_file(*state, SINGLE, header, values);
+        free(header);
+        safetensors *files = opened(*state);
+        tensor t;
+        error err;
+        assert_int_equal(safetensors_find(files, "a.weight", 1, cases[i].n_cols, &t, &err),
+                         !cases[i].refusal);
+        if (cases[i].refusal)
+            assert_contains(err.message, cases[i].refusal);
+        else
+            assert_ptr_equal(t.scales, (const char *)t.data + 16);
+        safetensors_close(files);
+    }
+}
+
 static void shards_that_the_safetensors_library_wrote_are_read(void **state)
 {
     (void)state;
@@ -189,6 +228,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(tensors_are_found_by_name_and_shape),
+        scratch_test(coded_weights_come_with_scales_of_the_right_shape_and_type),
         cmocka_unit_test(shards_that_the_safetensors_library_wrote_are_read),
         scratch_test(the_fingerprint_follows_contents_and_not_sharding),
         scratch_test(a_file_cut_anywhere_is_called_truncated),

@@ -1,0 +1,149 @@
+#include "model/indexer.h"
+
+#include "base/alloc.h"
+#include "base/macros.h"
+
+static const float KEY_NORM_EPS = 1e-6f;
+
+struct indexer {
+    linear queries, keys_and_weights;
+    norm_op key_norm;
+    bias_op key_bias;
+    kv_write_op write;
+    select_rows_op select;
+    paged_kv chosen;
+};
+
+static paged_kv keys_in(const indexer *self, paged_kv kv)
+{
+    const paged_kv *keys = &self->select.keys;
+    kv.cache = (char *)kv.cache + keys->gap_bytes;
+    kv.row_width = keys->row_width;
+    kv.fp8 = keys->fp8;
+    kv.gap_bytes = keys->gap_bytes;
+    return kv;
+}
+
+void indexer_store(const indexer *self, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    norm_op norm = self->key_norm;
+    bias_op bias = self->key_bias;
+    paged_kv keys = keys_in(self, *kv);
+    norm.n_rows = bias.n_rows = batch_rows(rows);
+    linear_run(ws, &self->queries, batch_rows(rows));
+    linear_run(ws, &self->keys_and_weights, batch_rows(rows));
+    ws->backend->norm(ws->backend, &norm);
+    ws->backend->add_bias(ws->backend, &bias);
+    attention_write_kv(ws, rows, &keys, self->write);
+}
+
+paged_kv indexer_select(const indexer *self, const workspace *ws, const paged_kv *kv, size_t first_row,
+                        int n_rows)
+{
+    select_rows_op op = self->select;
+    op.rows = *kv;
+    op.rows.positions += first_row;
+    op.rows.tables += first_row;
+    op.keys = keys_in(self, op.rows);
+    op.q += first_row * op.q_stride;
+    op.weights += first_row * op.weight_stride;
+    op.n_rows = n_rows;
+    ws->backend->select_rows(ws->backend, &op);
+    return self->chosen;
+}
+
+static void subtract_mean_row(float *rows, int n_rows, int n_cols)
+{
+    for (size_t column = 0; column < (size_t)n_cols; column++) {
+        double sum = 0;
+        for (size_t row = 0; row < (size_t)n_rows; row++)
+            sum += rows[row * n_cols + column];
+        for (size_t row = 0; row < (size_t)n_rows; row++)
+            rows[row * n_cols + column] -= (float)(sum / n_rows);
+    }
+}
+
+/* Keys leave this matrix with a mean of zero, so that their LayerNorm is an RMS norm and a bias. */
+static const matrix *load_keys_and_weights(const workspace *ws)
+{
+    const indexer_config *c = &ws->config->indexer;
+    int width = ws->config->width;
+    matrix *m = weights_matrix(ws->weights, 1, c->dim + c->n_heads, width);
+    weights_fill(ws->weights, m, 0, c->dim, "self_attn.indexer.weights_proj.weight", c->n_heads, width);
+    float *keys = xcalloc((size_t)c->dim * width, sizeof *keys);
+    if (weights_read(ws->weights, "self_attn.indexer.wk.weight", c->dim, width, keys)) {
+        subtract_mean_row(keys, c->dim, width);
+        ws->backend->matrix_load(ws->backend, m,
+                                 &(matrix_rows){0, 0, c->dim, width, keys, .type = DTYPE_F32});
+    }
+    free(keys);
+    return m;
+}
+
+/* 0, step, 2 * step, ... */
+static const int32_t *counting(const workspace *ws, int count, int step)
+{
+    int32_t *numbers = xcalloc(count, sizeof *numbers);
+    for (int i = 0; i < count; i++)
+        numbers[i] = i * step;
+    const int32_t *on_device = weights_constant(ws->weights, numbers, count * sizeof *numbers);
+    free(numbers);
+    return on_device;
+}
+
+static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
+{
+    select_rows_op *op = &self->select;
+    int dim = ws->config->indexer.dim, n_pages = INDEXER_ROWS * select_pages(op);
+    size_t row_bytes = kv_row_bytes(cache);
+    self->chosen = op->rows = *cache;
+    op->keys = cache_rows(ws, dim, fp8_row_of(dim, dim, 0));
+    cache->gap_bytes = kv_row_bytes(&op->keys);
+    op->keys.gap_bytes = (int)row_bytes;
+    op->scratch =
+        weights_scratch(ws->weights, "ranks", INDEXER_ROWS * select_scratch_words(op) * sizeof(uint32_t));
+    self->chosen.cache = op->out =
+        weights_scratch(ws->weights, "chosen rows", row_bytes * PAGE_TOKENS * n_pages);
+    self->chosen.positions = op->last_chosen =
+        weights_scratch(ws->weights, "last chosen", INDEXER_ROWS * sizeof(int32_t));
+    self->chosen.tables = counting(ws, INDEXER_ROWS, select_pages(op));
+    self->chosen.pages = counting(ws, n_pages, 1);
+}
+
+const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int stride, paged_kv *cache)
+{
+    const indexer_config *c = &ws->config->indexer;
+    int q_width = c->n_heads * c->dim, k_stride = c->dim + ROUND_UP(c->n_heads, WIDTH_ALIGN);
+    bf16 *q = workspace_rows(ws, "index queries", ws->max_rows, q_width);
+    bf16 *k = workspace_rows(ws, "index keys and weights", ws->max_rows, k_stride);
+    indexer *self = weights_object(ws->weights, sizeof *self);
+    self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", q_width, false}, {0}},
+                                ws->config->q_rank, query_latent, stride, q);
+    self->keys_and_weights = linear_of(ws, (matmul_op){.weights = load_keys_and_weights(ws),
+                                                       .in = ws->in,
+                                                       .out = k,
+                                                       .n_rows = ws->max_rows,
+                                                       .in_stride = ws->config->width,
+                                                       .out_stride = k_stride});
+    self->key_norm = (norm_op){.in = k,
+                               .out = k,
+                               .width = c->dim,
+                               .in_stride = k_stride,
+                               .out_stride = k_stride,
+                               .eps = KEY_NORM_EPS};
+    self->key_norm.weight = weights_norm(ws->weights, "self_attn.indexer.k_norm.weight", c->dim);
+    self->key_bias = (bias_op){.rows = k, .width = c->dim, .stride = k_stride};
+    self->key_bias.bias = weights_floats(ws->weights, "self_attn.indexer.k_norm.bias", 0, c->dim);
+    self->write = (kv_write_op){.spans = {{q, q_width, c->n_heads, c->dim, NULL, 0, NOT_CACHED},
+                                          {k, k_stride, 1, c->dim, NULL, 0, 0}},
+                                .n_spans = 2};
+    self->select = (select_rows_op){.q = q,
+                                    .weights = columns_from(k, c->dim),
+                                    .n_heads = c->n_heads,
+                                    .q_stride = q_width,
+                                    .weight_stride = k_stride,
+                                    .max_chosen = c->n_chosen,
+                                    .max_context = ws->max_context};
+    load_selection(ws, self, cache);
+    return self;
+}

@@ -1,0 +1,69 @@
+/* Coded weights, read from the formats' definitions and with none of the backends' code. */
+#include "tests/kernels/harness.h"
+
+static double e4m3_value(int code)
+{
+    int exponent = code >> 3 & 15, fraction = code & 7;
+    return (code & 128 ? -1 : 1) * (exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9));
+}
+
+static double e2m1_value(int code)
+{
+    static const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    return (code & 8 ? -1 : 1) * sizes[code & 7];
+}
+
+/* Writes a scale of at most `largest`, and returns it. */
+static double put_scale(rig *r, uint8_t *to, dtype type, double largest)
+{
+    int exponent = ilogb(largest) - (int)random_below(&r->random, 3);
+    if (type == DTYPE_E8M0) {
+        *to = (uint8_t)(exponent + 127);
+        return ldexp(1, exponent);
+    }
+    int n_bits = type == DTYPE_F32 ? 23 : 7;
+    float scale =
+        ldexpf((float)((1 << n_bits) + random_below(&r->random, 1 << n_bits)), exponent - n_bits - 1);
+    memcpy(to, (const char *)&scale + sizeof scale - dtype_size(type), dtype_size(type));
+    return scale;
+}
+
+void load_random_codes(rig *r, matrix *m, matrix_rows rows, float bound, double *weights)
+{
+    bool fp8 = rows.type == DTYPE_E4M3;
+    size_t block_rows = fp8 ? 128 : 1, block_cols = fp8 ? 128 : 32, n_cols = rows.n_cols;
+    size_t n_across = CEIL_DIV(n_cols, block_cols), n_scales = CEIL_DIV(rows.n_rows, block_rows) * n_across;
+    size_t n_bytes = rows.n_rows * n_cols / (fp8 ? 1 : 2), scale_bytes = dtype_size(rows.scale_type);
+    uint8_t *codes = (uint8_t *)rig_host(r, 1 + n_bytes + n_scales * scale_bytes, 1) + 1,
+            *scales = codes + n_bytes;
+    double *factors = rig_host(r, n_scales, sizeof *factors);
+    for (size_t i = 0; i < n_scales; i++)
+        factors[i] = put_scale(r, scales + i * scale_bytes, rows.scale_type, bound / (fp8 ? 448.0 : 6.0));
+    for (size_t i = 0; i < n_bytes; i++)
+        codes[i] = (uint8_t)(random_below(&r->random, 127 + !fp8) + 128 * random_below(&r->random, 2));
+    for (size_t row = 0, i = 0; row < (size_t)rows.n_rows; row++)
+        for (size_t column = 0; column < n_cols; column++, i++)
+            weights[(rows.first_row + row) * m->n_in + column] =
+                (fp8 ? e4m3_value(codes[i]) : e2m1_value(codes[i / 2] >> i % 2 * 4)) *
+                factors[row / block_rows * n_across + column / block_cols];
+    rows.source = codes;
+    rows.scales = scales;
+    r->b->matrix_load(r->b, m, &rows);
+    memset(codes, 0xff, n_bytes + n_scales * scale_bytes);
+}
+
+test_matrix test_matrix_random_in(rig *r, dtype type, int count, int n_out, int n_in, float bound)
+{
+    if (type == DTYPE_BF16)
+        return test_matrix_random(r, count, n_out, n_in, bound);
+    size_t each = (size_t)n_out * n_in;
+    test_matrix m = {rig_matrix_in(r, type, count, n_out, n_in), rig_host(r, count * each, sizeof(bf16))};
+    double *weights = rig_host(r, each, sizeof *weights);
+    for (int index = 0; index < count; index++) {
+        matrix_rows rows = {index, 0, n_out, n_in, .type = type, .scale_type = DTYPE_E8M0};
+        load_random_codes(r, m.device, rows, 4 * bound, weights); /* most codes are far below the largest */
+        for (size_t i = 0; i < each; i++)
+            m.host[index * each + i] = bf16_from_float((float)weights[i]);
+    }
+    return m;
+}
