@@ -65,6 +65,8 @@ typedef struct {
     void *out;
     bool f32_out; /* else BF16; single matrices only */
     int n_rows, in_stride, out_stride, in_step, out_step;
+    bf16
+        *activated; /* or NULL; gets what swiglu_op would make of a dense BF16 `out`, which is then scratch */
 } matmul_op;
 
 typedef struct {

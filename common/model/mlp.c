@@ -12,10 +12,12 @@ typedef struct {
 static void mlp_run(const feed_forward *f, const workspace *ws, int n_rows)
 {
     const mlp *self = (const mlp *)f;
-    swiglu_op activation = self->activation;
-    activation.n_rows = n_rows;
     linear_run(ws, &self->gate_up, n_rows);
-    ws->backend->swiglu(ws->backend, &activation);
+    if (!self->gate_up.product.activated) {
+        swiglu_op activation = self->activation;
+        activation.n_rows = n_rows;
+        ws->backend->swiglu(ws->backend, &activation);
+    }
     linear_run(ws, &self->down, n_rows);
 }
 
@@ -33,6 +35,7 @@ const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_wi
     self->gate_up =
         linear_load(ws, (linear_part[]){{gate, inner_width, biased}, {up, inner_width, biased}, {0}}, width,
                     ws->in, 0, gate_up);
+    self->gate_up.product.activated = biased ? NULL : inner;
     self->activation = (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded};
     self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, inner_width, inner, 0, ws->out);
     free(gate);

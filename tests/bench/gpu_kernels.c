@@ -223,9 +223,10 @@ static void decode_layer(bench *s, int set)
                                            .group_rows = 1});
     multiply(s, &s->dense[OUTPUT][set], s->in, s->out);
     norm(s, set);
-    multiply(s, &s->dense[GATE_UP][set], s->in, s->out);
-    swiglu(s, set);
-    multiply(s, &s->dense[DOWN][set], s->in, s->out);
+    matmul_op gated = product_op(s, &s->dense[GATE_UP][set], s->in, s->out);
+    gated.activated = s->in + MAX_BATCH * WIDTH;
+    s->b->matmul(s->b, &gated);
+    multiply(s, &s->dense[DOWN][set], gated.activated, s->out);
 }
 
 /* Row r belongs to sequence r % MAX_BATCH, and the first row of each stands at the end of its context. */

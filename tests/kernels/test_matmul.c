@@ -147,6 +147,41 @@ static void a_row_has_the_same_bits_in_any_batch_at_real_sizes(void **state)
         check_promise(state, &shapes[i]);
 }
 
+/* A kernel may do both steps at once, at some row counts. */
+static void check_activation(void **state, const shape *s)
+{
+    rig *r = start_for(state, s);
+    test_matrix weights = test_matrix_random_in(r, s->type, 1, s->n_out, s->n_in, 3 / sqrtf(s->n_in));
+    size_t width = s->n_out / 2;
+    tensor in = tensor_random_bf16(r, (size_t)s->max_rows * s->n_in, 1);
+    tensor out = tensor_poisoned(r, 2 * width * s->max_rows, DTYPE_BF16);
+    tensor apart = tensor_poisoned(r, width * s->max_rows, DTYPE_BF16);
+    matmul_op op = {weights.device, in.device, out.device, false, s->max_rows, s->n_in, s->n_out};
+    prepare(r, op);
+    r->b->matmul(r->b, &op);
+    r->b->swiglu(r->b, &(swiglu_op){out.device, apart.device, s->max_rows, (int)width});
+    tensor_download(r, &apart);
+    for (op.n_rows = 1; op.n_rows <= s->max_rows; op.n_rows = op.n_rows * 2 + 1) {
+        tensor together = tensor_poisoned(r, width * op.n_rows, DTYPE_BF16);
+        op.activated = together.device;
+        r->b->matmul(r->b, &op);
+        tensor_download(r, &together);
+        assert_same_bits(&together, 0, &apart, 0, together.count);
+    }
+}
+
+static void a_gated_product_has_the_bits_of_its_two_steps(void **state)
+{
+    check_activation(state, &(shape){1, 208, 136, 260});
+    check_activation(state, &(shape){1, 272, 136, 260, false, DTYPE_E4M3});
+}
+
+static void a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size(void **state)
+{
+    rig_needs_gpu(state);
+    check_activation(state, &(shape){1, 24560, 1024, 260});
+}
+
 static void e4m3_products_match_the_twin_with_the_same_bits_in_any_batch(void **state)
 {
     check_against_twin(state, &(shape){1, 8, 8, 1, false, DTYPE_E4M3});
@@ -180,6 +215,8 @@ int main(void)
         cmocka_unit_test(each_head_has_its_own_matrix),
         cmocka_unit_test(a_row_has_the_same_bits_in_any_batch),
         cmocka_unit_test(a_row_has_the_same_bits_in_any_batch_at_real_sizes),
+        cmocka_unit_test(a_gated_product_has_the_bits_of_its_two_steps),
+        cmocka_unit_test(a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size),
         cmocka_unit_test(e4m3_products_match_the_twin_with_the_same_bits_in_any_batch),
         cmocka_unit_test(e2m1_products_match_the_twin_with_the_same_bits_in_any_batch),
         cmocka_unit_test(coded_rows_have_the_same_bits_in_any_batch_at_real_sizes),

@@ -45,6 +45,8 @@ __device__ unsigned long long __float2ull_rn(float);
 __device__ int __clz(int), __clzll(long long), __syncthreads_and(int), __any_sync(unsigned, int);
 __device__ void __syncwarp();
 __device__ size_t __cvta_generic_to_shared(const void *);
+template <typename T> __device__ T __ldcg(const T *);
+template <typename T> __device__ T __shfl_sync(unsigned, T, int);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
 template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);
 template <typename T, typename U> __device__ T atomicAdd(T *, U);

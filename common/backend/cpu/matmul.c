@@ -123,4 +123,6 @@ void cpu_matmul(backend *b, const matmul_op *op)
         products_add(b, op, block);
     }
     products_run(b, op);
+    if (op->activated)
+        cpu_swiglu(b, &(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2});
 }

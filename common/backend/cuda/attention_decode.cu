@@ -1,101 +1,10 @@
-/* Decode attention, for GQA and for MLA in its absorbed form.
- *
- * Positions are cut into splits at fixed places. Each split's softmax starts from nothing, and a row's result
- * is defined as the left fold of its splits' states. So the work can be shared out in any way that keeps the
- * fold's order: a group's first block folds as many splits as it likes in registers, other blocks leave one
- * state for each later split in scratch memory, and a second kernel carries the fold on through those. */
+/* Decode attention, for GQA and for MLA in its absorbed form, on any GPU. */
 #include "backend/cuda/attention_fp8.cuh"
+#include "backend/cuda/attention_splits.cuh"
+#include "backend/cuda/warp_groups.cuh"
 
-/* Splits double in width each time the position quadruples: 16 reach 2,048, and 88 reach 32,768. */
-constexpr int LOG2_FIRST_SPLIT_KEYS = 7, FIRST_WIDENING = 2048;
-
-constexpr int MAX_PORTION_KEYS = 4096; /* so that the last blocks to start are short */
-constexpr int SPARE_PORTIONS = 7;      /* for sequences that are far longer than the others */
 constexpr int MAX_STAGES = 4;
 constexpr size_t MAX_PART_BYTES = 256 << 20;
-
-/* A run of splits of one width. */
-struct split_level {
-    int first_split = 0, start = 0, end = FIRST_WIDENING, log2_width = LOG2_FIRST_SPLIT_KEYS;
-
-    __host__ __device__ int end_split() const
-    {
-        return first_split + ((end - start) >> log2_width);
-    }
-
-    __host__ __device__ split_level next() const
-    {
-        return {end_split(), end, 4 * end, log2_width + 1};
-    }
-};
-
-/* The number of splits that start before `position`. */
-PORTABLE int splits_before(int position)
-{
-    split_level level;
-    while (position > level.end)
-        level = level.next();
-    return level.first_split + ((position - level.start - 1) >> level.log2_width) + 1;
-}
-
-DEVICE int split_start(int split)
-{
-    split_level level;
-    while (split > level.end_split())
-        level = level.next();
-    return level.start + ((split - level.first_split) << level.log2_width);
-}
-
-/* One step of the fold. Both kernels use it, so both round alike. */
-struct fold_step {
-    float keep, add;
-
-    __device__ float operator()(float total, float part) const
-    {
-        return fmaf(total, keep, __fmul_rn(part, add));
-    }
-};
-
-/* Folds a split's (peak, mass) into the total, and says how its sums are to follow. */
-DEVICE fold_step fold_stats(float2 &total, float2 part)
-{
-    float peak = fmaxf(total.x, part.x);
-    fold_step step = {power_of_two(total.x - peak), power_of_two(part.x - peak)};
-    total = {peak, step(total.y, part.y)};
-    return step;
-}
-
-struct decode_params {
-    attention_op op;
-    int heads_per_kv, n_row_tiles, n_groups;
-    int n_stages, n_resident_blocks, max_parts;
-    float *part_sums;   /* [max_parts, n_rows, n_heads, v_dim] */
-    float2 *part_stats; /* [max_parts, n_rows, n_heads] */
-    int *n_parts;       /* [n_groups]; with only one, the output is already written */
-};
-
-/* The splits that one block computes. The group's first `n_folded` make its part 0. */
-struct portion {
-    int length, n_splits, n_folded, first_split, end_split;
-};
-
-/* Shares the keys out so that the GPU is full. This changes no bits, so a sample of the lengths will do. */
-DEVICE portion plan_portion(const decode_params &p, int group)
-{
-    const int32_t *positions = p.op.kv.positions;
-    int lane = threadIdx.x % WARP, group_rows = p.op.group_rows, index = blockIdx.y;
-    int own = positions[group * group_rows + min(lane, group_rows - 1)];
-    int sampled = positions[lane * p.n_groups / WARP * group_rows];
-    int length = warp_max(own) + 1;
-    float even_keys = __fdividef((float)warp_sum(sampled + 1) * gridDim.x, WARP * p.n_resident_blocks);
-    int keys = max((int)fminf(even_keys + 1, MAX_PORTION_KEYS), 1 << LOG2_FIRST_SPLIT_KEYS);
-    keys = max(keys, CEIL_DIV(length, (int)gridDim.y));
-
-    int n_splits = max(splits_before(length), 1); /* a group of padding rows has one, without keys */
-    int n_folded = max(min(splits_before(keys), n_splits), n_splits - p.max_parts + 1);
-    return {length, n_splits, n_folded, index == 0 ? 0 : max(n_folded, splits_before(index * keys)),
-            min(n_splits, max(n_folded, splits_before((index + 1) * keys)))};
-}
 
 /* Sizes are padded up to a shape's. Its warps cut a tile into steps of 16 keys, and the depth into slices. */
 template <int QK_, int V_, int KEYS_, int SLICES_, int BLOCKS, bool FP8_ = false> struct decode_shape {
@@ -397,14 +306,12 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
 
     await_inputs();
     const int32_t *pages = p.op.kv.pages + p.op.kv.tables[group * p.op.group_rows];
-    portion work = plan_portion(p, group);
+    portion work = plan_portion(p, group, within == 0);
     if (work.first_split >= work.end_split)
         return;
-    if (work.first_split == 0 && within == 0 && threadIdx.x == 0)
-        p.n_parts[group] = work.n_splits - work.n_folded + 1;
 
     /* Page numbers are fetched a tile ahead. */
-    int key = split_start(work.first_split), end_key = min(split_start(work.end_split), max(work.length, 1));
+    int key = split_start(p.first_level, work.first_split), end_key = portion_end_key(p, work);
     int next_key = key, next_page = key < work.length ? pages[key / PAGE_TOKENS] : 0;
     auto stage_tile = [&](int stage) {
         return shared_tile<Shape::WIDTH>{decode_memory + stage * Shape::STAGE_BYTES};
@@ -430,7 +337,8 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     unrolled<BANDS>([&](int band) { block.stats[band] = {NO_PEAK, 0}; });
 
     for (int split = work.first_split, stage = 0; split < work.end_split; split++) {
-        for (int split_end = min(split_start(split + 1), end_key); key < split_end; key += Shape::KEYS) {
+        for (int split_end = min(split_start(p.first_level, split + 1), end_key); key < split_end;
+             key += Shape::KEYS) {
             await_oldest_stage(p.n_stages);
             if constexpr (Shape::FP8)
                 block.decode_keys(stage_tile(stage));
@@ -483,6 +391,13 @@ static __global__ void __launch_bounds__(MERGE_THREADS, 4)
     reinterpret_cast<uint32_t *>(p.op.out)[pair] = output_pair(total.x, total.y, inverse_mass(total_stats.y));
 }
 
+void cuda_decode_merge(cuda_attention *a, const decode_params &p)
+{
+    if (decode_grid(p).y > 1)
+        launch(merge_kernel, CEIL_DIV(p.op.n_rows * p.op.n_heads * (p.op.v_dim / 2), MERGE_THREADS),
+               MERGE_THREADS, 0, a->stream, p);
+}
+
 template <typename Shape, int BANDS>
 static void launch_bands(cuda_attention *a, const attention_op *op, int n_kv_heads)
 {
@@ -492,25 +407,11 @@ static void launch_bands(cuda_attention *a, const attention_op *op, int n_kv_hea
         MIN(Shape::blocks(BANDS), a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
     CHECK(resident > 0);
 
-    decode_params p = {};
-    p.op = *op;
-    p.heads_per_kv = op->n_heads / n_kv_heads;
-    p.n_row_tiles = CEIL_DIV(op->group_rows * p.heads_per_kv, BANDS * MMA_SIDE);
-    p.n_groups = op->n_rows / op->group_rows;
+    decode_params p = plan_decode(a, op, n_kv_heads, BANDS * MMA_SIDE, resident, LOG2_NARROWEST_SPLIT);
     p.n_stages = MIN(MAX_STAGES, (a->processor_shared_bytes / resident - FIXED_BYTES) / Shape::STAGE_BYTES);
-    p.n_resident_blocks = resident * a->n_processors;
-    p.max_parts = (int)MAX(1, a->part_capacity / ((size_t)op->n_rows * op->n_heads));
-    p.part_sums = a->part_sums;
-    p.part_stats = a->part_stats;
-    p.n_parts = a->n_parts;
-
-    int n_units = p.n_groups * n_kv_heads * p.n_row_tiles;
-    int n_portions = MIN(p.max_parts, CEIL_DIV(p.n_resident_blocks, n_units) + SPARE_PORTIONS);
-    launch(decode_kernel<Shape, BANDS>, dim3(n_units, n_portions), Shape::THREADS,
+    launch(decode_kernel<Shape, BANDS>, decode_grid(p), Shape::THREADS,
            p.n_stages * Shape::STAGE_BYTES + EXCHANGE_BYTES, a->stream, p);
-    if (n_portions > 1)
-        launch(merge_kernel, CEIL_DIV(op->n_rows * op->n_heads * (op->v_dim / 2), MERGE_THREADS),
-               MERGE_THREADS, 0, a->stream, p);
+    cuda_decode_merge(a, p);
 }
 
 /* A row meets the same instructions in either band, so the number of bands may follow `group_rows`. */
@@ -520,8 +421,6 @@ template <typename Shape> static void launch_decode(cuda_attention *a, const att
         return;
     if (kv_is_fp8(&op->kv) && !Shape::FP8)
         return launch_decode<typename Shape::in_fp8>(a, op, n_kv_heads);
-    CHECK(op->scale > 0 && op->group_rows >= 1 && op->group_rows <= MAX_GROUP_ROWS);
-    CHECK(op->n_rows % op->group_rows == 0 && op->n_rows <= a->max_decode_rows && op->v_dim <= a->part_width);
     if (op->group_rows * op->n_heads / n_kv_heads <= MMA_SIDE)
         launch_bands<Shape, 1>(a, op, n_kv_heads);
     else
@@ -540,8 +439,12 @@ void cuda_gqa_decode(cuda_attention *attention, const attention_op *op)
 
 void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
 {
-    launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention, op,
-                                                                                              1);
+    /* Both kernels pad the latent, which costs Hopper's more. */
+    if (device_has_warp_groups() && op->v_dim > MAX_LATENT_RANK / 2 && op->n_rows > 0)
+        cuda_latent_decode(attention, op);
+    else
+        launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention,
+                                                                                                  op, 1);
 }
 
 cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)
@@ -549,8 +452,9 @@ cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)
     a->max_decode_rows = limits->max_decode_rows;
     a->part_width = limits->latent_rank > 0 ? limits->latent_rank : limits->v_dim;
     size_t item_bytes = a->part_width * sizeof(float);
-    size_t most = (size_t)limits->max_decode_rows * limits->n_heads * splits_before(limits->max_context);
-    a->part_capacity = MIN(most, MAX_PART_BYTES / item_bytes);
+    size_t one_part = (size_t)limits->max_decode_rows * limits->n_heads;
+    size_t most = one_part * splits_before({}, limits->max_context);
+    a->part_capacity = MAX(one_part, MIN(most, MAX_PART_BYTES / item_bytes));
     cudaError_t status = cudaMalloc(&a->part_sums, a->part_capacity * item_bytes);
     if (status == cudaSuccess)
         status = cudaMalloc(&a->part_stats, a->part_capacity * sizeof(float2));

@@ -54,8 +54,7 @@ template <int ROWS, int COLUMNS, int THREADS> struct coded_part {
 
     /* Calls `visit(row, column, meets a new scale, first 16 bytes, second 16 bytes)` for this thread's codes.
      */
-    template <int WIDTH, typename Visit>
-    DEVICE void walk(shared_tile<WIDTH> tile, int first_column, Visit visit)
+    template <typename Tile, typename Visit> DEVICE void walk(Tile tile, int first_column, Visit visit)
     {
         int row = threadIdx.x % TEAM_THREADS / ROW_THREADS;
         int column = threadIdx.x % ROW_THREADS * THREAD_CODES;
@@ -63,16 +62,16 @@ template <int ROWS, int COLUMNS, int THREADS> struct coded_part {
             column += threadIdx.x / TEAM_THREADS * TEAM_COLUMNS;
         char *first = tile.at(row, first_column + column), *second = tile.at(row, first_column + column + 8);
         unrolled<ROWS / ROWS_AT_ONCE, TEAM_COLUMNS / STEP>([&](int i, int j) {
-            int down = i * ROWS_AT_ONCE, across = j * STEP, offset = down * tile.ROW_BYTES + across * 2;
+            int down = i * ROWS_AT_ONCE, across = j * STEP, offset = Tile::offset(down, across);
             visit(row + down, column + across, across % FP8_LATENT_GROUP == 0, first + offset,
                   second + offset);
         });
     }
 
     /* The whole block starts copying. Rows from `n_rows` on will become zeros. */
-    template <int WIDTH>
-    DEVICE void fill(shared_tile<WIDTH> tile, int first_column, const fp8_row &f, coded_columns columns,
-                     const void *rows, int n_rows)
+    template <typename Tile>
+    DEVICE void fill(Tile tile, int first_column, const fp8_row &f, coded_columns columns, const void *rows,
+                     int n_rows)
     {
         walk(tile, first_column, [&](int row, int column, bool new_scale, char *first, char *second) {
             const char *from = static_cast<const char *>(rows) + row * f.row_bytes;
@@ -85,7 +84,7 @@ template <int ROWS, int COLUMNS, int THREADS> struct coded_part {
     }
 
     /* Between `copy_wait` and the barrier that follows it. */
-    template <int WIDTH> DEVICE void decode(shared_tile<WIDTH> tile, int first_column, coded_columns columns)
+    template <typename Tile> DEVICE void decode(Tile tile, int first_column, coded_columns columns)
     {
         uint32_t scales = 0;
         walk(tile, first_column, [&](int, int column, bool new_scale, char *first, char *second) {

@@ -93,6 +93,12 @@ template <int WIDTH> struct shared_tile {
         return base + row * ROW_BYTES + ((column * 2) ^ (row % 8 * 16));
     }
 
+    /* From one place to another, a multiple of 8 rows down and of 64 columns across. */
+    DEVICE int offset(int down, int across)
+    {
+        return down * ROW_BYTES + across * 2;
+    }
+
     /* This lane's address for `load_tiles` of 16 rows as a left operand, or for `load_tiles_transposed`. */
     __device__ uint32_t left(unsigned first_row) const
     {

@@ -52,6 +52,23 @@ DEVICE void await_inputs()
 #endif
 }
 
+/* In a form that tells the compiler that a warp agrees on it. */
+DEVICE int warp_index()
+{
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
+/* Barrier `id` opens when `n_threads`, in whole warps, have either met or only arrived at it. */
+DEVICE void meet(int id, int n_threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(n_threads) : "memory");
+}
+
+DEVICE void arrive(int id, int n_threads)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(n_threads) : "memory");
+}
+
 /* Calls `visit(i)` for each i below N, unrolled, so that arrays indexed by i stay in registers. */
 template <int N, typename Visit> DEVICE void unrolled(Visit visit)
 {

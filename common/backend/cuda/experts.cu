@@ -80,36 +80,45 @@ int cuda_expert_tiles(int n_picks, int n_experts, int tile_rows)
     return n_used + (n_picks - n_used) / tile_rows;
 }
 
-static matmul_op dense_rows(const matrix *weights, const bf16 *in, bf16 *out, int out_width)
+static matmul_op dense_rows(const matrix *weights, const bf16 *in)
 {
     matmul_op op = {};
     op.weights = weights;
     op.in = in;
-    op.out = out;
     op.in_stride = weights->n_in;
-    op.out_stride = out_width;
+    op.out_stride = weights->n_out;
     return op;
+}
+
+static row_groups group_picks(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
+{
+    int n_picks = op->n_rows * op->n_chosen, n_experts = op->down->count;
+    if (op->n_rows == 1 ||
+        4 * n_picks <= n_experts) /* Few would share an expert, and those meet in the cache. */
+        return {nullptr, nullptr, op->ids, n_picks, 1, op->n_chosen, true};
+    int tile_rows = cuda_tile_rows(CEIL_DIV(n_picks, n_experts));
+    int n_tiles = cuda_expert_tiles(n_picks, n_experts, tile_rows);
+    launch(sort_kernel, 1, n_picks > 1024 ? SORT_THREADS : ROUND_UP(n_experts, 4 * WARP), 0, stream,
+           sort_job{op->ids, scratch->picks, scratch->tiles, n_picks, n_tiles, tile_rows});
+    return {scratch->tiles, scratch->picks, nullptr, n_tiles, tile_rows, op->n_chosen, true};
 }
 
 void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
 {
     if (op->n_rows == 0)
         return;
-    int n_picks = op->n_rows * op->n_chosen, n_experts = op->down->count, width = op->down->n_out;
-    int tile_rows = cuda_tile_rows(CEIL_DIV(n_picks, n_experts));
-    int n_tiles = cuda_expert_tiles(n_picks, n_experts, tile_rows);
-    launch(sort_kernel, 1, n_picks > 1024 ? SORT_THREADS : ROUND_UP(n_experts, 4 * WARP), 0, stream,
-           sort_job{op->ids, scratch->picks, scratch->tiles, n_picks, n_tiles, tile_rows});
-
-    row_groups groups = {scratch->tiles, scratch->picks, n_tiles, tile_rows, op->n_chosen, true};
-    matmul_op gate_up = dense_rows(op->gate_up, op->in, scratch->hidden, op->down->n_in);
+    row_groups groups = group_picks(op, scratch, stream);
+    matmul_op gate_up = dense_rows(op->gate_up, op->in);
+    gate_up.activated = scratch->hidden;
     cuda_grouped_product(&gate_up, &groups, stream);
 
     groups.outputs_per_input = 1;
-    groups.swiglu = false;
-    matmul_op down = dense_rows(op->down, scratch->hidden, scratch->results, width);
+    groups.just_listed = false;
+    matmul_op down = dense_rows(op->down, scratch->hidden);
+    down.out = scratch->results;
     cuda_grouped_product(&down, &groups, stream);
 
+    int width = op->down->n_out;
     launch(combine_kernel, dim3(op->n_rows, CEIL_DIV(width / 8, COMBINE_THREADS)), COMBINE_THREADS, 0, stream,
            *op, scratch->results, width);
 }

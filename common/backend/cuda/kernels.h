@@ -28,16 +28,21 @@ typedef struct {
     int32_t matrix, first, n_rows;
 } row_tile;
 
-/* A product in which each row meets a matrix of its own choice. */
+/* A product in which each row meets a matrix of its own choice. Output row r reads input row
+ * r / outputs_per_input. */
 typedef struct {
-    const row_tile *tiles; /* [n_tiles]; those not needed are empty */
-    const int32_t *rows;   /* the list of output rows; row r reads input row r / outputs_per_input */
+    const row_tile *tiles;   /* [n_tiles]; those not needed are empty */
+    const int32_t *rows;     /* the list of output rows */
+    const int32_t *matrices; /* [n_tiles]; in the place of those two, makes each output row a tile */
     int n_tiles, tile_rows, outputs_per_input;
-    bool swiglu; /* the matrices are [gate | up], and the output is half as wide */
+    bool just_listed; /* by the kernel before this one, so weights cannot be loaded early */
 } row_groups;
 
 /* The height of tile that suits matrices which each meet about this many rows. */
 int cuda_tile_rows(int rows_per_matrix);
+
+/* Of us and cuBLASLt, for a single matrix. */
+bool cuda_product_is_fastest(const matmul_op *op);
 void cuda_product(const matmul_op *op, cudaStream_t stream);
 void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
 

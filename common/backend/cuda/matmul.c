@@ -15,8 +15,6 @@ enum {
     FIRST_BUCKET_ROWS = 8,
     /* The order of a sum does not depend on how many outputs there are, so a probe takes only some. */
     MAX_PROBE_OUTPUTS = 4096,
-    /* Above this, decoding a whole E4M3 matrix for cuBLASLt costs less than our own product. */
-    MAX_CODED_ROWS = 128,
 };
 
 /* Row counts above the bucket before, up to `max_rows`. */
@@ -137,6 +135,7 @@ static bool probe_open(probe *p, const matmul_op *op, cudaStream_t stream, error
                  .expected = cuda_alloc((size_t)PROBE_ROWS * n_out * sizeof(float)),
                  .differs = cuda_alloc_host(sizeof *p->differs)};
     p->op.weights = &p->weights;
+    p->op.activated = NULL;
     if (!p->weights.data || !p->expected || !p->differs)
         return FAIL(err, "too little GPU memory is left to test products of %d x %d", n_out, n_in);
     cuda_probe_fill(&p->op, stream);
@@ -234,13 +233,13 @@ static bool make_room_to_decode(cuda_matmul *matmul, const matrix *m, error *err
 
 static bool may_use_library(const matmul_op *op)
 {
-    return op->weights->count == 1 &&
-           op->n_rows > (matrix_type_is_coded(op->weights->type) ? MAX_CODED_ROWS : 0);
+    return op->weights->count == 1 && op->n_rows > 0 && !cuda_product_is_fastest(op);
 }
 
 bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
 {
-    if (!may_use_library(op))
+    if (op->weights->count > 1 || op->n_rows == 0 ||
+        (matrix_type_is_coded(op->weights->type) && !may_use_library(op)))
         return true;
     if (!make_room_to_decode(matmul, op->weights, err))
         return false;
@@ -274,4 +273,6 @@ void cuda_matmul_run(cuda_matmul *matmul, const matmul_op *op)
 {
     if (!run_in_library(matmul, op))
         cuda_product(op, matmul->stream);
+    else if (op->activated)
+        cuda_swiglu(&(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2}, matmul->stream);
 }

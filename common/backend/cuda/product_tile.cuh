@@ -1,137 +1,107 @@
 /* How a tile of a product lies in shared memory, and how tensor cores sum it.
  *
- * A stage is PANELS panels. A panel holds 64 columns, as one line for each channel and then one for each
- * row. The 16-byte pieces of a line are permuted by the line's number, which keeps reads off each other's
- * banks and is also the layout that Hopper's warp-group instruction expects.
- *
- * With coded weights, a panel begins with each group's codes and then one line for their scales. */
+ * A stage is PANELS panels, as in warp_groups.cuh. A panel has a line for each channel and then one for each
+ * row. With coded weights it begins instead with each group's codes, and room for their scales. */
 #pragma once
 
 #include "backend/cuda/coded_weights.cuh"
+#include "backend/cuda/warp_groups.cuh"
 
-constexpr int LINE_ITEMS = 64, LINE_BYTES = 128;
+/* These warps follow those that multiply, and only copy. */
+constexpr int LOADER_WARPS = 4, LOADER_THREADS = LOADER_WARPS * WARP;
 
-DEVICE uint32_t piece_offset(int line, int piece)
-{
-    return line * LINE_BYTES + (piece ^ line % 8) * 16;
-}
-
+/* Each of WARPS takes a share of the channels, and 1 / ROW_WARPS of the rows. */
 template <int ROWS_, int CHANNELS_, int DEPTH_, int STAGES_, int WARPS_, int ROW_WARPS_, bool CODED_ = false>
 struct tile_shape {
     static constexpr int ROWS = ROWS_, CHANNELS = CHANNELS_, DEPTH = DEPTH_, STAGES = STAGES_, WARPS = WARPS_;
-    static constexpr int ROW_WARPS = ROW_WARPS_; /* how many warps share the rows of a channel */
     static constexpr bool CODED = CODED_;
-    static constexpr int THREADS = WARPS * WARP, PANELS = DEPTH / LINE_ITEMS, SUM_STRIDE = CHANNELS + 4;
-    static constexpr int SCALES_AT = CHANNELS * PANEL_COLUMNS,
-                         INPUTS_AT = CODED ? SCALES_AT + LINE_BYTES : CHANNELS * LINE_BYTES;
+    static constexpr bool BY_GROUPS = HAS_WARP_GROUPS && ROWS >= 64 && CHANNELS == 16 * WARPS;
+    static constexpr int ROW_WARPS = BY_GROUPS ? 1 : ROW_WARPS_;
+    static constexpr int THREADS = WARPS * WARP + LOADER_THREADS, PANELS = DEPTH / LINE_ITEMS;
+    static constexpr int SCALES_AT = CHANNELS * PANEL_COLUMNS, SCALE_BYTES = ROWS >= 64 ? 1024 : LINE_BYTES;
+    static constexpr int INPUTS_AT = CODED ? SCALES_AT + SCALE_BYTES : CHANNELS * LINE_BYTES;
     static constexpr int PANEL_BYTES = INPUTS_AT + ROWS * LINE_BYTES, STAGE_BYTES = PANELS * PANEL_BYTES;
-    static_assert(STAGES * STAGE_BYTES <= 99 * 1024, "the limit of compute capability 8.6");
-    static_assert(ROWS * SUM_STRIDE * 4 <= STAGES * STAGE_BYTES, "the sums reuse the stages");
+    static constexpr int BYTES = STAGES * STAGE_BYTES, SUM_STRIDE = CHANNELS + 4;
+    static constexpr bool FITS_ANY_GPU = BYTES <= 99 * 1024; /* the limit of compute capability 8.6 */
+    static_assert(ROWS * SUM_STRIDE * 4 <= BYTES, "the sums reuse the stages");
 };
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool HAS_WARP_GROUPS = true;
-#else
-constexpr bool HAS_WARP_GROUPS = false;
-#endif
-
-/* Lines of 128 permuted bytes, in groups of eight that lie 1,024 bytes apart. */
-DEVICE uint64_t describe_lines(uint32_t address)
-{
-    return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
-
-#define SUMS_4(s, i) "+f"(s[i][0]), "+f"(s[i][1]), "+f"(s[i][2]), "+f"(s[i][3])
-#define SUMS_16(s, i) SUMS_4(s, i), SUMS_4(s, i + 1), SUMS_4(s, i + 2), SUMS_4(s, i + 3)
-#define SUMS_64(s) SUMS_16(s, 0), SUMS_16(s, 4), SUMS_16(s, 8), SUMS_16(s, 12)
-
-/* Starts sums[64, 128] += a[64, 16] · b[128, 16]ᵀ on four warps. Each gets 16 rows, laid out as by mma_bf16.
- */
-template <int N> DEVICE void warp_group_mma(float (&sums)[N][4], uint32_t a, uint32_t b)
-{
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-                 "}, %64, %65, 1, 1, 1, 0, 0;"
-                 : SUMS_64(sums)
-                 : "l"(describe_lines(a)), "l"(describe_lines(b))
-                 : "memory");
-}
 
 /* One thread's share of a tile's sums. */
 template <typename T> struct tile_sums {
-    static constexpr bool BY_GROUPS =
-        HAS_WARP_GROUPS && !T::CODED && T::ROWS == 128 && T::CHANNELS == 16 * T::WARPS;
-    static constexpr int ROW_WARPS = BY_GROUPS ? 1 : T::ROW_WARPS, CHANNEL_WARPS = T::WARPS / ROW_WARPS;
-    static constexpr int M = T::CHANNELS / CHANNEL_WARPS / 16, N = T::ROWS / ROW_WARPS / 8;
+    static constexpr int CHANNEL_WARPS = T::WARPS / T::ROW_WARPS, WARP_CHANNELS = T::CHANNELS / CHANNEL_WARPS;
+    static constexpr int M = CEIL_DIV(WARP_CHANNELS, 16), N = T::ROWS / T::ROW_WARPS / 8;
+
+    /* A warp of eight channels leaves half of each instruction empty, but then twice as many decode. */
+    static constexpr int SIDES = WARP_CHANNELS == GROUP_ROWS ? 1 : 2;
+    static_assert(T::CODED || SIDES == 2);
 
     float sums[M][N][4] = {};
     int lane = threadIdx.x % WARP;
-    int first_channel = threadIdx.x / WARP % CHANNEL_WARPS * M * 16;
+    int first_channel = threadIdx.x / WARP % CHANNEL_WARPS * WARP_CHANNELS;
     int first_row = threadIdx.x / WARP / CHANNEL_WARPS * N * 8;
 
-    /* Adds a stage of which this thread's copies have arrived. Calls `refill` once the whole block is done
-     * with the stage before. */
-    template <typename Refill> __device__ void add(const char *memory, Refill refill)
-    {
-        uint32_t stage = shared_address(memory);
-        if constexpr (BY_GROUPS) {
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-            __syncthreads();
-            asm volatile("wgmma.fence.sync.aligned;" : SUMS_64(sums[0])::"memory");
-#pragma unroll
-            for (int column = 0; column < T::DEPTH; column += 16) {
-                uint32_t at = stage + column / LINE_ITEMS * T::PANEL_BYTES + column % LINE_ITEMS * 2;
-                warp_group_mma(sums[0], at + first_channel / 64 * 64 * LINE_BYTES, at + T::INPUTS_AT);
-            }
-            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-            refill();
-            asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64(sums[0])::"memory");
-        } else {
-            __syncthreads();
-            refill();
-#pragma unroll
-            for (int column = 0; column < T::DEPTH; column += 32)
-                add_32_columns(memory + column / LINE_ITEMS * T::PANEL_BYTES, column % LINE_ITEMS / 8);
-        }
-    }
-
-    /* Two steps of 16 channels, as the instruction's first operand. */
-    __device__ void load_weights(uint32_t (&a)[2][4], const char *panel, int channel, int piece) const
+    /* A panel's steps for 16 channels, as the instruction's first operand. */
+    __device__ void load_weights(uint32_t (&a)[PANEL_STEPS][4], const char *panel, int channel) const
     {
         if constexpr (T::CODED) {
-            unrolled<2>([&](int side) {
+            unrolled<SIDES>([&](int side) {
                 int group = channel / GROUP_ROWS + side;
                 uint4 words = reinterpret_cast<const uint4 *>(panel)[group * WARP + lane];
                 weight_decoder decode(reinterpret_cast<const uint32_t *>(panel + T::SCALES_AT)[group]);
-                unrolled<2>([&](int half) {
-                    a[half][side] = decode.first(word_of(words, piece / 2 + half));
-                    a[half][2 + side] = decode.second(word_of(words, piece / 2 + half));
+                unrolled<PANEL_STEPS>([&](int step) {
+                    a[step][side] = decode.first(word_of(words, step));
+                    a[step][2 + side] = decode.second(word_of(words, step));
                 });
             });
         } else {
-            unrolled<2>([&](int half) {
-                load_tiles(a[half], shared_address(panel) +
-                                        piece_offset(channel + lane % 16, piece + 2 * half + lane / 16));
+            unrolled<PANEL_STEPS>([&](int step) {
+                load_tiles(a[step],
+                           shared_address(panel) + piece_offset(channel + lane % 16, 2 * step + lane / 16));
             });
         }
     }
 
-    __device__ void add_32_columns(const char *panel, int piece)
+    __device__ void add_by_warps(const char *panel)
     {
-        uint32_t a[M][2][4], b[4];
-        unrolled<M>([&](int m) { load_weights(a[m], panel, first_channel + m * 16, piece); });
-#pragma unroll
-        for (int n = 0; n < N; n++) {
+        uint32_t a[M][PANEL_STEPS][4] = {}, b[4];
+        unrolled<M>([&](int m) { load_weights(a[m], panel, first_channel + m * 16); });
+        unrolled<PANEL_STEPS / 2, N>([&](int pair, int n) {
             load_tiles(b, shared_address(panel) + T::INPUTS_AT +
-                              piece_offset(first_row + n * 8 + lane % 8, piece + lane / 8));
-#pragma unroll
-            for (int m = 0; m < M; m++) {
-                mma_bf16(sums[m][n], a[m][0], b[0], b[1]);
-                mma_bf16(sums[m][n], a[m][1], b[2], b[3]);
-            }
+                              piece_offset(first_row + n * 8 + lane % 8, 4 * pair + lane / 8));
+            unrolled<M>([&](int m) {
+                mma_bf16(sums[m][n], a[m][2 * pair], b[0], b[1]);
+                mma_bf16(sums[m][n], a[m][2 * pair + 1], b[2], b[3]);
+            });
+        });
+    }
+
+    __device__ void add_by_groups(const char *panel)
+    {
+        uint32_t a[PANEL_STEPS][4];
+        if constexpr (T::CODED) {
+            load_weights(a, panel, first_channel);
+            pin(a);
+        }
+        group_begin();
+        unrolled<PANEL_STEPS>([&](int step) {
+            uint32_t at = shared_address(panel) + step * 16 * sizeof(bf16);
+            if constexpr (T::CODED)
+                group_mma(sums[0], a[step], describe_lines(at + T::INPUTS_AT));
+            else
+                group_mma(sums[0], describe_lines(at + first_channel / 64 * 64 * LINE_BYTES),
+                          describe_lines(at + T::INPUTS_AT));
+        });
+    }
+
+    __device__ void add(const char *stage)
+    {
+        if constexpr (T::BY_GROUPS) {
+            pin(sums[0]);
+            unrolled<T::PANELS>([&](int panel) { add_by_groups(stage + panel * T::PANEL_BYTES); });
+            group_finish();
+            pin(sums[0]);
+        } else {
+            unrolled<T::PANELS>([&](int panel) { add_by_warps(stage + panel * T::PANEL_BYTES); });
         }
     }
 
@@ -139,12 +109,9 @@ template <typename T> struct tile_sums {
     __device__ void store(float *to) const
     {
         to += (first_row + lane % 4 * 2) * T::SUM_STRIDE + first_channel + lane / 4;
-#pragma unroll
-        for (int m = 0; m < M; m++)
-#pragma unroll
-            for (int n = 0; n < N; n++)
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    to[(n * 8 + i % 2) * T::SUM_STRIDE + m * 16 + i / 2 * 8] = sums[m][n][i];
+        unrolled<M, N>([&](int m, int n) {
+            unrolled<2 * SIDES>(
+                [&](int i) { to[(n * 8 + i % 2) * T::SUM_STRIDE + m * 16 + i / 2 * 8] = sums[m][n][i]; });
+        });
     }
 };

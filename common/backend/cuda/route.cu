@@ -9,9 +9,12 @@ template <int ROWS, int EXPERTS, int UNROLL>
 static __global__ void __launch_bounds__(WARP *EXPERT_WARPS *ROW_WARPS)
     gate_kernel(moe_route_op op, float *logits)
 {
-    await_inputs();
     int64_t first_row = (blockIdx.x * ROW_WARPS + threadIdx.z) * ROWS;
     int first_expert = (blockIdx.y * EXPERT_WARPS + threadIdx.y) * EXPERTS;
+    if (ROWS == 1 && first_row < op.n_rows && first_expert < op.n_experts)
+        for (int column = threadIdx.x * 8; column < op.width; column += WARP * 8)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(op.gate + first_expert * op.width + column));
+    await_inputs();
     if (first_row >= op.n_rows || first_expert >= op.n_experts)
         return;
     float sums[ROWS][EXPERTS] = {};
