@@ -67,6 +67,7 @@ typedef struct {
     int n_rows, in_stride, out_stride, in_step, out_step;
     bf16
         *activated; /* or NULL; gets what swiglu_op would make of a dense BF16 `out`, which is then scratch */
+    bool independent; /* of the operation just before it, which it may therefore overlap */
 } matmul_op;
 
 typedef struct {
@@ -217,6 +218,7 @@ typedef struct {
     const bf16 *shared; /* [n_rows, width] or NULL; may be `out` */
     bf16 *out;
     int n_rows, n_chosen;
+    bool independent; /* as in matmul_op, but for `shared` and `out` */
 } moe_experts_op;
 
 /* What penalties and biases do to one token's logit. */

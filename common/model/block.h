@@ -63,7 +63,7 @@ struct feed_forward {
 /* Loaders read the tensors of the layer that `ws->weights` has entered. */
 const attention *gqa_load(const workspace *ws);
 const attention *mla_load(const workspace *ws);
-const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width);
+const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router);
 const feed_forward *moe_load(const workspace *ws);
 
 /* Rows of `width` channels, which lie as `fp8` says if KV is kept in FP8. */

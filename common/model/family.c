@@ -8,6 +8,6 @@ layer family_load_layer(const workspace *ws, int index)
     l.attention_norm = weights_norm(ws->weights, "input_layernorm.weight", c->width);
     l.attention = c->kv_rank ? mla_load(ws) : gqa_load(ws);
     l.feed_forward_norm = weights_norm(ws->weights, "post_attention_layernorm.weight", c->width);
-    l.feed_forward = c->moe.in_layer[index] ? moe_load(ws) : mlp_load(ws, "mlp", c->ffn_width);
+    l.feed_forward = c->moe.in_layer[index] ? moe_load(ws) : mlp_load(ws, "mlp", c->ffn_width, false);
     return l;
 }

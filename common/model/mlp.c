@@ -21,7 +21,7 @@ static void mlp_run(const feed_forward *f, const workspace *ws, int n_rows)
     linear_run(ws, &self->down, n_rows);
 }
 
-const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width)
+const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router)
 {
     int width = ws->config->width, padded = ROUND_UP(inner_width, WIDTH_ALIGN);
     bool biased = ws->config->mlp_bias;
@@ -36,6 +36,7 @@ const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_wi
         linear_load(ws, (linear_part[]){{gate, inner_width, biased}, {up, inner_width, biased}, {0}}, width,
                     ws->in, 0, gate_up);
     self->gate_up.product.activated = biased ? NULL : inner;
+    self->gate_up.product.independent = follows_router;
     self->activation = (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded};
     self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, inner_width, inner, 0, ws->out);
     free(gate);

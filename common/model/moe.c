@@ -17,9 +17,9 @@ static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
     moe_route_op route = self->route;
     moe_experts_op experts = self->experts;
     route.n_rows = experts.n_rows = n_rows;
+    ws->backend->moe_route(ws->backend, &route);
     if (self->shared)
         self->shared->run(self->shared, ws, n_rows);
-    ws->backend->moe_route(ws->backend, &route);
     ws->backend->moe_experts(ws->backend, &experts);
 }
 
@@ -82,7 +82,7 @@ const feed_forward *moe_load(const workspace *ws)
 
     moe *self = weights_object(ws->weights, sizeof *self);
     self->base.run = moe_run;
-    self->shared = c->n_shared ? mlp_load(ws, "mlp.shared_experts", c->n_shared * c->width) : NULL;
+    self->shared = c->n_shared ? mlp_load(ws, "mlp.shared_experts", c->n_shared * c->width, true) : NULL;
     self->route = load_router(ws);
     self->experts = (moe_experts_op){
         .in = ws->in,
@@ -93,6 +93,7 @@ const feed_forward *moe_load(const workspace *ws)
         .shared = self->shared ? ws->out : NULL,
         .out = ws->out,
         .n_chosen = c->n_chosen,
+        .independent = self->shared != NULL,
     };
     return &self->base;
 }

@@ -20,6 +20,7 @@ static const shape narrow_shapes[] = {{4, 2, 16, 16, 0, 0}, {3, 3, 16, 8, 16, 8}
 static const shape full_shapes[] = {
     {32, 8, 128, 128, 0, 0},       /* Qwen3-8B */
     {16, 16, 192, 128, 512, 64},   /* DeepSeek-V2-Lite */
+    {20, 20, 256, 256, 512, 64},   /* GLM-4.7-Flash */
     {128, 128, 192, 128, 512, 64}, /* DeepSeek-V3 */
 };
 

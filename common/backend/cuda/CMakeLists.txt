@@ -51,4 +51,4 @@ set_target_properties(baton-cuda PROPERTIES
 set(cuda_flags --fmad=false -lineinfo -Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Werror
     -Xcompiler=-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 target_compile_options(baton-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
-target_link_libraries(baton-cuda PRIVATE baton_base CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(baton-cuda PRIVATE baton_base CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})

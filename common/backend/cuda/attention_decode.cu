@@ -439,8 +439,10 @@ void cuda_gqa_decode(cuda_attention *attention, const attention_op *op)
 
 void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
 {
-    /* Both kernels pad the latent, which costs Hopper's more. */
-    if (device_has_warp_groups() && op->v_dim > MAX_LATENT_RANK / 2 && op->n_rows > 0)
+    /* Hopper's kernel pads to 64 heads and the widest latent. The choice changes bits, so only the model's
+     * sizes may make it. */
+    if (device_has_warp_groups() && op->n_heads > MMA_SIDE && op->v_dim > MAX_LATENT_RANK / 2 &&
+        op->n_rows > 0)
         cuda_latent_decode(attention, op);
     else
         launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention,

@@ -2,10 +2,12 @@
  *
  * One warp group scores a page and turns the scores into weights, while two others add up the page before,
  * each for half of the latent, and load the pages ahead. Their sums fill the registers, so a total that is
- * being folded waits in its part of the scratch memory. */
+ * being folded waits in its part of the scratch memory.
+ *
+ * The copy engine brings whole BF16 pages. The adders load the others, which need zeros or decoding. */
 #include "backend/cuda/attention_fp8.cuh"
 #include "backend/cuda/attention_splits.cuh"
-#include "backend/cuda/warp_groups.cuh"
+#include "backend/cuda/tensor_copy.cuh"
 
 constexpr int ROWS = 64, KEYS = PAGE_TOKENS, STAGES = 3;
 constexpr int ADDERS = 2 * GROUP_THREADS, THREADS = GROUP_THREADS + ADDERS;
@@ -43,8 +45,10 @@ struct latent_memory {
     float rescales[STAGES][ROWS];
     split_factors factors[2][ROWS]; /* of even and odd splits */
     float2 total_stats[ROWS];
+    arrival arrivals[STAGES];
     portion work;
     int first_key, end_key, table;
+    int end_copied_key; /* The copy engine brings the pages before it. */
 };
 static_assert(sizeof(latent_memory) <= 227 * 1024);
 
@@ -59,6 +63,7 @@ DEVICE int thread_now()
 /* What all three warp groups know. A thread has two rows, eight apart. */
 struct latent_block {
     const decode_params &p;
+    const CUtensorMap &rows;
     latent_memory &shared;
 
     DEVICE int row_of(int half)
@@ -207,7 +212,10 @@ struct scorer {
              split < b.shared.work.end_split; split++) {
             for (int end = b.split_end(split); key < end; key += KEYS, stage = (stage + 1) % STAGES) {
                 float scores[KEYS / 8][4] = {};
-                meet(LOADED + stage, THREADS);
+                if (key < b.shared.end_copied_key)
+                    b.shared.arrivals[stage].await((key - b.shared.first_key) / (KEYS * STAGES));
+                else
+                    meet(LOADED + stage, THREADS);
                 score(scores, stage);
                 meet(SCORED, GROUP_THREADS);
                 unrolled<2>([&](int half) { weigh(scores, stage, key, half); });
@@ -256,17 +264,32 @@ template <bool FP8> struct adder {
         }
     }
 
+    __device__ __forceinline__ void copy_page(int stage) const
+    {
+        arrival &page = b.shared.arrivals[stage];
+        page.expect(sizeof b.shared.pages[stage]);
+#pragma unroll 1
+        for (int panel = 0; panel <= LATENT_PANELS; panel++)
+            page.copy_panel(b.shared.pages[stage] + panel * PANEL_BYTES, b.rows, next_page * PAGE_TOKENS,
+                            panel * LINE_ITEMS);
+    }
+
     __device__ __forceinline__ void load_next(int stage)
     {
-        if (next_key < b.shared.end_key)
+        bool is_copied = next_key < b.shared.end_copied_key;
+        if (is_copied && thread_now() == 0)
+            copy_page(stage);
+        else if (!is_copied && next_key < b.shared.end_key)
             load_page({b.shared.pages[stage]});
         copy_commit();
         next_key += KEYS;
         fetch_page_number();
     }
 
-    template <int PENDING> __device__ __forceinline__ void hand_over(int stage) const
+    template <int PENDING> __device__ __forceinline__ void hand_over(int stage, int key) const
     {
+        if (key < b.shared.end_copied_key || key >= b.shared.end_key)
+            return;
         copy_wait<PENDING>();
         if constexpr (FP8)
             coded::decode(page_tile{b.shared.pages[stage]}, 0, coded_columns::latent(b.p.op.kv.fp8, 0));
@@ -342,12 +365,11 @@ template <bool FP8> struct adder {
 #pragma unroll 1
         for (int stage = 0; stage < STAGES; stage++)
             load_next(stage);
-        hand_over<STAGES - 1>(0);
+        hand_over<STAGES - 1>(0, b.shared.first_key);
         for (int split = b.shared.work.first_split, key = b.shared.first_key, stage = 0;
              split < b.shared.work.end_split; split++) {
             for (int end = b.split_end(split); key < end; key += KEYS, stage = (stage + 1) % STAGES) {
-                if (key + KEYS < b.shared.end_key)
-                    hand_over<STAGES - 2>((stage + 1) % STAGES);
+                hand_over<STAGES - 2>((stage + 1) % STAGES, key + KEYS);
                 meet(WEIGHED + stage, THREADS);
                 add(stage);
                 meet(ADDED, ADDERS);
@@ -360,7 +382,9 @@ template <bool FP8> struct adder {
 
 /* The grid is (group, tile of rows) by portions. */
 template <bool FP8>
-static __global__ void __launch_bounds__(THREADS, 1) latent_kernel(const __grid_constant__ decode_params p)
+static __global__ void __launch_bounds__(THREADS, 1)
+    latent_kernel(const __grid_constant__ decode_params p, const __grid_constant__ CUtensorMap rows,
+                  bool has_rows)
 {
     if constexpr (HAS_WARP_GROUPS) {
         extern __shared__ __align__(1024) char latent_bytes[];
@@ -369,11 +393,14 @@ static __global__ void __launch_bounds__(THREADS, 1) latent_kernel(const __grid_
         portion work = plan_portion(p, group, blockIdx.x % p.n_row_tiles == 0);
         if (work.first_split >= work.end_split)
             return;
-        latent_block block = {p, *reinterpret_cast<latent_memory *>(latent_bytes)};
+        latent_block block = {p, rows, *reinterpret_cast<latent_memory *>(latent_bytes)};
         if (threadIdx.x == 0) {
             block.shared.work = work;
             block.shared.first_key = split_start(p.first_level, work.first_split);
             block.shared.end_key = portion_end_key(p, work);
+            block.shared.end_copied_key =
+                has_rows ? min(portion_end_key(p, work), work.length) / KEYS * KEYS : 0;
+            unrolled<STAGES>([&](int stage) { block.shared.arrivals[stage].open(); });
             block.shared.table = p.op.kv.tables[group * p.op.group_rows];
         }
         __syncthreads();
@@ -391,8 +418,10 @@ void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
 {
     /* A fold costs more the more heads there are, and they also give more blocks to share out. */
     decode_params p = plan_decode(attention, op, 1, ROWS, 1, op->n_heads > ROWS / 2 ? 9 : 8);
-    dim3 grid = decode_grid(p);
-    launch(kv_is_fp8(&op->kv) ? latent_kernel<true> : latent_kernel<false>, grid, THREADS,
-           sizeof(latent_memory), attention->stream, p);
+    CUtensorMap rows = {};
+    bool has_rows = !kv_is_fp8(&op->kv) && op->kv.row_width == MAX_LATENT_RANK + MAX_LATENT_ROPE &&
+                    describe_rows(&rows, op->kv.cache, op->kv.row_width, KEYS);
+    launch(kv_is_fp8(&op->kv) ? latent_kernel<true> : latent_kernel<false>, decode_grid(p), THREADS,
+           sizeof(latent_memory), attention->stream, p, rows, has_rows);
     cuda_decode_merge(attention, p);
 }

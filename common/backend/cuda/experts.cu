@@ -95,7 +95,7 @@ static row_groups group_picks(const moe_experts_op *op, const expert_scratch *sc
     int n_picks = op->n_rows * op->n_chosen, n_experts = op->down->count;
     if (op->n_rows == 1 ||
         4 * n_picks <= n_experts) /* Few would share an expert, and those meet in the cache. */
-        return {nullptr, nullptr, op->ids, n_picks, 1, op->n_chosen, true};
+        return {nullptr, nullptr, op->ids, n_picks, 1, op->n_chosen, !op->independent};
     int tile_rows = cuda_tile_rows(CEIL_DIV(n_picks, n_experts));
     int n_tiles = cuda_expert_tiles(n_picks, n_experts, tile_rows);
     launch(sort_kernel, 1, n_picks > 1024 ? SORT_THREADS : ROUND_UP(n_experts, 4 * WARP), 0, stream,
@@ -110,6 +110,7 @@ void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, c
     row_groups groups = group_picks(op, scratch, stream);
     matmul_op gate_up = dense_rows(op->gate_up, op->in);
     gate_up.activated = scratch->hidden;
+    gate_up.independent = !groups.just_listed;
     cuda_grouped_product(&gate_up, &groups, stream);
 
     groups.outputs_per_input = 1;

@@ -136,6 +136,7 @@ static bool probe_open(probe *p, const matmul_op *op, cudaStream_t stream, error
                  .differs = cuda_alloc_host(sizeof *p->differs)};
     p->op.weights = &p->weights;
     p->op.activated = NULL;
+    p->op.independent = false;
     if (!p->weights.data || !p->expected || !p->differs)
         return FAIL(err, "too little GPU memory is left to test products of %d x %d", n_out, n_in);
     cuda_probe_fill(&p->op, stream);

@@ -28,7 +28,8 @@ template <typename T> DEVICE void load_stages(const product &p, const row_tile &
 #pragma unroll 1
     for (int step = 0; step < T::STAGES - 1; step++)
         weights.copy(step);
-    await_inputs();
+    if (!p.op.independent)
+        await_inputs();
 #pragma unroll 1
     for (int step = 0; step < T::STAGES - 1; step++) {
         inputs.copy(step);
@@ -43,6 +44,7 @@ template <typename T> DEVICE void load_stages(const product &p, const row_tile &
         inputs.copy(step + T::STAGES - 1);
         copy_commit();
     }
+    await_inputs(); /* Whatever follows relies on everything before. */
 }
 
 /* `sums` is [ROWS, T::SUM_STRIDE] in shared memory. */
@@ -75,8 +77,7 @@ template <typename T> DEVICE void write_output(const product &p, const row_tile 
 
 template <typename T> DEVICE void multiply_stages(const product &p, const row_tile &tile, float *stages)
 {
-    tile_sums<T> sums;
-    await_inputs();
+    tile_sums<T> sums; /* The loaders wait for earlier kernels on its behalf. */
     for (int step = 0; step * T::DEPTH < p.weights.n_in; step++) {
         meet(0, T::THREADS);
         sums.add(reinterpret_cast<const char *>(stages) + step % T::STAGES * T::STAGE_BYTES);
@@ -87,9 +88,8 @@ template <typename T> DEVICE void multiply_stages(const product &p, const row_ti
     write_output<T>(p, tile, stages);
 }
 
-/* A tall tile needs all of a processor's registers. */
 template <typename T>
-static __global__ void __launch_bounds__(T::THREADS, T::FITS_ANY_GPU &&T::ROWS < 128 ? 2 : 1)
+static __global__ void __launch_bounds__(T::THREADS, T::RESIDENT)
     product_kernel(const __grid_constant__ product p)
 {
     if constexpr (T::FITS_ANY_GPU || HAS_WARP_GROUPS) {
@@ -115,11 +115,10 @@ using middle_tile = tile_shape<MIDDLE_ROWS, 64, 64, 6, 4, 2>;
 using tall_tile = tile_shape<TALL_ROWS, 128, 64, 3, 8, 2>;
 
 /* Hopper's. Every tile reads the input again, and with narrower ones the L2 cache is the limit. */
-using wide_middle_tile = tile_shape<MIDDLE_ROWS, 192, 64, 6, 12, 1>;
 using wide_tall_tile = tile_shape<TALL_ROWS, 256, 64, 4, 16, 1>;
 
-using coded_slim_tile = tile_shape<SLIM_ROWS, 32, 384, 5, 4, 1, true>;
-using coded_low_tile = tile_shape<MIN_TILE_ROWS, 32, 256, 5, 4, 1, true>;
+using coded_slim_tile = tile_shape<SLIM_ROWS, 32, 256, 4, 4, 1, true>;
+using coded_low_tile = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 1, true>;
 using coded_middle_tile = tile_shape<MIDDLE_ROWS, 64, 128, 3, 4, 1, true>;
 using coded_tall_tile = tile_shape<TALL_ROWS, 128, 64, 3, 8, 1, true>;
 
@@ -128,14 +127,6 @@ static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStre
 {
     dim3 grid(CEIL_DIV(p.weights.n_out, T::CHANNELS), n_tiles, n_matrices);
     launch(product_kernel<T>, grid, T::THREADS, T::BYTES, stream, p);
-}
-
-/* Whether wide tiles leave next to no processor idle. */
-static bool fills_gpu_widely(const matrix &m)
-{
-    int n_processors = device_attribute(cudaDevAttrMultiProcessorCount);
-    int n_blocks = CEIL_DIV(m.n_out, wide_middle_tile::CHANNELS);
-    return device_has_warp_groups() && 10 * n_blocks >= 9 * ROUND_UP(n_blocks, n_processors);
 }
 
 static auto choose_tile(const matrix &m, int tile_rows)
@@ -148,7 +139,7 @@ static auto choose_tile(const matrix &m, int tile_rows)
     if (coded)
         return tile_rows == MIDDLE_ROWS ? launch_tiles<coded_middle_tile> : launch_tiles<coded_tall_tile>;
     if (tile_rows == MIDDLE_ROWS)
-        return fills_gpu_widely(m) ? launch_tiles<wide_middle_tile> : launch_tiles<middle_tile>;
+        return launch_tiles<middle_tile>;
     bool wide = device_has_warp_groups() && m.n_out >= 4 * wide_tall_tile::CHANNELS;
     return wide ? launch_tiles<wide_tall_tile> : launch_tiles<tall_tile>;
 }
@@ -162,11 +153,9 @@ int cuda_tile_rows(int rows_per_matrix)
 
 bool cuda_product_is_fastest(const matmul_op *op)
 {
-    const matrix &m = *op->weights;
-    if (m.type == DTYPE_E4M3)
+    if (op->weights->type == DTYPE_E4M3)
         return op->n_rows <= TALL_ROWS;
-    return op->n_rows <= MIN_TILE_ROWS ? device_has_warp_groups()
-                                       : op->n_rows <= MIDDLE_ROWS && fills_gpu_widely(m);
+    return op->n_rows <= MIN_TILE_ROWS && device_has_warp_groups();
 }
 
 void cuda_product(const matmul_op *op, cudaStream_t stream)

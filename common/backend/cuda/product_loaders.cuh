@@ -96,7 +96,7 @@ template <typename T> struct code_loader {
                            codes + (panel < n_left ? panel * WARP : 0), panel < n_left);
             });
             if (lane < T::PANELS)
-                copy_word_async(stage + lane * T::PANEL_BYTES + T::SCALES_AT + group_of(i) * 4,
+                copy_word_async(stage + T::SCALES_AT + (lane * T::GROUPS + group_of(i)) * 4,
                                 from.scales + unit + (lane < n_left ? lane : 0), lane < n_left);
         });
     }

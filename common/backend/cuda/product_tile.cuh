@@ -1,7 +1,8 @@
 /* How a tile of a product lies in shared memory, and how tensor cores sum it.
  *
  * A stage is PANELS panels, as in warp_groups.cuh. A panel has a line for each channel and then one for each
- * row. With coded weights it begins instead with each group's codes, and room for their scales. */
+ * row. With coded weights it begins instead with each group's codes, and their scales follow the last panel.
+ */
 #pragma once
 
 #include "backend/cuda/coded_weights.cuh"
@@ -15,14 +16,17 @@ template <int ROWS_, int CHANNELS_, int DEPTH_, int STAGES_, int WARPS_, int ROW
 struct tile_shape {
     static constexpr int ROWS = ROWS_, CHANNELS = CHANNELS_, DEPTH = DEPTH_, STAGES = STAGES_, WARPS = WARPS_;
     static constexpr bool CODED = CODED_;
-    static constexpr bool BY_GROUPS = HAS_WARP_GROUPS && ROWS >= 64 && CHANNELS == 16 * WARPS;
+    static constexpr bool BY_GROUPS = HAS_WARP_GROUPS && ROWS >= 64;
     static constexpr int ROW_WARPS = BY_GROUPS ? 1 : ROW_WARPS_;
     static constexpr int THREADS = WARPS * WARP + LOADER_THREADS, PANELS = DEPTH / LINE_ITEMS;
-    static constexpr int SCALES_AT = CHANNELS * PANEL_COLUMNS, SCALE_BYTES = ROWS >= 64 ? 1024 : LINE_BYTES;
-    static constexpr int INPUTS_AT = CODED ? SCALES_AT + SCALE_BYTES : CHANNELS * LINE_BYTES;
-    static constexpr int PANEL_BYTES = INPUTS_AT + ROWS * LINE_BYTES, STAGE_BYTES = PANELS * PANEL_BYTES;
+    static constexpr int GROUPS = CHANNELS / GROUP_ROWS,
+                         INPUTS_AT = CHANNELS * (CODED ? PANEL_COLUMNS : LINE_BYTES);
+    static constexpr int PANEL_BYTES = INPUTS_AT + ROWS * LINE_BYTES, SCALES_AT = PANELS * PANEL_BYTES;
+    static constexpr int STAGE_BYTES = SCALES_AT + (CODED ? 1024 : 0);
     static constexpr int BYTES = STAGES * STAGE_BYTES, SUM_STRIDE = CHANNELS + 4;
     static constexpr bool FITS_ANY_GPU = BYTES <= 99 * 1024; /* the limit of compute capability 8.6 */
+    static constexpr int RESIDENT = ROWS > 64 ? 1 : 2; /* the blocks that a processor's registers must hold */
+    static_assert(ROWS < 64 || CHANNELS == 16 * WARPS, "a warp group takes 64 channels");
     static_assert(ROWS * SUM_STRIDE * 4 <= BYTES, "the sums reuse the stages");
 };
 
@@ -31,7 +35,8 @@ template <typename T> struct tile_sums {
     static constexpr int CHANNEL_WARPS = T::WARPS / T::ROW_WARPS, WARP_CHANNELS = T::CHANNELS / CHANNEL_WARPS;
     static constexpr int M = CEIL_DIV(WARP_CHANNELS, 16), N = T::ROWS / T::ROW_WARPS / 8;
 
-    /* A warp of eight channels leaves half of each instruction empty, but then twice as many decode. */
+    /* A warp of eight channels leaves half of each instruction empty, but then twice as many share the work.
+     */
     static constexpr int SIDES = WARP_CHANNELS == GROUP_ROWS ? 1 : 2;
     static_assert(T::CODED || SIDES == 2);
 
@@ -40,19 +45,37 @@ template <typename T> struct tile_sums {
     int first_channel = threadIdx.x / WARP % CHANNEL_WARPS * WARP_CHANNELS;
     int first_row = threadIdx.x / WARP / CHANNEL_WARPS * N * 8;
 
-    /* A panel's steps for 16 channels, as the instruction's first operand. */
-    __device__ void load_weights(uint32_t (&a)[PANEL_STEPS][4], const char *panel, int channel) const
+    /* Coded weights are read a panel ahead, since nothing else would hide the wait. */
+    uint4 codes[M][SIDES];
+    uint32_t scales[M][SIDES];
+
+    __device__ void read_codes(const char *stage, int index, int m)
     {
+        if constexpr (T::CODED)
+            unrolled<SIDES>([&](int side) {
+                int group = first_channel / GROUP_ROWS + 2 * m + side;
+                codes[m][side] =
+                    reinterpret_cast<const uint4 *>(stage + index * T::PANEL_BYTES)[group * WARP + lane];
+                scales[m][side] =
+                    reinterpret_cast<const uint32_t *>(stage + T::SCALES_AT)[index * T::GROUPS + group];
+            });
+    }
+
+    /* A panel's steps for 16 channels, as the instruction's first operand. */
+    __device__ void load_weights(uint32_t (&a)[PANEL_STEPS][4], const char *stage, int index, int m)
+    {
+        const char *panel = stage + index * T::PANEL_BYTES;
+        int channel = first_channel + m * 16;
         if constexpr (T::CODED) {
             unrolled<SIDES>([&](int side) {
-                int group = channel / GROUP_ROWS + side;
-                uint4 words = reinterpret_cast<const uint4 *>(panel)[group * WARP + lane];
-                weight_decoder decode(reinterpret_cast<const uint32_t *>(panel + T::SCALES_AT)[group]);
+                weight_decoder decode(scales[m][side]);
                 unrolled<PANEL_STEPS>([&](int step) {
-                    a[step][side] = decode.first(word_of(words, step));
-                    a[step][2 + side] = decode.second(word_of(words, step));
+                    a[step][side] = decode.first(word_of(codes[m][side], step));
+                    a[step][2 + side] = decode.second(word_of(codes[m][side], step));
                 });
             });
+            if (index + 1 < T::PANELS)
+                read_codes(stage, index + 1, m);
         } else {
             unrolled<PANEL_STEPS>([&](int step) {
                 load_tiles(a[step],
@@ -61,10 +84,11 @@ template <typename T> struct tile_sums {
         }
     }
 
-    __device__ void add_by_warps(const char *panel)
+    __device__ void add_by_warps(const char *stage, int index)
     {
+        const char *panel = stage + index * T::PANEL_BYTES;
         uint32_t a[M][PANEL_STEPS][4] = {}, b[4];
-        unrolled<M>([&](int m) { load_weights(a[m], panel, first_channel + m * 16); });
+        unrolled<M>([&](int m) { load_weights(a[m], stage, index, m); });
         unrolled<PANEL_STEPS / 2, N>([&](int pair, int n) {
             load_tiles(b, shared_address(panel) + T::INPUTS_AT +
                               piece_offset(first_row + n * 8 + lane % 8, 4 * pair + lane / 8));
@@ -75,33 +99,37 @@ template <typename T> struct tile_sums {
         });
     }
 
-    __device__ void add_by_groups(const char *panel)
+    __device__ void add_by_groups(const char *stage, int index)
     {
-        uint32_t a[PANEL_STEPS][4];
+        uint32_t a[PANEL_STEPS][4] = {};
         if constexpr (T::CODED) {
-            load_weights(a, panel, first_channel);
+            load_weights(a, stage, index, 0);
             pin(a);
         }
         group_begin();
+        uint64_t panel = describe_lines(shared_address(stage)) + (index * T::PANEL_BYTES >> 4);
         unrolled<PANEL_STEPS>([&](int step) {
-            uint32_t at = shared_address(panel) + step * 16 * sizeof(bf16);
+            uint64_t at = panel + (step * 16 * sizeof(bf16) >> 4), inputs = at + (T::INPUTS_AT >> 4);
             if constexpr (T::CODED)
-                group_mma(sums[0], a[step], describe_lines(at + T::INPUTS_AT));
+                group_mma(sums[0], a[step], inputs);
             else
-                group_mma(sums[0], describe_lines(at + first_channel / 64 * 64 * LINE_BYTES),
-                          describe_lines(at + T::INPUTS_AT));
+                group_mma(sums[0], at + (first_channel / 64 * 64 * LINE_BYTES >> 4), inputs);
         });
+        if (index + 1 < T::PANELS)
+            group_finish<1>();
+        else
+            group_finish();
     }
 
     __device__ void add(const char *stage)
     {
+        unrolled<M>([&](int m) { read_codes(stage, 0, m); });
         if constexpr (T::BY_GROUPS) {
             pin(sums[0]);
-            unrolled<T::PANELS>([&](int panel) { add_by_groups(stage + panel * T::PANEL_BYTES); });
-            group_finish();
+            unrolled<T::PANELS>([&](int panel) { add_by_groups(stage, panel); });
             pin(sums[0]);
         } else {
-            unrolled<T::PANELS>([&](int panel) { add_by_warps(stage + panel * T::PANEL_BYTES); });
+            unrolled<T::PANELS>([&](int panel) { add_by_warps(stage, panel); });
         }
     }
 

@@ -40,6 +40,7 @@ DEVICE uint64_t describe_lines(uint32_t address, uint32_t panel_bytes = 16)
 #define LIST_64                                                                                              \
     LIST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "             \
             "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OPERANDS(a, b) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
 #define GROUP_MMA(n, list) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" list "}, "
 
 /* Starts sums[64, 8 N] += a[64, 16] · b[8 N, 16]ᵀ. Each warp gets 16 rows, laid out as by mma_bf16. With
@@ -64,12 +65,12 @@ template <int N> DEVICE void group_mma(float (&sums)[N][4], const uint32_t (&a)[
     if constexpr (N == 8)
         asm volatile(GROUP_MMA(64, LIST_32) "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
                      : SUMS_32(sums)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+                     : OPERANDS(a, b)
                      : "memory");
     else
         asm volatile(GROUP_MMA(128, LIST_64) "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
                      : SUMS_64(sums)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+                     : OPERANDS(a, b)
                      : "memory");
 }
 
@@ -90,9 +91,11 @@ DEVICE void group_begin()
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-DEVICE void group_finish()
+/* Ends a batch of products, and waits until at most PENDING batches are unfinished. */
+template <int PENDING = 0> DEVICE void group_finish()
 {
-    asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)
+                 : "memory");
 }
 
 /* Between this thread's writes to shared memory and the barrier before products read them. */
