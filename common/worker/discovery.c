@@ -185,7 +185,9 @@ static void *keep_looking(void *argument)
         survey s = look(d);
         publish(d, s.routes);
         if (first) {
+            pthread_mutex_lock(&d->lock);
             d->advertised = s.first_own;
+            pthread_mutex_unlock(&d->lock);
             eventfd_write(d->looked_fd, 1);
         }
         if (set_looking(d, false)) {
@@ -264,9 +266,12 @@ net_address discovery_kv_address(discovery *d)
         return d->inbox;
     while (poll(&(struct pollfd){d->looked_fd, POLLIN, 0}, 1, -1) != 1) {
     }
+    pthread_mutex_lock(&d->lock);
+    net_address advertised = d->advertised;
+    pthread_mutex_unlock(&d->lock);
     /* A router on this machine says nothing of where the other workers are. */
-    char *interface = net_is_loopback(&d->advertised) ? NULL : net_interface_of(&d->advertised);
-    net_address chosen = interface ? d->advertised : d->inbox;
+    char *interface = net_is_loopback(&advertised) ? NULL : net_interface_of(&advertised);
+    net_address chosen = interface ? advertised : d->inbox;
     free(interface);
     return chosen;
 }

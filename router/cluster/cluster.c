@@ -143,9 +143,9 @@ static void meet(cluster *c, uint64_t id, const Wire__Status *status)
         if (!strcmp(c->workers.items[i]->status->address, status->address))
             lose(c, c->workers.items[i], "another has taken its address");
     forget_lost_workers(c);
-    if (c->workers.count == MAX_WORKERS)
+    worker *w = c->workers.count < MAX_WORKERS ? worker_create(id, status) : NULL;
+    if (!w)
         return;
-    worker *w = worker_create(id, status);
     w->session = cluster_mint_id(c);
     w->met_ms = w->heard_ms = c->now_ms;
     error why;

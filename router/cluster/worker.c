@@ -8,8 +8,10 @@ worker *worker_create(uint64_t id, const Wire__Status *status)
 {
     worker *w = xcalloc(1, sizeof *w);
     w->id = id;
-    worker_set_status(w, status);
-    return w;
+    if (worker_set_status(w, status))
+        return w;
+    free(w);
+    return NULL;
 }
 
 void worker_free(worker *w)
@@ -44,12 +46,13 @@ static void read_rates(worker *w, const Wire__Rates *r)
             w->reported.ms[i] = 0;
 }
 
-void worker_set_status(worker *w, const Wire__Status *status)
+bool worker_set_status(worker *w, const Wire__Status *status)
 {
     uint8_t *packed = xmalloc(wire__status__get_packed_size(status) + 1);
     Wire__Status *copy = wire__status__unpack(NULL, wire__status__pack(status, packed), packed);
-    CHECK(copy);
     free(packed);
+    if (!copy) /* protobuf-c takes in unknown fields that it cannot write back */
+        return false;
     wire__status__free_unpacked(w->status, NULL);
     w->status = copy;
     if (status->load)
@@ -61,6 +64,7 @@ void worker_set_status(worker *w, const Wire__Status *status)
         w->held_tokens = (int64_t)status->pages->held * PAGE_TOKENS;
     }
     mirror_on_heartbeat(&w->cache, status->n_cache_events);
+    return true;
 }
 
 const char *worker_role_name(const worker *w)

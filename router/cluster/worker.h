@@ -53,9 +53,10 @@ typedef struct {
 
 typedef VEC(worker *) worker_vec;
 
+/* These two fail on a Status that cannot be copied. */
 worker *worker_create(uint64_t id, const Wire__Status *status);
 void worker_free(worker *w);
-void worker_set_status(worker *w, const Wire__Status *status);
+bool worker_set_status(worker *w, const Wire__Status *status);
 
 static inline bool worker_decodes(const worker *w)
 {

@@ -159,9 +159,10 @@ def test_ten_thousand_open_requests_fit_by_default(guarded: Cluster) -> None:
         for connection in connections:
             send(connection, "POST /tokenize", bearer(ALICE) | {"Content-Length": len(body)}, body[:-1])
         assert guarded.ask(user("Repeat: fox")).text == "fox"
-        for connection in connections:
-            connection.sendall(body[-1:])
-        assert all(connection.recv(4096).startswith(b"HTTP/1.1 200") for connection in connections)
+        for first in range(0, len(connections), 500):  # all at once would pass --max-requests
+            for connection in connections[first : first + 500]:
+                connection.sendall(body[-1:])
+            assert all(c.recv(4096).startswith(b"HTTP/1.1 200") for c in connections[first : first + 500])
 
 
 def make_certificate(folder: Path, name: str, *protection: str) -> tuple[Path, Path]:

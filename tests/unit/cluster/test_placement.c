@@ -55,6 +55,26 @@ static void a_worker_of_another_protocol_or_model_is_refused_by_that_name(void *
     world_finish(w);
 }
 
+static void a_status_that_cannot_be_copied_is_ignored(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_AUTO, 1);
+    const fake_worker *known = world_add_worker(w, AS_DECODE);
+    world_run(w, 100);
+    Wire__Status status = known->status;
+    status.address = "another:1";
+    status.base.n_unknown_fields = 1;
+    status.base.unknown_fields = &(ProtobufCMessageUnknownField){.tag = 0, .len = 1, .data = (uint8_t[]){0}};
+    for (uint64_t id = known->id; id <= known->id + 1; id++)
+        cluster_receive(
+            w->cluster,
+            &(Wire__ToRouter){.worker = id, .body_case = WIRE__TO_ROUTER__BODY_STATUS, .status = &status},
+            w->now_ms);
+    assert_int_equal(cluster_workers(w->cluster)->count, 1);
+    assert_string_equal(cluster_workers(w->cluster)->items[0]->status->address, known->address);
+    world_finish(w);
+}
+
 static void a_worker_that_could_not_be_dialled_is_tried_again(void **state)
 {
     (void)state;
@@ -175,6 +195,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_worker_is_ready_only_while_connected_and_not_draining),
         cmocka_unit_test(a_worker_of_another_protocol_or_model_is_refused_by_that_name),
+        cmocka_unit_test(a_status_that_cannot_be_copied_is_ignored),
         cmocka_unit_test(a_worker_that_could_not_be_dialled_is_tried_again),
         cmocka_unit_test(the_split_mode_and_the_prompt_decide_who_prefills),
         cmocka_unit_test(workers_whose_layouts_differ_are_never_paired),
