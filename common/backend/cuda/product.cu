@@ -126,7 +126,11 @@ template <typename T>
 static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStream_t stream)
 {
     dim3 grid(CEIL_DIV(p.weights.n_out, T::CHANNELS), n_tiles, n_matrices);
-    launch(product_kernel<T>, grid, T::THREADS, T::BYTES, stream, p);
+    /* Blocks that start early crowd onto the processors that came free first. When there is one for each,
+     * asking for over half of its shared memory keeps them apart. */
+    bool alone = T::ROWS <= MIN_TILE_ROWS && device_has_warp_groups() &&
+                 (int)(grid.x * grid.y * grid.z) <= device_attribute(cudaDevAttrMultiProcessorCount);
+    launch(product_kernel<T>, grid, T::THREADS, alone ? 115 * 1024 : T::BYTES, stream, p);
 }
 
 static auto choose_tile(const matrix &m, int tile_rows)
