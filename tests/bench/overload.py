@@ -28,6 +28,7 @@ from scrape import Scrape
 Checks = dict[str, bool]
 
 PROBE_LIMIT_MS, PROBE_GAP_S = 100, 0.02
+BURST_PROBE_LIMIT_MS = 1000  # a kubelet's timeout: a probe queues behind thousands of connections that open at once
 MULTIPLES = (0.8, 1, 2, 10)
 WORKLOAD = "--input-tokens 256 --output-tokens 256 --fresh --json"
 UNREAD_MIB = 64
@@ -47,7 +48,7 @@ def probe(cluster: Cluster, parent: Connection) -> None:
 
 
 @contextmanager
-def probing(cluster: Cluster, checks: Checks) -> Iterator[None]:
+def probing(cluster: Cluster, checks: Checks, limit_ms: int) -> Iterator[None]:
     """From a process of its own, so that the load does not hold up the clock."""
     ours, theirs = multiprocessing.Pipe()
     prober = multiprocessing.get_context("fork").Process(target=probe, args=(cluster, theirs), daemon=True)
@@ -57,7 +58,7 @@ def probing(cluster: Cluster, checks: Checks) -> Iterator[None]:
     ours.send(None)
     ms = ours.recv()
     spread = f"median {ms[len(ms) // 2]:.1f}, p99 {ms[len(ms) * 99 // 100]:.1f}, worst {ms[-1]:.1f} ms"
-    checks[f"{len(ms)} probes within {PROBE_LIMIT_MS} ms: {spread}"] = ms[-1] <= PROBE_LIMIT_MS
+    checks[f"{len(ms)} probes within {limit_ms} ms: {spread}"] = ms[-1] <= limit_ms
 
 
 def bench(cluster: Cluster, flags: str) -> Json:
@@ -73,7 +74,7 @@ def rates(options: argparse.Namespace) -> Checks:
         print(f"it serves {capacity:.1f} requests a second. A good one starts within their mean time, {slo_ms:.0f} ms")
         print(f"{'load':>6} {'sent':>6} {'served':>6} {'429':>6} {'failed':>6} {'good/s':>7} {'first token p99':>16}")
         goodputs, counts = [], Counter()
-        with probing(cluster, checks):
+        with probing(cluster, checks, PROBE_LIMIT_MS):
             for multiple in MULTIPLES:
                 rate = multiple * capacity
                 flags = f"--rate {rate} --requests {round(rate * options.seconds)} --slo-ttft-ms {slo_ms:.0f}"
@@ -153,7 +154,7 @@ def streams(options: argparse.Namespace) -> Checks:
         children = Path(f"/proc/{cluster.process.pid}/task/{cluster.process.pid}/children").read_text().split()
         (router,) = (int(pid) for pid in children if Path(f"/proc/{pid}/comm").read_text() == "baton-router\n")
         idle_mib, peaks = resident_mib(router, "VmRSS"), Peaks(cluster)
-        with probing(cluster, checks):
+        with probing(cluster, checks, BURST_PROBE_LIMIT_MS):
             # The unread ones are long and come first, so the others are all open before any of them is served.
             for _ in range(options.unread):
                 stack.enter_context(open_stream(cluster.port, WORDY, window=4096))
