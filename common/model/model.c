@@ -117,12 +117,15 @@ static model *load(backend *b, const model_spec *spec, error *err)
     return NULL;
 }
 
-bool model_measure(const model_spec *spec, size_t *bytes, error *err)
+bool model_measure(const model_spec *spec, model_size *size, error *err)
 {
     model *m = load(NULL, spec, err);
     if (!m)
         return false;
-    *bytes = weights_bytes(m->ws.weights);
+    const paged_kv *kv = &m->layers[0].attention->cache; /* as in every layer */
+    size->bytes = weights_bytes(m->ws.weights);
+    size->pages = (page_store){.n_layers = m->n_cached_layers,
+                               .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(kv)};
     model_close(m);
     return true;
 }
@@ -154,13 +157,6 @@ void model_close(model *m)
     if (m)
         weights_free(m->ws.weights);
     free(m);
-}
-
-page_store model_page_shape(const model *m)
-{
-    const paged_kv *kv = &m->layers[0].attention->cache; /* as in every layer */
-    return (page_store){.n_layers = m->n_cached_layers,
-                        .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(kv)};
 }
 
 void model_use_pages(model *m, const page_store *store)

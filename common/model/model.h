@@ -28,14 +28,17 @@ typedef struct {
 
 bool model_has_draft_layer(const model_config *config, const safetensors *files);
 
+typedef struct {
+    size_t bytes;     /* weights and working memory */
+    page_store pages; /* the sizes of what it caches; `base` and `n_pages` are for the caller to fill in */
+} model_size;
+
 /* Checks every tensor's name and shape, and adds up the device memory needed, without taking any. */
-bool model_measure(const model_spec *spec, size_t *bytes, error *err);
+bool model_measure(const model_spec *spec, model_size *size, error *err);
 
 model *model_open(backend *b, const model_spec *spec, error *err);
 void model_close(model *m);
 
-/* The sizes of what the model caches; `base` and `n_pages` are for the caller to fill in. */
-page_store model_page_shape(const model *m);
 void model_use_pages(model *m, const page_store *store);
 
 /* [max_rows, width]: the state after the final norm. Every pass ends here, and the head reads it. */

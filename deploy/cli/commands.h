@@ -10,5 +10,6 @@ int up_command(int argc, char **argv, error *err);
 int pull_command(int argc, char **argv, error *err);
 int chat_command(int argc, char **argv, error *err);
 int sim_command(int argc, char **argv, error *err);
+int size_command(int argc, char **argv, error *err);
 int status_command(int argc, char **argv, error *err);
 int bench_command(int argc, char **argv, error *err);

@@ -14,6 +14,7 @@ static const struct {
 } COMMANDS[] = {
     {"up", "Run a cluster on this machine", up_command},
     {"pull", "Download a model from the Hugging Face hub", pull_command},
+    {"size", "Say how much of a GPU a model needs", size_command},
     {"chat", "Talk to a cluster", chat_command},
     {"sim", "Simulate a cluster on a trace of requests", sim_command},
     {"status", "Show a cluster's workers", status_command},

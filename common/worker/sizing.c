@@ -1,0 +1,57 @@
+#include "worker/sizing.h"
+
+#include "base/macros.h"
+
+enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21 };
+
+typedef struct {
+    int chunk_tokens, max_batch;
+    size_t overhead_bytes;
+} device_defaults;
+
+static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)384 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)2 << 30};
+
+static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
+{
+    step_limits limits = {
+        .max_context = flags->max_context ? flags->max_context : c->config->max_context,
+        .max_prompt_tokens = flags->chunk_tokens ? flags->chunk_tokens : defaults->chunk_tokens,
+        .drafting = flags->draft_tokens != 0 && model_has_draft_layer(c->config, c->files),
+    };
+    limits.max_chunks = MIN(MAX_CHUNKS, limits.max_prompt_tokens);
+    if (!c->samples)
+        return limits;
+    limits.max_groups = flags->max_batch ? flags->max_batch : defaults->max_batch;
+    limits.max_edits = MAX(MIN_EDITS, MAX_GROUP_ROWS * c->config->vocab);
+    if (limits.drafting) {
+        bool adaptive = flags->draft_tokens == DRAFT_TOKENS_AUTO;
+        limits.min_drafts = adaptive ? 0 : flags->draft_tokens;
+        limits.max_drafts = adaptive ? MAX_AUTO_DRAFTS : flags->draft_tokens;
+    }
+    return limits;
+}
+
+bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error *err)
+{
+    const device_defaults *defaults = c->on_gpu ? &GPU_DEFAULTS : &CPU_DEFAULTS;
+    if (flags->max_context > c->config->max_context)
+        return FAIL(err, "--max-context %d is beyond the model's limit of %d", flags->max_context,
+                    c->config->max_context);
+    *out = (sizing){.limits = choose_limits(c, flags, defaults),
+                    .spec = {.config = c->config, .files = c->files, .fp8_kv = c->fp8_kv},
+                    .overhead_bytes = defaults->overhead_bytes};
+    runner_size_model(&out->limits, &out->spec);
+    return model_measure(&out->spec, &out->model, err);
+}
+
+size_t sizing_page_bytes(const sizing *s)
+{
+    return s->model.pages.n_layers * s->model.pages.layer_page_bytes;
+}
+
+int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes)
+{
+    size_t room = MIN(free_bytes, share_bytes - MIN(share_bytes, s->model.bytes));
+    return (int)MIN((size_t)MAX_POOL_PAGES, (room - MIN(room, s->overhead_bytes)) / sizing_page_bytes(s));
+}

@@ -1,0 +1,33 @@
+/* How a worker divides a device's memory. It needs no device, so `baton size` gives the same answers. */
+#pragma once
+
+#include "engine/runner.h"
+#include "options/options.h"
+
+enum { MAX_POOL_PAGES = 1 << 20 };
+
+typedef struct {
+    const model_config *config;
+    const safetensors *files; /* NULL to go by the config alone */
+    bool on_gpu, samples, fp8_kv;
+} sizing_case;
+
+typedef struct {
+    step_limits limits;
+    model_spec spec;
+    model_size model;
+    size_t overhead_bytes; /* set aside for the runtime, kernels' scratch, graphs and staging */
+} sizing;
+
+bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error *err);
+
+size_t sizing_page_bytes(const sizing *s);
+
+/* The pages that fit in a worker's share of the device, of which `free_bytes` are left once the model is in.
+ */
+int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes);
+
+static inline double gigabytes(size_t bytes)
+{
+    return (double)bytes / 1e9;
+}

@@ -1,0 +1,47 @@
+"""`baton size`, against the models' published parameter counts and cache sizes."""
+
+import json
+
+import pytest
+from cluster import DATA, PAGE
+from command import baton
+
+QWEN3, V2_LITE = DATA / "shapes/qwen3-8b", DATA / "shapes/deepseek-v2-lite"
+GIB = 2**30
+
+
+def size(model, flags=""):
+    done = baton("size", "--json", "--model", model, *flags.split())
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(("model", "parameters", "token_bytes"), [(QWEN3, 8.19e9, 147_456), (V2_LITE, 15.7e9, 31_104)])
+def test_weights_and_kv_fill_the_share(model, parameters, token_bytes):
+    found = size(model, "--gpu-gib 80 --memory-share 0.75")
+    assert (found["gpus"], found["kv_bytes_per_token"]) == (1, token_bytes)
+    assert 2 * parameters < found["model_bytes"] < 2 * parameters + GIB
+    unused = 60 * GIB - 2 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
+    assert 0 <= unused < PAGE * token_bytes
+
+
+def test_fp8_rows_hold_more_tokens():
+    plain, coded = size(V2_LITE), size(V2_LITE, "--kv-dtype fp8")
+    assert coded["kv_bytes_per_token"] == 27 * 656
+    assert coded["kv_tokens"] > 1.7 * plain["kv_tokens"]
+
+
+def test_a_model_too_large_for_one_gpu():
+    found = size(V2_LITE, "--gpu-gib 16")
+    assert (found["gpus"], found["kv_tokens"]) == (3, 0)
+    assert "at least 3 GPUs of 16 GiB" in baton("size", "--model", V2_LITE, "--gpu-gib", 16).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--gpu-gib 2", "--gpu-gib"), ("--max-context 50000", "limit of 40960"), ("--model /nowhere", "/nowhere")],
+)
+def test_errors_name_their_cause(flags, cause):
+    done = baton("size", "--model", QWEN3, *flags.split())
+    assert (done.returncode, done.stdout) == (1, "")
+    assert cause in done.stderr
