@@ -92,10 +92,9 @@ static void make_client(client *c, bool deadly)
     uint32_t fork = PAGE_TOKENS * (1 + below(4)) - 1;
     fork += below(3);
     *c = (client){.max_tokens = 1 + below(MAX_REPLY), .deadly = deadly};
-    for (uint32_t i = 0, n_prompt = 1 + below(MAX_PROMPT); i < n_prompt; i++)
+    vec_push(&c->prompt, deadly ? DEADLY_TOKEN : 0);
+    for (uint32_t i = 1, n_prompt = 1 + below(MAX_PROMPT); i < n_prompt; i++)
         vec_push(&c->prompt, (int32_t)(i < fork ? i % TOY_VOCAB : below(TOY_VOCAB)));
-    if (deadly)
-        c->prompt.items[0] = DEADLY_TOKEN;
     vec_append(&c->wanted, c->prompt.items, c->prompt.count);
     toy_generate(&c->wanted, c - clients, (int)c->max_tokens);
 }

@@ -82,7 +82,8 @@ static void put_field(const ProtobufCFieldDescriptor *field, text_span old, uint
     } else if (old.length || field->type == PROTOBUF_C_TYPE_STRING || field->type == PROTOBUF_C_TYPE_BYTES) {
         uint8_t bytes[MAX_FIELD_BYTES];
         size_t length = MIN(old.length, sizeof bytes);
-        memcpy(bytes, old.data, length);
+        if (length)
+            memcpy(bytes, old.data, length);
         buf_append(&payload, bytes, LLVMFuzzerMutate(bytes, length, MIN(2 * length + 8, sizeof bytes)));
     } else {
         put_number(field, random, out);

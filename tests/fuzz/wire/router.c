@@ -217,7 +217,7 @@ static void add_reply(buf *input, uint8_t settings)
 
 static void setup(void)
 {
-    for (uint8_t settings = 0; settings <= WANTS_SCORES; settings++) {
+    for (int settings = 0; settings <= WANTS_SCORES; settings++) {
         buf input = {0};
         buf_format(&input, "%c" CUT, settings);
         add_worker(&input, PREFILL_ID);
