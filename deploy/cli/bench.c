@@ -7,6 +7,7 @@
 #include "deploy/bench/load.h"
 #include "deploy/bench/report.h"
 #include "deploy/cli/commands.h"
+#include "deploy/client/terminal.h"
 
 enum { DEFAULT_REQUESTS = 100, DEFAULT_CONCURRENCY = 8, MAX_OPEN = 1000000, SPARE_FILES = 32 };
 
@@ -171,7 +172,7 @@ static bool print_report(bench_settings *s, error *err)
     fputs(s->json ? "\n" : buf_text(&table), stdout);
     buf_free(&table);
     json_decref(report);
-    return (fflush(stdout) == 0 && !ferror(stdout)) || FAIL(err, "cannot write to standard output");
+    return terminal_flush(err);
 }
 
 static void on_interrupt(int number)

@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "deploy/cli/commands.h"
+#include "deploy/client/terminal.h"
 #include "deploy/sim/sim.h"
 #include "options/flags.h"
 
@@ -153,6 +154,5 @@ int sim_command(int argc, char **argv, error *err)
         print_json(&result);
     else if (ok)
         print_table(&f.sim, &result);
-    return ok && (fflush(stdout) == 0 || FAIL(err, "cannot write to standard output")) ? STATUS_OK
-                                                                                       : STATUS_FAILED;
+    return ok && terminal_flush(err) ? STATUS_OK : STATUS_FAILED;
 }

@@ -4,6 +4,7 @@
 #include "base/macros.h"
 #include "deploy/cli/commands.h"
 #include "deploy/cli/pull.h"
+#include "deploy/client/terminal.h"
 #include "options/flags.h"
 #include "worker/sizing.h"
 
@@ -103,6 +104,5 @@ int size_command(int argc, char **argv, error *err)
         print_json(&e);
     else if (ok)
         print_table(&f, &config, &e);
-    return ok && (fflush(stdout) == 0 || FAIL(err, "cannot write to standard output")) ? STATUS_OK
-                                                                                       : STATUS_FAILED;
+    return ok && terminal_flush(err) ? STATUS_OK : STATUS_FAILED;
 }

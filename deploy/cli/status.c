@@ -118,8 +118,9 @@ static bool print_table(const json_t *cluster, error *err)
 
 static bool print_json(const json_t *cluster, error *err)
 {
-    return (json_dumpf(cluster, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII) == 0 && putchar('\n') != EOF) ||
-           FAIL(err, "cannot write to standard output");
+    json_dumpf(cluster, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+    putchar('\n');
+    return terminal_flush(err);
 }
 
 int status_command(int argc, char **argv, error *err)

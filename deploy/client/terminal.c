@@ -27,3 +27,8 @@ void terminal_print_error(const error *err)
     fprintf(stderr, "baton: %s\n", buf_text(&line));
     buf_free(&line);
 }
+
+bool terminal_flush(error *err)
+{
+    return (fflush(stdout) == 0 && !ferror(stdout)) || FAIL(err, "cannot write to standard output");
+}

@@ -12,3 +12,6 @@ void terminal_escape(buf *out, const char *text, size_t length, text_layout layo
 
 /* One line on standard error. */
 void terminal_print_error(const error *err);
+
+/* Fails if any of what was printed to standard output could not be written. */
+bool terminal_flush(error *err);
