@@ -1,9 +1,13 @@
 """Makes a sanitizer's report fail the test, whichever process it comes from. Failover would hide a worker's."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
+
+# What LeakSanitizer's helper writes when its process is killed during the check at exit. It found nothing.
+INTERRUPTED_CHECK = re.compile(r"==\d+==(Unable to get registers from thread|Running thread \d+ was not susp).*\n")
 
 
 def collect_reports(folder: Path) -> Path:
@@ -17,7 +21,7 @@ def collect_reports(folder: Path) -> Path:
 def fail_on_reports(folder: Path) -> None:
     texts = []
     for report in folder.iterdir():
-        texts.append(report.read_text(errors="replace"))
+        texts.append(INTERRUPTED_CHECK.sub("", report.read_text(errors="replace")))
         report.unlink()
-    if texts:
+    if any(texts):
         pytest.fail("\n".join(texts), pytrace=False)
