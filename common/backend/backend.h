@@ -11,6 +11,7 @@
 typedef struct backend backend;
 typedef struct backend_graph backend_graph;
 typedef struct backend_stream backend_stream;
+typedef struct vision_ops vision_ops;
 
 /* The largest operations that will be asked for, so that all scratch memory is taken at start-up. */
 typedef struct {
@@ -79,6 +80,8 @@ struct backend {
     void (*moe_experts)(backend *b, const moe_experts_op *op);
     void (*sample)(backend *b, const sample_op *op);
     void (*draft_accept)(backend *b, const draft_accept_op *op);
+
+    const vision_ops *vision; /* ops_vision.h */
 
     /* NULL on a backend without graphs. Between `graph_begin` and `graph_end`, operations are recorded and
      * not run; a replay sees whatever their device buffers then hold. */

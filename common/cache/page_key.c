@@ -9,12 +9,22 @@ digest page_key_root(sha256 *hash, const char *salt, size_t salt_length, const c
     return sha256_finish(hash);
 }
 
-void page_key_chain(sha256 *hash, const digest *root, const int32_t *tokens, size_t n_tokens, bool drafting,
-                    digest *keys)
+void page_key_chain(sha256 *hash, const digest *root, const int32_t *tokens, size_t n_tokens,
+                    const prompt_image_vec *images, bool drafting, digest *keys)
 {
+    size_t n_covered = PAGE_TOKENS + (size_t)drafting, next = 0;
     for (size_t page = 0; page < page_key_count(n_tokens); page++) {
         sha256_add(hash, page ? &keys[page - 1] : root, sizeof *root);
-        sha256_add(hash, tokens + page * PAGE_TOKENS, (PAGE_TOKENS + (size_t)drafting) * sizeof *tokens);
+        sha256_add(hash, tokens + page * PAGE_TOKENS, n_covered * sizeof *tokens);
+        /* Once each: later pages inherit it through the chain. */
+        for (; images && next < images->count &&
+               (size_t)images->items[next].position < page * PAGE_TOKENS + n_covered;
+             next++) {
+            const prompt_image *image = &images->items[next];
+            sha256_add(hash, (int32_t[]){image->position, image->n_rows, image->n_columns},
+                       3 * sizeof(int32_t));
+            sha256_add(hash, &image->content, sizeof image->content);
+        }
         keys[page] = sha256_finish(hash);
     }
 }

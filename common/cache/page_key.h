@@ -6,6 +6,7 @@
 
 #include "base/sha256.h"
 #include "cache/page.h"
+#include "cache/prompt_image.h"
 
 /* The pages of a prompt that may be shared. The one with the last token never is: its hidden state must be
  * computed, and its draft row depends on a generated token. */
@@ -43,6 +44,6 @@ static inline uint64_t page_event_key(uint64_t event)
 digest page_key_root(sha256 *hash, const char *salt, size_t salt_length, const char *foreign_class);
 
 /* Writes page_key_count(n_tokens) keys. With `drafting`, a key also covers the token after its page, as
- * the page's last draft row does. */
-void page_key_chain(sha256 *hash, const digest *root, const int32_t *tokens, size_t n_tokens, bool drafting,
-                    digest *keys);
+ * the page's last draft row does. It covers each image that has a token among those. `images` may be NULL. */
+void page_key_chain(sha256 *hash, const digest *root, const int32_t *tokens, size_t n_tokens,
+                    const prompt_image_vec *images, bool drafting, digest *keys);

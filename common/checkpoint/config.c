@@ -10,20 +10,6 @@
 #include "checkpoint/config_parts.h"
 #include "checkpoint/rope.h"
 
-/* The first four are what the backends take; tests/unit/checkpoint holds them to backend/ops.h. */
-enum {
-    HEAD_DIM_LIMIT = 256,
-    KV_RANK_LIMIT = 512,
-    LATENT_ROPE_LIMIT = 64,
-    INDEX_DIM_LIMIT = 128,
-    INDEX_CHOSEN_LIMIT = 1 << 14,
-    VOCAB_LIMIT = 1 << 21,
-    WIDTH_LIMIT = 1 << 16,
-    FFN_WIDTH_LIMIT = 1 << 18,
-    DRAFT_LAYER_LIMIT = 16,
-    HEAD_LIMIT = 512,
-};
-
 /* Qwen2 has its biases whatever the file says. */
 static bool read_biases(const json_t *json, model_config *config, error *err)
 {
@@ -77,6 +63,8 @@ static bool read_quantization(const json_t *json, model_config *config, error *e
 
 static bool check_layer_types(const json_t *json, const model_config *config, error *err)
 {
+    if (config->window.size || config->recurrence.n_key_heads)
+        return true;
     const char *wanted = config->indexer.n_heads ? "deepseek_sparse_attention" : "full_attention";
     const json_t *types = json_field(json, "layer_types");
     for (size_t i = 0; i < json_array_size(types); i++) {
@@ -117,14 +105,12 @@ static bool read_grouped_attention(const json_t *json, model_config *config, err
                 config->n_heads, config->n_kv_heads);
 }
 
-static bool read_indexer(const json_t *json, model_config *config, error *err)
+bool indexer_read(const json_t *json, model_config *config, error *err)
 {
     indexer_config *indexer = &config->indexer;
     return json_field_int(json, "index_n_heads", 1, HEAD_LIMIT, &indexer->n_heads, err) &&
            read_size(json, "index_head_dim", INDEX_DIM_LIMIT, &indexer->dim, err) &&
            json_field_int(json, "index_topk", 1, INDEX_CHOSEN_LIMIT, &indexer->n_chosen, err) &&
-           (indexer->dim >= 2 * config->rope.n_pairs ||
-            FAIL(err, "index_head_dim is less than qk_rope_head_dim")) &&
            (config->q_rank || FAIL(err, "the indexer needs a q_lora_rank"));
 }
 
@@ -147,7 +133,7 @@ static bool read_latent_attention(const json_t *json, model_config *config, erro
     if (config->family == FAMILY_DEEPSEEK_V2)
         return true;
     return (config->indexer.n_heads
-                ? read_indexer(json, config, err)
+                ? indexer_read(json, config, err)
                 : json_field_flag(json, "rope_interleave", &config->rope.adjacent_pairs, err)) &&
            read_count(json, "num_mtp_layers", DRAFT_LAYER_LIMIT, &config->n_draft_layers, err) &&
            read_count(json, "num_nextn_predict_layers", DRAFT_LAYER_LIMIT, &config->n_draft_layers, err);
@@ -181,18 +167,42 @@ static bool read_eos_tokens(const json_t *json, model_config *config, error *err
     return true;
 }
 
-static bool read_model(const json_t *json, model_config *config, error *err)
+static bool read_attention(const json_t *json, model_config *config, error *err)
 {
-    if (!family_read(json, config, err) || !read_quantization(json, config, err) ||
-        !expect_text(json, "hidden_act", "silu", err) || !read_common(json, config, err) ||
-        !check_layer_types(json, config, err) ||
-        !(config->kv_rank ? read_latent_attention : read_grouped_attention)(json, config, err) ||
-        !experts_read(json, config, err))
+    if (config->window.size)
+        return window_read(json, config, err);
+    if (config->kv_rank)
+        return read_latent_attention(json, config, err);
+    return read_grouped_attention(json, config, err) &&
+           (!config->recurrence.n_key_heads || recurrence_read(json, config, err));
+}
+
+static bool read_text_model(const json_t *json, model_config *config, error *err)
+{
+    if (!expect_text(json, "hidden_act", "silu", err) || !read_common(json, config, err) ||
+        !check_layer_types(json, config, err) || !read_attention(json, config, err) ||
+        !experts_read(json, config, err) || !rope_read(json, config, err))
         return false;
+    if (config->indexer.n_heads && config->indexer.dim < 2 * config->rope.n_pairs)
+        return FAIL(err, "index_head_dim is less than qk_rope_head_dim");
     if (json_object_get(json, "eos_token_id") || config->eos_tokens[0] >= config->vocab)
         config->n_eos_tokens = 0;
+    return read_eos_tokens(json, config, err);
+}
+
+static bool read_model(const json_t *json, model_config *config, error *err)
+{
+    if (!family_read(json, config, err) || !read_quantization(json, config, err))
+        return false;
     config->sampling = (sampling_defaults){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
-    return rope_read(json, config, err) && read_eos_tokens(json, config, err);
+    if (!config->vision.n_layers)
+        return read_text_model(json, config, err);
+    if (!read_text_model(json_field(json, "text_config"), config, err)) {
+        error_prefix(err, "text_config");
+        return false;
+    }
+    return json_field_flag(json, "tie_word_embeddings", &config->tied_embeddings, err) &&
+           read_eos_tokens(json, config, err) && vision_read(json, config, err);
 }
 
 /* As in vLLM, these five apply whatever do_sample says. */
@@ -221,14 +231,25 @@ static bool read_file(const char *path, bool (*read)(const json_t *, model_confi
     return ok;
 }
 
+static bool read_if_present(const char *model_dir, const char *name,
+                            bool (*read)(const json_t *, model_config *, error *), model_config *config,
+                            error *err)
+{
+    char *path = xformat("%s/%s", model_dir, name);
+    bool ok = !file_exists(path) || read_file(path, read, config, err);
+    free(path);
+    return ok;
+}
+
 bool model_config_load(const char *model_dir, model_config *config, error *err)
 {
-    char *model_path = xformat("%s/config.json", model_dir);
-    char *generation_path = xformat("%s/generation_config.json", model_dir);
-    bool ok = read_file(model_path, read_model, config, err) &&
-              (!file_exists(generation_path) || read_file(generation_path, read_generation, config, err));
-    free(model_path);
-    free(generation_path);
+    char *path = xformat("%s/config.json", model_dir);
+    bool ok = read_file(path, read_model, config, err) &&
+              read_if_present(model_dir, "generation_config.json", read_generation, config, err) &&
+              (!config->vision.n_layers ||
+               (read_if_present(model_dir, "preprocessor_config.json", preprocessor_read, config, err) &&
+                read_if_present(model_dir, "processor_config.json", preprocessor_read, config, err)));
+    free(path);
     return ok;
 }
 

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-enum { MAX_EOS_TOKENS = 16, MAX_LAYERS = 512 };
+enum { MAX_EOS_TOKENS = 16, MAX_LAYERS = 512, MAX_DEEPSTACK = 8 };
 
 typedef enum {
     FAMILY_LLAMA,
@@ -16,13 +16,20 @@ typedef enum {
     FAMILY_DEEPSEEK_V2,
     FAMILY_DEEPSEEK_V3,
     FAMILY_DEEPSEEK_V32,
+    FAMILY_DEEPSEEK_V4,
     FAMILY_GLM4_MOE_LITE,
+    FAMILY_QWEN3_VL,
+    FAMILY_QWEN3_VL_MOE,
+    FAMILY_QWEN3_5,
+    FAMILY_QWEN3_5_MOE,
 } model_family;
 
 typedef struct {
     enum { ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } type;
     int n_pairs;
-    bool adjacent_pairs; /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
+    bool adjacent_pairs;             /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
+    double share;                    /* of a head's channels, in the families that rotate only some; else 0 */
+    int n_row_pairs, n_column_pairs; /* that follow an image's rows and its columns; see rope_angles_op */
     double theta, factor;
     int original_context;
     double low_freq_factor, high_freq_factor; /* llama3 */
@@ -37,15 +44,49 @@ typedef struct {
     int n_groups, n_kept_groups;   /* 1 and 1 without group limits */
     int first_layer;               /* unless the file lists them */
     bool in_layer[MAX_LAYERS + 1]; /* the MTP layer follows the others */
-    bool sigmoid;                  /* with a selection bias; else softmax */
+    bool hashed[MAX_LAYERS + 1];   /* the layer looks its experts up by token */
+    enum { SCORES_SOFTMAX, SCORES_SIGMOID, SCORES_ROOT_SOFTPLUS } scores; /* the last two rank with a bias */
     bool normalize;
     float scale;
+    int gated_shared_width; /* of a shared expert whose result is scaled by a gate of its own, or 0 */
 } moe_config;
 
 /* Chooses the positions that a token attends to. All zeros if it attends to all. */
 typedef struct {
     int n_heads, dim, n_chosen;
 } indexer_config;
+
+/* DeepSeek V4's attention, and its residual of four streams. All zeros in other models. */
+typedef struct {
+    int size;                       /* recent tokens that each token attends to */
+    uint8_t ratios[MAX_LAYERS + 1]; /* tokens in a compressed row; 0 in a layer that has none */
+    rope_config compressed_rope;    /* for everything in the layers that have some */
+    int n_groups, group_rank;       /* of the projection out */
+    int n_stream_rounds;
+    float stream_eps;
+} window_config;
+
+enum { INDEXED_RATIO = 4, DENSE_RATIO = 128 }; /* a layer attends to the best of its rows, or to all */
+
+/* Qwen3.5's linear attention. All zeros in other models. */
+typedef struct {
+    int n_key_heads, n_value_heads, key_dim, value_dim, conv_width;
+    bool in_layer[MAX_LAYERS + 1];
+} recurrence_config;
+
+/* The image encoder, and how images are prepared for it. All zeros in a text model. */
+typedef struct {
+    int n_layers, width, ffn_width, n_heads;
+    int patch, n_frames,
+        merge;         /* a patch's side in pixels, its copies of a still image, a token's side in patches */
+    int position_side; /* of the square table of learnt positions */
+    double rope_theta;
+    int n_deepstack,
+        deepstack[MAX_DEEPSTACK]; /* the blocks, ascending, that also feed the first text layers */
+    int32_t image_token, video_token;
+    int min_pixels, max_pixels;
+    float mean[3], deviation[3]; /* of each channel, on a scale from 0 to 1 */
+} vision_config;
 
 /* What a request gets when it does not say. */
 typedef struct {
@@ -62,7 +103,11 @@ typedef struct {
     bool tied_embeddings, mlp_bias;
     bool attention_bias, output_bias; /* on attention's projections in, and on the one out */
     bool head_norms;                  /* of each query and key */
-    bool fp8_weights;                 /* in blocks with a scale each */
+    bool gated_heads;       /* attention's results are scaled by gates that lie beside the queries */
+    bool norms_add_one;     /* RMS norms multiply by 1 + their weights */
+    float activation_limit; /* as in swiglu_op */
+    bool fp4_experts;
+    bool fp8_weights; /* in blocks with a scale each */
 
     int n_heads, n_kv_heads;
     int qk_dim, v_dim;     /* per head; under MLA qk_dim is nope + rope */
@@ -71,14 +116,18 @@ typedef struct {
     rope_config rope;
     indexer_config indexer;
     moe_config moe;
+    window_config window;
+    recurrence_config recurrence;
+    vision_config vision;
 
     int32_t eos_tokens[MAX_EOS_TOKENS]; /* from both files */
     int n_eos_tokens;
     sampling_defaults sampling;
 } model_config;
 
-/* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows,
- * other quantisation, and a hidden, head, rank or rotary size that is no multiple of 8. */
+/* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows
+ * (but for DeepSeek V4's), other quantisation, and a hidden, head, rank or rotary size that is no multiple
+ * of 8. */
 bool model_config_load(const char *model_dir, model_config *config, error *err);
 
 /* One short line that routers and workers compare: "llama, 30 layers, width 576, vocabulary 49152". */

@@ -6,13 +6,34 @@
 #include "base/json_field.h"
 #include "checkpoint/config.h"
 
-enum { SIZE_STEP = 8 };
+/* The first four limits are what the backends take; tests/unit/checkpoint holds them to backend/ops.h. */
+enum {
+    HEAD_DIM_LIMIT = 256,
+    KV_RANK_LIMIT = 512,
+    LATENT_ROPE_LIMIT = 64,
+    INDEX_DIM_LIMIT = 128,
+    INDEX_CHOSEN_LIMIT = 1 << 14,
+    VOCAB_LIMIT = 1 << 21,
+    WIDTH_LIMIT = 1 << 16,
+    FFN_WIDTH_LIMIT = 1 << 18,
+    DRAFT_LAYER_LIMIT = 16,
+    HEAD_LIMIT = 512,
+    SIZE_STEP = 8,
+};
 
 /* Starts `config` from the defaults of the family that model_type names. */
 bool family_read(const json_t *json, model_config *config, error *err);
 
 /* After the sizes of the layers. */
 bool experts_read(const json_t *json, model_config *config, error *err);
+
+bool indexer_read(const json_t *json, model_config *config, error *err);
+bool window_read(const json_t *json, model_config *config, error *err);
+bool recurrence_read(const json_t *json, model_config *config, error *err);
+
+/* From the whole of config.json, after its text_config; and from preprocessor_config.json. */
+bool vision_read(const json_t *json, model_config *config, error *err);
+bool preprocessor_read(const json_t *json, model_config *config, error *err);
 
 static inline bool is_null(const json_t *json, const char *key)
 {

@@ -20,7 +20,7 @@ static bool read_groups(const json_t *json, moe_config *moe, error *err)
     if (moe->n_experts % moe->n_groups)
         return FAIL(err, "n_routed_experts (%d) is not a multiple of n_group (%d)", moe->n_experts,
                     moe->n_groups);
-    if (moe->sigmoid && group_size < 2)
+    if (moe->scores == SCORES_SIGMOID && group_size < 2)
         return FAIL(err, "n_group leaves fewer than two experts in a group");
     return moe->n_chosen <= moe->n_kept_groups * group_size ||
            FAIL(err, "num_experts_per_tok is more than topk_group groups hold");
@@ -80,16 +80,42 @@ static bool read_qwen_layers(const json_t *json, int n_layers, moe_config *moe, 
     return true;
 }
 
+/* Every layer has experts. */
+static bool read_hashed_layers(const json_t *json, int n_layers, moe_config *moe, error *err)
+{
+    int n_hashed = 3;
+    if (!read_count(json, "num_hash_layers", MAX_LAYERS, &n_hashed, err))
+        return false;
+    const json_t *types = json_field(json, "mlp_layer_types");
+    for (int layer = 0; layer < n_layers; layer++) {
+        const char *type = json_string_value(json_array_get(types, layer));
+        moe->in_layer[layer] = true;
+        moe->hashed[layer] = type ? !strcmp(type, "hash_moe") : layer < n_hashed;
+    }
+    return true;
+}
+
+static bool is_qwen(const model_config *config)
+{
+    return config->family == FAMILY_QWEN3_MOE || config->vision.n_layers;
+}
+
 static bool read_router(const json_t *json, model_config *config, error *err)
 {
     moe_config *moe = &config->moe;
-    if (config->family == FAMILY_QWEN3_MOE) {
+    if (is_qwen(config) || config->window.size)
         moe->n_groups = moe->n_kept_groups = 1;
-        return json_field_flag(json, "norm_topk_prob", &moe->normalize, err);
-    }
-    return read_count(json, "n_shared_experts", SHARED_EXPERT_LIMIT, &moe->n_shared, err) &&
-           json_field_float(json, "routed_scaling_factor", 0, 1000, &moe->scale, err) &&
-           (moe->sigmoid ? read_sigmoid_router(json, moe, err) : read_softmax_router(json, moe, err));
+    if (moe->gated_shared_width)
+        return json_field_int(json, "shared_expert_intermediate_size", 1, EXPERT_WIDTH_LIMIT,
+                              &moe->gated_shared_width, err);
+    if (is_qwen(config)) /* With images, transformers always normalises. */
+        return config->vision.n_layers || json_field_flag(json, "norm_topk_prob", &moe->normalize, err);
+    if (!read_count(json, "n_shared_experts", SHARED_EXPERT_LIMIT, &moe->n_shared, err) ||
+        !json_field_float(json, "routed_scaling_factor", 0, 1000, &moe->scale, err))
+        return false;
+    if (moe->scores == SCORES_ROOT_SOFTPLUS)
+        return expect_text(json, "scoring_func", "sqrtsoftplus", err);
+    return (moe->scores == SCORES_SIGMOID ? read_sigmoid_router : read_softmax_router)(json, moe, err);
 }
 
 bool experts_read(const json_t *json, model_config *config, error *err)
@@ -102,9 +128,11 @@ bool experts_read(const json_t *json, model_config *config, error *err)
     for (size_t i = 0; i < COUNT_OF(count_keys); i++)
         if (!read_count(json, count_keys[i], EXPERT_LIMIT, &moe->n_experts, err))
             return false;
-    if (!(config->family == FAMILY_QWEN3_MOE ? read_qwen_layers : read_deepseek_layers)(json, n_layers, moe,
-                                                                                        err))
+    if (!(is_qwen(config)       ? read_qwen_layers
+          : config->window.size ? read_hashed_layers
+                                : read_deepseek_layers)(json, n_layers, moe, err))
         return false;
+    moe->hashed[config->n_layers] = false;
     if (!moe->n_experts || !memchr(moe->in_layer, true, n_layers)) {
         *moe = (moe_config){0};
         return true;

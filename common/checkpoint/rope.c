@@ -84,16 +84,65 @@ static bool read_scaling(const json_t *json, const json_t *settings, model_confi
 /* The newer spelling moved these two from the top level into the settings. */
 static bool read_base(const json_t *object, rope_config *rope, error *err)
 {
-    double rotated = 1;
+    double whole = 1;
     return json_field_double(object, "rope_theta", 2, 1e15, &rope->theta, err) &&
-           json_field_double(object, "partial_rotary_factor", 0, 1, &rotated, err) &&
-           (rotated == 1 || FAIL(err, "a partial_rotary_factor below 1 is not supported"));
+           json_field_double(object, "partial_rotary_factor", 0.001, 1, rope->share ? &rope->share : &whole,
+                             err) &&
+           (whole == 1 || FAIL(err, "a partial_rotary_factor below 1 is not supported"));
+}
+
+static bool read_sections(const json_t *settings, rope_config *rope, error *err)
+{
+    const json_t *sections = json_field(settings, "mrope_section");
+    if (!sections || !rope->n_row_pairs)
+        return true;
+    return (json_array_size(sections) == 3 &&
+            json_to_int(json_array_get(sections, 1), 1, 1024, &rope->n_row_pairs) &&
+            json_to_int(json_array_get(sections, 2), 1, 1024, &rope->n_column_pairs)) ||
+           FAIL(err, "mrope_section must be three counts");
+}
+
+static bool read_settings(const json_t *json, const json_t *settings, model_config *config, error *err)
+{
+    rope_config *rope = &config->rope;
+    if (!read_base(settings, rope, err) || !read_type(settings, rope, err) ||
+        !read_sections(settings, rope, err) ||
+        (rope->type != ROPE_DEFAULT && !read_scaling(json, settings, config, err)))
+        return false;
+    if (!rope->share)
+        return true;
+    int n_rotated = (int)(config->qk_dim * rope->share);
+    rope->n_pairs = n_rotated / 2;
+    return (n_rotated && n_rotated % 8 == 0 && n_rotated <= 256) ||
+           FAIL(err, "%d channels of a head are rotary, which is not a multiple of 8 up to 256", n_rotated);
+}
+
+/* Only the layers with compressed rows are scaled, and their angles keep their size. */
+static bool read_both_settings(const json_t *json, const json_t *settings, model_config *config, error *err)
+{
+    const json_t *main = json_field(settings, "main"), *scaled = json_field(settings, "compress");
+    rope_config plain = config->rope, *compressed = &config->window.compressed_rope;
+    double theta = 160000;
+    if (!json_field_double(json, "compress_rope_theta", 2, 1e15, &theta, err) ||
+        !read_settings(json, scaled ? scaled : settings, config, err))
+        return false;
+    *compressed = config->rope;
+    config->rope = plain;
+    if (!scaled) {
+        compressed->theta = theta;
+        if (!json_field(settings, "attention_factor"))
+            compressed->angle_scale = 1;
+    }
+    return read_settings(json, main, config, err) &&
+           ((compressed->n_pairs == config->rope.n_pairs && compressed->angle_scale == 1 &&
+             config->rope.angle_scale == 1) ||
+            FAIL(err, "layers must rotate the same channels, with an attention_factor of 1"));
 }
 
 bool rope_read(const json_t *json, model_config *config, error *err)
 {
     rope_config *rope = &config->rope;
-    rope->theta = 10000;
+    rope->theta = rope->theta ? rope->theta : 10000;
     rope->factor = 1;
     rope->angle_scale = 1;
     rope->original_context = config->max_context;
@@ -109,8 +158,7 @@ bool rope_read(const json_t *json, model_config *config, error *err)
         return FAIL(err, "%s must be an object", key);
     if (json_field(settings, "full_attention"))
         return FAIL(err, "%s per layer type are not supported", key);
-    if (read_base(settings, rope, err) && read_type(settings, rope, err) &&
-        (rope->type == ROPE_DEFAULT || read_scaling(json, settings, config, err)))
+    if ((config->window.size ? read_both_settings : read_settings)(json, settings, config, err))
         return true;
     error_prefix(err, "%s", key);
     return false;

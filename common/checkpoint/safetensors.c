@@ -302,9 +302,21 @@ static void append_shape(buf *text, const int64_t *shape, int rank)
     buf_append_byte(text, ']');
 }
 
+/* The tensor's size fits its file, so no product overflows unless a side is 0. */
+static bool flattens_to(const entry *e, int64_t n_rows, int64_t n_cols)
+{
+    uint64_t leading = 1, whole = 1;
+    for (int i = 0; i < e->rank; i++) {
+        whole *= e->shape[i];
+        leading = leading == (uint64_t)n_rows ? leading : whole;
+    }
+    return leading == (uint64_t)n_rows && whole == (uint64_t)(n_rows * n_cols);
+}
+
 static bool check_shape(const entry *e, const int64_t *shape, int rank, error *err)
 {
-    if (e->rank == rank && memcmp(e->shape, shape, rank * sizeof *shape) == 0)
+    if ((e->rank == rank && memcmp(e->shape, shape, rank * sizeof *shape) == 0) ||
+        (rank == 2 && e->rank > 2 && flattens_to(e, shape[0], shape[1])))
         return true;
     buf text = {0};
     append_shape(&text, e->shape, e->rank);
@@ -372,6 +384,31 @@ bool safetensors_find(const safetensors *files, const char *name, int n_rows, in
         return read_coded(files, e, n_rows, n_cols, out, err);
     const int64_t shape[] = {n_rows, n_cols};
     return n_rows ? check_shape(e, shape, 2, err) : check_shape(e, shape + 1, 1, err);
+}
+
+bool safetensors_read_ids(const safetensors *files, const char *name, int n_rows, int n_cols, int limit,
+                          int32_t *out, error *err)
+{
+    const entry *e = find_entry(files, name);
+    if (!e)
+        return FAIL(err, "tensor %s is missing from the checkpoint", name);
+    size_t size = !strcmp(e->type_name, "I64") ? 8 : !strcmp(e->type_name, "I32") ? 4 : 0;
+    size_t count = (size_t)n_rows * n_cols;
+    if (!size)
+        return FAIL(err, "tensor %s has the dtype %s, which is not supported (I64 and I32 are)", name,
+                    e->type_name);
+    if (!check_shape(e, (int64_t[]){n_rows, n_cols}, 2, err))
+        return false;
+    if (e->size != count * size)
+        return FAIL(err, "tensor %s has a size that does not fit its shape", name);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id = 0;
+        memcpy(&id, e->data + i * size, size);
+        if (id >= (uint64_t)limit)
+            return FAIL(err, "tensor %s holds an index that is not below %d", name, limit);
+        out[i] = (int32_t)id;
+    }
+    return true;
 }
 
 digest safetensors_fingerprint(const safetensors *files)

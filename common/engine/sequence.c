@@ -29,7 +29,7 @@ bool sequence_init(sequence *seq, const sequence_rules *rules, const int32_t *pr
         seq->n_keys = (int)page_key_count(n_prompt);
         seq->keys = xcalloc(seq->n_keys, sizeof *seq->keys);
         sha256 *hash = sha256_create();
-        page_key_chain(hash, &root, prompt, n_prompt, rules->drafting, seq->keys);
+        page_key_chain(hash, &root, prompt, n_prompt, NULL, rules->drafting, seq->keys);
         sha256_free(hash);
     }
     return true;

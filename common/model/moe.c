@@ -34,14 +34,14 @@ static moe_route_op load_router(const workspace *ws)
         .n_chosen = c->n_chosen,
         .n_groups = c->n_groups,
         .n_kept_groups = c->n_kept_groups,
-        .scoring = c->sigmoid ? ROUTE_SIGMOID : ROUTE_SOFTMAX,
+        .scoring = c->scores == SCORES_SIGMOID ? ROUTE_SIGMOID : ROUTE_SOFTMAX,
         .normalize = c->normalize,
         .scale = c->scale,
     };
     route.ids = weights_scratch(ws->weights, "expert ids", n_choices * sizeof *route.ids);
     route.weights = weights_scratch(ws->weights, "expert weights", n_choices * sizeof *route.weights);
     route.gate = weights_floats(ws->weights, "mlp.gate.weight", c->n_experts, route.width);
-    if (c->sigmoid)
+    if (c->scores == SCORES_SIGMOID)
         route.bias = weights_floats(ws->weights, "mlp.gate.e_score_correction_bias", 0, c->n_experts);
     return route;
 }

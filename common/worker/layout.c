@@ -29,11 +29,12 @@ static char *describe_rope(const rope_config *r)
 
 static char *describe_routing(const moe_config *m)
 {
+    static const char *const SCORES[] = {"softmax", "sigmoid", "root softplus"};
     if (!m->n_experts)
         return xstrdup("none");
     return xformat("%d of %d in %d of %d groups, %s%s, scale %.9g", m->n_chosen, m->n_experts,
-                   m->n_kept_groups, m->n_groups, m->sigmoid ? "sigmoid" : "softmax",
-                   m->normalize ? ", normalised" : "", m->scale);
+                   m->n_kept_groups, m->n_groups, SCORES[m->scores], m->normalize ? ", normalised" : "",
+                   m->scale);
 }
 
 void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport)
