@@ -15,7 +15,9 @@ typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
 typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16, KV_DTYPE_FP8 } kv_dtype;
 typedef enum { TRANSPORT_UCX, TRANSPORT_NCCL } transport_kind;
 
-enum { DRAFT_TOKENS_AUTO = -1 };
+typedef enum { VISION_AUTO, VISION_CUDNN, VISION_NATIVE } vision_attention;
+
+enum { DRAFT_TOKENS_AUTO = -1, MAX_RANKS = 64 };
 
 /* From SIGTERM to a router's exit at the latest: within the 30 s that Kubernetes gives a pod by default. */
 enum { ROUTER_STOP_MS = 26000 };
@@ -56,7 +58,10 @@ typedef struct {
     int probe_port;     /* 0: none */
     int step_timeout_s; /* or negative, to follow the worker's own steps */
     const char *device;
-    int threads;         /* 0: every core */
+    int threads; /* 0: every core */
+    int tp, tp_hosts, tp_rank;
+    const char *tp_leader; /* HOST:PORT */
+    vision_attention vision_attention;
     int kv_tokens;       /* 0: from free memory */
     double memory_share; /* the part of the device's memory that this worker may fill; 0.9 */
     kv_dtype kv_dtype;
@@ -70,6 +75,7 @@ typedef struct {
 
     /* baton up, for which `control_port` and `memory_share` are negative until it chooses them */
     int n_prefill, n_decode;
+    int prefill_tp; /* 0: as `tp` */
 } options;
 
 typedef enum { OPTIONS_RUN, OPTIONS_ANSWERED, OPTIONS_INVALID } options_result;
