@@ -68,6 +68,7 @@ typedef struct {
     bf16
         *activated; /* or NULL; gets what swiglu_op would make of a dense BF16 `out`, which is then scratch */
     bool independent; /* of the operation just before it, which it may therefore overlap */
+    float limit;      /* for `activated`, as in swiglu_op */
 } matmul_op;
 
 typedef struct {
@@ -76,11 +77,13 @@ typedef struct {
     int n_rows, width, stride;
 } bias_op;
 
-/* out = silu(gate) * up, rounded once. */
+/* out = silu(gate) * up, rounded once. With a `limit` above 0, it is silu(min(gate, limit)) *
+ * clamp(up, -limit, limit), and NaN stays NaN. */
 typedef struct {
     const bf16 *gate_up; /* [n_rows, gate: width | up: width] */
     bf16 *out;           /* [n_rows, width] */
     int n_rows, width;
+    float limit;
 } swiglu_op;
 
 /* out[to[i]] = in[from[i]] for i below n_rows. A NULL list stands for i itself; a negative entry skips i. */
@@ -189,13 +192,14 @@ typedef struct {
 } attention_op;
 
 typedef enum {
-    ROUTE_SOFTMAX, /* groups rank by their best score */
-    ROUTE_SIGMOID, /* groups rank by the sum of their two best */
+    ROUTE_SOFTMAX,       /* groups rank by their best score */
+    ROUTE_SIGMOID,       /* groups rank by the sum of their two best */
+    ROUTE_ROOT_SOFTPLUS, /* sqrt(softplus(logit)); no groups */
 } route_scoring;
 
 /* Chooses experts in F32. Groups and experts rank by score + bias, and ties go to the lower index. Weights
  * are the unbiased scores, divided by (their sum + 1e-20) if `normalize`, times `scale`. Ids are valid and
- * distinct even when the input is NaN. */
+ * distinct even when the input is NaN. With `hashed`, a row's ids are its token's, which may repeat. */
 typedef struct {
     const bf16 *in;    /* [n_rows, width] */
     const float *gate; /* [n_experts, width] */
@@ -206,9 +210,12 @@ typedef struct {
     route_scoring scoring;
     bool normalize;
     float scale;
+    const int32_t *hashed; /* [vocabulary, n_chosen] or NULL */
+    const int32_t *tokens; /* [n_rows], for `hashed` */
 } moe_route_op;
 
-/* out = shared + the sum, in order of choice, of weight * down(swiglu(gate_up(in))). */
+/* out = shared + the sum, in order of choice, of weight * down(swiglu(gate_up(in))). The matrices hold the
+ * experts from `first_expert` on; a choice of any other adds nothing. */
 typedef struct {
     const bf16 *in;        /* [n_rows, width] */
     const matrix *gate_up; /* n_experts of [gate | up, width] */
@@ -219,7 +226,15 @@ typedef struct {
     bf16 *out;
     int n_rows, n_chosen;
     bool independent; /* as in matmul_op, but for `shared` and `out` */
+    float limit;      /* as in swiglu_op */
+    int first_expert;
 } moe_experts_op;
+
+/* Which of `count` matrices holds expert `id`, or -1. */
+PORTABLE int held_expert(int id, int first_expert, int count)
+{
+    return id >= first_expert && id - first_expert < count ? id - first_expert : -1;
+}
 
 /* What penalties and biases do to one token's logit. */
 typedef struct {

@@ -6,6 +6,7 @@ typedef struct {
     int count, n_out, n_in, max_rows;
     bool f32_out;
     dtype type;
+    float limit;
 } shape;
 
 /* Rows and heads lie a little apart, so that a wrong stride or a stray write shows. */
@@ -156,10 +157,11 @@ static void check_activation(void **state, const shape *s)
     tensor in = tensor_random_bf16(r, (size_t)s->max_rows * s->n_in, 1);
     tensor out = tensor_poisoned(r, 2 * width * s->max_rows, DTYPE_BF16);
     tensor apart = tensor_poisoned(r, width * s->max_rows, DTYPE_BF16);
-    matmul_op op = {weights.device, in.device, out.device, false, s->max_rows, s->n_in, s->n_out};
+    matmul_op op = {weights.device, in.device, out.device, false,
+                    s->max_rows,    s->n_in,   s->n_out,   .limit = s->limit};
     prepare(r, op);
     r->b->matmul(r->b, &op);
-    r->b->swiglu(r->b, &(swiglu_op){out.device, apart.device, s->max_rows, (int)width});
+    r->b->swiglu(r->b, &(swiglu_op){out.device, apart.device, s->max_rows, (int)width, s->limit});
     tensor_download(r, &apart);
     for (op.n_rows = 1; op.n_rows <= s->max_rows; op.n_rows = op.n_rows * 2 + 1) {
         tensor together = tensor_poisoned(r, width * op.n_rows, DTYPE_BF16);
@@ -174,6 +176,7 @@ static void a_gated_product_has_the_bits_of_its_two_steps(void **state)
 {
     check_activation(state, &(shape){1, 208, 136, 260});
     check_activation(state, &(shape){1, 272, 136, 260, false, DTYPE_E4M3});
+    check_activation(state, &(shape){1, 48, 72, 260, false, DTYPE_BF16, 0.75f});
 }
 
 static void a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size(void **state)

@@ -44,12 +44,21 @@ static const moe_route_op ROUTERS[] = {
      .scoring = ROUTE_SIGMOID,
      .normalize = true,
      .scale = 2.5f},
+    {.width = 72,
+     .n_experts = 256,
+     .n_chosen = 6,
+     .n_groups = 1,
+     .n_kept_groups = 1,
+     .scoring = ROUTE_ROOT_SOFTPLUS,
+     .normalize = true,
+     .scale = 1.5f},
 };
 
-/* Sigmoid routers have a bias. */
+/* All but softmax routers have a bias. */
 typedef struct {
     moe_route_op op;
     tensor in, gate, bias, ids, weights;
+    const int32_t *looked_up; /* host, [n_rows, n_chosen], if the ids are hashed */
 } routing;
 
 static routing routing_random(rig *r, const moe_route_op *shape, int n_rows)
@@ -57,9 +66,9 @@ static routing routing_random(rig *r, const moe_route_op *shape, int n_rows)
     routing s = {.op = *shape};
     s.in = tensor_random_bf16(r, (size_t)n_rows * shape->width, 1);
     s.gate = tensor_random_f32(r, (size_t)shape->n_experts * shape->width, 3 / sqrtf(shape->width));
-    s.bias = tensor_random_f32(r, shape->n_experts, shape->scoring == ROUTE_SIGMOID ? 0.2f : 0);
+    s.bias = tensor_random_f32(r, shape->n_experts, shape->scoring != ROUTE_SOFTMAX ? 0.2f : 0);
     s.op.gate = s.gate.device;
-    s.op.bias = shape->scoring == ROUTE_SIGMOID ? s.bias.device : NULL;
+    s.op.bias = shape->scoring != ROUTE_SOFTMAX ? s.bias.device : NULL;
     return s;
 }
 
@@ -97,7 +106,10 @@ static void twin_scores(const routing *s, int row, double *scores)
         total += scores[e] = exp(logit);
     }
     for (int e = 0; e < op->n_experts; e++)
-        scores[e] /= op->scoring == ROUTE_SOFTMAX ? total : 1 + scores[e];
+        if (op->scoring == ROUTE_ROOT_SOFTPLUS)
+            scores[e] = sqrt(log1p(scores[e]));
+        else
+            scores[e] /= op->scoring == ROUTE_SOFTMAX ? total : 1 + scores[e];
 }
 
 static void twin_drop_groups(const moe_route_op *op, double *ranks)
@@ -126,7 +138,7 @@ static void check_route(const routing *s, int row)
         ranks[e] = scores[e] + tensor_at(&s->bias, e);
     twin_drop_groups(op, ranks);
     for (int i = 0; i < op->n_chosen; i++) {
-        int expert = strike_best(ranks, op->n_experts);
+        int expert = s->looked_up ? s->looked_up[row * op->n_chosen + i] : strike_best(ranks, op->n_experts);
         assert_int_equal(((int32_t *)s->ids.host)[row * op->n_chosen + i], expert);
         total += weights[i] = scores[expert];
     }
@@ -179,9 +191,52 @@ static void ties_go_to_the_lower_expert_and_nan_gets_distinct_ones(void **state)
     }
 }
 
+static void hashed_ids_follow_the_token_and_may_repeat(void **state)
+{
+    static const int32_t table[][6] = {{1, 2, 3, 4, 5, 6}, {255, 0, 7, 7, 90, 7}, {9, 9, 9, 9, 9, 9}},
+                         tokens[] = {2, 1, 0, 1};
+    int32_t looked_up[COUNT_OF(tokens)][6];
+    rig *r = start(state, 72, 8);
+    routing s = routing_random(r, &ROUTERS[COUNT_OF(ROUTERS) - 1], COUNT_OF(tokens));
+    s.op.hashed = rig_upload(r, table, sizeof table);
+    s.op.tokens = rig_upload(r, tokens, sizeof tokens);
+    s.looked_up = (const int32_t *)looked_up;
+    route(r, r->b, &s, 0, COUNT_OF(tokens));
+    for (size_t row = 0; row < COUNT_OF(tokens); row++) {
+        memcpy(looked_up[row], table[tokens[row]], sizeof *table);
+        check_route(&s, (int)row);
+    }
+}
+
+static void root_softplus_survives_extreme_logits(void **state)
+{
+    static const float logits[] = {1e6f, 100, -40};
+    const double expected[] = {1000, 10, exp(-20)};
+    enum { N_EXPERTS = COUNT_OF(logits), WIDTH = 8 };
+    rig *r = start(state, WIDTH, 8);
+    routing s = routing_random(r,
+                               &(moe_route_op){.width = WIDTH,
+                                               .n_experts = N_EXPERTS,
+                                               .n_chosen = N_EXPERTS,
+                                               .scoring = ROUTE_ROOT_SOFTPLUS,
+                                               .scale = 1},
+                               1);
+    for (int i = 0; i < WIDTH; i++)
+        tensor_set(&s.in, i, i == 0);
+    for (int e = 0; e < N_EXPERTS; e++)
+        tensor_set(&s.gate, e * WIDTH, logits[e]);
+    tensor_upload(r, &s.in);
+    tensor_upload(r, &s.gate);
+    route(r, r->b, &s, 0, 1);
+    for (int e = 0; e < N_EXPERTS; e++)
+        assert_close(&s.weights, e, &expected[e], 1, 1e-5);
+}
+
 typedef struct {
     int n_rows, width, expert_width, n_experts, n_chosen;
     dtype type;
+    float limit;
+    int first_expert, n_held; /* 0 holds all */
 } mixture_shape;
 
 typedef struct {
@@ -194,11 +249,12 @@ typedef struct {
 /* Every other row chooses expert 0 first, and none chooses the last. */
 static mixture mixture_random(rig *r, mixture_shape shape)
 {
+    shape.n_held = shape.n_held ? shape.n_held : shape.n_experts;
     int n_rows = shape.n_rows, width = shape.width, n_chosen = shape.n_chosen;
     mixture m = {.shape = shape, .ids = rig_host(r, (size_t)n_rows * n_chosen, sizeof *m.ids)};
-    m.gate_up = test_matrix_random_in(r, shape.type, shape.n_experts, 2 * shape.expert_width, width,
-                                      3 / sqrtf(width));
-    m.down = test_matrix_random_in(r, shape.type, shape.n_experts, width, shape.expert_width,
+    m.gate_up =
+        test_matrix_random_in(r, shape.type, shape.n_held, 2 * shape.expert_width, width, 3 / sqrtf(width));
+    m.down = test_matrix_random_in(r, shape.type, shape.n_held, width, shape.expert_width,
                                    3 / sqrtf(shape.expert_width));
     m.in = tensor_random_bf16(r, (size_t)n_rows * width, 1);
     m.shared = tensor_random_bf16(r, m.in.count, 1);
@@ -224,7 +280,9 @@ static void mix(backend *b, const mixture *m, int first_row, int n_rows, const b
                                         .shared = shared,
                                         .out = out->device,
                                         .n_rows = n_rows,
-                                        .n_chosen = m->shape.n_chosen});
+                                        .n_chosen = m->shape.n_chosen,
+                                        .limit = m->shape.limit,
+                                        .first_expert = m->shape.first_expert});
 }
 
 static double dot(const bf16 *weights, const double *x, int count)
@@ -243,12 +301,16 @@ static void check_mixture(rig *r, const mixture *m, int row, bool has_shared, co
         x[i] = tensor_at(&m->in, row * width + i);
         sum[i] = has_shared ? tensor_at(&m->shared, row * width + i) : 0;
     }
+    double limit = m->shape.limit > 0 ? m->shape.limit : INFINITY;
     for (int pick = row * m->shape.n_chosen; pick < (row + 1) * m->shape.n_chosen; pick++) {
-        const bf16 *gates = m->gate_up.host + m->ids[pick] * 2 * inner * width, *ups = gates + inner * width;
-        const bf16 *down = m->down.host + m->ids[pick] * width * inner;
+        int expert = m->ids[pick] - m->shape.first_expert;
+        if (expert < 0 || expert >= m->shape.n_held)
+            continue;
+        const bf16 *gates = m->gate_up.host + expert * 2 * inner * width, *ups = gates + inner * width;
+        const bf16 *down = m->down.host + expert * width * inner;
         for (size_t i = 0; i < inner; i++) {
-            double gate = dot(gates + i * width, x, width);
-            hidden[i] = gate / (1 + exp(-gate)) * dot(ups + i * width, x, width);
+            double gate = fmin(dot(gates + i * width, x, width), limit);
+            hidden[i] = gate / (1 + exp(-gate)) * fmax(-limit, fmin(dot(ups + i * width, x, width), limit));
         }
         for (size_t i = 0; i < width; i++)
             sum[i] += tensor_at(&m->weights, pick) * dot(down + i * inner, hidden, inner);
@@ -264,6 +326,10 @@ static void experts_match_the_twin(void **state)
         {60, 72, 136, 6, 3},
         {MAX_ROWS, 136, 72, 7, 2},
         {70, 40, 24, MAX_EXPERTS, MAX_CHOSEN_EXPERTS},
+        {9, 72, 40, 6, 3, .limit = 0.75f},
+        {3, 72, 40, 64, 5, .first_expert = 16, .n_held = 32},
+        {90, 72, 40, 9, 3, .first_expert = 3, .n_held = 3},
+        {9, 72, 40, 9, 3, .first_expert = 8, .n_held = 1},
     };
     rig *r = start(state, 712, 136);
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
@@ -303,6 +369,7 @@ static void check_row_counts(void **state, mixture_shape shape)
 static void experts_give_the_same_bits_at_any_row_count(void **state)
 {
     check_row_counts(state, (mixture_shape){300, 328, 88, 8, 2});
+    check_row_counts(state, (mixture_shape){210, 72, 40, 12, 3, .first_expert = 4, .n_held = 4});
 }
 
 static void experts_of_a_real_size_give_the_same_bits_at_any_row_count(void **state)
@@ -333,6 +400,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(routes_match_the_twin_at_any_row_count),
         cmocka_unit_test(ties_go_to_the_lower_expert_and_nan_gets_distinct_ones),
+        cmocka_unit_test(hashed_ids_follow_the_token_and_may_repeat),
+        cmocka_unit_test(root_softplus_survives_extreme_logits),
         cmocka_unit_test(experts_match_the_twin),
         cmocka_unit_test(experts_give_the_same_bits_at_any_row_count),
         cmocka_unit_test(experts_of_a_real_size_give_the_same_bits_at_any_row_count),

@@ -144,6 +144,26 @@ static void swiglu_survives_extreme_gates(void **state)
     assert_close(&out, 0, expected, WIDTH, 1e-9);
 }
 
+static void swiglu_limits_both_sides_and_keeps_nan(void **state)
+{
+    static const float items[] = {9, -9, 1,  1, 1,         INFINITY, NAN, 1, /* ups: */ 1,
+                                  1, 9,  -9, 2, -INFINITY, 1,        NAN};
+    static const double gates[] = {3, -9, 1, 1, 1, 3}, ups[] = {1, 1, 3, -3, 2, -3};
+    enum { WIDTH = COUNT_OF(items) / 2 };
+    rig *r = rig_start(state, NULL);
+    tensor in = tensor_poisoned(r, 2 * WIDTH, DTYPE_BF16), out = tensor_random_bf16(r, WIDTH, 1);
+    for (int i = 0; i < 2 * WIDTH; i++)
+        tensor_set(&in, i, items[i]);
+    tensor_upload(r, &in);
+    r->b->swiglu(r->b, &(swiglu_op){in.device, out.device, 1, WIDTH, 3});
+    tensor_download(r, &out);
+    for (size_t i = 0; i < COUNT_OF(gates); i++) {
+        double expected = gates[i] / (1 + exp(-gates[i])) * ups[i];
+        assert_close(&out, i, &expected, 1, BF16_TOLERANCE / 2);
+    }
+    assert_true(isnan(tensor_at(&out, WIDTH - 2)) && isnan(tensor_at(&out, WIDTH - 1)));
+}
+
 static void check_copy(rig *r, size_t width, const int32_t *from, const int32_t *to)
 {
     tensor in = tensor_random_f32(r, N_ROWS * width, 1), out = tensor_poisoned(r, in.count, DTYPE_F32);
@@ -201,6 +221,7 @@ int main(void)
         cmocka_unit_test(biases_are_added_and_rounded_once),
         cmocka_unit_test(swiglu_matches_the_plain_twin_alone_or_batched),
         cmocka_unit_test(swiglu_survives_extreme_gates),
+        cmocka_unit_test(swiglu_limits_both_sides_and_keeps_nan),
         cmocka_unit_test(rows_are_gathered_scattered_and_skipped),
         cmocka_unit_test(no_rows_means_no_work),
     };

@@ -42,13 +42,20 @@ static void rms_norm(float *out, const float *in, const float *weight, float eps
         store(out + i, load(in + i, n - i) * factor * load(weight + i, n - i), n - i);
 }
 
-static void swiglu(bf16 *out, const bf16 *gate, const bf16 *up, int n)
+/* Keeps NaN. */
+INLINE floats at_most(floats v, float limit)
+{
+    return -larger(splat(-limit), -v);
+}
+
+static void swiglu(bf16 *out, const bf16 *gate, const bf16 *up, float limit, int n)
 {
     for (int i = 0; i < n; i += LANES) {
-        floats g = load_bf16(gate + i, n - i), one = splat(1);
+        floats g = at_most(load_bf16(gate + i, n - i), limit), one = splat(1);
+        floats u = larger(splat(-limit), at_most(load_bf16(up + i, n - i), limit));
         floats small = exp_nonpositive((floats)((words)g | 0x80000000));
         floats sigmoid = (floats)blend((words)(g < splat(0)), (words)small, (words)one) / (one + small);
-        store_bf16(out + i, g * sigmoid * load_bf16(up + i, n - i), n - i);
+        store_bf16(out + i, g * sigmoid * u, n - i);
     }
 }
 

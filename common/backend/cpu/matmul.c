@@ -124,5 +124,5 @@ void cpu_matmul(backend *b, const matmul_op *op)
     }
     products_run(b, op);
     if (op->activated)
-        cpu_swiglu(b, &(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2});
+        cpu_swiglu(b, &(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2, op->limit});
 }

@@ -10,8 +10,11 @@ static void score_experts(const cpu_kernels *k, route_scoring scoring, float *sc
         k->shift_divide(scores, scores, 0, total, n);
         return;
     }
-    for (int i = 0; i < n; i++)
-        scores[i] = (float)(1 / (1 + exp(-(double)scores[i])));
+    for (int i = 0; i < n; i++) {
+        double logit = scores[i];
+        scores[i] = (float)(scoring == ROUTE_SIGMOID ? 1 / (1 + exp(-logit))
+                                                     : sqrt(fmax(logit, 0) + log1p(exp(-fabs(logit)))));
+    }
 }
 
 /* Marks the best item that is not yet taken, and returns it. */
@@ -67,7 +70,8 @@ static void route_row(cpu_worker *w, const void *job, int row)
     int32_t *ids = op->ids + (size_t)row * op->n_chosen;
     float *weights = op->weights + (size_t)row * op->n_chosen, total = 0;
     for (int i = 0; i < op->n_chosen; i++) {
-        ids[i] = take_best(ranks, taken, op->n_experts);
+        ids[i] = op->hashed ? op->hashed[(size_t)op->tokens[row] * op->n_chosen + i]
+                            : take_best(ranks, taken, op->n_experts);
         total += weights[i] = scores[ids[i]];
     }
     for (int i = 0; i < op->n_chosen; i++)
@@ -85,8 +89,8 @@ typedef struct {
     const moe_experts_op *op;
     int first_row, n_rows;
     int first_slot[MAX_EXPERTS + 1];
-    int32_t *row_of_slot, *slot_of_choice;
-    float *results; /* [n_slots, width] */
+    int32_t *row_of_slot, *slot_of_choice; /* negative for an expert held elsewhere */
+    float *results;                        /* [n_slots, width] */
 } expert_batch;
 
 static void sort_choices(expert_batch *batch)
@@ -95,14 +99,18 @@ static void sort_choices(expert_batch *batch)
     const int32_t *ids = op->ids + (size_t)batch->first_row * op->n_chosen;
     int n_choices = batch->n_rows * op->n_chosen, n_filled[MAX_EXPERTS] = {0};
     for (int i = 0; i < n_choices; i++) {
-        CHECK(ids[i] >= 0 && ids[i] < op->gate_up->count);
-        batch->first_slot[ids[i] + 1]++;
+        int expert = held_expert(ids[i], op->first_expert, op->gate_up->count);
+        if (expert >= 0)
+            batch->first_slot[expert + 1]++;
     }
     for (int expert = 0; expert < op->gate_up->count; expert++)
         batch->first_slot[expert + 1] += batch->first_slot[expert];
     for (int i = 0; i < n_choices; i++) {
-        int slot = batch->slot_of_choice[i] = batch->first_slot[ids[i]] + n_filled[ids[i]]++;
-        batch->row_of_slot[slot] = batch->first_row + i / op->n_chosen;
+        int expert = held_expert(ids[i], op->first_expert, op->gate_up->count);
+        int slot = batch->slot_of_choice[i] =
+            expert < 0 ? -1 : batch->first_slot[expert] + n_filled[expert]++;
+        if (slot >= 0)
+            batch->row_of_slot[slot] = batch->first_row + i / op->n_chosen;
     }
 }
 
@@ -138,10 +146,12 @@ static void combine_row(cpu_worker *w, const void *job, int i)
         w->kernels->widen(sums, op->shared + row * width, (int)width);
     else
         memset(sums, 0, width * sizeof *sums);
-    for (int choice = 0; choice < op->n_chosen; choice++)
-        w->kernels->add_scaled(sums,
-                               batch->results + batch->slot_of_choice[i * op->n_chosen + choice] * width,
-                               op->weights[row * op->n_chosen + choice], (int)width);
+    for (int choice = 0; choice < op->n_chosen; choice++) {
+        int slot = batch->slot_of_choice[i * op->n_chosen + choice];
+        if (slot >= 0)
+            w->kernels->add_scaled(sums, batch->results + slot * width,
+                                   op->weights[row * op->n_chosen + choice], (int)width);
+    }
     w->kernels->narrow(op->out + row * width, sums, (int)width);
 }
 
@@ -162,7 +172,8 @@ static void run_batch(backend *b, const moe_experts_op *op, int first_row, int n
     };
     sort_choices(&batch);
     multiply_slots(b, &batch, op->gate_up, op->in, batch.row_of_slot, gate_up, DTYPE_BF16);
-    cpu_swiglu(b, &(swiglu_op){gate_up, activated, (int)n_slots, (int)expert_width});
+    int n_used = batch.first_slot[op->gate_up->count];
+    cpu_swiglu(b, &(swiglu_op){gate_up, activated, n_used, (int)expert_width, op->limit});
     multiply_slots(b, &batch, op->down, activated, NULL, results, DTYPE_F32);
     cpu_run(b, n_rows, op->n_chosen * width / 4, combine_row, &batch);
 }
