@@ -3,7 +3,7 @@
 
 enum { MAX_ROWS = 1100 };
 
-static rig *start(void **state, int width, int expert_width)
+static rig *start(void **state, int width, int expert_width, int n_experts)
 {
     return rig_start(state, &(backend_limits){.max_rows = MAX_ROWS,
                                               .max_decode_rows = 8,
@@ -14,7 +14,7 @@ static rig *start(void **state, int width, int expert_width)
                                               .n_kv_heads = 1,
                                               .qk_dim = 64,
                                               .v_dim = 64,
-                                              .n_experts = MAX_EXPERTS,
+                                              .n_experts = n_experts,
                                               .n_chosen_experts = MAX_CHOSEN_EXPERTS,
                                               .expert_width = expert_width});
 }
@@ -151,7 +151,7 @@ static void routes_match_the_twin_at_any_row_count(void **state)
 {
     enum { N_ROWS = 131 };
     static const int counts[] = {0, 1, 3, 128};
-    rig *r = start(state, 2312, 8);
+    rig *r = start(state, 2312, 8, MAX_EXPERTS);
     for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
         routing all = routing_random(r, &ROUTERS[i], N_ROWS), part = all;
         route(r, r->b, &all, 0, N_ROWS);
@@ -169,7 +169,7 @@ static void routes_match_the_twin_at_any_row_count(void **state)
 static void ties_go_to_the_lower_expert_and_nan_gets_distinct_ones(void **state)
 {
     enum { ZERO_ROW, NAN_ROW, SOUND_ROW, N_ROWS };
-    rig *r = start(state, 2312, 8);
+    rig *r = start(state, 2312, 8, MAX_EXPERTS);
     for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
         routing s = routing_random(r, &ROUTERS[i], N_ROWS);
         memset(s.in.host, 0, s.op.width * sizeof(bf16));
@@ -196,7 +196,7 @@ static void hashed_ids_follow_the_token_and_may_repeat(void **state)
     static const int32_t table[][6] = {{1, 2, 3, 4, 5, 6}, {255, 0, 7, 7, 90, 7}, {9, 9, 9, 9, 9, 9}},
                          tokens[] = {2, 1, 0, 1};
     int32_t looked_up[COUNT_OF(tokens)][6];
-    rig *r = start(state, 72, 8);
+    rig *r = start(state, 72, 8, MAX_EXPERTS);
     routing s = routing_random(r, &ROUTERS[COUNT_OF(ROUTERS) - 1], COUNT_OF(tokens));
     s.op.hashed = rig_upload(r, table, sizeof table);
     s.op.tokens = rig_upload(r, tokens, sizeof tokens);
@@ -213,7 +213,7 @@ static void root_softplus_survives_extreme_logits(void **state)
     static const float logits[] = {1e6f, 100, -40};
     const double expected[] = {1000, 10, exp(-20)};
     enum { N_EXPERTS = COUNT_OF(logits), WIDTH = 8 };
-    rig *r = start(state, WIDTH, 8);
+    rig *r = start(state, WIDTH, 8, MAX_EXPERTS);
     routing s = routing_random(r,
                                &(moe_route_op){.width = WIDTH,
                                                .n_experts = N_EXPERTS,
@@ -331,8 +331,8 @@ static void experts_match_the_twin(void **state)
         {90, 72, 40, 9, 3, .first_expert = 3, .n_held = 3},
         {9, 72, 40, 9, 3, .first_expert = 8, .n_held = 1},
     };
-    rig *r = start(state, 712, 136);
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        rig *r = start(state, 712, 136, shapes[i].n_experts);
         mixture m = mixture_random(r, shapes[i]);
         tensor alone = tensor_poisoned(r, m.in.count, DTYPE_BF16), in_place = tensor_clone(r, &m.shared);
         mix(r->b, &m, 0, m.shape.n_rows, NULL, &alone);
@@ -348,7 +348,7 @@ static void experts_match_the_twin(void **state)
 static void check_row_counts(void **state, mixture_shape shape)
 {
     static const int counts[] = {0, 1, 2, 17, 65, 200};
-    rig *r = start(state, shape.width, shape.expert_width);
+    rig *r = start(state, shape.width, shape.expert_width, shape.n_experts);
     mixture m = mixture_random(r, shape);
     tensor all = tensor_poisoned(r, m.in.count, DTYPE_BF16);
     tensor_set(&m.in, 0, NAN);

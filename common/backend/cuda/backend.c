@@ -69,6 +69,7 @@ static bool prepare_experts(gpu *g, error *err)
     const backend_limits *l = &g->limits;
     size_t n_picks = (size_t)l->max_rows * l->n_chosen_experts;
     expert_scratch *s = &g->experts;
+    s->n_experts = l->n_experts;
     g->route_logits = cuda_alloc((size_t)l->max_rows * l->n_experts * sizeof(float));
     s->tiles = cuda_alloc(cuda_expert_tiles(n_picks, l->n_experts, MIN_TILE_ROWS) * sizeof *s->tiles);
     s->picks = cuda_alloc(n_picks * sizeof *s->picks);

@@ -118,8 +118,12 @@ template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &
     return warp_sum(lane < warp ? of_warp : 0) + through - value;
 }
 
-DEVICE float swiglu(float gate, float up)
+DEVICE float swiglu(float gate, float up, float limit)
 {
+    if (limit > 0) { /* Comparisons keep NaN, which fminf would not. */
+        gate = gate > limit ? limit : gate;
+        up = fabsf(up) > limit ? copysignf(limit, up) : up;
+    }
     return __fdividef(gate, 1.0f + __expf(-gate)) * up;
 }
 
@@ -143,12 +147,16 @@ DEVICE uint32_t fma_bf16(uint32_t pair, uint32_t factors, uint32_t addends)
     return pair;
 }
 
+DEVICE void unpack8(float (&to)[8], uint4 bits)
+{
+    float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z), d = unpack_bf16(bits.w);
+    to[0] = a.x, to[1] = a.y, to[2] = b.x, to[3] = b.y, to[4] = c.x, to[5] = c.y, to[6] = d.x, to[7] = d.y;
+}
+
 /* Eight items, which start on 16 bytes. */
 DEVICE void load8(float (&to)[8], const bf16 *from)
 {
-    uint4 bits = *reinterpret_cast<const uint4 *>(from);
-    float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z), d = unpack_bf16(bits.w);
-    to[0] = a.x, to[1] = a.y, to[2] = b.x, to[3] = b.y, to[4] = c.x, to[5] = c.y, to[6] = d.x, to[7] = d.y;
+    unpack8(to, *reinterpret_cast<const uint4 *>(from));
 }
 
 DEVICE void load8(float (&to)[8], const float *from)

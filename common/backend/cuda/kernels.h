@@ -36,6 +36,7 @@ typedef struct {
     const int32_t *matrices; /* [n_tiles]; in the place of those two, makes each output row a tile */
     int n_tiles, tile_rows, outputs_per_input;
     bool just_listed; /* by the kernel before this one, so weights cannot be loaded early */
+    int first_matrix; /* `matrices` count from here; a row whose matrix is not held is left unwritten */
 } row_groups;
 
 /* The height of tile that suits matrices which each meet about this many rows. */
@@ -58,6 +59,7 @@ typedef struct {
     int32_t *picks;  /* [n_picks], sorted by expert */
     bf16 *hidden;    /* [n_picks, expert width] */
     bf16 *results;   /* [n_picks, width] */
+    int n_experts;   /* that picks are spread over, those held elsewhere included */
 } expert_scratch;
 
 /* The most tiles that any routing can need. */
@@ -74,7 +76,7 @@ size_t cuda_matrix_bytes(const matrix *m);
 void cuda_matrix_store(const matrix *m, const matrix_rows *rows, cudaStream_t stream);
 void cuda_matrix_randomize(const matrix *m, uint64_t seed, float bound, cudaStream_t stream);
 
-/* Writes a single E4M3 matrix in BF16, as products see it. */
+/* Writes a single coded matrix in BF16, as products see it. */
 void cuda_matrix_decode(const matrix *m, bf16 *out, cudaStream_t stream);
 
 /* probe.cu: a product whose bits show the order of its sums. Its input repeats every PROBE_ROWS rows. */

@@ -38,7 +38,7 @@ struct cuda_matmul {
     cublasLtMatmulPreferenceOpaque_t preference;
     plan *plans;
     int n_plans;
-    bf16 *decoded; /* room for the largest E4M3 matrix */
+    bf16 *decoded; /* room for the largest coded matrix */
     size_t decoded_bytes;
 };
 
@@ -275,5 +275,6 @@ void cuda_matmul_run(cuda_matmul *matmul, const matmul_op *op)
     if (!run_in_library(matmul, op))
         cuda_product(op, matmul->stream);
     else if (op->activated)
-        cuda_swiglu(&(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2}, matmul->stream);
+        cuda_swiglu(&(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2, op->limit},
+                    matmul->stream);
 }

@@ -14,8 +14,10 @@ DEVICE row_tile find_tile(const product &p, int tile_rows)
         const row_tile &listed = p.groups.tiles[index];
         return {__ldcg(&listed.matrix), __ldcg(&listed.first), __ldcg(&listed.n_rows)};
     }
-    if (p.groups.matrices)
-        return {__ldcg(&p.groups.matrices[index]), index, 1};
+    if (p.groups.matrices) {
+        int held = held_expert(__ldcg(&p.groups.matrices[index]), p.groups.first_matrix, p.weights.count);
+        return {held, index, held >= 0};
+    }
     return {(int)blockIdx.z, first, min(tile_rows, p.op.n_rows - first)};
 }
 
@@ -64,7 +66,7 @@ template <typename T> DEVICE void write_output(const product &p, const row_tile 
             load8(up, from + span);
             for (int j = 0; j < 8; j++) {
                 float2 rounded = unpack_bf16(pack_bf16(x[j], up[j]));
-                x[j] = swiglu(rounded.x, rounded.y);
+                x[j] = swiglu(rounded.x, rounded.y, p.op.limit);
             }
             store8(p.op.activated + row * width + channel, x);
         } else if (p.op.f32_out) {

@@ -65,6 +65,12 @@ DEVICE uint64_t rank_of(float value, int index)
     return (uint64_t)float_sort_key(value) << 16 | (INDEX_MASK - index);
 }
 
+DEVICE float score_alone(route_scoring scoring, float logit)
+{
+    return scoring == ROUTE_SIGMOID ? 1 / (1 + expf(-logit))
+                                    : sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+}
+
 DEVICE void score_experts(const moe_route_op &op, const float *logits, route_row &row)
 {
     float largest = -INFINITY, total = 0;
@@ -77,7 +83,8 @@ DEVICE void score_experts(const moe_route_op &op, const float *logits, route_row
         total = warp_sum(total);
     }
     for (int e = threadIdx.x; e < op.n_experts; e += WARP) {
-        row.scores[e] = op.scoring == ROUTE_SOFTMAX ? row.scores[e] / total : 1 / (1 + expf(-row.scores[e]));
+        row.scores[e] =
+            op.scoring == ROUTE_SOFTMAX ? row.scores[e] / total : score_alone(op.scoring, row.scores[e]);
         row.biased[e] = row.scores[e] + (op.bias ? op.bias[e] : 0);
         row.ranks[e] = rank_of(row.biased[e], e);
     }
@@ -107,6 +114,16 @@ DEVICE void keep_groups(const moe_route_op &op, route_row &row)
     }
 }
 
+/* The best expert that ranks below `last`, which then becomes its rank. */
+DEVICE int next_best(const moe_route_op &op, const route_row &row, uint64_t &last)
+{
+    uint64_t best = 0;
+    for (int e = threadIdx.x; e < op.n_experts; e += WARP)
+        best = row.ranks[e] < last ? max(best, row.ranks[e]) : best;
+    last = warp_max(best);
+    return INDEX_MASK - (last & INDEX_MASK);
+}
+
 static __global__ void choose_kernel(moe_route_op op, const float *logits)
 {
     __shared__ route_row row;
@@ -116,14 +133,11 @@ static __global__ void choose_kernel(moe_route_op op, const float *logits)
         keep_groups(op, row);
 
     int lane = threadIdx.x, id = 0; /* Lane i keeps choice i. */
+    const int32_t *hashed = op.hashed ? op.hashed + (int64_t)op.tokens[blockIdx.x] * op.n_chosen : nullptr;
     uint64_t last = UINT64_MAX;
     float total = 0;
     for (int choice = 0; choice < op.n_chosen; choice++) {
-        uint64_t best = 0;
-        for (int e = lane; e < op.n_experts; e += WARP)
-            best = row.ranks[e] < last ? max(best, row.ranks[e]) : best;
-        last = warp_max(best);
-        int expert = INDEX_MASK - (last & INDEX_MASK);
+        int expert = hashed ? hashed[choice] : next_best(op, row, last);
         total += row.scores[expert];
         id = lane == choice ? expert : id;
     }

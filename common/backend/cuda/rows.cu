@@ -103,7 +103,7 @@ static __global__ void swiglu_kernel(swiglu_op op)
     load8(gate, op.gate_up + 2 * start + column);
     load8(up, op.gate_up + 2 * start + op.width + column);
     for (int i = 0; i < 8; i++)
-        gate[i] = swiglu(gate[i], up[i]);
+        gate[i] = swiglu(gate[i], up[i], op.limit);
     store8(op.out + start + column, gate);
 }
 
