@@ -8,7 +8,8 @@
  *
  * Activations stay BF16 and sums F32. A backend either rounds each code * scale to BF16, or sums a block's
  * products with the bare codes and adds that sum times the scale, block after block. It does the same at
- * every row count. E4M3's NaN, which no checkpoint holds, may count as 480. */
+ * every row count. E4M3's NaN, which no checkpoint holds, may count as 480. A GPU needs scales below
+ * 256 in E4M3 and of at most 2 in E2M1, or the weights are not finite. */
 #pragma once
 
 #include <stdbool.h>

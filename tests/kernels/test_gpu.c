@@ -138,12 +138,27 @@ static void a_large_matrix_arrives_whole(void **state)
     assert_int_equal(memcmp(rig_download(r, m.device->data, bytes), m.host, bytes), 0);
 }
 
+static void a_large_e2m1_matrix_arrives_whole(void **state)
+{
+    enum { N_OUT = 4104, N_IN = 4128 }; /* a few rows more than one piece */
+    rig *r = start_gpu(state);
+    test_matrix m = test_matrix_random_in(r, DTYPE_E2M1, 1, N_OUT, N_IN, 1);
+    tensor in = tensor_random_bf16(r, N_IN, 1), out = tensor_poisoned(r, N_OUT, DTYPE_F32);
+    r->b->matmul(r->b, &(matmul_op){m.device, in.device, out.device, true, 1, N_IN, N_OUT});
+    tensor_download(r, &out);
+    double *expected = rig_host(r, N_OUT, sizeof *expected);
+    for (size_t i = 0; i < (size_t)N_OUT * N_IN; i++)
+        expected[i / N_IN] += bf16_to_float(m.host[i]) * tensor_at(&in, i % N_IN);
+    assert_close(&out, 0, expected, N_OUT, 1e-4);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(queued_and_replayed_work_equals_work_done_a_step_at_a_time),
         cmocka_unit_test(the_transfer_thread_works_while_a_graph_is_recorded),
         cmocka_unit_test(a_large_matrix_arrives_whole),
+        cmocka_unit_test(a_large_e2m1_matrix_arrives_whole),
     };
     return run_kernel_tests(tests);
 }

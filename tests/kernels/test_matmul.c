@@ -176,6 +176,7 @@ static void a_gated_product_has_the_bits_of_its_two_steps(void **state)
 {
     check_activation(state, &(shape){1, 208, 136, 260});
     check_activation(state, &(shape){1, 272, 136, 260, false, DTYPE_E4M3});
+    check_activation(state, &(shape){1, 80, 96, 260, false, DTYPE_E2M1});
     check_activation(state, &(shape){1, 48, 72, 260, false, DTYPE_BF16, 0.75f});
 }
 
@@ -199,6 +200,7 @@ static void e2m1_products_match_the_twin_with_the_same_bits_in_any_batch(void **
     check_against_twin(state, &(shape){1, 8, 32, 1, false, DTYPE_E2M1});
     check_against_twin(state, &(shape){1, 264, 416, 13, true, DTYPE_E2M1});
     check_against_twin(state, &(shape){3, 40, 96, 70, false, DTYPE_E2M1});
+    check_against_twin(state, &(shape){1, 72, 1312, 3, false, DTYPE_E2M1});
     check_promise(state, &(shape){1, 136, 288, 300, true, DTYPE_E2M1});
 }
 

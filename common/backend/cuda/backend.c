@@ -296,6 +296,7 @@ static void stream_close(backend *b, backend_stream *stream)
 static const backend TABLE = {
     .is_gpu = true,
     .has_e4m3_matrices = true,
+    .has_e2m1_matrices = true,
     .close = close_gpu,
     .prepare = prepare,
     .finish = finish,

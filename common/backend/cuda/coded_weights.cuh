@@ -1,71 +1,118 @@
-/* How E4M3 weights lie on a GPU, and how they become BF16.
+/* How coded weights lie on a GPU, and how they become BF16.
  *
- *     [group of 8 rows, panel of 64 columns, lane, step of 16 columns] words of codes, then [group, panel]
- * scales
+ * A unit is a group of 8 rows by a panel of 64 columns. A matrix is [group, panel] units' codes, then their
+ * scales. A unit's codes are one share for each lane of a warp: those that the lane gives to the panel's four
+ * tensor-core steps, which is a pair of columns in every eight of row lane / 4. Their bits are placed so that
+ * a few masks make pairs of BF16 numbers, each a tiny fixed multiple of its code. The scales make up for
+ * that.
  *
- * A word holds the four codes that its lane gives one tensor-core step. Their bits are placed so that a few
- * masks make two pairs of BF16 numbers, each 2^-120 of its code. A scale makes up for that, so it must be
- * below 256; it is kept as the sum of two BF16 numbers. */
+ * Every kernel decodes with `pair`, so all see the same weights. */
 #pragma once
 
 #include "backend/cuda/device.cuh"
 
 constexpr int GROUP_ROWS = 8, PANEL_COLUMNS = 64, PANEL_STEPS = PANEL_COLUMNS / 16;
-constexpr int GROUP_PANEL_BYTES = GROUP_ROWS * PANEL_COLUMNS;
 
-struct coded_matrix {
-    uint4 *codes;
-    uint32_t *scales;
+/* A word holds one step's codes, each of which becomes 2^-120 of itself. A unit has one scale, which must be
+ * below 256, and is kept as the sum of two BF16 numbers. */
+struct e4m3_share {
+    static constexpr int CODE_BYTES = WARP * sizeof(uint4), SCALE_BYTES = sizeof(uint32_t); /* of a unit */
+    uint4 words;
+    uint32_t scale;
+
+    __device__ void read(const char *unit_codes, const char *unit_scales, int lane)
+    {
+        words = reinterpret_cast<const uint4 *>(unit_codes)[lane];
+        scale = *reinterpret_cast<const uint32_t *>(unit_scales);
+    }
+
+    /* The lane's weights among the columns from 8 * i on. */
+    __device__ uint32_t pair(int i) const
+    {
+        uint32_t word = i < 2 ? words.x : i < 4 ? words.y : i < 6 ? words.z : words.w;
+        uint32_t tiny = i % 2 == 0 ? word & 0x87f087f0 : (word << 4 & 0x80f080f0) | (word >> 4 & 0x07000700);
+        uint32_t high = (scale & 0xffff) * 0x10001, low = (scale >> 16) * 0x10001;
+        return fma_bf16(tiny, high, fma_bf16(tiny, low, BF16_MINUS_ZEROS));
+    }
+
+    /* Half a word, from the codes of a column and of every eighth after it. */
+    template <typename Code> DEVICE uint32_t interleave(Code code)
+    {
+        uint32_t first = code(0), second = code(1);
+        return (first & 0x80) << 8 | (first & 0x7f) << 4 | (second & 0x70) << 8 | (second & 0x80) << 4 |
+               (second & 0x0f);
+    }
+
+    DEVICE void write_scale(char *unit_scales, int row, int word, float scale)
+    {
+        float wide = scale * 0x1p120f, high = unpack_bf16(pack_bf16(wide, 0)).x;
+        if (row == 0 && word == 0)
+            *reinterpret_cast<uint32_t *>(unit_scales) = pack_bf16(high, wide - high);
+    }
+};
+
+/* A word holds two steps' codes, which share a scale, and each becomes 2^-126 of itself. A scale is kept as
+ * the exponent of a BF16 number, [row, word]. One product a pair is all that the bandwidth leaves time for,
+ * so a scale above 2 becomes infinite. */
+struct e2m1_share {
+    static constexpr int CODE_BYTES = WARP * sizeof(uint2), SCALE_BYTES = GROUP_ROWS * sizeof(uint16_t);
+    uint2 words;
+    uint32_t exponents;
+
+    __device__ void read(const char *unit_codes, const char *unit_scales, int lane)
+    {
+        words = reinterpret_cast<const uint2 *>(unit_codes)[lane];
+        exponents = reinterpret_cast<const uint16_t *>(unit_scales)[lane / 4];
+    }
+
+    __device__ uint32_t pair(int i) const
+    {
+        uint32_t word = i < 4 ? words.x : words.y, scale = __byte_perm(exponents, 0, i < 4 ? 0x4040 : 0x4141)
+                                                           << 7;
+        uint32_t tiny = i % 4 < 3
+                            ? word << 3 * (i % 4) & 0x81c081c0
+                            : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
+        return fma_bf16(tiny, scale, BF16_MINUS_ZEROS);
+    }
+
+    /* Three codes keep the shape that they have in BF16, and the fourth fills the gaps. */
+    template <typename Code> DEVICE uint32_t interleave(Code code)
+    {
+        uint32_t last = code(3), half = (last & 12) << 11 | (last & 3) << 10;
+        unrolled<3>([&](int i) { half |= ((code(i) & 8) << 12 | (code(i) & 7) << 6) >> 3 * i; });
+        return half;
+    }
+
+    DEVICE void write_scale(char *unit_scales, int row, int word, float scale)
+    {
+        unit_scales[2 * row + word] = (char)min((float_to_bits(scale) >> 23) + 126, 255u);
+    }
+};
+
+template <typename Share> struct coded_matrix {
     int n_panels;
-    size_t n_scales;
+    size_t n_units;
+    char *codes, *scales;
 
     __host__ __device__ explicit coded_matrix(const matrix &m)
-        : codes(static_cast<uint4 *>(m.data)), n_panels(CEIL_DIV(m.n_in, PANEL_COLUMNS)),
-          n_scales((size_t)m.count * m.n_out / GROUP_ROWS * n_panels)
+        : n_panels(CEIL_DIV(m.n_in, PANEL_COLUMNS)),
+          n_units((size_t)m.count * m.n_out / GROUP_ROWS * n_panels), codes(static_cast<char *>(m.data)),
+          scales(reinterpret_cast<char *>((uintptr_t)m.data + n_units * Share::CODE_BYTES))
     {
-        scales = reinterpret_cast<uint32_t *>((uintptr_t)m.data + n_scales * GROUP_PANEL_BYTES);
+    }
+
+    size_t bytes() const
+    {
+        return n_units * (Share::CODE_BYTES + Share::SCALE_BYTES);
+    }
+
+    __device__ char *codes_of(int64_t unit) const
+    {
+        return codes + unit * Share::CODE_BYTES;
+    }
+
+    __device__ char *scales_of(int64_t unit) const
+    {
+        return scales + unit * Share::SCALE_BYTES;
     }
 };
-
-/* Half a word, from a code of the first pair and one of the second, which is eight columns on. */
-DEVICE uint32_t interleave_codes(uint32_t first, uint32_t second)
-{
-    return (first & 0x80) << 8 | (first & 0x7f) << 4 | (second & 0x70) << 8 | (second & 0x80) << 4 |
-           (second & 0x0f);
-}
-
-DEVICE uint32_t split_scale(float scale)
-{
-    float wide = scale * 0x1p120f, high = unpack_bf16(pack_bf16(wide, 0)).x;
-    return pack_bf16(high, wide - high);
-}
-
-/* Every kernel decodes with this, so all see the same weights. */
-struct weight_decoder {
-    uint32_t high, low;
-
-    __device__ explicit weight_decoder(uint32_t scale)
-        : high((scale & 0xffff) * 0x10001), low((scale >> 16) * 0x10001)
-    {
-    }
-
-    __device__ uint32_t scaled(uint32_t pair) const
-    {
-        return fma_bf16(pair, high, fma_bf16(pair, low, BF16_MINUS_ZEROS));
-    }
-
-    __device__ uint32_t first(uint32_t word) const
-    {
-        return scaled(word & 0x87f087f0);
-    }
-
-    __device__ uint32_t second(uint32_t word) const
-    {
-        return scaled((word << 4 & 0x80f080f0) | (word >> 4 & 0x07000700));
-    }
-};
-
-DEVICE uint32_t word_of(uint4 words, int step)
-{
-    return step == 0 ? words.x : step == 1 ? words.y : step == 2 ? words.z : words.w;
-}

@@ -10,7 +10,8 @@
 /* A piece is [rows | their scales]. */
 enum {
     SCALES_AT = 16 << 20,
-    PIECE_BYTES = SCALES_AT + (1 << 20),
+    CODES_PER_SCALE = E2M1_BLOCK / 2, /* in bytes, and at least */
+    PIECE_BYTES = SCALES_AT + SCALES_AT / CODES_PER_SCALE,
     SHARE_BYTES = 2 << 20,
     MAX_SHARES = SCALES_AT / SHARE_BYTES
 };
@@ -100,9 +101,11 @@ static void send(const cuda_loader *loader, char *pinned, size_t at, const char 
 
 void cuda_loader_load(cuda_loader *loader, const matrix *m, const matrix_rows *rows)
 {
-    size_t row_bytes = rows->n_cols * dtype_size(rows->type);
-    size_t scale_bytes = dtype_bytes(rows->scale_type, scales_in_row(DTYPE_E4M3, rows->n_cols));
-    for (int done = 0, piece_rows = rows_in_piece(row_bytes); done < rows->n_rows; done += piece_rows) {
+    size_t row_bytes = dtype_bytes(rows->type, rows->n_cols);
+    size_t scale_bytes = dtype_bytes(rows->scale_type, scales_in_row(rows->type, rows->n_cols));
+    int block_rows = scale_block_rows(rows->type),
+        piece_rows = rows_in_piece(ROUND_UP(row_bytes, CODES_PER_SCALE));
+    for (int done = 0; done < rows->n_rows; done += piece_rows) {
         matrix_rows piece = *rows;
         piece.first_row += done;
         piece.n_rows = MIN(piece_rows, rows->n_rows - done);
@@ -114,9 +117,9 @@ void cuda_loader_load(cuda_loader *loader, const matrix *m, const matrix_rows *r
         char *pinned = loader->pinned + half * PIECE_BYTES;
         cudaEventSynchronize(loader->emptied[half]);
         send(loader, pinned, 0, (const char *)rows->source + done * row_bytes, piece.n_rows * row_bytes);
-        if (rows->type == DTYPE_E4M3)
-            send(loader, pinned, SCALES_AT, (const char *)rows->scales + done / E4M3_BLOCK * scale_bytes,
-                 CEIL_DIV(piece.n_rows, E4M3_BLOCK) * scale_bytes);
+        if (matrix_type_is_coded(rows->type))
+            send(loader, pinned, SCALES_AT, (const char *)rows->scales + done / block_rows * scale_bytes,
+                 CEIL_DIV(piece.n_rows, block_rows) * scale_bytes);
         cudaEventRecord(loader->emptied[half], loader->stream);
         cuda_matrix_store(m, &piece, loader->stream);
     }

@@ -110,19 +110,31 @@ static __global__ void __launch_bounds__(T::THREADS, T::RESIDENT)
 
 constexpr int SLIM_ROWS = 8, MIDDLE_ROWS = 64, TALL_ROWS = 128;
 
-/* Few rows: deep stages, so that barriers are rare. */
-using slim_tile = tile_shape<SLIM_ROWS, 32, 256, 4, 2, 1>;
-using low_tile = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 2>;
-using middle_tile = tile_shape<MIDDLE_ROWS, 64, 64, 6, 4, 2>;
-using tall_tile = tile_shape<TALL_ROWS, 128, 64, 3, 8, 2>;
+/* With few rows, stages are deep, so that barriers are rare. */
+struct bf16_tiles {
+    using slim = tile_shape<SLIM_ROWS, 32, 256, 4, 2, 1>;
+    using low = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 2>;
+    using middle = tile_shape<MIDDLE_ROWS, 64, 64, 6, 4, 2>;
+    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 2>;
+};
 
 /* Hopper's. Every tile reads the input again, and with narrower ones the L2 cache is the limit. */
 using wide_tall_tile = tile_shape<TALL_ROWS, 256, 64, 4, 16, 1>;
 
-using coded_slim_tile = tile_shape<SLIM_ROWS, 32, 256, 4, 4, 1, true>;
-using coded_low_tile = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 1, true>;
-using coded_middle_tile = tile_shape<MIDDLE_ROWS, 64, 128, 3, 4, 1, true>;
-using coded_tall_tile = tile_shape<TALL_ROWS, 128, 64, 3, 8, 1, true>;
+struct e4m3_tiles {
+    using slim = tile_shape<SLIM_ROWS, 32, 256, 4, 4, 1, DTYPE_E4M3>;
+    using low = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 1, DTYPE_E4M3>;
+    using middle = tile_shape<MIDDLE_ROWS, 64, 128, 3, 4, 1, DTYPE_E4M3>;
+    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 1, DTYPE_E4M3>;
+};
+
+/* Twice the weights arrive in the same time, so no instruction can be left half empty. */
+struct e2m1_tiles {
+    using slim = tile_shape<SLIM_ROWS, 64, 256, 4, 4, 1, DTYPE_E2M1>;
+    using low = tile_shape<MIN_TILE_ROWS, 64, 256, 4, 4, 1, DTYPE_E2M1>;
+    using middle = tile_shape<MIDDLE_ROWS, 64, 128, 4, 4, 1, DTYPE_E2M1>;
+    using tall = tile_shape<TALL_ROWS, 128, 64, 4, 8, 1, DTYPE_E2M1>;
+};
 
 template <typename T>
 static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStream_t stream)
@@ -135,19 +147,20 @@ static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStre
     launch(product_kernel<T>, grid, T::THREADS, alone ? 115 * 1024 : T::BYTES, stream, p);
 }
 
+template <typename Tiles> static auto tile_among(int tile_rows)
+{
+    return tile_rows == SLIM_ROWS       ? launch_tiles<typename Tiles::slim>
+           : tile_rows == MIN_TILE_ROWS ? launch_tiles<typename Tiles::low>
+           : tile_rows == MIDDLE_ROWS   ? launch_tiles<typename Tiles::middle>
+                                        : launch_tiles<typename Tiles::tall>;
+}
+
 static auto choose_tile(const matrix &m, int tile_rows)
 {
-    bool coded = m.type == DTYPE_E4M3;
-    if (tile_rows == SLIM_ROWS)
-        return coded ? launch_tiles<coded_slim_tile> : launch_tiles<slim_tile>;
-    if (tile_rows == MIN_TILE_ROWS)
-        return coded ? launch_tiles<coded_low_tile> : launch_tiles<low_tile>;
-    if (coded)
-        return tile_rows == MIDDLE_ROWS ? launch_tiles<coded_middle_tile> : launch_tiles<coded_tall_tile>;
-    if (tile_rows == MIDDLE_ROWS)
-        return launch_tiles<middle_tile>;
-    bool wide = device_has_warp_groups() && m.n_out >= 4 * wide_tall_tile::CHANNELS;
-    return wide ? launch_tiles<wide_tall_tile> : launch_tiles<tall_tile>;
+    if (matrix_type_is_coded(m.type))
+        return m.type == DTYPE_E4M3 ? tile_among<e4m3_tiles>(tile_rows) : tile_among<e2m1_tiles>(tile_rows);
+    bool wide = tile_rows == TALL_ROWS && device_has_warp_groups() && m.n_out >= 4 * wide_tall_tile::CHANNELS;
+    return wide ? launch_tiles<wide_tall_tile> : tile_among<bf16_tiles>(tile_rows);
 }
 
 int cuda_tile_rows(int rows_per_matrix)
@@ -159,7 +172,7 @@ int cuda_tile_rows(int rows_per_matrix)
 
 bool cuda_product_is_fastest(const matmul_op *op)
 {
-    if (op->weights->type == DTYPE_E4M3)
+    if (matrix_type_is_coded(op->weights->type))
         return op->n_rows <= TALL_ROWS;
     return op->n_rows <= MIN_TILE_ROWS && device_has_warp_groups();
 }

@@ -64,7 +64,10 @@ template <typename T, int N_LINES, int AT> struct line_loader {
 /* The same for coded weights, of which a warp copies whole groups. */
 template <typename T> struct code_loader {
     static constexpr int N_GROUPS = T::CHANNELS / GROUP_ROWS / LOADER_WARPS;
-    coded_matrix from;
+    static constexpr int CODE_BYTES = T::share::CODE_BYTES, SCALE_BYTES = T::share::SCALE_BYTES;
+    static constexpr int UNIT_LANES = CODE_BYTES / 16,
+                         PASS = WARP / UNIT_LANES; /* panels that a warp copies at once */
+    coded_matrix<typename T::share> from;
     int64_t first_units[N_GROUPS]; /* negative past the edge */
     uint32_t to;
 
@@ -90,14 +93,21 @@ template <typename T> struct code_loader {
             if (n_left <= 0 || first_units[i] < 0)
                 return;
             int64_t unit = first_units[i] + step * T::PANELS;
-            const uint4 *codes = from.codes + unit * WARP + lane;
-            unrolled<T::PANELS>([&](int panel) {
-                copy_async(stage + panel * T::PANEL_BYTES + group_of(i) * GROUP_PANEL_BYTES + lane * 16,
-                           codes + (panel < n_left ? panel * WARP : 0), panel < n_left);
+            const char *codes = from.codes_of(unit) + lane % UNIT_LANES * 16;
+            unrolled<CEIL_DIV(T::PANELS, PASS)>([&](int pass) {
+                int panel = pass * PASS + lane / UNIT_LANES;
+                if (panel < T::PANELS)
+                    copy_async(stage + panel * T::PANEL_BYTES + group_of(i) * CODE_BYTES +
+                                   lane % UNIT_LANES * 16,
+                               codes + (panel < n_left ? panel * CODE_BYTES : 0), panel < n_left);
             });
-            if (lane < T::PANELS)
-                copy_word_async(stage + T::SCALES_AT + (lane * T::GROUPS + group_of(i)) * 4,
-                                from.scales + unit + (lane < n_left ? lane : 0), lane < n_left);
+            if (lane >= T::PANELS)
+                return;
+            uint32_t scales = stage + T::SCALES_AT + (lane * T::GROUPS + group_of(i)) * SCALE_BYTES;
+            if constexpr (SCALE_BYTES == 16)
+                copy_async(scales, from.scales_of(unit + (lane < n_left ? lane : 0)), lane < n_left);
+            else
+                copy_word_async(scales, from.scales_of(unit + (lane < n_left ? lane : 0)), lane < n_left);
         });
     }
 };

@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/coded_weights.cuh"
 #include "backend/cuda/warp_groups.cuh"
 
@@ -12,20 +14,24 @@
 constexpr int LOADER_WARPS = 4, LOADER_THREADS = LOADER_WARPS * WARP;
 
 /* Each of WARPS takes a share of the channels, and 1 / ROW_WARPS of the rows. */
-template <int ROWS_, int CHANNELS_, int DEPTH_, int STAGES_, int WARPS_, int ROW_WARPS_, bool CODED_ = false>
+template <int ROWS_, int CHANNELS_, int DEPTH_, int STAGES_, int WARPS_, int ROW_WARPS_,
+          dtype TYPE = DTYPE_BF16>
 struct tile_shape {
     static constexpr int ROWS = ROWS_, CHANNELS = CHANNELS_, DEPTH = DEPTH_, STAGES = STAGES_, WARPS = WARPS_;
-    static constexpr bool CODED = CODED_;
+    static constexpr bool CODED = TYPE != DTYPE_BF16;
+    using share = std::conditional_t<TYPE == DTYPE_E2M1, e2m1_share, e4m3_share>; /* if coded */
     static constexpr bool BY_GROUPS = HAS_WARP_GROUPS && ROWS >= 64;
     static constexpr int ROW_WARPS = BY_GROUPS ? 1 : ROW_WARPS_;
     static constexpr int THREADS = WARPS * WARP + LOADER_THREADS, PANELS = DEPTH / LINE_ITEMS;
     static constexpr int GROUPS = CHANNELS / GROUP_ROWS,
-                         INPUTS_AT = CHANNELS * (CODED ? PANEL_COLUMNS : LINE_BYTES);
+                         INPUTS_AT = CODED ? GROUPS * share::CODE_BYTES : CHANNELS * LINE_BYTES;
     static constexpr int PANEL_BYTES = INPUTS_AT + ROWS * LINE_BYTES, SCALES_AT = PANELS * PANEL_BYTES;
     static constexpr int STAGE_BYTES = SCALES_AT + (CODED ? 1024 : 0);
     static constexpr int BYTES = STAGES * STAGE_BYTES, SUM_STRIDE = CHANNELS + 4;
     static constexpr bool FITS_ANY_GPU = BYTES <= 99 * 1024; /* the limit of compute capability 8.6 */
-    static constexpr int RESIDENT = ROWS > 64 ? 1 : 2; /* the blocks that a processor's registers must hold */
+    /* The blocks that a processor's registers must hold. */
+    static constexpr int RESIDENT = ROWS > 64 ? 1 : ROWS < 64 && TYPE == DTYPE_E2M1 ? 3 : 2;
+    static_assert(!CODED || SCALES_AT + PANELS * GROUPS * share::SCALE_BYTES <= STAGE_BYTES);
     static_assert(ROWS < 64 || CHANNELS == 16 * WARPS, "a warp group takes 64 channels");
     static_assert(ROWS * SUM_STRIDE * 4 <= BYTES, "the sums reuse the stages");
 };
@@ -46,18 +52,17 @@ template <typename T> struct tile_sums {
     int first_row = threadIdx.x / WARP / CHANNEL_WARPS * N * 8;
 
     /* Coded weights are read a panel ahead, since nothing else would hide the wait. */
-    uint4 codes[M][SIDES];
-    uint32_t scales[M][SIDES];
+    using share = typename T::share;
+    share shares[M][SIDES];
 
     __device__ void read_codes(const char *stage, int index, int m)
     {
         if constexpr (T::CODED)
             unrolled<SIDES>([&](int side) {
                 int group = first_channel / GROUP_ROWS + 2 * m + side;
-                codes[m][side] =
-                    reinterpret_cast<const uint4 *>(stage + index * T::PANEL_BYTES)[group * WARP + lane];
-                scales[m][side] =
-                    reinterpret_cast<const uint32_t *>(stage + T::SCALES_AT)[index * T::GROUPS + group];
+                shares[m][side].read(stage + index * T::PANEL_BYTES + group * share::CODE_BYTES,
+                                     stage + T::SCALES_AT + (index * T::GROUPS + group) * share::SCALE_BYTES,
+                                     lane);
             });
     }
 
@@ -67,13 +72,8 @@ template <typename T> struct tile_sums {
         const char *panel = stage + index * T::PANEL_BYTES;
         int channel = first_channel + m * 16;
         if constexpr (T::CODED) {
-            unrolled<SIDES>([&](int side) {
-                weight_decoder decode(scales[m][side]);
-                unrolled<PANEL_STEPS>([&](int step) {
-                    a[step][side] = decode.first(word_of(codes[m][side], step));
-                    a[step][2 + side] = decode.second(word_of(codes[m][side], step));
-                });
-            });
+            unrolled<SIDES, 2 * PANEL_STEPS>(
+                [&](int side, int i) { a[i / 2][i % 2 * 2 + side] = shares[m][side].pair(i); });
             if (index + 1 < T::PANELS)
                 read_codes(stage, index + 1, m);
         } else {
