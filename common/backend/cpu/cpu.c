@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "backend/cpu/vision.h"
+
 /* Goes up with any change to the bits that an operation gives. */
 enum { KERNEL_VERSION = 1 };
 
@@ -120,6 +122,7 @@ static const backend cpu_table = {
     .sample = cpu_sample,
     .draft_accept = cpu_draft_accept,
     .select_rows = cpu_select_rows,
+    .vision = &cpu_vision_ops,
     .attach_thread = cpu_attach_thread,
     .pages_gather = cpu_pages_gather,
     .pages_scatter = cpu_pages_scatter,
