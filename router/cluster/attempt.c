@@ -40,6 +40,44 @@ static digest key_root(cluster *c, const generation *g, const char *foreign_clas
     return page_key_root(c->hash, g->request.salt, g->request.salt_length, foreign_class);
 }
 
+static size_t n_images_of(const generation *g)
+{
+    return g->request.images ? g->request.images->count : 0;
+}
+
+static size_t bytes_to_send(const generation *g, const prompt_image *image, size_t first_pixels)
+{
+    return (size_t)prompt_image_end(image) > first_pixels ? prompt_image_tokens(image) * g->request.cell_bytes
+                                                          : 0;
+}
+
+size_t attempt_pixel_bytes(const generation *g, size_t first_pixels)
+{
+    size_t n_bytes = 0;
+    for (size_t i = 0; i < n_images_of(g); i++)
+        n_bytes += bytes_to_send(g, &g->request.images->items[i], first_pixels);
+    return n_bytes;
+}
+
+/* The list and its items are one block, which the caller frees. NULL without images. */
+static Wire__Image **list_images(const generation *g, size_t first_pixels)
+{
+    size_t count = n_images_of(g);
+    if (!count)
+        return NULL;
+    Wire__Image **list = xcalloc(count, sizeof *list + sizeof **list), *item = (Wire__Image *)(list + count);
+    for (size_t i = 0; i < count; i++, item++) {
+        prompt_image *image = &g->request.images->items[i];
+        wire__image__init(list[i] = item);
+        item->position = image->position;
+        item->n_rows = image->n_rows;
+        item->n_columns = image->n_columns;
+        item->content = (ProtobufCBinaryData){sizeof image->content.bytes, image->content.bytes};
+        item->pixels = (ProtobufCBinaryData){bytes_to_send(g, image, first_pixels), image->pixels};
+    }
+    return list;
+}
+
 void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Generate body)
 {
     digest root = key_root(c, g, g->key_class);
@@ -54,10 +92,13 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.constraint = g->request.constraint;
     body.score_from = attempt_lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
     body.priority = g->request.priority;
+    body.images = list_images(g, body.moves_in ? SIZE_MAX : g->first_pixels);
+    body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
     message.body_case = WIRE__TO_WORKER__BODY_GENERATE;
     message.generate = &body;
     cluster_send(c, to, &message);
+    free(body.images);
 }
 
 void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
@@ -72,10 +113,13 @@ void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
     body.decode_worker = g->decode->id;
     body.transfer_address = g->decode->status->transfer_address;
     body.priority = g->request.priority;
+    body.images = list_images(g, 0);
+    body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
     message.body_case = WIRE__TO_WORKER__BODY_PREFILL;
     message.prefill = &body;
     cluster_send(c, g->prefill, &message);
+    free(body.images);
 }
 
 void attempt_send_cancel(cluster *c, worker *to, uint64_t id)

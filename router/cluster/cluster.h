@@ -2,12 +2,16 @@
  * the time, and acts through `cluster_io`. It opens no socket and reads no clock. One thread only. */
 #pragma once
 
+#include "cache/prompt_image.h"
 #include "options/options.h"
 #include "router/cluster/worker.h"
 
 enum {
-    CLUSTER_MAX_ATTEMPTS = 8,      /* in a row without a new token */
-    CLUSTER_WORKER_WAIT_MS = 10000 /* for a decode worker, when none will do */
+    CLUSTER_MAX_ATTEMPTS = 8,       /* in a row without a new token */
+    CLUSTER_WORKER_WAIT_MS = 10000, /* for a decode worker, when none will do */
+    /* Sent to one worker for prompts that it has yet to finish. Further images wait in the router: a link's
+     * backlog, at twice this, would take the worker for dead. */
+    CLUSTER_MAX_PIXEL_BYTES = 256 << 20,
 };
 
 typedef enum { LINK_CONNECTING, LINK_UP, LINK_BROKE } link_state;
@@ -94,7 +98,9 @@ typedef struct {
 /* What it points at must last as long as the generation. */
 typedef struct {
     const token_vec *prompt;
-    Wire__Sampling sampling; /* max_tokens 0: to the end of the worker's context */
+    const prompt_image_vec *images; /* with their pixels; may be NULL */
+    size_t cell_bytes;              /* of pixels, for each token of an image */
+    Wire__Sampling sampling;        /* max_tokens 0: to the end of the worker's context */
     const char *salt;
     size_t salt_length;
     int64_t priority;

@@ -122,13 +122,43 @@ static void retry(cluster *c, generation *g, const worker *done, const char *why
     cluster_wake_within(c, 0);
 }
 
-/* False if no decode worker will do. */
+/* The decode worker gets the pixels of the images that it is expected to compute. */
+static size_t first_pixels_of(const generation *g, const placement_choice *choice)
+{
+    if (g->needs_pixels)
+        return 0;
+    return choice->prefill.worker ? SIZE_MAX : g->request.prompt->count - choice->decode.work.tokens;
+}
+
+static bool has_too_many_pixels(const claim *c)
+{
+    return c->pixel_bytes && c->worker->pixel_bytes > CLUSTER_MAX_PIXEL_BYTES;
+}
+
+/* False, with the choice undone, if its workers have enough pixels to go on with. */
+static bool claim_pixels(generation *g, placement_choice *choice)
+{
+    g->first_pixels = first_pixels_of(g, choice);
+    claim_add_pixels(&choice->decode, attempt_pixel_bytes(g, g->first_pixels));
+    claim_add_pixels(&choice->prefill, attempt_pixel_bytes(g, 0));
+    if (!has_too_many_pixels(&choice->decode) && !has_too_many_pixels(&choice->prefill))
+        return true;
+    claim_release(&choice->decode);
+    claim_release(&choice->prefill);
+    return false;
+}
+
+/* False if no decode worker will do, or none just now. */
 static bool start_attempt(cluster *c, generation *g)
 {
     placement_need need = attempt_need(c, g);
     placement_choice choice = placement_choose(c->placement, &c->workers, &need);
     if (!choice.decode.worker)
         return false;
+    if (!claim_pixels(g, &choice)) {
+        g->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
+        return false;
+    }
     stop_waiting(c, g);
     TAILQ_INSERT_TAIL(&c->running, g, entry);
     if (is_suspect(g))
@@ -159,8 +189,10 @@ generation *cluster_generate(cluster *c, const generation_request *request, int6
     c->now_ms = now_ms;
     generation *g = xcalloc(1, sizeof *g);
     g->request = *request;
-    g->keys =
-        (prompt_keys){.prompt = request->prompt, .salt = request->salt, .salt_length = request->salt_length};
+    g->keys = (prompt_keys){.prompt = request->prompt,
+                            .images = request->images,
+                            .salt = request->salt,
+                            .salt_length = request->salt_length};
     start_waiting(c, g, 0);
     start_attempt(c, g);
     cluster_wake_within(c, BUSY_TICK_MS);
@@ -178,6 +210,7 @@ static void add_prefill_worker(cluster *c, generation *g)
     placement_need need = attempt_need(c, g);
     claim_drop_work(&g->decode_claim);
     g->prefill_claim = placement_choose_prefill(c->placement, &c->workers, &need, g->decode);
+    claim_add_pixels(&g->prefill_claim, attempt_pixel_bytes(g, 0));
     g->prefill = g->prefill_claim.worker;
 }
 
@@ -293,12 +326,26 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
     }
 }
 
+/* Nothing broke, so it is no failure. It cannot recur, as the next attempt leaves no pixels out. */
+static bool resend_with_pixels(cluster *c, generation *g, const worker *from)
+{
+    if (from != g->decode || attempt_pixel_bytes(g, g->first_pixels) == attempt_pixel_bytes(g, 0))
+        return false;
+    g->needs_pixels = true;
+    end_attempt(c, g, from);
+    start_waiting(c, g, 0);
+    start_attempt(c, g);
+    return true;
+}
+
 static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed)
 {
     generation *g = idmap_get(&c->attempts, failed->id);
     if (g && moving_awaits(g, from, failed->id))
         moving_call_off(c, g);
     if (!g || (g->decode != from && g->prefill != from))
+        return;
+    if (failed->retry && failed->needs_pixels && resend_with_pixels(c, g, from))
         return;
     log_warn("%s worker %016" PRIx64 " failed a request: %s", worker_role_name(from), from->id,
              failed->message);

@@ -90,6 +90,7 @@ void moving_switch(cluster *c, generation *g, uint32_t held_pages)
     g->phase = PREFILLING;
     g->has_output = false;
     g->was_moved = true;
+    g->first_pixels = SIZE_MAX;
     g->next.claim = (claim){0};
 }
 

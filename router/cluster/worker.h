@@ -31,7 +31,8 @@ typedef struct {
     uint32_t n_requests;
     int64_t context_tokens, arriving_tokens;
     prompt_work claimed;
-    int n_moves; /* replies that are leaving it, as of this tick */
+    size_t pixel_bytes; /* sent for prompts that it has yet to finish */
+    int n_moves;        /* replies that are leaving it, as of this tick */
 
     /* From the Status, within sane bounds */
     prompt_work done; /* of `claimed` */

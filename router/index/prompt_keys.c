@@ -6,7 +6,7 @@ static uint64_t *hash_chain(const prompt_keys *p, sha256 *hash, bool drafting, c
     digest root = page_key_root(hash, p->salt, p->salt_length, foreign_class);
     digest *whole = xmalloc((n_keys + 1) * sizeof *whole);
     uint64_t *keys = xmalloc((n_keys + 1) * sizeof *keys);
-    page_key_chain(hash, &root, p->prompt->items, p->prompt->count, NULL, drafting, whole);
+    page_key_chain(hash, &root, p->prompt->items, p->prompt->count, p->images, drafting, whole);
     for (size_t i = 0; i < n_keys; i++)
         keys[i] = page_key_short(&whole[i]);
     free(whole);

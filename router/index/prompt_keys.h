@@ -10,9 +10,10 @@ typedef struct {
     uint64_t *keys;
 } key_chain;
 
-/* The caller fills in the first three, which must outlive it, and zeroes the rest. */
+/* The caller fills in the first four, which must outlive it, and zeroes the rest. */
 typedef struct {
     const token_vec *prompt;
+    const prompt_image_vec *images; /* may be NULL */
     const char *salt;
     size_t salt_length;
     VEC(key_chain) chains;

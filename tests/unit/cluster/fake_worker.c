@@ -35,13 +35,34 @@ void message_queue_clear(message_queue *queue)
                                          .member = (body)}                                                   \
                             .base)
 
-static void tell_failed(fake_worker *fake, uint64_t id, bool retry)
+static void tell_failure(fake_worker *fake, uint64_t id, bool retry, bool needs_pixels)
 {
     Wire__Failed failed = WIRE__FAILED__INIT;
     failed.id = id;
     failed.retry = retry;
+    failed.needs_pixels = needs_pixels;
     failed.message = "as the test wishes";
     TELL(fake, FAILED, failed, &failed);
+}
+
+static void tell_failed(fake_worker *fake, uint64_t id, bool retry)
+{
+    tell_failure(fake, id, retry, false);
+}
+
+/* Returns where the last image without pixels ends, or 0. */
+static size_t note_images(fake_worker *fake, Wire__Image *const *images, size_t count)
+{
+    size_t end = 0;
+    assert_true(count < sizeof fake->images);
+    memset(fake->images, 0, sizeof fake->images);
+    for (size_t i = 0; i < count; i++) {
+        assert_int_equal(images[i]->content.len, SHA256_BYTES);
+        fake->images[i] = images[i]->pixels.len ? 'P' : '-';
+        if (!images[i]->pixels.len)
+            end = images[i]->position + images[i]->n_rows * images[i]->n_columns;
+    }
+    return end;
 }
 
 static fake_job *find_job(fake_worker *fake, uint64_t id)
@@ -67,7 +88,7 @@ static bool accepts(fake_worker *fake, uint64_t id, ProtobufCBinaryData key_root
     assert_int_equal(key_root.len, sizeof fake->key_root);
     memcpy(&fake->key_root, key_root.data, key_root.len);
     if (fake->mood != SERVES)
-        tell_failed(fake, id, fake->mood == FAILS_FOR_NOW);
+        tell_failure(fake, id, fake->mood != FAILS_FOR_GOOD, fake->mood == WANTS_PIXELS);
     return fake->mood == SERVES;
 }
 
@@ -85,12 +106,23 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
     reserved.id = generate->id;
     reserved.local =
         !generate->moves_in && generate->n_prompt <= (uint64_t)generate->local_limit + fake->n_held_tokens;
+    if (note_images(fake, generate->images, generate->n_images) > fake->n_held_tokens && reserved.local) {
+        tell_failure(fake, generate->id, true, true);
+        return;
+    }
     TELL(fake, RESERVED, reserved, &reserved);
     vec_push(&fake->jobs, (fake_job){.id = generate->id,
                                      .seed = sampling->seed,
                                      .n_generated = generate->n_generated,
                                      .max_tokens = sampling->max_tokens,
                                      .awaits_pages = !reserved.local});
+}
+
+static void on_prefill(fake_worker *fake, const Wire__Prefill *prefill)
+{
+    note_images(fake, prefill->images, prefill->n_images);
+    if (accepts(fake, prefill->id, prefill->key_root))
+        vec_push(&fake->jobs, (fake_job){.id = prefill->id, .decode_worker = prefill->decode_worker});
 }
 
 static void on_move(fake_worker *fake, const Wire__Move *move)
@@ -114,9 +146,8 @@ static void handle(fake_worker *fake, const Wire__ToWorker *message)
         remove_job(fake, message->cancel->id);
     if (message->body_case == WIRE__TO_WORKER__BODY_MOVE)
         on_move(fake, message->move);
-    const Wire__Prefill *prefill = message->prefill;
-    if (message->body_case == WIRE__TO_WORKER__BODY_PREFILL && accepts(fake, prefill->id, prefill->key_root))
-        vec_push(&fake->jobs, (fake_job){.id = prefill->id, .decode_worker = prefill->decode_worker});
+    if (message->body_case == WIRE__TO_WORKER__BODY_PREFILL)
+        on_prefill(fake, message->prefill);
 }
 
 /* These two return true when the job is over. */
@@ -184,8 +215,14 @@ void fake_worker_step(fake_worker *fake)
 
 void fake_worker_announce(fake_worker *fake, int32_t topic, size_t n_tokens, bool stored)
 {
+    fake_worker_announce_images(fake, topic, n_tokens, NULL, stored);
+}
+
+void fake_worker_announce_images(fake_worker *fake, int32_t topic, size_t n_tokens,
+                                 const prompt_image_vec *images, bool stored)
+{
     token_vec prompt = fake_prompt(topic, n_tokens + 1, n_tokens + 1, 0);
-    prompt_keys keys = {.prompt = &prompt, .salt = "salt", .salt_length = 4};
+    prompt_keys keys = {.prompt = &prompt, .images = images, .salt = "salt", .salt_length = 4};
     sha256 *hash = sha256_create();
     Wire__CacheEvents events = WIRE__CACHE_EVENTS__INIT;
     events.first = fake->status.n_cache_events;

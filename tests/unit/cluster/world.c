@@ -134,23 +134,43 @@ fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens)
 
 fake_client *world_ask_about(world *w, int32_t topic, size_t n_shared, size_t n_prompt, uint32_t max_tokens)
 {
+    fake_client *client = world_add_client(w, topic, n_shared, n_prompt);
+    client_ask(client, max_tokens);
+    return client;
+}
+
+fake_client *world_add_client(world *w, int32_t topic, size_t n_shared, size_t n_prompt)
+{
     fake_client *client = xcalloc(1, sizeof *client);
     vec_push(&w->clients, client);
     client->world = w;
     client->seed = random_next(&w->random);
     client->prompt = fake_prompt(topic, n_shared, n_prompt, 1000 + (int32_t)w->clients.count);
+    return client;
+}
+
+static void on_attempt(void *context, const attempt_event *event)
+{
+    fake_client *client = context;
+    client->n_broken += event->milestone == ATTEMPT_BROKE;
+}
+
+void client_ask(fake_client *client, uint32_t max_tokens)
+{
     generation_request request = {.prompt = &client->prompt,
+                                  .images = &client->images,
+                                  .cell_bytes = client->cell_bytes,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "salt",
                                   .salt_length = 4,
                                   .on_output = on_output,
                                   .on_failure = on_failure,
+                                  .on_attempt = on_attempt,
                                   .context = client};
     request.sampling.seed = client->seed;
     request.sampling.max_tokens = max_tokens;
     request.sampling.top_logprobs = -1;
-    client->generation = cluster_generate(w->cluster, &request, w->now_ms);
-    return client;
+    client->generation = cluster_generate(client->world->cluster, &request, client->world->now_ms);
 }
 
 void client_leave(fake_client *client)
@@ -211,6 +231,7 @@ void world_finish(world *w)
     assert_int_equal(w->n_links, 0);
     for (size_t i = 0; i < w->clients.count; i++) {
         vec_free(&w->clients.items[i]->prompt);
+        vec_free(&w->clients.items[i]->images);
         free(w->clients.items[i]);
     }
     for (size_t i = 0; i < w->workers.count; i++) {

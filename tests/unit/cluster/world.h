@@ -33,7 +33,7 @@ typedef struct {
     bool dead, frozen, unreachable;
     uint32_t n_held_tokens; /* of any prompt, whatever its events said */
     bool breaks_transfers, drops_next_output;
-    enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD } mood;
+    enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD, WANTS_PIXELS } mood;
 
     message_queue inbox;
     VEC(fake_job) jobs;
@@ -41,16 +41,19 @@ typedef struct {
     int n_asked; /* Generate or Prefill messages; the last of them had: */
     uint32_t local_limit;
     digest key_root;
+    char images[8]; /* for each, P with pixels and - without */
 } fake_worker;
 
 typedef struct {
     world *world;
     generation *generation; /* NULL once ended */
     token_vec prompt;
+    prompt_image_vec images;
+    size_t cell_bytes;
     uint64_t seed;
     uint32_t n_tokens; /* each is checked on arrival */
     generation_route route;
-    int n_endings;
+    int n_endings, n_broken;
     bool finished, failed;
     generation_failure failure;
 } fake_client;
@@ -76,6 +79,11 @@ fake_client *world_ask(world *w, size_t n_prompt, uint32_t max_tokens);
 
 /* Prompts about one topic share their first `n_shared` tokens, and no others. */
 fake_client *world_ask_about(world *w, int32_t topic, size_t n_shared, size_t n_prompt, uint32_t max_tokens);
+
+/* The same in two steps, between which a test may add images. */
+fake_client *world_add_client(world *w, int32_t topic, size_t n_shared, size_t n_prompt);
+void client_ask(fake_client *client, uint32_t max_tokens);
+
 token_vec fake_prompt(int32_t topic, size_t n_shared, size_t n_prompt, int32_t rest);
 
 void world_run(world *w, int64_t duration_ms);
@@ -90,5 +98,7 @@ int32_t fake_token(uint64_t seed, uint32_t index);
 void fake_worker_step(fake_worker *fake);
 void fake_worker_forget_router(fake_worker *fake);
 void fake_worker_announce(fake_worker *fake, int32_t topic, size_t n_tokens, bool stored);
+void fake_worker_announce_images(fake_worker *fake, int32_t topic, size_t n_tokens,
+                                 const prompt_image_vec *images, bool stored);
 void message_queue_push(message_queue *queue, const ProtobufCMessage *message);
 void message_queue_clear(message_queue *queue);
