@@ -8,13 +8,15 @@
 #include "base/macros.h"
 #include "deploy/cli/commands.h"
 #include "deploy/client/api.h"
+#include "deploy/client/attachment.h"
 #include "deploy/client/terminal.h"
 
 enum { MAX_PROMPT_BYTES = 16 << 20 };
 
 typedef struct {
     api_client api;
-    const char *prompt, *system;
+    const char *prompt, *system, *image;
+    json_t *attached; /* parts that go with the next question */
     int max_tokens;
     double temperature;
 } chat_settings;
@@ -29,6 +31,7 @@ typedef struct {
 static const flag FLAGS[] = {
     API_FLAGS(offsetof(chat_settings, api)),
     {"system", "TEXT", FLAG_TEXT, offsetof(chat_settings, system), .help = "A system message"},
+    {"image", "FILE|URL", FLAG_TEXT, offsetof(chat_settings, image), .help = "An image to go with the first question"},
     {"max-tokens", "auto|N", FLAG_INT, offsetof(chat_settings, max_tokens), "auto", .min = 1, .max = INT_MAX,
      .help = "The longest reply; auto is what the context allows"},
     {"temperature", "auto|X", FLAG_REAL, offsetof(chat_settings, temperature), "auto", .max = 2,
@@ -36,11 +39,13 @@ static const flag FLAGS[] = {
 };
 /* clang-format on */
 
+#define KEYS "Ctrl-C ends a reply, /image FILE attaches one, /clear forgets the history, and Ctrl-D leaves.\n"
+
 static const command CHAT = {
     .name = "baton chat",
     .summary =
         "Prints the reply to PROMPT, or to all of standard input. On a terminal without PROMPT it holds a\n"
-        "conversation: Ctrl-C ends a reply, /clear forgets the history, and Ctrl-D leaves.\n",
+        "conversation.\n" KEYS,
     .flags = FLAGS,
     .n_flags = COUNT_OF(FLAGS),
     .operand = "[PROMPT]",
@@ -101,6 +106,18 @@ static bool add_message(json_t *messages, const char *role, const char *text, si
     return true;
 }
 
+/* Empties `attached`, so that an image that is refused does not fail the next question too. */
+static void move_attachments(json_t *attached, json_t *message)
+{
+    if (!json_array_size(attached))
+        return;
+    json_t *parts = json_copy(attached);
+    json_array_append_new(parts,
+                          json_pack("{ss,sO}", "type", "text", "text", json_object_get(message, "content")));
+    json_object_set_new(message, "content", parts);
+    json_array_clear(attached);
+}
+
 static json_t *make_request(const chat_settings *s, json_t *messages)
 {
     json_t *body = json_pack("{s:O, s:b}", "messages", messages, "stream", true);
@@ -116,6 +133,7 @@ static bool ask(chat_settings *s, json_t *messages, const char *text, size_t len
 {
     if (!add_message(messages, "user", text, length, err))
         return false;
+    move_attachments(s->attached, json_array_get(messages, json_array_size(messages) - 1));
     json_t *body = make_request(s, messages);
     reply r = {0};
     interrupted = 0;
@@ -135,23 +153,41 @@ static bool ask(chat_settings *s, json_t *messages, const char *text, size_t len
     return ok;
 }
 
+/* Terminals put quotes around a file that is dropped on them, and a space after it. */
+static bool attach(chat_settings *s, char *source, error *err)
+{
+    source += strspn(source, " '\"");
+    for (size_t length = strlen(source); length && strchr(" '\"", source[length - 1]);)
+        source[--length] = '\0';
+    return *source ? attachment_add(s->attached, source, err) : FAIL(err, "write /image FILE or /image URL");
+}
+
+static bool obey(chat_settings *s, json_t *messages, size_t n_opening, char *line, error *err)
+{
+    static const char IMAGE[] = "/image";
+    if (strcspn(line, " ") == strlen(IMAGE) && strncmp(line, IMAGE, strlen(IMAGE)) == 0)
+        return attach(s, line + strlen(IMAGE), err);
+    if (strcmp(line, "/clear") != 0)
+        return !*line || ask(s, messages, line, strlen(line), err);
+    json_array_clear(s->attached);
+    while (json_array_size(messages) > n_opening)
+        json_array_remove(messages, n_opening);
+    return true;
+}
+
 static bool converse(chat_settings *s, json_t *messages, error *err)
 {
     json_t *models = api_call(&s->api, "/v1/models", NULL, err);
     if (!models)
         return false;
     json_decref(models);
-    fputs("Ctrl-C ends a reply, /clear forgets the history, and Ctrl-D leaves.\n", stderr);
+    fputs(KEYS, stderr);
     size_t n_opening = json_array_size(messages), capacity = 0;
     char *line = NULL;
     while (fputs("\n> ", stderr), getline(&line, &capacity, stdin) >= 0) {
         line[strcspn(line, "\n")] = '\0';
-        if (strcmp(line, "/clear") == 0) {
-            while (json_array_size(messages) > n_opening)
-                json_array_remove(messages, n_opening);
-        } else if (*line && !ask(s, messages, line, strlen(line), err)) {
+        if (!obey(s, messages, n_opening, line, err))
             terminal_print_error(err);
-        }
     }
     fputc('\n', stderr);
     free(line);
@@ -193,14 +229,18 @@ int chat_command(int argc, char **argv, error *err)
     if (parsed != FLAGS_RUN)
         return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
     json_t *messages = json_array();
+    s.attached = json_array();
     int status;
     if (s.system && !add_message(messages, "system", s.system, strlen(s.system), err))
         status = STATUS_USAGE;
+    else if (s.image && !attachment_add(s.attached, s.image, err))
+        status = STATUS_FAILED;
     else if (s.prompt || !isatty(STDIN_FILENO))
         status = ask_once(&s, messages, err);
     else
         status = converse(&s, messages, err) ? STATUS_OK : STATUS_FAILED;
     json_decref(messages);
+    json_decref(s.attached);
     api_close(&s.api);
     return status;
 }

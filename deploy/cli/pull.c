@@ -39,6 +39,8 @@ static bool add_descriptions(store *s, error *err)
     static const char *const names[] = {
         "config.json",
         "generation_config.json",
+        "preprocessor_config.json",
+        "processor_config.json",
         "tokenizer.json",
         "tokenizer_config.json",
         "special_tokens_map.json",

@@ -6,7 +6,7 @@
 
 /* Trusted Types makes the browser refuse any string that a script offers as HTML. */
 static const char POLICY[] =
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'";
 

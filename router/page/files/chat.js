@@ -1,6 +1,7 @@
 // A streaming chat with the served model.
 
 import { ask, events } from "./api.js";
+import { startAttachments, takeAttachments, thumbnail } from "./attachments.js";
 import { byId, duration, html, plural, shortId } from "./view.js";
 
 const FOLLOW_PX = 40;
@@ -43,9 +44,14 @@ async function stream(history, reply, signal) {
     .filter(Boolean).join(" · ");
 }
 
-async function send(text) {
-  const [conversation, turn] = [messages, { role: "user", content: text }];
-  transcript.append(html("div", { class: "turn user" }, text));
+function contentOf(text, images) {
+  if (!images.length) return text;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+}
+
+async function send(text, images) {
+  const [conversation, turn] = [messages, { role: "user", content: contentOf(text, images) }];
+  transcript.append(html("div", { class: "turn user" }, ...images.map(thumbnail), text));
   const reply = addReply();
   running = new AbortController();
   byId("send").textContent = "Stop";
@@ -63,10 +69,12 @@ async function send(text) {
 
 export function startChat() {
   const [form, box] = [byId("compose"), byId("message")];
+  startAttachments();
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     if (running) return running.abort();
-    if (box.value.trim()) send(box.value);
+    const images = takeAttachments();
+    if (box.value.trim() || images.length) send(box.value, images);
     box.value = "";
   });
   box.addEventListener("keydown", (event) => {
@@ -77,6 +85,7 @@ export function startChat() {
   byId("clear").addEventListener("click", () => {
     running?.abort();
     messages = [];
+    takeAttachments();
     transcript.replaceChildren();
   });
 }
