@@ -39,6 +39,7 @@ struct call {
     bool valid;
     api_error error;
     api_reading read;
+    image_job *images; /* NULL without any */
 
     reply *reply;
     strand *strands;
@@ -66,6 +67,8 @@ static void end(void *context)
     call *c = context;
     if (c->reading && !offload_cancel(c->service->offload, c)) {
         c->abandoned = true;
+        if (c->images)
+            image_job_cancel(c->images);
         return;
     }
     for (size_t i = 0; i < c->n_strands; i++)
@@ -78,8 +81,8 @@ static void end(void *context)
         event_free(c->keep_alive);
     free(c->strands);
     reply_free(c->reply);
-    api_request_free(c->read.request);
-    buf_free(&c->read.answer);
+    api_reading_free(&c->read);
+    image_job_free(c->images);
     buf_free(&c->body);
     free(c);
 }
@@ -217,6 +220,8 @@ static void generate(call *c, uint32_t max_context)
     c->strands = xcalloc(c->n_strands, sizeof *c->strands);
     for (size_t i = 0; i < c->n_strands; i++) {
         generation_request wanted = {.prompt = &api_request_prompt(request, i)->tokens,
+                                     .images = &api_request_prompt(request, i)->images.placed,
+                                     .cell_bytes = images_cell_bytes(c->service->model),
                                      .sampling = api_request_sampling(request, i, max_context),
                                      .salt = buf_text(&request->cache_salt),
                                      .salt_length = request->cache_salt.length,
@@ -243,7 +248,7 @@ static void read_body(void *context)
         tenant_confine_salt(c->tenant, &c->read.request->cache_salt);
 }
 
-static void after_reading(void *context)
+static void proceed(void *context, bool valid)
 {
     call *c = context;
     c->reading = false;
@@ -252,7 +257,7 @@ static void after_reading(void *context)
         dialect_loosen_limit(c->read.request, max_context);
     if (c->abandoned) {
         end(c);
-    } else if (!c->valid || (c->read.request && !api_request_fits(c->read.request, max_context, &c->error))) {
+    } else if (!valid || (c->read.request && !api_request_fits(c->read.request, max_context, &c->error))) {
         fail(c, &c->error);
     } else if (!c->read.request) {
         http_reply(c->exchange, 200, &c->read.answer);
@@ -263,6 +268,18 @@ static void after_reading(void *context)
     } else {
         generate(c, max_context);
     }
+}
+
+static void after_reading(void *context)
+{
+    call *c = context;
+    if (!c->valid || c->abandoned || !api_reading_prompt(&c->read)->images.sources.count) {
+        proceed(c, c->valid);
+        return;
+    }
+    image_order order = {c->endpoint, &c->read, c->max_context, &c->error, proceed, c};
+    if (!(c->images = image_job_start(c->service->images, &order)))
+        proceed(c, false);
 }
 
 /* Reading on the loop saves two hops between threads, but in a burst it would hold up streams and probes. */

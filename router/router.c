@@ -125,9 +125,12 @@ static bool start(router *r, const options *o, error *err)
                                       .names = o->served_model_name,
                                       .template_path = o->chat_template,
                                       .tool_format = o->tool_format,
-                                      .allow_control_tokens = o->allow_control_tokens};
+                                      .allow_control_tokens = o->allow_control_tokens,
+                                      .max_images = o->max_images,
+                                      .max_image_tokens = o->max_image_tokens};
     s->base = r->base;
-    if (!(s->model = served_model_load(&settings, err)) || !open_to_clients(r, o, err))
+    if (!(s->model = served_model_load(&settings, err)) ||
+        !(s->images = image_intake_create(r->base, o, s->model, err)) || !open_to_clients(r, o, err))
         return false;
     cluster_config config = {
         .model = s->model->description, .split = o->split, .placement = o->placement, .seed = random_id()};
@@ -169,6 +172,7 @@ void router_close(router *r)
     call_fail_all(s, &SHUTTING_DOWN);
     http_server_close(s->http);
     offload_free(s->offload);
+    image_intake_free(s->images);
     control_close(s->control);
     metrics_free(s->metrics);
     key_ring_free(s->keys);

@@ -7,6 +7,7 @@
 #include "router/api/reply_format.h"
 #include "router/control.h"
 #include "router/http/server.h"
+#include "router/image_intake.h"
 #include "router/metrics/metrics.h"
 #include "router/offload.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     http_server *http;
     control *control;
     offload *offload;
+    image_intake *images;
     metrics *metrics;
     int64_t started_s;
     bool draining;

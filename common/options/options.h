@@ -50,6 +50,9 @@ typedef struct {
     const char *tls_cert, *tls_key; /* both or neither */
     const char *cors_origins;
     int max_requests, max_connections, max_body_mib, max_buffered_mib, max_unread_mib;
+    const char *image_hosts;
+    int max_images, max_image_tokens; /* 0 tokens: as the checkpoint says */
+    int image_memory_mib, image_timeout_s;
     split_mode split;
     placement_policy placement;
 

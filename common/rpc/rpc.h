@@ -9,6 +9,7 @@
 
 enum {
     RPC_PROTOCOL = 1,
+    RPC_MAX_MESSAGE_BYTES = 64 << 20,
     RPC_HEARTBEAT_MS = 1000,
     RPC_SILENCE_MS = 6000, /* a peer not heard from for this long is gone */
 };

@@ -3,6 +3,8 @@
 #include <nanomsg/nn.h>
 #include <nanomsg/tcp.h>
 
+#include "rpc/rpc.h"
+
 enum { RECONNECT_MS = 10, RECONNECT_MAX_MS = 200 };
 
 static void set_option(int socket, int level, int option, int value)

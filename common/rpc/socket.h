@@ -3,8 +3,6 @@
 
 #include "base/net.h"
 
-enum { RPC_MAX_MESSAGE_BYTES = 64 << 20 };
-
 /* A nanomsg socket with our settings, for an address like this one; or -1. */
 int rpc_socket_open(int protocol, const net_address *address, error *err);
 

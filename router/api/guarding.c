@@ -62,7 +62,8 @@ json_t *guard_variables(const tokenizer *t, const json_t *variables)
     json_t *guarded = guard_object(t, variables), *messages = json_object_get(guarded, "messages");
     for (size_t i = 0; i < json_array_size(messages); i++) {
         json_t *message = json_array_get(messages, i);
-        if (json_is_text(json_object_get(message, "role"), "assistant") && json_field(message, "content"))
+        if (json_is_text(json_object_get(message, "role"), "assistant") &&
+            json_is_string(json_field(message, "content")))
             unguard_thoughts(message);
     }
     return guarded;

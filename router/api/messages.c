@@ -1,6 +1,7 @@
 #include "router/api/messages.h"
 
 #include "base/macros.h"
+#include "router/api/content.h"
 #include "router/parse/json_text.h"
 
 /* Without its null members, which templates would take for present. */
@@ -26,39 +27,45 @@ static bool read_role(const fields *message, json_t *out)
     return true;
 }
 
-static bool read_part(const fields *message, size_t index, const json_t **text)
+static bool has_role(const json_t *message, const char *role)
 {
-    *text = json_array_get(json_field(message->object, "content"), index);
-    if (json_is_string(*text))
-        return true;
-    fields part;
-    const json_t *type;
-    if (!field_item(message, "content", index, &part) || !field_required_string(&part, "type", &type))
-        return false;
-    if (!json_is_text(type, "text") && !json_is_text(type, "refusal"))
-        return FIELD_FAIL(&part, "type", "\"%.40s\" is not supported: only text is", json_string_value(type));
-    return field_required_string(&part, json_string_value(type), text);
+    return json_is_text(json_object_get(message, "role"), role);
 }
 
-static bool read_content(const fields *message, json_t *out)
+static bool read_part(const fields *message, size_t index, chat_content *out, chat_images *images)
+{
+    const json_t *text = json_array_get(json_field(message->object, "content"), index), *type;
+    fields part;
+    if (!json_is_string(text)) {
+        if (!field_item(message, "content", index, &part) || !field_required_string(&part, "type", &type))
+            return false;
+        if (json_is_text(type, "image_url")) {
+            content_add_image(out, json_pack("{ss}", "type", "image"));
+            return images_read_part(
+                &part, has_role(message->object, "user") || has_role(message->object, "tool"), images);
+        }
+        if (!json_is_text(type, "text") && !json_is_text(type, "refusal"))
+            return FIELD_FAIL(&part, "type", "\"%.40s\" is not supported: only text and image_url are",
+                              json_string_value(type));
+        if (!field_required_string(&part, json_string_value(type), &text))
+            return false;
+    }
+    content_add(out, "\n", text);
+    return true;
+}
+
+static bool read_content(const fields *message, json_t *out, chat_images *images)
 {
     const json_t *content = json_field(message->object, "content");
     if (json_is_string(content))
         return true;
     if (content && !json_is_array(content))
-        return FIELD_FAIL(message, "content", "must be a string, null or a list of text parts");
-    buf joined = {0};
+        return FIELD_FAIL(message, "content", "must be a string, null or a list of parts");
+    chat_content joined = {0};
     bool ok = true;
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *text;
-        if (!(ok = read_part(message, i, &text)))
-            break;
-        if (i)
-            buf_append_byte(&joined, '\n');
-        buf_append(&joined, json_string_value(text), json_string_length(text));
-    }
-    json_object_set_new(out, "content", json_stringn_nocheck(buf_text(&joined), joined.length));
-    buf_free(&joined);
+    for (size_t i = 0; ok && i < json_array_size(content); i++)
+        ok = read_part(message, i, &joined, images);
+    json_object_set_new(out, "content", content_finish(&joined));
     return ok;
 }
 
@@ -149,54 +156,46 @@ static bool read_reasoning(const fields *message, json_t *out)
     return true;
 }
 
-static bool read_message(const fields *request, size_t index, argument_form form, json_t *messages)
+static bool read_message(const fields *request, size_t index, argument_form form, json_t *messages,
+                         chat_images *images)
 {
     fields message;
     if (!field_item(request, "messages", index, &message))
         return false;
     json_t *out = copy_present(message.object);
     json_array_append_new(messages, out);
-    return read_role(&message, out) && read_content(&message, out) && read_reasoning(&message, out) &&
+    return read_role(&message, out) && read_content(&message, out, images) && read_reasoning(&message, out) &&
            read_tool_calls(&message, form, out);
 }
 
-json_t *messages_read(const fields *request, argument_form form)
+json_t *messages_read(const fields *request, argument_form form, chat_images *images)
 {
     size_t count = json_array_size(json_field(request->object, "messages"));
     bool ok = count || FIELD_FAIL(request, "messages", "must be a list of at least one message");
     json_t *messages = json_array();
     for (size_t i = 0; ok && i < count; i++)
-        ok = read_message(request, i, form, messages);
+        ok = read_message(request, i, form, messages, images);
     if (ok)
         return messages;
     json_decref(messages);
     return NULL;
 }
 
-static bool has_role(const json_t *message, const char *role)
-{
-    return json_is_text(json_object_get(message, "role"), role);
-}
-
 typedef struct {
     json_t *messages;
-    buf content; /* of the last message, once others have been joined to it */
+    chat_content content; /* of the last message, once others have been joined to it */
 } folding;
 
 static void append_content(folding *f, const json_t *message)
 {
-    const json_t *content = json_object_get(message, "content");
-    if (f->content.length)
-        buf_append_text(&f->content, "\n\n");
-    buf_append(&f->content, json_string_value(content), json_string_length(content));
+    content_add(&f->content, "\n\n", json_object_get(message, "content"));
 }
 
 static void settle_last(folding *f)
 {
     json_t *last = json_array_get(f->messages, json_array_size(f->messages) - 1);
-    if (f->content.length)
-        json_object_set_new(last, "content", json_stringn_nocheck(f->content.data, f->content.length));
-    buf_truncate(&f->content, 0);
+    if (!content_is_empty(&f->content))
+        json_object_set_new(last, "content", content_finish(&f->content));
 }
 
 void messages_fold_system(json_t *messages)
@@ -212,7 +211,7 @@ void messages_fold_system(json_t *messages)
             json_object_set_new(message, "role", json_string("user"));
         if ((system || after_system) &&
             json_equal(json_object_get(last, "role"), json_object_get(message, "role"))) {
-            if (!f.content.length)
+            if (content_is_empty(&f.content))
                 append_content(&f, last);
             append_content(&f, message);
         } else {
@@ -225,7 +224,7 @@ void messages_fold_system(json_t *messages)
     json_array_clear(messages);
     json_array_extend(messages, f.messages);
     json_decref(f.messages);
-    buf_free(&f.content);
+    buf_free(&f.content.text);
 }
 
 void messages_null_beside_calls(json_t *messages)

@@ -1,5 +1,6 @@
 #include "router/api/prompt.h"
 
+#include "router/api/content.h"
 #include "router/api/deepseek_chat.h"
 #include "router/api/guarding.h"
 #include "router/api/messages.h"
@@ -8,6 +9,13 @@
 
 /* Follows a message that is to be continued, to show where the template's own text resumes. */
 #define CONTINUATION "CONTINUE_FINAL_MESSAGE_TAG"
+
+void prompt_free(api_prompt *prompt)
+{
+    vec_free(&prompt->tokens);
+    images_free(&prompt->images);
+    buf_free(&prompt->text);
+}
 
 static bool guards_chats(const served_model *m)
 {
@@ -44,11 +52,11 @@ bool prompt_from_value(const served_model *m, const fields *request, const json_
 
 static void mark_continuation(json_t *messages)
 {
-    json_t *last = json_array_get(messages, json_array_size(messages) - 1),
-           *content = json_object_get(last, "content");
-    json_object_set_new(
-        last, "content",
-        json_pack("s%+", json_string_value(content), json_string_length(content), CONTINUATION " "));
+    json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    chat_content marked = {0};
+    content_add(&marked, "", json_object_get(last, "content"));
+    content_add_text(&marked, "", CONTINUATION " ", strlen(CONTINUATION " "));
+    json_object_set_new(last, "content", content_finish(&marked));
 }
 
 /* If the template trimmed the space after the mark, it would have trimmed the message. */
@@ -77,13 +85,17 @@ static bool render_once(const served_model *m, const json_t *variables, buf *tex
 }
 
 /* Tries each form of past arguments until the template takes one. The first refusal is the one to report. */
-static bool render(const served_model *m, const fields *request, bool continues, json_t *variables, buf *text)
+static bool render(const served_model *m, const fields *request, bool continues, json_t *variables, buf *text,
+                   chat_images *images)
 {
     error why, unused;
     for (argument_form form = 0; form < N_ARGUMENT_FORMS; form++) {
-        json_t *messages = messages_read(request, form);
-        if (!messages)
+        images_free(images);
+        json_t *messages = messages_read(request, form, images);
+        if (!messages || !images_check_allowed(m, images, request->err)) {
+            json_decref(messages);
             return false;
+        }
         if (!m->traits.shows_late_system)
             messages_fold_system(messages);
         if (continues)
@@ -107,7 +119,7 @@ static bool refuse_chat(const served_model *m, const fields *request)
                       "need a chat template, and the model has none: use /v1/completions or --chat-template");
 }
 
-bool prompt_from_chat(const served_model *m, const fields *request, token_vec *out)
+bool prompt_from_chat(const served_model *m, const fields *request, api_prompt *out)
 {
     if (!m->chat_template)
         return refuse_chat(m, request);
@@ -116,8 +128,9 @@ bool prompt_from_chat(const served_model *m, const fields *request, token_vec *o
         return false;
     json_t *variables = variables_read(request, continues);
     buf text = {0};
-    bool ok = variables && render(m, request, continues, variables, &text) &&
-              encode(m, request, true, buf_text(&text), text.length, out);
+    bool ok = variables && render(m, request, continues, variables, &text, &out->images) &&
+              encode(m, request, true, buf_text(&text), text.length, &out->tokens) &&
+              images_check_placeholders(m, &out->images, &out->tokens, request, "messages");
     buf_free(&text);
     json_decref(variables);
     return ok;

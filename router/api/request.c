@@ -4,7 +4,6 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "router/api/prompt.h"
 #include "router/api/unsupported.h"
 
 enum { DEFAULT_TEXT_TOKENS = 16, MAX_SALT_BYTES = 4096, NO_SEED = -1 };
@@ -74,6 +73,13 @@ static const char *prompt_field(const api_request *r)
     return r->kind == API_CHAT ? "messages" : "prompt";
 }
 
+static bool read_text_prompt(const served_model *m, const fields *request, const json_t *value,
+                             api_prompt *out)
+{
+    return prompt_from_value(m, request, value, &out->tokens) &&
+           images_check_placeholders(m, &out->images, &out->tokens, request, "prompt");
+}
+
 static bool read_prompts(const served_model *m, const fields *request, api_request *r)
 {
     int64_t seed = NO_SEED;
@@ -87,14 +93,14 @@ static bool read_prompts(const served_model *m, const fields *request, api_reque
         return FIELD_FAIL(request, "prompt", "count times n must not exceed %d", MAX_CHOICES);
     for (size_t i = 0; i < count; i++) {
         vec_push(&r->prompts, (api_prompt){.seed = seed == NO_SEED ? random_id() : (uint64_t)seed});
-        token_vec *tokens = &r->prompts.items[i].tokens;
+        api_prompt *out = &r->prompts.items[i];
         const json_t *prompt = several ? json_array_get(given, i) : given;
-        if (r->kind == API_CHAT ? !prompt_from_chat(m, request, tokens)
-                                : !prompt_from_value(m, request, prompt, tokens))
+        if (r->kind == API_CHAT ? !prompt_from_chat(m, request, out)
+                                : !read_text_prompt(m, request, prompt, out))
             return false;
         if (r->echo)
-            buf_append(&r->prompts.items[i].text, json_string_value(prompt), json_string_length(prompt));
-        if (!tokens->count)
+            buf_append(&out->text, json_string_value(prompt), json_string_length(prompt));
+        if (!out->tokens.count)
             return FIELD_FAIL(request, prompt_field(r), "must come to at least one token");
     }
     return true;
@@ -129,10 +135,8 @@ void api_request_free(api_request *r)
 {
     if (!r)
         return;
-    for (size_t i = 0; i < r->prompts.count; i++) {
-        vec_free(&r->prompts.items[i].tokens);
-        buf_free(&r->prompts.items[i].text);
-    }
+    for (size_t i = 0; i < r->prompts.count; i++)
+        prompt_free(&r->prompts.items[i]);
     reply_shape_free(&r->shape);
     vec_free(&r->prompts);
     sampling_free(&r->sampling);
@@ -143,18 +147,30 @@ void api_request_free(api_request *r)
     free(r);
 }
 
+static size_t longest_prompt(const api_request *r)
+{
+    size_t longest = 0;
+    for (size_t i = 0; i < r->prompts.count; i++)
+        longest = MAX(longest, r->prompts.items[i].tokens.count);
+    return longest;
+}
+
+bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err)
+{
+    /* Agents look for the words "maximum context length" to know when to shorten a chat. */
+    return longest_prompt(r) < max_context ||
+           API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
+                    "%s: %zu tokens leave no room for a reply. The maximum context length is %u tokens",
+                    prompt_field(r), longest_prompt(r), max_context);
+}
+
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err)
 {
-    size_t longest = 0, total = 0;
-    for (size_t i = 0; i < r->prompts.count; i++) {
-        longest = MAX(longest, r->prompts.items[i].tokens.count);
+    if (!api_request_has_room(r, max_context, err))
+        return false;
+    size_t longest = longest_prompt(r), total = 0;
+    for (size_t i = 0; i < r->prompts.count; i++)
         total += r->prompts.items[i].tokens.count;
-    }
-    /* Agents look for the words "maximum context length" to know when to shorten a chat. */
-    if (longest >= max_context)
-        return API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
-                        "%s: %zu tokens leave no room for a reply. The maximum context length is %u tokens",
-                        prompt_field(r), longest, max_context);
     const char *field = r->max_tokens_field ? r->max_tokens_field : "min_tokens";
     uint32_t wanted = MAX(r->sampling.max_tokens, r->sampling.min_tokens);
     if (longest + wanted > max_context)

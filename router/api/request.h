@@ -1,6 +1,7 @@
 /* A chat or text completion request, validated and tokenized. Any thread may read one from a body. */
 #pragma once
 
+#include "router/api/prompt.h"
 #include "router/api/sampling.h"
 #include "router/api/shape.h"
 #include "router/text/text_stream.h"
@@ -12,12 +13,6 @@ enum {
 };
 
 typedef enum { API_CHAT, API_TEXT } api_kind;
-
-typedef struct {
-    token_vec tokens;
-    uint64_t seed;
-    buf text; /* as it was given, if it is to be echoed */
-} api_prompt;
 
 typedef struct {
     api_kind kind;
@@ -40,6 +35,9 @@ typedef struct {
 
 api_request *api_request_read(const served_model *m, api_kind kind, const fields *request);
 void api_request_free(api_request *r);
+
+/* Whether each prompt is shorter than `max_context` tokens. */
+bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err);
 
 /* Whether each prompt and its reply fit in `max_context` tokens. */
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err);

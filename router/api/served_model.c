@@ -86,6 +86,8 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
     m->allow_control_tokens = settings->allow_control_tokens;
+    m->max_images = settings->max_images;
+    m->max_image_tokens = settings->max_image_tokens;
     warn_of_gaps(m);
     read_names(m, settings->names, settings->model);
     return m;

@@ -11,7 +11,8 @@ typedef struct {
     tokenizer *tokenizer;         /* NULL without a tokenizer.json */
     chat_template *chat_template; /* NULL without one */
     chat_traits traits;
-    bool allow_control_tokens; /* in the text of a chat */
+    bool allow_control_tokens;        /* in the text of a chat */
+    int max_images, max_image_tokens; /* as in options.h */
     token_vec end_tokens;
     VEC(char *) names; /* at least one */
     bool any_name;
@@ -22,6 +23,7 @@ typedef struct {
     const char *model, *names, *template_path;
     const char *tool_format; /* NULL or "auto" detects it */
     bool allow_control_tokens;
+    int max_images, max_image_tokens;
 } served_model_settings;
 
 served_model *served_model_load(const served_model_settings *settings, error *err);

@@ -1,32 +1,27 @@
 #include "router/api/tokenize.h"
 
 #include "base/utf8.h"
-#include "router/api/prompt.h"
 #include "router/api/unsupported.h"
 #include "router/text/json_out.h"
 #include "router/text/token_text.h"
 
-static bool read_text(const served_model *m, const fields *request, token_vec *tokens)
+bool api_tokenize(const served_model *m, const fields *request, api_prompt *out)
 {
+    bool chat = json_field(request->object, "messages");
     const json_t *prompt;
-    if (json_field(request->object, "messages"))
-        return prompt_from_chat(m, request, tokens);
-    return field_required_string(request, "prompt", &prompt) && prompt_from_value(m, request, prompt, tokens);
+    if (!served_model_read_name(m, request) || !unsupported_check(request, chat))
+        return false;
+    if (chat)
+        return prompt_from_chat(m, request, out);
+    return field_required_string(request, "prompt", &prompt) &&
+           prompt_from_value(m, request, prompt, &out->tokens);
 }
 
-bool api_tokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out)
+void api_report_tokens(const token_vec *prompt, uint32_t max_context, buf *out)
 {
-    token_vec tokens = {0};
-    bool ok = served_model_read_name(m, request) &&
-              unsupported_check(request, json_field(request->object, "messages")) &&
-              read_text(m, request, &tokens);
-    if (ok) {
-        buf_format(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.count, max_context);
-        json_out_integers(out, tokens.items, tokens.count);
-        buf_append_byte(out, '}');
-    }
-    vec_free(&tokens);
-    return ok;
+    buf_format(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", prompt->count, max_context);
+    json_out_integers(out, prompt->items, prompt->count);
+    buf_append_byte(out, '}');
 }
 
 static bool decode(const served_model *m, const fields *request, const token_vec *tokens, buf *text)
@@ -44,9 +39,8 @@ static bool decode(const served_model *m, const fields *request, const token_vec
     return true;
 }
 
-bool api_detokenize(const served_model *m, const fields *request, uint32_t max_context, buf *out)
+bool api_detokenize(const served_model *m, const fields *request, buf *out)
 {
-    (void)max_context;
     const json_t *list = json_field(request->object, "tokens");
     token_vec tokens = {0};
     buf text = {0};

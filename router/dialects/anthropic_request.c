@@ -39,12 +39,22 @@ static bool read_tool_result(const fields *result, transcript *t)
     bool failed = false;
     if (!field_required_string(result, "tool_use_id", &id) || !field_flag(result, "is_error", &failed))
         return false;
-    buf text = {0};
-    buf_append_text(&text, failed ? "Error: " : "");
-    bool ok = translation_read_text(result, "content", &text);
-    transcript_result(t, id, &text);
-    buf_free(&text);
+    chat_content content = {0};
+    buf_append_text(&content.text, failed ? "Error: " : "");
+    bool ok = translation_read_content(result, "content", &content);
+    transcript_result(t, id, &content);
     return ok;
+}
+
+static bool read_image(const fields *part, const char *role, transcript *t)
+{
+    json_t *image = translation_read_image(part);
+    if (!image)
+        return false;
+    chat_content content = {0};
+    content_add_image(&content, image);
+    transcript_add(t, role, &content);
+    return true;
 }
 
 static bool read_block(const fields *part, const char *role, transcript *t)
@@ -52,6 +62,8 @@ static bool read_block(const fields *part, const char *role, transcript *t)
     const json_t *type, *text;
     if (!field_required_string(part, "type", &type))
         return false;
+    if (json_is_text(type, "image"))
+        return read_image(part, role, t);
     bool says = json_is_text(type, "text"), thinks = json_is_text(type, "thinking");
     bool calls = json_is_text(type, "tool_use"), answers = json_is_text(type, "tool_result");
     const char *owner = answers ? "user" : calls || thinks ? "assistant" : role;
@@ -64,7 +76,7 @@ static bool read_block(const fields *part, const char *role, transcript *t)
         return json_is_text(type, "redacted_thinking") ||
                FIELD_UNSUPPORTED(
                    part, "type",
-                   "\"%.40s\" is not supported: only text, thinking, tool_use and tool_result are",
+                   "\"%.40s\" is not supported: only text, image, thinking, tool_use and tool_result are",
                    json_string_value(type));
     if (!field_required_string(part, json_string_value(type), &text))
         return false;
@@ -205,13 +217,15 @@ static json_t *translate(const served_model *m, const fields *body, json_t **kep
     return NULL;
 }
 
-static bool count(const served_model *m, const fields *request, uint32_t max_context, buf *out)
+static void count(const token_vec *prompt, uint32_t max_context, buf *out)
 {
     (void)max_context;
-    return translation_count(m, request, "", out);
+    buf_format(out, "{\"input_tokens\":%zu}", prompt->count);
 }
 
 const api_endpoint MESSAGES_ENDPOINT = {
     .translate = translate, .kind = API_CHAT, .format = &ANTHROPIC_FORMAT};
-const api_endpoint MESSAGES_COUNT_ENDPOINT = {
-    .translate = translate, .answer = count, .format = &ANTHROPIC_FORMAT};
+const api_endpoint MESSAGES_COUNT_ENDPOINT = {.translate = translate,
+                                              .read_prompt = translation_read_prompt,
+                                              .report = count,
+                                              .format = &ANTHROPIC_FORMAT};

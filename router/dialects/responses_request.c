@@ -33,12 +33,11 @@ static bool wants_no_scores(const fields *body)
 /* The assistant's items make one message together. Others each make their own. */
 static bool read_words(const fields *f, const char *key, const char *role, transcript *t)
 {
-    buf text = {0};
-    bool ok = translation_read_text(f, key, &text);
-    transcript_say(t, role, text.data, text.length);
+    chat_content content = {0};
+    bool ok = translation_read_content(f, key, &content);
+    transcript_add(t, role, &content);
     if (strcmp(role, "assistant") != 0)
         transcript_end_turn(t);
-    buf_free(&text);
     return ok;
 }
 
@@ -81,11 +80,11 @@ static bool read_call(const fields *item, bool custom, transcript *t)
 static bool read_call_output(const fields *item, transcript *t)
 {
     const json_t *id;
-    buf text = {0};
-    bool ok = field_required_string(item, "call_id", &id) && translation_read_text(item, "output", &text);
-    if (ok)
-        transcript_result(t, id, &text);
-    buf_free(&text);
+    if (!field_required_string(item, "call_id", &id))
+        return false;
+    chat_content content = {0};
+    bool ok = translation_read_content(item, "output", &content);
+    transcript_result(t, id, &content);
     return ok;
 }
 
@@ -167,13 +166,15 @@ static json_t *translate(const served_model *m, const fields *body, json_t **kep
     return request;
 }
 
-static bool count(const served_model *m, const fields *request, uint32_t max_context, buf *out)
+static void count(const token_vec *prompt, uint32_t max_context, buf *out)
 {
     (void)max_context;
-    return translation_count(m, request, "\"object\":\"response.input_tokens\",", out);
+    buf_format(out, "{\"object\":\"response.input_tokens\",\"input_tokens\":%zu}", prompt->count);
 }
 
 const api_endpoint RESPONSES_ENDPOINT = {
     .translate = translate, .kind = API_CHAT, .format = &RESPONSES_FORMAT};
-const api_endpoint RESPONSES_COUNT_ENDPOINT = {
-    .translate = translate, .answer = count, .format = &RESPONSES_FORMAT};
+const api_endpoint RESPONSES_COUNT_ENDPOINT = {.translate = translate,
+                                               .read_prompt = translation_read_prompt,
+                                               .report = count,
+                                               .format = &RESPONSES_FORMAT};

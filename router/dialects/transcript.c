@@ -12,10 +12,9 @@ void transcript_end_turn(transcript *t)
     if (!t->role)
         return;
     json_array_append_new(t->messages, json_pack("{ss,so,so*,so*}", "role", t->role, "content",
-                                                 string_of(&t->content), "reasoning_content",
+                                                 content_finish(&t->content), "reasoning_content",
                                                  t->reasoning.length ? string_of(&t->reasoning) : NULL,
                                                  "tool_calls", t->calls));
-    buf_free(&t->content);
     buf_free(&t->reasoning);
     *t = (transcript){.messages = t->messages};
 }
@@ -37,7 +36,16 @@ static void join(buf *joined, const char *text, size_t length)
 void transcript_say(transcript *t, const char *role, const char *text, size_t length)
 {
     take_turn(t, role);
-    join(&t->content, text, length);
+    join(&t->content.text, text, length);
+}
+
+void transcript_add(transcript *t, const char *role, chat_content *said)
+{
+    take_turn(t, role);
+    const char *separator = content_is_empty(said) ? "" : "\n";
+    json_t *finished = content_finish(said);
+    content_add(&t->content, separator, finished);
+    json_decref(finished);
 }
 
 void transcript_think(transcript *t, const char *text, size_t length)
@@ -55,11 +63,11 @@ void transcript_call(transcript *t, const json_t *id, const json_t *name, const 
                                               "name", name, "arguments", arguments));
 }
 
-void transcript_result(transcript *t, const json_t *id, const buf *text)
+void transcript_result(transcript *t, const json_t *id, chat_content *result)
 {
     transcript_end_turn(t);
-    json_array_append_new(
-        t->messages, json_pack("{ss,sO,so}", "role", "tool", "tool_call_id", id, "content", string_of(text)));
+    json_array_append_new(t->messages, json_pack("{ss,sO,so}", "role", "tool", "tool_call_id", id, "content",
+                                                 content_finish(result)));
 }
 
 bool transcript_ends_in_reply(const transcript *t)

@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "router/api/prompt.h"
 #include "router/dialects/dialects.h"
 
 void translation_copy(const fields *from, const char *key, json_t *to, const char *new_key)
@@ -48,7 +47,7 @@ bool translation_refuse(const fields *f, const char *key, const char *why)
            FIELD_UNSUPPORTED(f, key, "is not supported: %s", why);
 }
 
-static bool read_part(const fields *part, const json_t **text)
+static bool read_text_part(const fields *part, bool beside_images, const json_t **text)
 {
     static const struct {
         const char *type, *key;
@@ -65,27 +64,85 @@ static bool read_part(const fields *part, const json_t **text)
     for (size_t i = 0; i < COUNT_OF(KINDS); i++)
         if (json_is_text(type, KINDS[i].type))
             return field_required_string(part, KINDS[i].key, text);
-    return FIELD_UNSUPPORTED(part, "type", "\"%.40s\" is not supported: only text is",
-                             json_string_value(type));
+    return FIELD_UNSUPPORTED(part, "type", "\"%.40s\" is not supported: only %s", json_string_value(type),
+                             beside_images ? "text and images are" : "text is");
+}
+
+/* Anthropic's. The media type is not needed, as the bytes tell it. */
+static json_t *read_source(const fields *part)
+{
+    fields source;
+    const json_t *type, *given;
+    if (!field_object(part, "source", &source) || !field_required_string(&source, "type", &type))
+        return NULL;
+    bool is_url = json_is_text(type, "url");
+    if (!is_url && !json_is_text(type, "base64")) {
+        (void)FIELD_UNSUPPORTED(&source, "type", "\"%.40s\" is not supported: only base64 and url are",
+                                json_string_value(type));
+        return NULL;
+    }
+    if (!field_required_string(&source, is_url ? "url" : "data", &given))
+        return NULL;
+    return json_pack("s+%", is_url ? "" : "data:;base64,", json_string_value(given),
+                     json_string_length(given));
+}
+
+static json_t *read_image_url(const fields *part)
+{
+    const json_t *url;
+    bool ok = translation_refuse(part, "file_id", "no files are stored here, so send image_url") &&
+              field_required_string(part, "image_url", &url);
+    return ok ? json_incref((json_t *)url) : NULL;
+}
+
+json_t *translation_read_image(const fields *part)
+{
+    json_t *url =
+        json_is_text(json_field(part->object, "type"), "image") ? read_source(part) : read_image_url(part);
+    return url ? images_translate_part(part, url) : NULL;
+}
+
+static bool read_part(const fields *part, bool takes_images, const char *separator, chat_content *out)
+{
+    const json_t *type = json_field(part->object, "type"), *text;
+    if (takes_images && (json_is_text(type, "image") || json_is_text(type, "input_image"))) {
+        json_t *image = translation_read_image(part);
+        if (image)
+            content_add_image(out, image);
+        return image;
+    }
+    if (!read_text_part(part, takes_images, &text))
+        return false;
+    content_add(out, separator, text);
+    return true;
+}
+
+static bool read_parts(const fields *f, const char *key, bool takes_images, chat_content *out)
+{
+    const json_t *value = json_field(f->object, key);
+    if (json_is_string(value))
+        content_add(out, "", value);
+    else if (value && !json_is_array(value))
+        return FIELD_FAIL(f, key, "must be a string or a list of parts");
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        fields part;
+        if (!field_item(f, key, i, &part) || !read_part(&part, takes_images, i ? "\n" : "", out))
+            return false;
+    }
+    return true;
+}
+
+bool translation_read_content(const fields *f, const char *key, chat_content *out)
+{
+    return read_parts(f, key, true, out);
 }
 
 bool translation_read_text(const fields *f, const char *key, buf *out)
 {
-    const json_t *value = json_field(f->object, key);
-    if (json_is_string(value))
-        buf_append(out, json_string_value(value), json_string_length(value));
-    else if (value && !json_is_array(value))
-        return FIELD_FAIL(f, key, "must be a string or a list of text parts");
-    for (size_t i = 0; i < json_array_size(value); i++) {
-        fields part;
-        const json_t *text;
-        if (!field_item(f, key, i, &part) || !read_part(&part, &text))
-            return false;
-        if (i)
-            buf_append_byte(out, '\n');
-        buf_append(out, json_string_value(text), json_string_length(text));
-    }
-    return true;
+    chat_content content = {.text = *out};
+    bool ok = read_parts(f, key, false, &content);
+    *out = content.text;
+    return ok;
 }
 
 bool translation_add_tool(json_t *request, const fields *tool, const json_t *name, const json_t *schema)
@@ -123,14 +180,9 @@ bool translation_read_format(const fields *f, const char *key, json_t *request)
     return true;
 }
 
-bool translation_count(const served_model *m, const fields *request, const char *more_members, buf *out)
+bool translation_read_prompt(const served_model *m, const fields *request, api_prompt *out)
 {
-    token_vec tokens = {0};
-    bool ok = served_model_read_name(m, request) && prompt_from_chat(m, request, &tokens);
-    if (ok)
-        buf_format(out, "{%s\"input_tokens\":%zu}", more_members, tokens.count);
-    vec_free(&tokens);
-    return ok;
+    return served_model_read_name(m, request) && prompt_from_chat(m, request, out);
 }
 
 static void replace(const char *text, const field_name *name, char *out, size_t size)

@@ -1,7 +1,8 @@
 /* What the dialects share in making a chat-completions request, and in naming its errors. Any thread. */
 #pragma once
 
-#include "router/api/served_model.h"
+#include "router/api/content.h"
+#include "router/api/prompt.h"
 
 /* As FIELD_FAIL, for what is valid in the API but not served here. */
 #define FIELD_UNSUPPORTED(f, ...)                                                                            \
@@ -19,6 +20,12 @@ bool translation_refuse(const fields *f, const char *key, const char *why);
 /* Appends a field that is absent, a string or a list of text parts. */
 bool translation_read_text(const fields *f, const char *key, buf *out);
 
+/* As that, for a field whose parts may be images too. */
+bool translation_read_content(const fields *f, const char *key, chat_content *out);
+
+/* The chat part for an `image` block or an `input_image`, which the caller owns; or NULL. */
+json_t *translation_read_image(const fields *part);
+
 /* Adds a function with the description and strictness of `tool`. `schema` may be NULL. */
 bool translation_add_tool(json_t *request, const fields *tool, const json_t *name, const json_t *schema);
 
@@ -28,8 +35,8 @@ json_t *translation_tool_reference(const json_t *name);
 /* From {"type": "text", "json_object" or "json_schema", "schema": ...} in the field `key`. */
 bool translation_read_format(const fields *f, const char *key, json_t *request);
 
-/* Appends {"input_tokens": N}, with `more_members` first. */
-bool translation_count(const served_model *m, const fields *request, const char *more_members, buf *out);
+/* For a route that counts tokens. */
+bool translation_read_prompt(const served_model *m, const fields *request, api_prompt *out);
 
 /* A part of a chat request's field path, and what the dialect calls it. A list ends with a zeroed one. */
 typedef struct {

@@ -196,8 +196,8 @@ ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (user([IMAGE]), 'messages[0].content[0].type "image"'),
-        (user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]), 'content[0].content[0].type "image"'),
+        (user([IMAGE]), "messages[0].content[0], an image, is refused: this model takes only text"),
+        (user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]), "content[0].content[0], an image"),
         (user([{"type": "tool_use", "id": "a", "name": "b", "input": {}}]), "belongs in a message of the assistant"),
         ({"messages": []}, "messages must be"),
         ({"system": 5}, "system must be"),

@@ -189,7 +189,7 @@ ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}
         ({"conversation": "conv_1"}, "conversation", "nothing is stored"),
         ({"background": True}, "background", "nothing is stored"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "item_reference"),
-        ({"input": user([{"type": "input_image"}])["messages"]}, "input[0].content[0].type", "input_image"),
+        ({"input": user([{"type": "input_file"}])["messages"]}, "input[0].content[0].type", "input_file"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
         ({"input": []}, "input", "at least one"),
         ({"input": "fox " * 40_000}, "input", "maximum context length"),

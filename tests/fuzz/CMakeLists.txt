@@ -4,7 +4,7 @@ set(can_fuzz OFF)
 if(CMAKE_C_COMPILER_ID STREQUAL Clang AND BATON_SANITIZE MATCHES address)
   set(can_fuzz ON)
   # Only code that reads input is traced. Tracing the kernels would slow every cluster test of this build.
-  foreach(name base checkpoint tokenizer grammar rpc cache transfer engine worker prefill decode
+  foreach(name base checkpoint tokenizer grammar rpc cache image transfer engine worker prefill decode
                template text parse http index cluster api dialects)
     target_compile_options(baton_${name} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
@@ -25,6 +25,7 @@ function(baton_fuzzer name)
 endfunction()
 
 baton_fuzzer(checkpoint baton_checkpoint)
+baton_fuzzer(images baton_api)
 baton_fuzzer(requests baton_dialects baton_http)
 baton_fuzzer(schemas test_grammar_support)
 baton_fuzzer(templates baton_template)

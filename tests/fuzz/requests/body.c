@@ -88,8 +88,7 @@ static void run(text_span input)
         answer(endpoint, reading.request, input);
     }
     CHECK(!reading.answer.length || fuzz_is_json(span_of(&reading.answer)));
-    api_request_free(reading.request);
-    buf_free(&reading.answer);
+    api_reading_free(&reading);
     buf_free(&body);
 }
 

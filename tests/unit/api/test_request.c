@@ -84,7 +84,7 @@ static void a_bad_prompt_or_chat_is_refused_by_its_path(void **state)
         {"'messages':[{'role':'user'},1]", "messages[1]"},
         {"'messages':[{'role':'king'}]", "messages[0].role"},
         {"'messages':[{'role':'user','content':5}]", "messages[0].content"},
-        {"'messages':[{'role':'user','content':[{'type':'image_url'}]}]", "messages[0].content[0].type"},
+        {"'messages':[{'role':'user','content':[{'type':'video_url'}]}]", "messages[0].content[0].type"},
         {"'messages':[{'role':'user','content':[{'type':'text'}]}]", "messages[0].content[0].text"},
         {"'messages':[{'role':'assistant','tool_calls':[{}]}]", "messages[0].tool_calls[0].function.name"},
         {"'tools':[{'type':'function','function':[]}]", "tools[0].function"},
