@@ -5,13 +5,13 @@ import json
 import resource
 import socket
 import ssl
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import openai
 import pytest
+from certificates import make_certificate
 from cluster import CHAT, PAGE, PATIENCE_S, TINY, Cluster, Json, free_port, launch, start, user, wait_for
 from command import baton
 
@@ -163,14 +163,6 @@ def test_ten_thousand_open_requests_fit_by_default(guarded: Cluster) -> None:
             for connection in connections[first : first + 500]:
                 connection.sendall(body[-1:])
             assert all(c.recv(4096).startswith(b"HTTP/1.1 200") for c in connections[first : first + 500])
-
-
-def make_certificate(folder: Path, name: str, *protection: str) -> tuple[Path, Path]:
-    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=localhost".split()
-    command += ["-addext", "subjectAltName=DNS:localhost", "-out", str(certificate), "-keyout", str(key)]
-    subprocess.run([*command, *(protection or ["-noenc"])], check=True, capture_output=True)
-    return certificate, key
 
 
 def test_a_cluster_with_tls_and_a_key_file_serves_only_https(key_file: Path, tmp_path: Path) -> None:

@@ -1,5 +1,6 @@
 """`baton chat`, with a real cluster, and with a scripted server for what a model does not do on demand."""
 
+import base64
 import json
 import os
 import pty
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from cluster import BIN, PATIENCE_S, golden
+from cluster import BIN, DATA, PATIENCE_S, golden
 from command import baton
 
 DONE, HANG = "[DONE]", "wait for the client to leave"
@@ -95,3 +96,17 @@ def test_a_conversation_keeps_its_history_and_ctrl_c_ends_only_the_reply():
         assert chat.communicate(timeout=PATIENCE_S)[0] == b"B\nC\n" and chat.returncode == 0
     opening = ["S", "first"]
     assert histories == [opening, [*opening, "long\n", "fails"], [*opening, "long\n", "second"], ["S", "third"]]
+
+
+def test_images_go_with_the_next_question_and_stay_in_the_history():
+    first, second = DATA / "images/rgb.png", DATA / "images/baseline.jpg"
+    keyboard, terminal = pty.openpty()
+    with scripted(*[[delta(content="A"), DONE]] * 2) as (url, histories), open(keyboard, "wb", buffering=0) as keys:
+        keys.write(f"/image absent.png\n/image '{second}' \nfirst\nsecond\n\x04".encode())
+        result = baton("chat", "--url", url, "--image", first, stdin=terminal)
+        os.close(terminal)
+    assert result.returncode == 0 and "cannot open absent.png" in result.stderr
+    (*images, question), *later = histories[1]
+    files = [base64.b64decode(part["image_url"]["url"].split(";base64,")[1]) for part in images]
+    assert files == [first.read_bytes(), second.read_bytes()]
+    assert (question, later) == ({"type": "text", "text": "first"}, ["A", "second"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from browser import CHROMIUM, Browser, launch_browser
-from cluster import COMPLETIONS, Cluster, start, wait_for
+from cluster import COMPLETIONS, DATA, Cluster, start, wait_for
 
 MARKUP = "<img/src=x><b>bold</b>"
 # The chat box samples as the model likes, and a test needs one answer.
@@ -79,6 +79,17 @@ def test_the_chat_streams_the_models_words_as_text(browser: Browser, tiny: Clust
         tab.wait_for(".note.bad", "tokens")
         tab.click("#clear")
         assert not tab.texts(".turn")
+
+
+def test_an_attached_image_is_shown_and_goes_with_the_message(browser: Browser, tiny: Cluster) -> None:
+    with browser.open(tiny.url) as tab:
+        tab.wait_for(".worker")
+        picker = tab.call("Runtime.evaluate", expression="document.getElementById('picker')")["result"]["objectId"]
+        tab.call("DOM.setFileInputFiles", objectId=picker, files=[str(DATA / "images/rgb.png")])
+        wait_for(lambda: tab.each("#attached img", "e.naturalWidth") == [53], "the thumbnail")
+        tab.enter("#message", "What is this?")
+        tab.wait_for(".note.bad", "messages[0].content[0], an image, is refused: this model takes only text")
+        assert len(tab.texts(".turn.user img")) == 1 and not tab.texts("#attached img")
 
 
 def test_it_asks_for_the_key_and_says_when_the_router_is_away(browser: Browser) -> None:
