@@ -24,6 +24,7 @@
 __device__ float ceilf(float), exp2f(float), expf(float), fabsf(float), log1pf(float), logf(float),
     rsqrtf(float), sqrtf(float);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fminf(float, float);
+__device__ float copysignf(float, float);
 __device__ double ceil(double);
 __device__ void sincosf(float, float *, float *);
 __device__ bool isnan(float), isfinite(float);
@@ -44,6 +45,7 @@ __device__ unsigned __float_as_uint(float);
 __device__ unsigned long long __float2ull_rn(float);
 __device__ int __clz(int), __clzll(long long), __syncthreads_and(int), __any_sync(unsigned, int);
 __device__ void __syncwarp();
+__device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned, unsigned);
 __device__ size_t __cvta_generic_to_shared(const void *);
 template <typename T> __device__ T __ldcg(const T *);
 template <typename T> __device__ T __shfl_sync(unsigned, T, int);

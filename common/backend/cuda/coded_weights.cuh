@@ -67,8 +67,8 @@ struct e2m1_share {
 
     __device__ uint32_t pair(int i) const
     {
-        uint32_t word = i < 4 ? words.x : words.y, scale = __byte_perm(exponents, 0, i < 4 ? 0x4040 : 0x4141)
-                                                           << 7;
+        uint32_t word = i < 4 ? words.x : words.y;
+        uint32_t scale = __byte_perm(exponents, 0, i < 4 ? 0x4040 : 0x4141) << 7;
         uint32_t tiny = i % 4 < 3
                             ? word << 3 * (i % 4) & 0x81c081c0
                             : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
