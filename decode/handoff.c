@@ -11,11 +11,11 @@ static int positions_to_receive(const reply *r)
 void handoff_expect(const role *r, reply *admitted)
 {
     sequence *seq = &admitted->seq;
-    int n_held = seq->n_computed / PAGE_TOKENS;
+    page_vec pages = sequence_list_pages(seq, seq->n_computed / PAGE_TOKENS,
+                                         CEIL_DIV(positions_to_receive(admitted), PAGE_TOKENS));
     admitted->state = REPLY_RECEIVING;
-    seq->imported = true;
-    r->setup.io.expect(r->setup.io.receiver, seq->id, seq->pages.items + n_held,
-                       CEIL_DIV(positions_to_receive(admitted), PAGE_TOKENS) - n_held);
+    r->setup.io.expect(r->setup.io.receiver, seq->id, pages.items, (int)pages.count);
+    vec_free(&pages);
 }
 
 static bool take_prompt(const role *r, reply *received, const Wire__Handoff *handoff, error *err)
@@ -59,6 +59,8 @@ static bool can_move(const role *r, const reply *leaving, const Wire__Move *move
     const sequence *seq = &leaving->seq;
     if (!r->setup.io.sender)
         return FAIL(err, "this worker cannot send KV");
+    if (seq->state.n_pages)
+        return FAIL(err, "the reply's state has gone on since its peer was asked, so it is computed again");
     if (!move->n_reserved || move->n_reserved > move->n_delivered ||
         move->n_delivered > seq->tokens.count - seq->n_prompt ||
         move->held_pages > page_key_count(seq->n_prompt))

@@ -1,6 +1,7 @@
 #include "decode/reply.h"
 
 #include "base/macros.h"
+#include "worker/role.h"
 
 static int n_generated(const reply *r)
 {
@@ -49,7 +50,8 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
     };
     sequence_rules own_rules = *rules;
     own_rules.prefix_cache &= !asked->score_from; /* Cached pages hold no scores. */
-    *valid = sequence_init(&r->seq, &own_rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+    *valid = role_read_images(&r->seq, &rules->images, asked->images, asked->n_images, err) &&
+             sequence_init(&r->seq, &own_rules, asked->prompt, asked->n_prompt, asked->key_root.data,
                            asked->key_root.len, err) &&
              sampler_init(&r->sampler, asked->sampling, &r->seq, rules, err) &&
              ask_for_scores(r, asked, err) &&
@@ -169,6 +171,8 @@ void reply_plan(reply *r, step *s, int max_groups, int max_edits)
         int n_rows = MIN(step_group_rows(s), newest_position(r) - position);
         vec_push(&s->groups, replay_group(r, position, n_rows));
         position += n_rows;
+        if (r->seq.state.n_pages && n_rows < step_group_rows(s))
+            return; /* Such models need a sequence's rows side by side, with no padding between. */
     }
     if (max_groups == 0)
         return;

@@ -127,15 +127,24 @@ static void send_reserved(const role *r, const reply *admitted)
     r->setup.io.send(r->setup.io.links, admitted->seq.link, &message);
 }
 
-static void begin_prompt(const role *r, reply *admitted)
+static bool is_computed_elsewhere(const role *r, const reply *waiting)
 {
-    const sequence *seq = &admitted->seq;
+    const sequence *seq = &waiting->seq;
+    return !waiting->preempted &&
+           (waiting->moves_in ||
+            (uint32_t)(seq->n_prompt - sequence_count_cached(seq, r->setup.pool)) > waiting->local_limit);
+}
+
+static bool begin_prompt(const role *r, reply *admitted)
+{
     admitted->state = REPLY_PREFILLING;
-    if (admitted->preempted)
-        return;
-    if (admitted->moves_in || (uint32_t)(seq->n_prompt - seq->n_computed) > admitted->local_limit)
+    if (admitted->seq.imported)
         handoff_expect(r, admitted);
-    send_reserved(r, admitted);
+    else if (!role_check_pixels(r, &admitted->seq))
+        return false;
+    if (!admitted->preempted)
+        send_reserved(r, admitted);
+    return true;
 }
 
 static void admit(role *r, int64_t now_ms)
@@ -145,12 +154,15 @@ static void admit(role *r, int64_t now_ms)
         reply *waiting = ranked(r, i);
         if (waiting->state != REPLY_WAITING)
             continue;
+        waiting->seq.imported = is_computed_elsewhere(r, waiting);
         /* A spare page for each active reply keeps a newcomer from being preempted at once. */
-        if (sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
-            begin_prompt(r, waiting);
+        if (!sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
+            if (!roster_may_pass(&waiting->seq, &n_refused, now_ms))
+                return;
+        } else if (begin_prompt(r, waiting)) {
             n_active++;
-        } else if (!roster_may_pass(&waiting->seq, &n_refused, now_ms)) {
-            return;
+        } else {
+            retire(r, ranked(r, i--));
         }
     }
 }

@@ -61,7 +61,8 @@ static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
         .n_pages_sent = (int)asked->held_pages,
     };
     error err;
-    bool valid = sequence_init(&p->seq, &r->setup.rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+    bool valid = role_read_images(&p->seq, &r->setup.rules.images, asked->images, asked->n_images, &err) &&
+ sequence_init(&p->seq, &r->setup.rules, asked->prompt, asked->n_prompt, asked->key_root.data,
                                asked->key_root.len, &err) &&
                  (asked->held_pages <= page_key_count(asked->n_prompt) ||
                   FAIL(&err, "%u held pages are more than the prompt can share", asked->held_pages));
@@ -115,12 +116,16 @@ static void admit(role *r, int64_t now_ms)
         prompt *p = (prompt *)r->requests.ranked.items[i];
         if (p->state != WAITING)
             continue;
-        if (sequence_admit(&p->seq, r->setup.pool, 0)) {
+        if (!sequence_admit(&p->seq, r->setup.pool, 0)) {
+            if (!roster_may_pass(&p->seq, &n_refused, now_ms))
+                return;
+        } else if (role_check_pixels(r, &p->seq)) {
             p->state = COMPUTING;
             r->setup.io.begin(r->setup.io.sender, p->seq.id, p->decode_worker, p->address, p->address_length);
             send_complete_pages(r, p);
-        } else if (!roster_may_pass(&p->seq, &n_refused, now_ms)) {
-            return;
+        } else {
+            retire(r, p);
+            i--;
         }
     }
 }

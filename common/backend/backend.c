@@ -55,8 +55,20 @@ static backend *open_best(int n_threads, error *err)
     return backend_open_cpu(NULL, n_threads, err);
 }
 
-/* The N of "cuda:N", 0 for "cuda", or else -1. */
-static int gpu_index(const char *device)
+int backend_count_gpus(void)
+{
+    char *module = installation_cuda_module();
+    void *driver = module ? dlopen(CUDA_DRIVER, RTLD_LAZY | RTLD_LOCAL) : NULL;
+    free(module);
+    if (!driver)
+        return 0;
+    int (*init)(unsigned) = (int (*)(unsigned))dlsym(driver, "cuInit");
+    int (*get_count)(int *) = (int (*)(int *))dlsym(driver, "cuDeviceGetCount");
+    int count = 0;
+    return init && get_count && init(0) == 0 && get_count(&count) == 0 ? count : 0;
+}
+
+int backend_gpu_index(const char *device)
 {
     if (strcmp(device, "cuda") == 0)
         return 0;
@@ -73,7 +85,7 @@ backend *backend_open(const char *device, int n_threads, error *err)
         return open_best(n_threads, err);
     if (strcmp(device, "cpu") == 0)
         return backend_open_cpu(NULL, n_threads, err);
-    int index = gpu_index(device);
+    int index = backend_gpu_index(device);
     if (index >= 0)
         return backend_open_cuda(index, err);
     error_set(err, "unknown device \"%s\": use auto, cpu, cuda or cuda:N", device);

@@ -5,7 +5,10 @@
 #pragma once
 
 #include "backend/ops.h"
+#include "backend/ops_recurrence.h"
 #include "backend/ops_select.h"
+#include "backend/ops_streams.h"
+#include "backend/ops_window.h"
 #include "base/error.h"
 
 typedef struct backend backend;
@@ -18,9 +21,10 @@ typedef struct {
     int max_rows;        /* in any operation */
     int max_decode_rows; /* in decode attention and sampling */
     int max_context, vocab, width;
-    int n_heads, n_kv_heads, qk_dim, v_dim;        /* as prefill attention sees them */
+    int n_heads, n_kv_heads, qk_dim, v_dim;        /* as prefill attention sees them; the last two may be 0 */
     int latent_rank, rope_dim;                     /* 0 without MLA */
     int n_experts, n_chosen_experts, expert_width; /* 0 without MoE */
+    int window_dim, max_window_keys; /* 0 without window attention and its streams */
 } backend_limits;
 
 struct backend {
@@ -76,6 +80,13 @@ struct backend {
     void (*mla_prefill)(backend *b, const attention_op *op);
     void (*mla_decode)(backend *b, const attention_op *op);
     void (*select_rows)(backend *b, const select_rows_op *op);
+    void (*ring_write)(backend *b, const ring_write_op *op);
+    void (*compress)(backend *b, const compress_op *op);
+    void (*window_attention)(backend *b, const window_attention_op *op);
+    void (*join_streams)(backend *b, const join_streams_op *op);
+    void (*recurrence)(backend *b, const recurrence_op *op);
+    void (*gate)(backend *b, const gate_op *op);
+    void (*sum_parts)(backend *b, const sum_parts_op *op);
     void (*moe_route)(backend *b, const moe_route_op *op);
     void (*moe_experts)(backend *b, const moe_experts_op *op);
     void (*sample)(backend *b, const sample_op *op);
@@ -97,6 +108,11 @@ struct backend {
     bool (*pages_scatter)(backend *b, const page_copy_op *op, error *err);
     bool (*checksum)(backend *b, const void *staging, size_t bytes, uint64_t *checksum, error *err);
 
+    /* Copies `bytes` of each of `n_rows`, in device or pinned memory, on a stream from `stream_open`. */
+    void (*copy_columns)(backend *b, backend_stream *stream, const copy_columns_op *op);
+
+    backend_stream *queue; /* the stream of queued work, which another library may add to */
+
     /* A CUDA stream for another library's work; NULL on a CPU. Any thread. Closing waits for the work too. */
     backend_stream *(*stream_open)(backend *b, error *err);
     bool (*stream_wait)(backend *b, backend_stream *stream, error *err);
@@ -109,6 +125,12 @@ backend *backend_open(const char *device, int n_threads, error *err);
 /* `kernel_set` is "avx512", "avx2", "plain", or NULL for BATON_CPU_KERNELS or else the best one that this
  * processor has. */
 backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err);
+
+/* The GPUs that the driver reports; 0 without one, or in a build without CUDA. */
+int backend_count_gpus(void);
+
+/* The N of "cuda:N", 0 for "cuda", or else -1. */
+int backend_gpu_index(const char *device);
 
 /* Loads the CUDA module, so that programs start on machines with no GPU, driver or CUDA library. */
 backend *backend_open_cuda(int index, error *err);

@@ -24,6 +24,7 @@ enum {
     MAX_GROUP_ROWS = 5, /* a token and four drafts */
     MAX_TOP_LOGPROBS = 20,
     MAX_KV_SPANS = 3,
+    ROPE_AXES = 3, /* a token's place in the text, and its row and column in an image */
     MAX_HEAD_DIM = 256,
     MAX_LATENT_RANK = 512,
     MAX_LATENT_ROPE = 64,
@@ -94,14 +95,39 @@ typedef struct {
     int n_rows, row_bytes; /* row_bytes is a multiple of 4 */
 } copy_rows_op;
 
-/* The cosine and sine of (float)position * frequency, times `scale`. */
+/* out = the sum of the parts in their order, in F32, rounded once. */
+typedef struct {
+    const bf16 *parts; /* [n_parts, n_items] */
+    bf16 *out;
+    int n_parts, n_items; /* n_items is a multiple of 8 */
+    int own_part;         /* which is read from `out` instead */
+} sum_parts_op;
+
+PORTABLE const bf16 *sum_part(const sum_parts_op *op, int part)
+{
+    return part == op->own_part ? op->out : op->parts + (size_t)part * op->n_items;
+}
+
+/* The cosine and sine of (float)rope_position * frequency, times `scale`. */
 typedef struct {
     const int32_t *positions; /* [n_rows]; padding rows count as position 0 */
     const float *frequencies; /* [n_pairs] */
     float *out;               /* [n_rows, cos: n_pairs | sin: n_pairs] */
     int n_rows, n_pairs;
     float scale;
+    const int32_t *shifts; /* [n_rows, ROPE_AXES] from a position to its place on each axis, or NULL */
+    int n_row_pairs, n_column_pairs;
 } rope_angles_op;
+
+/* Pairs take the axes in turn, until the row and the column have had their numbers. */
+PORTABLE int rope_position(const rope_angles_op *op, int row, int pair)
+{
+    int position = op->positions[row] < 0 ? 0 : op->positions[row], axis = pair % ROPE_AXES;
+    if (!op->shifts)
+        return position;
+    bool has_had = pair / ROPE_AXES >= (axis == 1 ? op->n_row_pairs : op->n_column_pairs);
+    return position + op->shifts[row * ROPE_AXES + (has_had ? 0 : axis)];
+}
 
 /* One layer's pages, and where each row of a batch stands in them. Position p of row r's sequence is
  * cache row pages[tables[r] + p / PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS. Cache rows that a
@@ -114,6 +140,10 @@ typedef struct {
     const int32_t *pages;
     fp8_row fp8;
     int gap_bytes; /* after each row, for rows of another kind; attention takes none */
+
+    /* Compressed rows, which only ops_window.h and ops_select.h take, each stand for `ratio` tokens. They lie in
+     * the page of their last token, and pages are `page_bytes` apart. */
+    int ratio, page_bytes;
 } paged_kv;
 
 PORTABLE bool kv_is_fp8(const paged_kv *kv)
@@ -127,11 +157,20 @@ PORTABLE int kv_row_bytes(const paged_kv *kv)
     return (kv_is_fp8(kv) ? kv->fp8.row_bytes : kv->row_width * (int)sizeof(bf16)) + kv->gap_bytes;
 }
 
-/* A position's row in the sequence of the batch's row `row`. */
-PORTABLE char *kv_row_at(const paged_kv *kv, int64_t row, int position)
+/* How many cached rows the batch's row `row` sees. */
+PORTABLE int kv_rows_seen(const paged_kv *kv, int64_t row)
 {
+    return (kv->positions[row] + 1) / (kv->ratio ? kv->ratio : 1);
+}
+
+/* One of those. Unless rows are compressed, `index` is its position. */
+PORTABLE char *kv_row_at(const paged_kv *kv, int64_t row, int index)
+{
+    int position = kv->ratio ? (index + 1) * kv->ratio - 1 : index, in_page = position % PAGE_TOKENS;
     int64_t page = kv->pages[kv->tables[row] + position / PAGE_TOKENS];
-    return (char *)kv->cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * kv_row_bytes(kv);
+    if (kv->ratio)
+        return (char *)kv->cache + page * kv->page_bytes + in_page / kv->ratio * kv_row_bytes(kv);
+    return (char *)kv->cache + (page * PAGE_TOKENS + in_page) * kv_row_bytes(kv);
 }
 
 enum { NOT_ROTATED = -1, NOT_CACHED = -1 };
@@ -353,6 +392,13 @@ typedef struct {
     int n_pages;
     void *staging; /* device or pinned host memory, [n_pages, n_layers, layer_page_bytes] */
 } page_copy_op;
+
+typedef struct {
+    const char *in;
+    char *out;
+    size_t in_bytes, out_bytes; /* from row to row */
+    size_t bytes, n_rows;
+} copy_columns_op;
 
 /* A buffer's checksum is the wrapping sum of this over its 64-bit words, so any order of summation agrees. */
 PORTABLE uint64_t checksum_word(uint64_t word, uint64_t index)

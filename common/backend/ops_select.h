@@ -7,17 +7,18 @@
 
 enum { MAX_INDEX_DIM = 128 };
 
-/* A position's score is the sum over heads of weight * max(q · key, 0). Each row of the batch gets a copy of
- * the cached rows at its `max_chosen` best positions up to its own, or at all if there are no more, in order
- * of position. Ties go to the lower position, and NaN ranks last. */
+/* A key's score is the sum over heads of weight * max(q · key, 0). Each row of the batch chooses the best
+ * `max_chosen` of the keys that it sees, or all if there are no more, and lists them in order. Ties go to the
+ * earlier key, and NaN ranks last. With `out`, it also gets a copy of the cached rows at those places. */
 typedef struct {
     paged_kv keys, rows;  /* at the same places. An FP8 key is one group. */
     const bf16 *q;        /* [n_rows, n_heads, keys.row_width], rows `q_stride` apart */
     const bf16 *weights;  /* [n_rows, n_heads], rows `weight_stride` apart */
-    void *out;            /* [n_rows, select_pages, PAGE_TOKENS, select_row_bytes] */
-    int32_t *last_chosen; /* [n_rows]: one less than the rows copied, so NO_POSITION for a padding row */
-    uint32_t *scratch;    /* [n_rows, select_scratch_words] */
-    int n_rows, n_heads, q_stride, weight_stride, max_chosen, max_context;
+    void *out;            /* [n_rows, select_pages, PAGE_TOKENS, select_row_bytes] or NULL */
+    int32_t *chosen; /* [n_rows, max_chosen] */
+    int32_t *last_chosen; /* [n_rows]: one less than their number, so NO_POSITION for a padding row */
+    uint32_t *scratch;    /* [n_rows, max_keys] */
+    int n_rows, n_heads, q_stride, weight_stride, max_chosen, max_keys;
 } select_rows_op;
 
 PORTABLE int select_pages(const select_rows_op *op)
@@ -28,11 +29,6 @@ PORTABLE int select_pages(const select_rows_op *op)
 PORTABLE int select_row_bytes(const select_rows_op *op)
 {
     return kv_row_bytes(&op->rows) - op->rows.gap_bytes;
-}
-
-PORTABLE size_t select_scratch_words(const select_rows_op *op)
-{
-    return (size_t)op->max_context + op->max_chosen;
 }
 
 PORTABLE char *select_output(const select_rows_op *op, size_t row, int index)

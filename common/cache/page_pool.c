@@ -95,10 +95,30 @@ bool page_pool_take(page_pool *pool, int n, int32_t *out)
     return true;
 }
 
-int32_t page_pool_find(page_pool *pool, const digest *key)
+bool page_pool_extend(page_pool *pool, page_vec *pages, int n)
+{
+    vec_reserve(pages, pages->count + n);
+    if (!page_pool_take(pool, n, pages->items + pages->count))
+        return false;
+    pages->count += n;
+    return true;
+}
+
+static page_state *published_under(const page_pool *pool, const digest *key)
 {
     page_state *page = idmap_get(&pool->by_key, page_key_short(key));
-    if (!page || memcmp(&page->key, key, sizeof *key) != 0)
+    return page && memcmp(&page->key, key, sizeof *key) == 0 ? page : NULL;
+}
+
+bool page_pool_has(const page_pool *pool, const digest *key)
+{
+    return published_under(pool, key) != NULL;
+}
+
+int32_t page_pool_find(page_pool *pool, const digest *key)
+{
+    page_state *page = published_under(pool, key);
+    if (!page)
         return NO_PAGE;
     if (page->n_references++ == 0)
         leave_cache(pool, page);
@@ -141,6 +161,12 @@ void page_pool_release(page_pool *pool, int32_t page)
     } else {
         pool->free_pages[pool->n_free++] = page;
     }
+}
+
+void page_pool_release_all(page_pool *pool, page_vec *pages)
+{
+    while (pages->count)
+        page_pool_release(pool, pages->items[--pages->count]);
 }
 
 void page_pool_record(page_pool *pool, short_key_vec *events)

@@ -29,6 +29,8 @@ int page_pool_available(const page_pool *pool);
 /* Takes all n pages or none. The caller holds one reference to each. */
 bool page_pool_take(page_pool *pool, int n, int32_t *out);
 
+bool page_pool_has(const page_pool *pool, const digest *key);
+
 /* A reference to the page published under `key`, or NO_PAGE. */
 int32_t page_pool_find(page_pool *pool, const digest *key);
 
@@ -40,6 +42,14 @@ void page_pool_publish(page_pool *pool, int32_t page, const digest *key);
 void page_pool_withdraw(page_pool *pool, int32_t page);
 
 void page_pool_release(page_pool *pool, int32_t page);
+
+typedef VEC(int32_t) page_vec;
+
+/* Appends n pages, or none if the pool is short. */
+bool page_pool_extend(page_pool *pool, page_vec *pages, int n);
+
+/* Last page first, so that the cache loses a prompt's tail before its head. Leaves the list empty. */
+void page_pool_release_all(page_pool *pool, page_vec *pages);
 
 typedef VEC(uint64_t) short_key_vec;
 

@@ -99,6 +99,7 @@ typedef struct {
     const char *family_name; /* its model_type */
     int vocab, width, ffn_width, n_layers, max_context;
     int n_draft_layers; /* MTP layers that the config declares */
+    bool has_other_drafter; /* in their place, which Baton cannot run */
     float norm_eps;
     bool tied_embeddings, mlp_bias;
     bool attention_bias, output_bias; /* on attention's projections in, and on the one out */

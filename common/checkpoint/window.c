@@ -72,6 +72,7 @@ bool window_read(const json_t *json, model_config *config, error *err)
               json_field_float(json, "swiglu_limit", 1e-3, 1e9, &config->activation_limit, err) &&
               json_field_text(json, "expert_dtype", &expert_type, err) &&
               read_count(json, "num_nextn_predict_layers", DRAFT_LAYER_LIMIT, &config->n_draft_layers, err);
+    config->has_other_drafter = json_field(json, "dspark_block_size") != NULL;
     config->fp4_experts = config->fp8_weights && !strcmp(expert_type, "fp4");
     return ok && (!config->attention_bias || FAIL(err, "attention_bias is not supported"));
 }

@@ -4,6 +4,7 @@
 
 #include "engine/step.h"
 #include "model/model.h"
+#include "vision/tower.h"
 
 typedef struct runner runner;
 
@@ -14,14 +15,24 @@ typedef struct {
 /* The rows that a model needs room for, to run steps within these limits. */
 void runner_size_model(const step_limits *limits, model_spec *spec);
 
-/* The model has its pages already. With `graphs`, on a backend that has them, every shape of decode step
- * is recorded now. */
-runner *runner_open(backend *b, model *m, const model_config *config, const step_limits *limits, bool graphs,
-                    error *err);
+typedef struct {
+    backend *backend;
+    const model_config *config;
+    model *model; /* with its pages */
+    ranks *ranks; /* or NULL */
+    tower *tower; /* on a leader that takes images */
+} runner_parts;
+
+/* With `graphs`, on a backend that has them, every shape of decode step is recorded now. */
+runner *runner_open(const runner_parts *parts, const step_limits *limits, bool graphs, error *err);
 void runner_close(runner *r);
 
 /* Returns when the results are in the step; they last until the next run. A failure is the device's, and
  * is final. */
 bool runner_run(runner *r, step *s, error *err);
+
+/* On every other rank: waits for the leader's next step and takes part in it, unless it is dismissed. */
+bool runner_follow(runner *r, bool *dismissed, error *err);
+void runner_dismiss(runner *r);
 
 runner_totals runner_get_totals(const runner *r);

@@ -1,6 +1,10 @@
 #include "engine/sequence.h"
 
 #include "base/macros.h"
+#include "cache/snapshot.h"
+
+/* Along a prompt, snapshots are at least so many pages apart, and take at most a quarter as many. */
+enum { MIN_SNAPSHOT_PERIOD = 32, PAGES_PER_SNAPSHOT_PAGE = 4 };
 
 bool sequence_tokens_valid(const sequence_rules *rules, const int32_t *tokens, size_t count, error *err)
 {
@@ -19,17 +23,19 @@ bool sequence_init(sequence *seq, const sequence_rules *rules, const int32_t *pr
                     rules->max_context);
     if (root_bytes != sizeof root)
         return FAIL(err, "the root of the page keys has %zu bytes instead of %zu", root_bytes, sizeof root);
-    if (!sequence_tokens_valid(rules, prompt, n_prompt, err))
+    if (!sequence_tokens_valid(rules, prompt, n_prompt, err) ||
+        !images_check(&seq->images, &rules->images, prompt, (int)n_prompt, err))
         return false;
     vec_append(&seq->tokens, prompt, n_prompt);
     seq->n_prompt = (int)n_prompt;
+    seq->state.n_pages = rules->n_state_pages;
     seq->hidden = xcalloc(rules->width, sizeof *seq->hidden);
     if (rules->prefix_cache) {
         memcpy(&root, key_root, sizeof root);
         seq->n_keys = (int)page_key_count(n_prompt);
         seq->keys = xcalloc(seq->n_keys, sizeof *seq->keys);
         sha256 *hash = sha256_create();
-        page_key_chain(hash, &root, prompt, n_prompt, NULL, rules->drafting, seq->keys);
+        page_key_chain(hash, &root, prompt, n_prompt, &seq->images, rules->drafting, seq->keys);
         sha256_free(hash);
     }
     return true;
@@ -40,6 +46,10 @@ void sequence_destroy(sequence *seq, page_pool *pool)
     sequence_evict(seq, pool);
     vec_free(&seq->tokens);
     vec_free(&seq->pages);
+    vec_free(&seq->state.pages);
+    vec_free(&seq->state.restored);
+    vec_free(&seq->state.saved);
+    images_free(&seq->images);
     free(seq->keys);
     free(seq->hidden);
 }
@@ -51,42 +61,95 @@ static int pages_missing(const sequence *seq, int n_positions)
 
 bool sequence_grow(sequence *seq, page_pool *pool, int n_positions)
 {
-    int n_missing = pages_missing(seq, n_positions);
-    vec_reserve(&seq->pages, seq->pages.count + n_missing);
-    if (!page_pool_take(pool, n_missing, seq->pages.items + seq->pages.count))
-        return false;
-    seq->pages.count += n_missing;
-    return true;
+    return page_pool_extend(pool, &seq->pages, pages_missing(seq, n_positions));
+}
+
+static int count_cached_pages(const sequence *seq, const page_pool *pool)
+{
+    int n_pages = seq->n_computed / PAGE_TOKENS;
+    while (n_pages < seq->n_keys && page_pool_has(pool, &seq->keys[n_pages]))
+        n_pages++;
+    return n_pages;
+}
+
+/* Cuts a hit back to its latest snapshot. A pool with no room for one beside the sequence gives no hit. */
+static int count_resumable_pages(const sequence *seq, const page_pool *pool, int n_pages)
+{
+    int n_own = seq->n_computed / PAGE_TOKENS, n_state = seq->state.n_pages;
+    if (n_state && CEIL_DIV((int)seq->tokens.count, PAGE_TOKENS) + 2 * n_state > page_pool_counts(pool).total)
+        return n_own;
+    while (n_pages > n_own && !snapshot_is_cached(pool, &seq->keys[n_pages - 1], n_state))
+        n_pages--;
+    return n_pages;
+}
+
+int sequence_count_cached(const sequence *seq, const page_pool *pool)
+{
+    return count_resumable_pages(seq, pool, count_cached_pages(seq, pool)) * PAGE_TOKENS;
 }
 
 bool sequence_admit(sequence *seq, page_pool *pool, int n_spare)
 {
-    int n_tokens = (int)seq->tokens.count;
+    int n_tokens = (int)seq->tokens.count, n_state = seq->state.n_pages;
     CHECK(seq->pages.count == 0);
     seq->n_cached = 0;
     sequence_adopt_cached(seq, pool);
-    if (pages_missing(seq, n_tokens) + n_spare <= page_pool_available(pool))
-        return sequence_grow(seq, pool, n_tokens);
+    if (pages_missing(seq, n_tokens) + n_state + n_spare <= page_pool_available(pool))
+        return page_pool_extend(pool, &seq->state.pages, n_state) && sequence_grow(seq, pool, n_tokens);
     sequence_evict(seq, pool);
     return false;
 }
 
 void sequence_adopt_cached(sequence *seq, page_pool *pool)
 {
-    for (int index = seq->n_computed / PAGE_TOKENS; index < seq->n_keys; index++) {
+    sequence_state *state = &seq->state;
+    int first = seq->n_computed / PAGE_TOKENS, n_cached = count_cached_pages(seq, pool);
+    int n_pages = seq->imported ? n_cached : count_resumable_pages(seq, pool, n_cached);
+    state->branch = MAX(state->branch, n_cached);
+    if (n_pages == first)
+        return;
+    for (int index = first; index < n_pages; index++) {
         int32_t page = page_pool_find(pool, &seq->keys[index]);
-        if (page == NO_PAGE)
-            return;
         if (index < (int)seq->pages.count) {
             page_pool_release(pool, seq->pages.items[index]);
             seq->pages.items[index] = page;
         } else {
             vec_push(&seq->pages, page);
         }
-        seq->n_published = index + 1;
-        seq->n_cached += seq->n_published * PAGE_TOKENS - seq->n_computed;
-        seq->n_computed = seq->n_published * PAGE_TOKENS;
     }
+    page_pool_release_all(pool, &state->restored);
+    if (!seq->imported)
+        snapshot_hold(pool, &seq->keys[n_pages - 1], state->n_pages, &state->restored);
+    seq->n_published = n_pages;
+    seq->n_cached += n_pages * PAGE_TOKENS - seq->n_computed;
+    seq->n_computed = n_pages * PAGE_TOKENS;
+}
+
+/* Where prompts are likely to part: at this one's end, where it left the cache, and now and then. */
+static int pages_to_next_snapshot(const sequence *seq)
+{
+    int n_done = seq->n_computed / PAGE_TOKENS;
+    int period = MAX(MIN_SNAPSHOT_PERIOD, PAGES_PER_SNAPSHOT_PAGE * seq->state.n_pages);
+    int n_pages = MIN(seq->n_keys, ROUND_UP(n_done + 1, period));
+    return seq->state.branch > n_done ? MIN(n_pages, seq->state.branch) : n_pages;
+}
+
+int sequence_plan_chunk(sequence *seq, page_pool *pool, int n_tokens)
+{
+    sequence_state *state = &seq->state;
+    int n_pages = pages_to_next_snapshot(seq), n_before = n_pages * PAGE_TOKENS - seq->n_computed;
+    bool saves = state->n_pages && !seq->keeps_private && n_before > 0 && n_before <= n_tokens &&
+                 !snapshot_is_cached(pool, &seq->keys[n_pages - 1], state->n_pages) &&
+                 page_pool_extend(pool, &state->saved, state->n_pages);
+    return saves ? n_before : n_tokens;
+}
+
+page_vec sequence_list_pages(const sequence *seq, int first_page, int end_page)
+{
+    page_vec pages = {0};
+    vec_append(&pages, seq->pages.items + first_page, end_page - first_page);
+    vec_append(&pages, seq->state.pages.items, seq->state.pages.count);
+    return pages;
 }
 
 void sequence_advance(sequence *seq, page_pool *pool, int n_computed)
@@ -96,19 +159,25 @@ void sequence_advance(sequence *seq, page_pool *pool, int n_computed)
     int n_complete = seq->keeps_private ? 0 : MIN(seq->n_keys, n_computed / PAGE_TOKENS);
     for (; seq->n_published < n_complete; seq->n_published++)
         page_pool_publish(pool, seq->pages.items[seq->n_published], &seq->keys[seq->n_published]);
+    page_pool_release_all(pool, &seq->state.restored);
+    if (seq->state.saved.count)
+        snapshot_publish(pool, &seq->keys[n_complete - 1], &seq->state.saved);
 }
 
 void sequence_withdraw(const sequence *seq, page_pool *pool)
 {
-    for (int index = seq->n_published; index-- > 0;)
+    for (int index = seq->n_published; index-- > 0;) {
         page_pool_withdraw(pool, seq->pages.items[index]);
+        snapshot_withdraw(pool, &seq->keys[index], seq->state.n_pages);
+    }
 }
 
 void sequence_evict(sequence *seq, page_pool *pool)
 {
-    /* Last page first, so that the cache loses a prompt's tail before its head. */
-    while (seq->pages.count)
-        page_pool_release(pool, seq->pages.items[--seq->pages.count]);
-    seq->n_computed = seq->n_published = 0;
+    page_pool_release_all(pool, &seq->state.saved);
+    page_pool_release_all(pool, &seq->state.restored);
+    page_pool_release_all(pool, &seq->state.pages);
+    page_pool_release_all(pool, &seq->pages);
+    seq->n_computed = seq->n_published = seq->state.branch = 0;
     seq->imported = false;
 }

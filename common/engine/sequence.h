@@ -4,7 +4,17 @@
 #include "base/error.h"
 #include "cache/page_key.h"
 #include "cache/page_pool.h"
+#include "engine/images.h"
 #include "engine/step.h"
+
+/* What some models carry from token to token besides KV rows, in pages of the same pool. It is overwritten as
+ * the sequence grows, so a prefix hit needs a snapshot of it too. */
+typedef struct {
+    int n_pages; /* 0 in other models */
+    page_vec pages;
+    page_vec restored, saved; /* if not empty, the next chunk starts from the one and is copied to the other */
+    int branch;               /* prompt pages that were cached without a snapshot, so that one is wanted there */
+} sequence_state;
 
 struct sequence {
     uint64_t id;
@@ -16,7 +26,9 @@ struct sequence {
     int n_prompt;
     int n_computed; /* leading positions whose KV is in `pages` */
     int n_cached;   /* prompt tokens among those that came from the prefix cache */
-    VEC(int32_t) pages;
+    page_vec pages;
+    sequence_state state;
+    prompt_image_vec images;
 
     digest *keys; /* of the prompt's shareable pages; none with the prefix cache off */
     int n_keys, n_published;
@@ -28,11 +40,14 @@ struct sequence {
 
 /* How sequences are made on one worker. */
 typedef struct {
-    int width, vocab, max_context;
+    int width, vocab, max_context; /* `width` is that of `hidden` */
     bool prefix_cache, drafting;
+    int n_state_pages;
+    image_rules images;
 } sequence_rules;
 
-/* Fills in the tokens and keys of a zeroed sequence, after checking a prompt that came from outside. */
+/* Fills in the tokens and keys of a sequence that has only its images, if any, after checking a prompt that
+ * came from outside. */
 bool sequence_init(sequence *seq, const sequence_rules *rules, const int32_t *prompt, size_t n_prompt,
                    const void *key_root, size_t root_bytes, error *err);
 
@@ -41,8 +56,11 @@ void sequence_destroy(sequence *seq, page_pool *pool);
 
 bool sequence_tokens_valid(const sequence_rules *rules, const int32_t *tokens, size_t count, error *err);
 
-/* Takes cached pages, and fresh ones for the rest of its tokens, if that leaves `n_spare` available. Else
- * it takes nothing. */
+/* The leading prompt tokens that the cache would spare it from computing. */
+int sequence_count_cached(const sequence *seq, const page_pool *pool);
+
+/* Takes cached pages, and fresh ones for the rest of its tokens and its state, if that leaves `n_spare`
+ * available. Else it takes nothing. One that is `imported` needs no snapshot. */
 bool sequence_admit(sequence *seq, page_pool *pool, int n_spare);
 
 /* Makes sure of pages for `n_positions`; false if the pool is short. */
@@ -50,6 +68,12 @@ bool sequence_grow(sequence *seq, page_pool *pool, int n_positions);
 
 /* Skips ahead over pages that others have published since. */
 void sequence_adopt_cached(sequence *seq, page_pool *pool);
+
+/* Returns how many of the next `n_tokens` to compute now: a chunk ends where a snapshot is to be made. */
+int sequence_plan_chunk(sequence *seq, page_pool *pool, int n_tokens);
+
+/* The pages of a transfer: those from `first_page` up to `end_page`, and then the state. */
+page_vec sequence_list_pages(const sequence *seq, int first_page, int end_page);
 
 /* Records that `n_computed` positions are in the pages, and publishes the prompt pages now complete. */
 void sequence_advance(sequence *seq, page_pool *pool, int n_computed);

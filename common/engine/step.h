@@ -18,7 +18,8 @@ typedef struct step step;
 typedef struct {
     int max_chunks, max_prompt_tokens;
     int max_groups, max_edits; /* 0 on a worker that never samples */
-    int max_context;
+    int max_context, n_state_pages;
+    bool takes_images;
     bool drafting;              /* the MTP layer's KV is kept, even in a step without drafts */
     int min_drafts, max_drafts; /* the range of step.n_drafts */
 } step_limits;

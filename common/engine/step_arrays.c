@@ -24,6 +24,15 @@ step_inputs step_inputs_at(void *block, const step_shape *shape)
         *by_row[i] = carve(block, &in.fixed_bytes, n_rows, sizeof(int32_t));
     in.group_tables = carve(block, &in.fixed_bytes, shape->n_groups, sizeof(int32_t));
     in.draft_limits = carve(block, &in.fixed_bytes, shape->n_groups, sizeof(int32_t));
+    if (shape->has_shifts) {
+        in.shifts = carve(block, &in.fixed_bytes, n_rows * ROPE_AXES, sizeof(int32_t));
+        in.group_shifts = carve(block, &in.fixed_bytes, (size_t)shape->n_groups * ROPE_AXES, sizeof(int32_t));
+    }
+    int32_t **features[] = {&in.own_features, &in.next_features, &in.added_features};
+    for (size_t i = 0; i < COUNT_OF(features) && shape->n_features; i++)
+        *features[i] = carve(block, &in.fixed_bytes, n_rows, sizeof(int32_t));
+    in.copied_from = carve(block, &in.fixed_bytes, shape->n_restored + shape->n_saved, sizeof(int32_t));
+    in.copied_to = carve(block, &in.fixed_bytes, shape->n_restored + shape->n_saved, sizeof(int32_t));
     in.pages = carve(block, &in.fixed_bytes, 0, sizeof(int32_t));
     return in;
 }
@@ -37,9 +46,11 @@ step_results step_results_at(void *block, const step_shape *shape)
     return out;
 }
 
-/* Returns where the sequence's page table starts. */
+/* Returns where the sequence's page table starts, after its state pages. */
 static int32_t add_table(const step_inputs *in, int32_t *n_pages, const sequence *seq)
 {
+    for (size_t i = seq->state.pages.count; i-- > 0;)
+        in->pages[(*n_pages)++] = seq->state.pages.items[i];
     int32_t table = *n_pages;
     memcpy(in->pages + table, seq->pages.items, seq->pages.count * sizeof *in->pages);
     *n_pages += (int32_t)seq->pages.count;
@@ -51,6 +62,13 @@ static void fill_group(const step_inputs *in, int index, int group_rows, const s
 {
     in->group_tables[index] = table;
     in->draft_limits[index] = group->draft_limit;
+    if (in->shifts) {
+        /* Drafts lie past every image, even if the group starts on the prompt's last token. */
+        const prompt_image_vec *images = group->seq ? &group->seq->images : &(prompt_image_vec){0};
+        images_shift_positions(images, group->first_position, group_rows,
+                               in->shifts + index * group_rows * ROPE_AXES);
+        images_shift_positions(images, group->first_position + 1, 1, in->group_shifts + index * ROPE_AXES);
+    }
     for (int i = 0, row = index * group_rows; i < group_rows; i++, row++) {
         bool real = i < group->n_rows;
         in->tokens[row] = real ? group->tokens[i] : 0;
@@ -63,6 +81,9 @@ static void fill_group(const step_inputs *in, int index, int group_rows, const s
 static void fill_chunk(const step_inputs *in, int first_row, const step_chunk *chunk, int32_t table)
 {
     const sequence *seq = chunk->seq;
+    if (in->shifts)
+        images_shift_positions(&seq->images, chunk->first_position, chunk->n_tokens,
+                               in->shifts + first_row * ROPE_AXES);
     for (int i = 0, row = first_row; i < chunk->n_tokens; i++, row++) {
         int position = chunk->first_position + i;
         in->tokens[row] = seq->tokens.items[position];
@@ -89,13 +110,32 @@ void step_inputs_fill_rules(const step_inputs *in, const step_shape *shape, cons
     }
 }
 
+static void fill_copies(const step_inputs *in, const step_shape *shape, const step *s)
+{
+    for (int i = 0, restored = 0, saved = shape->n_restored; i < shape->n_chunks; i++) {
+        const sequence_state *state = &s->chunks.items[i].seq->state;
+        for (size_t page = 0; page < state->restored.count; page++, restored++) {
+            in->copied_from[restored] = state->restored.items[page];
+            in->copied_to[restored] = state->pages.items[page];
+        }
+        for (size_t page = 0; page < state->saved.count; page++, saved++) {
+            in->copied_from[saved] = state->pages.items[page];
+            in->copied_to[saved] = state->saved.items[page];
+        }
+    }
+}
+
 size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s)
 {
     int32_t n_pages = 0, n_prompt_rows = 0;
     step_inputs_fill_rules(in, shape, s);
+    fill_copies(in, shape, s);
     for (int i = 0; i < shape->n_groups; i++) {
         const step_group *group = group_or_padding(s, i);
-        fill_group(in, i, shape->group_rows, group, group->seq ? add_table(in, &n_pages, group->seq) : 0);
+        int32_t table = !group->seq                        ? 0
+                        : i && group[-1].seq == group->seq ? in->group_tables[i - 1]
+                                                           : add_table(in, &n_pages, group->seq);
+        fill_group(in, i, shape->group_rows, group, table);
     }
     for (int i = 0; i < shape->n_chunks; i++) {
         const step_chunk *chunk = &s->chunks.items[i];

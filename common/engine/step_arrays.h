@@ -9,14 +9,20 @@ typedef struct {
     int n_groups; /* with padding */
     int group_rows, n_drafts;
     int n_chunks, n_prompt_rows;
+    bool has_shifts;
+    int n_features;          /* rows of image features, or 0 */
+    int n_restored, n_saved; /* pages of state, copied before the step and after it */
 } step_shape;
 
 typedef struct {
-    sample_rule *rules;                                 /* [decode rows]; first, since they may go late */
-    prompt_chunk *chunks;                               /* [n_chunks] */
-    int32_t *tokens, *next_tokens, *positions, *tables; /* [all rows] */
-    int32_t *group_tables, *draft_limits;               /* [n_groups] */
-    int32_t *pages;                                     /* last, since its length varies */
+    sample_rule *rules;                                     /* [decode rows]; first, since they may go late */
+    prompt_chunk *chunks;                                   /* [n_chunks] */
+    int32_t *tokens, *next_tokens, *positions, *tables;     /* [all rows] */
+    int32_t *group_tables, *draft_limits;                   /* [n_groups] */
+    int32_t *shifts, *group_shifts;                         /* as in rope_angles_op, or NULL */
+    int32_t *own_features, *next_features, *added_features; /* as in batch_images */
+    int32_t *copied_from, *copied_to;                       /* [n_restored | n_saved] */
+    int32_t *pages;                                         /* last, since its length varies */
     size_t rule_bytes, fixed_bytes;
 } step_inputs;
 
@@ -36,7 +42,8 @@ static inline int step_shape_decode_rows(const step_shape *shape)
 step_inputs step_inputs_at(void *block, const step_shape *shape);
 step_results step_results_at(void *block, const step_shape *shape);
 
-/* Rewrites every input, padding included. Returns the bytes of the block in use. */
+/* Rewrites every input but the three lists of features, padding included. Returns the bytes of the block in
+ * use. */
 size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const step *s);
 
 /* Rewrites the rules alone. */

@@ -5,7 +5,7 @@ void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *
 {
     op.kv = *kv;
     op.n_rows = batch_rows(rows);
-    op.angles = ws->angles;
+    op.angles = op.angles ? op.angles : ws->angles;
     op.n_pairs = ws->config->rope.n_pairs;
     ws->backend->kv_write(ws->backend, &op);
 }
@@ -13,8 +13,8 @@ void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *
 static attention_op with_model_sizes(const workspace *ws, const paged_kv *kv, attention_op op)
 {
     op.kv = *kv;
-    op.n_heads = ws->config->n_heads;
-    op.n_kv_heads = ws->config->n_kv_heads;
+    op.n_heads = workspace_share(ws, ws->config->n_heads, 1).count;
+    op.n_kv_heads = workspace_share(ws, ws->config->n_kv_heads, 1).count;
     op.scale = ws->config->attention_scale;
     return op;
 }

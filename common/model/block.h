@@ -4,16 +4,51 @@
 #include "model/model.h"
 #include "model/weights.h"
 
+/* A family's names for the tensors that several have. */
+typedef struct {
+    const char *root; /* before the embeddings, the layers and the final norm */
+    const char *embeddings, *head;
+    const char *attention_norm, *feed_forward_norm;
+    const char *feed_forward, *gate, *up, *down, *selection_bias;
+} tensor_names;
+
+/* How the pages of a model with state are handed out while it loads. */
+typedef struct {
+    int piece_bytes;     /* one layer of a page */
+    int token_bytes;     /* of that, taken by compressed rows */
+    size_t state_bytes;  /* taken in the state, with the unused ends of its pieces */
+} page_plan;
+
 /* What every block of one model shares. */
 typedef struct {
     backend *backend;
     weights *weights;
-    const model_config *config;
+    const model_config *config; /* of the whole model */
+    const tensor_names *names;
+    int rank, n_ranks;
     int max_rows, max_decode_rows, max_context;
     bool fp8_kv;
-    bf16 *in, *out;      /* [max_rows, width]: a block reads its normalised input, and writes its addend */
-    const float *angles; /* of the pass under way */
+    page_plan *plan;
+    page_store store;
+    bf16 *in, *out; /* [max_rows, width]: a block reads its normalised input, and writes this rank's addend */
+
+    const float *compressed_frequencies;
+
+    /* Of the pass under way. */
+    const float *angles, *compressed_angles;
+    const int32_t *tokens;
 } workspace;
+
+/* This rank's even part of `count` things, each `size` wide. With fewer things than ranks, ranks share one. */
+cut workspace_share(const workspace *ws, int count, int size);
+
+/* An RMS norm's weights. */
+const float *workspace_norm(const workspace *ws, const char *name, int width);
+
+/* Takes `count` slots of every sequence's state. */
+state_slots workspace_take_state(const workspace *ws, int count, int slot_bytes);
+
+row_places workspace_places(const workspace *ws, const batch *rows);
 
 /* Activations [n_rows, width], shared between layers by name. */
 bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width);
@@ -30,29 +65,38 @@ typedef struct {
     const float *bias;
 } linear;
 
-/* One nn.Linear of the checkpoint, named without ".weight". */
+/* Rows of one nn.Linear of the checkpoint, named without ".weight". */
 typedef struct {
     const char *name;
-    int n_out;
+    cut rows;
     bool biased;
+    bool plain; /* in BF16 even in a quantised checkpoint, which matters only to random weights */
 } linear_part;
 
 /* Stacks `parts`, which ends with a NULL name, into one product; each part's columns are rounded up to
- * WIDTH_ALIGN. `in` has rows of `in_stride`, or 0 for dense ones. `out` is dense. */
-linear linear_load(const workspace *ws, const linear_part *parts, int n_in, const bf16 *in, int in_stride,
-                   bf16 *out);
+ * WIDTH_ALIGN. A stride of 0 means dense rows. Of the ranks that share
+ * the inputs, the first adds the bias. */
+linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
+                   bf16 *out, int out_stride);
+
+static inline linear linear_load(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
+                   bf16 *out)
+{
+    return linear_load_into(ws, parts, inputs, in, in_stride, out, 0);
+}
 
 /* `product.n_rows` is the most rows that it will be run on. */
 linear linear_of(const workspace *ws, matmul_op product);
 void linear_run(const workspace *ws, const linear *l, int n_rows);
 
 typedef struct attention attention;
+typedef void attention_stage(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv);
+
 struct attention {
-    paged_kv cache; /* only how its rows lie */
-    /* Projects `ws->in`, writes KV and prepares queries. */
-    void (*store)(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv);
-    /* After `store`: attends, and projects into `ws->out`. */
-    void (*attend)(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv);
+    paged_kv cache;          /* only how its rows lie; zeros if it has no layer of the pages to itself */
+    attention_stage *store;  /* projects `ws->in`, writes KV and prepares queries */
+    attention_stage *attend; /* after that: attends, and projects into `ws->out` */
+    attention_stage *keep;   /* last, or NULL: writes the rings that those two read */
 };
 
 typedef struct feed_forward feed_forward;
@@ -63,8 +107,14 @@ struct feed_forward {
 /* Loaders read the tensors of the layer that `ws->weights` has entered. */
 const attention *gqa_load(const workspace *ws);
 const attention *mla_load(const workspace *ws);
+const attention *window_load(const workspace *ws, int ratio);
+const attention *recurrence_load(const workspace *ws);
 const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router);
-const feed_forward *moe_load(const workspace *ws);
+const feed_forward *moe_load(const workspace *ws, bool hashed);
+
+int gqa_page_bytes(const workspace *ws);
+row_split gqa_split(const workspace *ws);
+int window_page_bytes(const workspace *ws);
 
 /* Rows of `width` channels, which lie as `fp8` says if KV is kept in FP8. */
 static inline paged_kv cache_rows(const workspace *ws, int width, fp8_row fp8)
@@ -72,7 +122,8 @@ static inline paged_kv cache_rows(const workspace *ws, int width, fp8_row fp8)
     return (paged_kv){.row_width = width, .fp8 = ws->fp8_kv ? fp8 : (fp8_row){0}};
 }
 
-/* The one call that writes KV: completes `op`, of which a block gives the spans and the kind of pairs. */
+/* The one call that writes KV: completes `op`, of which a block gives the spans, the kind of pairs, and
+ * the angles if they are not the usual ones. */
 void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op);
 
 /* Narrow an operation over all rows, with queries in `q` and results in `out`, to the rows of one role. */

@@ -1,4 +1,5 @@
 /* Grouped-query attention. A cache row is [K heads | V heads]. */
+#include "base/alloc.h"
 #include "model/block.h"
 
 typedef struct {
@@ -6,6 +7,7 @@ typedef struct {
     linear project, output;
     kv_write_op write;
     attention_op op;
+    gate_op gate;
 } gqa;
 
 static void gqa_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
@@ -26,34 +28,88 @@ static void gqa_attend(const attention *a, const workspace *ws, const batch *row
         attention_op op = attention_for_prompts(ws, rows, kv, self->op);
         ws->backend->gqa_prefill(ws->backend, &op);
     }
+    if (ws->config->gated_heads) {
+        gate_op gate = self->gate;
+        gate.n_rows = batch_rows(rows);
+        ws->backend->gate(ws->backend, &gate);
+    }
     linear_run(ws, &self->output, batch_rows(rows));
+}
+
+static paged_kv rows_of(const workspace *ws, int n_kv_heads)
+{
+    return cache_rows(ws, 2 * n_kv_heads * ws->config->qk_dim, fp8_row_for_gqa(n_kv_heads, ws->config->qk_dim));
+}
+
+static paged_kv own_rows(const workspace *ws)
+{
+    return rows_of(ws, workspace_share(ws, ws->config->n_kv_heads, 1).count);
+}
+
+int gqa_page_bytes(const workspace *ws)
+{
+    paged_kv rows = own_rows(ws);
+    return PAGE_TOKENS * kv_row_bytes(&rows);
+}
+
+/* Keys, values, and in FP8 the scales of each. */
+row_split gqa_split(const workspace *ws)
+{
+    int n_whole = ws->config->n_kv_heads, n_own = workspace_share(ws, n_whole, 1).count;
+    paged_kv own = own_rows(ws), whole = rows_of(ws, n_whole);
+    row_split split = {ws->fp8_kv ? 4 : 2, n_whole / n_own, kv_row_bytes(&own), kv_row_bytes(&whole), {{0}}};
+    int head_bytes = ws->fp8_kv ? own.fp8.group_bytes : ws->config->qk_dim * (int)sizeof(bf16);
+    for (int i = 0; i < split.n_parts; i++) {
+        bool scales = i >= 2;
+        int bytes = scales ? (int)sizeof(float) : head_bytes;
+        split.parts[i].own_at = (scales ? own.fp8.scales_at : 0) + i % 2 * n_own * bytes;
+        split.parts[i].whole_at = (scales ? whole.fp8.scales_at : 0) + i % 2 * n_whole * bytes;
+        split.parts[i].bytes = n_own * bytes;
+    }
+    return split;
+}
+
+/* [q | k | v | gates]. In the checkpoint, each head's gates follow its query. */
+static linear load_inputs(const workspace *ws, cut queries, cut keys, bf16 *out)
+{
+    const model_config *c = ws->config;
+    int dim = c->qk_dim, n_pieces = c->gated_heads ? queries.count / dim : 1;
+    linear_part *parts = xcalloc(2 * n_pieces + 3, sizeof *parts);
+    parts[0] = (linear_part){"self_attn.q_proj", queries, c->attention_bias};
+    parts[n_pieces] = (linear_part){"self_attn.k_proj", keys, c->attention_bias};
+    parts[n_pieces + 1] = (linear_part){"self_attn.v_proj", keys, c->attention_bias};
+    for (int head = 0; head < n_pieces && c->gated_heads; head++) {
+        linear_part *query = &parts[head], *gate = &parts[n_pieces + 2 + head];
+        *query = *gate = parts[0];
+        query->rows = gate->rows = (cut){2 * (queries.first + head * dim), dim, 2 * queries.whole};
+        gate->rows.first += dim;
+    }
+    linear project = linear_load(ws, parts, uncut(c->width), ws->in, 0, out);
+    free(parts);
+    return project;
 }
 
 const attention *gqa_load(const workspace *ws)
 {
     const model_config *c = ws->config;
-    int dim = c->qk_dim, q_width = c->n_heads * dim, kv_width = c->n_kv_heads * dim,
-        stride = q_width + 2 * kv_width;
-    bool biased = c->attention_bias;
+    int dim = c->qk_dim;
+    cut queries = workspace_share(ws, c->n_heads, dim), keys = workspace_share(ws, c->n_kv_heads, dim);
+    int q_width = queries.count, kv_width = keys.count, stride = (1 + c->gated_heads) * q_width + 2 * kv_width;
     bf16 *qkv = workspace_rows(ws, "qkv", ws->max_rows, stride);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, q_width);
-    const float *q_norm = c->head_norms ? weights_norm(ws->weights, "self_attn.q_norm.weight", dim) : NULL;
-    const float *k_norm = c->head_norms ? weights_norm(ws->weights, "self_attn.k_norm.weight", dim) : NULL;
-    linear_part inputs[] = {{"self_attn.q_proj", q_width, biased},
-                            {"self_attn.k_proj", kv_width, biased},
-                            {"self_attn.v_proj", kv_width, biased},
-                            {0}};
-    linear_part output[] = {{"self_attn.o_proj", c->width, c->output_bias}, {0}};
+    const float *q_norm = c->head_norms ? workspace_norm(ws, "self_attn.q_norm.weight", dim) : NULL;
+    const float *k_norm = c->head_norms ? workspace_norm(ws, "self_attn.k_norm.weight", dim) : NULL;
+    linear_part output[] = {{"self_attn.o_proj", uncut(c->width), c->output_bias}, {0}};
 
     gqa *self = weights_object(ws->weights, sizeof *self);
-    self->base =
-        (attention){cache_rows(ws, 2 * kv_width, fp8_row_for_gqa(c->n_kv_heads, dim)), gqa_store, gqa_attend};
-    self->project = linear_load(ws, inputs, c->width, ws->in, 0, qkv);
-    self->output = linear_load(ws, output, q_width, heads, 0, ws->out);
+    self->base = (attention){own_rows(ws), gqa_store, gqa_attend};
+    self->project = load_inputs(ws, queries, keys, qkv);
+    self->output = linear_load(ws, output, queries, heads, 0, ws->out);
+    self->gate = (gate_op){heads, columns_from(qkv, q_width + 2 * kv_width), .width = q_width, .gate_stride = stride};
     self->write = (kv_write_op){
-        .spans = {{qkv, stride, c->n_heads, dim, q_norm, 0, NOT_CACHED},
-                  {columns_from(qkv, q_width), stride, c->n_kv_heads, dim, k_norm, 0, 0},
-                  {columns_from(qkv, q_width + kv_width), stride, c->n_kv_heads, dim, NULL, NOT_ROTATED,
+        .spans = {{qkv, stride, q_width / dim, dim, q_norm, 0, NOT_CACHED},
+                  {columns_from(qkv, q_width), stride, kv_width / dim, dim, k_norm, 0, 0},
+                  {columns_from(qkv, q_width + kv_width), stride, kv_width / dim, dim, NULL, NOT_ROTATED,
                    kv_width}},
         .n_spans = 3,
         .eps = c->norm_eps,

@@ -80,17 +80,6 @@ static const matrix *load_keys_and_weights(const workspace *ws)
     return m;
 }
 
-/* 0, step, 2 * step, ... */
-static const int32_t *counting(const workspace *ws, int count, int step)
-{
-    int32_t *numbers = xcalloc(count, sizeof *numbers);
-    for (int i = 0; i < count; i++)
-        numbers[i] = i * step;
-    const int32_t *on_device = weights_constant(ws->weights, numbers, count * sizeof *numbers);
-    free(numbers);
-    return on_device;
-}
-
 static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
 {
     select_rows_op *op = &self->select;
@@ -101,13 +90,14 @@ static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
     cache->gap_bytes = kv_row_bytes(&op->keys);
     op->keys.gap_bytes = (int)row_bytes;
     op->scratch =
-        weights_scratch(ws->weights, "ranks", INDEXER_ROWS * select_scratch_words(op) * sizeof(uint32_t));
+        weights_scratch(ws->weights, "ranks", sizeof(uint32_t) * INDEXER_ROWS * op->max_keys);
+    op->chosen = weights_scratch(ws->weights, "chosen", sizeof(int32_t) * INDEXER_ROWS * op->max_chosen);
     self->chosen.cache = op->out =
         weights_scratch(ws->weights, "chosen rows", row_bytes * PAGE_TOKENS * n_pages);
     self->chosen.positions = op->last_chosen =
         weights_scratch(ws->weights, "last chosen", INDEXER_ROWS * sizeof(int32_t));
-    self->chosen.tables = counting(ws, INDEXER_ROWS, select_pages(op));
-    self->chosen.pages = counting(ws, n_pages, 1);
+    self->chosen.tables = weights_counting(ws->weights, INDEXER_ROWS, select_pages(op));
+    self->chosen.pages = weights_counting(ws->weights, n_pages, 1);
 }
 
 const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int stride, paged_kv *cache)
@@ -117,8 +107,7 @@ const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int s
     bf16 *q = workspace_rows(ws, "index queries", ws->max_rows, q_width);
     bf16 *k = workspace_rows(ws, "index keys and weights", ws->max_rows, k_stride);
     indexer *self = weights_object(ws->weights, sizeof *self);
-    self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", q_width, false}, {0}},
-                                ws->config->q_rank, query_latent, stride, q);
+    self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", uncut(q_width), false}, {0}}, uncut(ws->config->q_rank), query_latent, stride, q);
     self->keys_and_weights = linear_of(ws, (matmul_op){.weights = load_keys_and_weights(ws),
                                                        .in = ws->in,
                                                        .out = k,
@@ -143,7 +132,7 @@ const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int s
                                     .q_stride = q_width,
                                     .weight_stride = k_stride,
                                     .max_chosen = c->n_chosen,
-                                    .max_context = ws->max_context};
+                                    .max_keys = ws->max_context};
     load_selection(ws, self, cache);
     return self;
 }

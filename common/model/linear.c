@@ -6,53 +6,58 @@
 
 enum { NAME_SIZE = 96 };
 
-bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width)
-{
-    return weights_scratch(ws->weights, name, (size_t)n_rows * width * sizeof(bf16));
-}
-
 linear linear_of(const workspace *ws, matmul_op product)
 {
     weights_prepare_product(ws->weights, &product);
     return (linear){.product = product};
 }
 
-static dtype part_type(const workspace *ws, const linear_part *part)
+static dtype part_type(const workspace *ws, const linear_part *part, cut inputs)
 {
     char name[NAME_SIZE];
     snprintf(name, sizeof name, "%s.weight", part->name);
-    return weights_type(ws->weights, name);
+    return part->plain && weights_are_random(ws->weights) ? DTYPE_BF16
+                                                          : weights_type_for(ws->weights, name, part->rows, inputs);
 }
 
-linear linear_load(const workspace *ws, const linear_part *parts, int n_in, const bf16 *in, int in_stride,
-                   bf16 *out)
+static void read_bias(const workspace *ws, const linear_part *part, float *out)
+{
+    char name[NAME_SIZE];
+    snprintf(name, sizeof name, "%s.bias", part->name);
+    float *whole = xcalloc(part->rows.whole, sizeof *whole);
+    weights_read(ws->weights, name, 0, part->rows.whole, whole);
+    memcpy(out, whole + part->rows.first, part->rows.count * sizeof *out);
+    free(whole);
+}
+
+linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
+                   bf16 *out, int out_stride)
 {
     int n_out = 0;
     bool biased = false;
-    dtype type = part_type(ws, parts);
+    dtype type = part_type(ws, parts, inputs);
     for (const linear_part *part = parts; part->name; part++) {
-        n_out += ROUND_UP(part->n_out, WIDTH_ALIGN);
-        biased |= part->biased;
-        type = common_matrix_type(type, part_type(ws, part));
+        n_out += ROUND_UP(part->rows.count, WIDTH_ALIGN);
+        biased |= part->biased && inputs.first == 0;
+        type = common_matrix_type(type, part_type(ws, part, inputs));
     }
-    matrix *stacked = weights_matrix_in(ws->weights, type, 1, n_out, n_in);
+    matrix *stacked = weights_matrix_in(ws->weights, type, 1, n_out, inputs.count);
     float *bias = xcalloc(n_out, sizeof *bias);
     int first = 0;
     for (const linear_part *part = parts; part->name; part++) {
         char name[NAME_SIZE];
         snprintf(name, sizeof name, "%s.weight", part->name);
-        weights_fill(ws->weights, stacked, 0, first, name, part->n_out, n_in);
-        snprintf(name, sizeof name, "%s.bias", part->name);
+        weights_fill_cut(ws->weights, stacked, 0, first, name, part->rows, inputs);
         if (part->biased)
-            weights_read(ws->weights, name, 0, part->n_out, bias + first);
-        first += ROUND_UP(part->n_out, WIDTH_ALIGN);
+            read_bias(ws, part, bias + first);
+        first += ROUND_UP(part->rows.count, WIDTH_ALIGN);
     }
     linear l = linear_of(ws, (matmul_op){.weights = stacked,
                                          .in = in,
                                          .out = out,
                                          .n_rows = ws->max_rows,
                                          .in_stride = in_stride ? in_stride : stacked->n_in,
-                                         .out_stride = n_out});
+                                         .out_stride = out_stride ? out_stride : n_out});
     l.bias = biased ? weights_constant(ws->weights, bias, n_out * sizeof *bias) : NULL;
     free(bias);
     return l;

@@ -79,17 +79,19 @@ typedef struct {
 static expansion load_expansion(const workspace *ws, int nope)
 {
     const model_config *c = ws->config;
-    int rank = c->kv_rank, head_rows = nope + c->v_dim, n_rows = c->n_heads * head_rows;
+    int rank = c->kv_rank, head_rows = nope + c->v_dim;
+    cut own = workspace_share(ws, c->n_heads, head_rows);
+    int n_rows = own.count, n_heads = n_rows / head_rows;
     expansion e = {.expand = c->indexer.n_heads ? NULL : weights_matrix(ws->weights, 1, n_rows, rank)};
-    e.keys = weights_matrix(ws->weights, c->n_heads, rank, nope);
-    e.values = weights_matrix(ws->weights, c->n_heads, c->v_dim, rank);
+    e.keys = weights_matrix(ws->weights, n_heads, rank, nope);
+    e.values = weights_matrix(ws->weights, n_heads, c->v_dim, rank);
     float *published = xcalloc((size_t)n_rows * rank, sizeof *published);
     float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
-    if (weights_read(ws->weights, "self_attn.kv_b_proj.weight", n_rows, rank, published)) {
+    if (weights_read_rows(ws->weights, "self_attn.kv_b_proj.weight", own, rank, published)) {
         backend *b = ws->backend;
         if (e.expand)
             b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
-        for (int head = 0; head < c->n_heads; head++) {
+        for (int head = 0; head < n_heads; head++) {
             const float *keys = published + (size_t)head * head_rows * rank, *values = keys + nope * rank;
             for (int i = 0; i < nope; i++)
                 for (int j = 0; j < rank; j++)
@@ -107,13 +109,14 @@ static expansion load_expansion(const workspace *ws, int nope)
 static void load_projections(const workspace *ws, mla *self, int rope)
 {
     const model_config *c = ws->config;
-    int rank = c->kv_rank, q_width = c->n_heads * c->qk_dim;
-    linear_part query = c->q_rank ? (linear_part){"self_attn.q_a_proj", c->q_rank, c->attention_bias}
-                                  : (linear_part){"self_attn.q_proj", q_width, false};
-    linear_part inputs[] = {query, {"self_attn.kv_a_proj_with_mqa", rank + rope, c->attention_bias}, {0}};
-    int stride = query.n_out + rank + rope, q_stride = stride;
+    cut queries = workspace_share(ws, c->n_heads, c->qk_dim);
+    int rank = c->kv_rank, q_width = queries.count;
+    linear_part query = c->q_rank ? (linear_part){"self_attn.q_a_proj", uncut(c->q_rank), c->attention_bias}
+                                  : (linear_part){"self_attn.q_proj", queries, false};
+    linear_part inputs[] = {query, {"self_attn.kv_a_proj_with_mqa", uncut(rank + rope), c->attention_bias}, {0}};
+    int stride = query.rows.count + rank + rope, q_stride = stride;
     bf16 *projected = workspace_rows(ws, "projected", ws->max_rows, stride), *q = projected;
-    self->project = linear_load(ws, inputs, c->width, ws->in, 0, projected);
+    self->project = linear_load(ws, inputs, uncut(c->width), ws->in, 0, projected);
     if (c->q_rank) {
         q = workspace_rows(ws, "queries", ws->max_rows, q_width);
         q_stride = q_width;
@@ -124,14 +127,13 @@ static void load_projections(const workspace *ws, mla *self, int rope)
                                      .out_stride = stride,
                                      .eps = LATENT_NORM_EPS};
         self->query_norm.weight = weights_norm(ws->weights, "self_attn.q_a_layernorm.weight", c->q_rank);
-        self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", q_width, false}, {0}},
-                                         c->q_rank, projected, stride, q);
+        self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", queries, false}, {0}}, uncut(c->q_rank), projected, stride, q);
     }
     const float *latent_norm = weights_norm(ws->weights, "self_attn.kv_a_layernorm.weight", rank);
     self->write = (kv_write_op){
-        .spans = {{q, q_stride, c->n_heads, c->qk_dim, NULL, c->qk_dim - rope, NOT_CACHED},
-                  {columns_from(projected, query.n_out), stride, 1, rank, latent_norm, NOT_ROTATED, 0},
-                  {columns_from(projected, query.n_out + rank), stride, 1, rope, NULL, 0, rank}},
+        .spans = {{q, q_stride, q_width / c->qk_dim, c->qk_dim, NULL, c->qk_dim - rope, NOT_CACHED},
+                  {columns_from(projected, query.rows.count), stride, 1, rank, latent_norm, NOT_ROTATED, 0},
+                  {columns_from(projected, query.rows.count + rank), stride, 1, rope, NULL, 0, rank}},
         .n_spans = 3,
         .adjacent_pairs = c->rope.adjacent_pairs,
         .eps = LATENT_NORM_EPS,
@@ -142,7 +144,8 @@ const attention *mla_load(const workspace *ws)
 {
     const model_config *c = ws->config;
     int rank = c->kv_rank, rope = 2 * c->rope.n_pairs, nope = c->qk_dim - rope;
-    int latent_width = c->n_heads * rank, heads_width = c->n_heads * c->v_dim;
+    cut results = workspace_share(ws, c->n_heads, c->v_dim);
+    int latent_width = results.count / c->v_dim * rank, heads_width = results.count;
     mla *self = weights_object(ws->weights, sizeof *self);
     self->base = (attention){cache_rows(ws, rank + rope, fp8_row_for_mla(rank, rope)), mla_store, mla_attend};
     load_projections(ws, self, rope);
@@ -192,7 +195,6 @@ const attention *mla_load(const workspace *ws)
                                                     .out_stride = heads_width,
                                                     .in_step = rank,
                                                     .out_step = c->v_dim});
-    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", c->width, c->output_bias}, {0}},
-                               heads_width, heads, 0, ws->out);
+    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", uncut(c->width), c->output_bias}, {0}}, results, heads, 0, ws->out);
     return &self->base;
 }

@@ -21,24 +21,36 @@ static void mlp_run(const feed_forward *f, const workspace *ws, int n_rows)
     linear_run(ws, &self->down, n_rows);
 }
 
+/* In whole blocks of coded weights, if there are enough. */
+static cut share_channels(const workspace *ws, int width)
+{
+    int unit = width >= E4M3_BLOCK * ws->n_ranks ? E4M3_BLOCK : 1;
+    cut share = workspace_share(ws, CEIL_DIV(width, unit), unit);
+    return (cut){share.first, MIN(share.count, width - share.first), width};
+}
+
 const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router)
 {
-    int width = ws->config->width, padded = ROUND_UP(inner_width, WIDTH_ALIGN);
-    bool biased = ws->config->mlp_bias;
+    const model_config *c = ws->config;
+    cut channels = share_channels(ws, inner_width), width = uncut(c->width);
+    int padded = ROUND_UP(channels.count, WIDTH_ALIGN);
+    bool biased = c->mlp_bias;
     bf16 *gate_up = workspace_rows(ws, "gate and up", ws->max_rows, 2 * padded);
     bf16 *inner = workspace_rows(ws, "activated", ws->max_rows, padded);
-    char *gate = xformat("%s.gate_proj", name), *up = xformat("%s.up_proj", name),
-         *down = xformat("%s.down_proj", name);
+    char *gate = xformat("%s.%s", name, ws->names->gate), *up = xformat("%s.%s", name, ws->names->up),
+         *down = xformat("%s.%s", name, ws->names->down);
+    if (inner_width < ws->n_ranks)
+        weights_fail(ws->weights, "--tp %d is more than the %d channels of %s", ws->n_ranks, inner_width, name);
 
     mlp *self = weights_object(ws->weights, sizeof *self);
     self->base.run = mlp_run;
-    self->gate_up =
-        linear_load(ws, (linear_part[]){{gate, inner_width, biased}, {up, inner_width, biased}, {0}}, width,
-                    ws->in, 0, gate_up);
+    self->gate_up = linear_load(ws, (linear_part[]){{gate, channels, biased}, {up, channels, biased}, {0}}, width,
+                                ws->in, 0, gate_up);
     self->gate_up.product.activated = biased ? NULL : inner;
     self->gate_up.product.independent = follows_router;
-    self->activation = (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded};
-    self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, inner_width, inner, 0, ws->out);
+    self->gate_up.product.limit = c->activation_limit;
+    self->activation = (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded, .limit = c->activation_limit};
+    self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, channels, inner, 0, ws->out);
     free(gate);
     free(up);
     free(down);

@@ -1,55 +1,57 @@
 #include "model/model.h"
 
-#include <stdio.h>
-
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/family.h"
+#include "model/draft.h"
 #include "model/indexer.h"
-
-/* Beside a layer of its own, MTP joins a token's embedding with the hidden state before it. */
-typedef struct {
-    const float *embedding_norm, *hidden_norm, *final_norm;
-    bf16 *joined; /* [max_rows, embedding | hidden] */
-    linear project;
-} draft_module;
+#include "ranks/sum.h"
 
 struct model {
     model_config config;
     workspace ws;
-    int n_cached_layers; /* with the MTP layer */
+    page_plan plan;
+    ranks *ranks;
+    int n_layers, n_cache_layers; /* with the MTP layer */
     layer *layers;
     const matrix *embeddings;
-    const float *final_norm, *frequencies;
+    rope_angles_op rotations[2]; /* the second for layers with compressed rows */
+    joint last;
     linear head;
     draft_module draft;
-    float *residual, *angles;
-    bf16 *hidden;
-    page_store store;
+    bf16 *hidden, *partial_sums;
+    int hidden_width;
 };
 
-bool model_has_draft_layer(const model_config *config, const safetensors *files)
+static rope_angles_op load_rotation(const workspace *ws, const rope_config *rope, const char *name)
 {
-    char name[64];
-    snprintf(name, sizeof name, "model.layers.%d.eh_proj.weight", config->n_layers);
-    return config->n_draft_layers > 0 && (!files || safetensors_has(files, name));
+    float frequencies[MAX_HEAD_DIM / 2];
+    CHECK(rope->n_pairs <= (int)COUNT_OF(frequencies));
+    rope_frequencies(rope, frequencies);
+    rope_angles_op op = {.n_pairs = rope->n_pairs,
+                         .scale = rope->angle_scale,
+                         .n_row_pairs = rope->n_row_pairs,
+                         .n_column_pairs = rope->n_column_pairs};
+    op.frequencies = weights_constant(ws->weights, frequencies, rope->n_pairs * sizeof *frequencies);
+    op.out = weights_scratch(ws->weights, name, sizeof(float) * ws->max_rows * 2 * rope->n_pairs);
+    return op;
 }
 
 static void load_buffers(model *m)
 {
     workspace *ws = &m->ws;
-    const rope_config *rope = &m->config.rope;
     int width = m->config.width;
     ws->in = workspace_rows(ws, "block input", ws->max_rows, width);
     ws->out = workspace_rows(ws, "block output", ws->max_rows, width);
-    m->hidden = workspace_rows(ws, "hidden", ws->max_rows, width);
-    m->residual = weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * width);
-    ws->angles = m->angles =
-        weights_scratch(ws->weights, "angles", sizeof(float) * ws->max_rows * 2 * rope->n_pairs);
-    float frequencies[MAX_HEAD_DIM / 2];
-    CHECK(rope->n_pairs <= (int)COUNT_OF(frequencies));
-    rope_frequencies(rope, frequencies);
-    m->frequencies = weights_constant(ws->weights, frequencies, rope->n_pairs * sizeof *frequencies);
+    m->hidden = workspace_rows(ws, "hidden", ws->max_rows, m->hidden_width);
+    m->rotations[0] = load_rotation(ws, &m->config.rope, "angles");
+    if (m->config.window.size)
+        m->rotations[1] = load_rotation(ws, &m->config.window.compressed_rope, "compressed angles");
+    ws->angles = m->rotations[0].out;
+    ws->compressed_angles = m->rotations[1].out;
+    ws->compressed_frequencies = m->rotations[1].frequencies;
+    if (ws->n_ranks > 1)
+        m->partial_sums = weights_scratch(ws->weights, "partial sums",
+                                          sizeof(bf16) * ranks_sum_scratch_items(ws->n_ranks, (size_t)ws->max_rows * width));
 }
 
 static const matrix *load_vocabulary_matrix(const workspace *ws, const char *name)
@@ -62,55 +64,56 @@ static const matrix *load_vocabulary_matrix(const workspace *ws, const char *nam
 static void load_head(model *m)
 {
     const workspace *ws = &m->ws;
-    const matrix *head =
-        m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, "lm_head.weight");
+    const matrix *head = m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
     float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * ws->max_decode_rows * head->n_out);
     m->head = linear_of(ws, (matmul_op){.weights = head,
                                         .in = m->hidden,
                                         .out = logits,
                                         .f32_out = true,
                                         .n_rows = ws->max_decode_rows,
-                                        .in_stride = head->n_in,
+                                        .in_stride = m->hidden_width,
                                         .out_stride = head->n_out});
 }
 
-static void load_draft_module(model *m)
+static void load_tensors(model *m, const model_spec *spec)
 {
     const workspace *ws = &m->ws;
-    draft_module *d = &m->draft;
-    int width = m->config.width;
-    weights_enter(ws->weights, "model.layers.%d.", m->config.n_layers);
-    d->embedding_norm = weights_norm(ws->weights, "enorm.weight", width);
-    d->hidden_norm = weights_norm(ws->weights, "hnorm.weight", width);
-    d->final_norm = weights_norm(ws->weights, "shared_head.norm.weight", width);
-    d->joined = workspace_rows(ws, "joined", ws->max_rows, 2 * width);
-    d->project =
-        linear_load(ws, (linear_part[]){{"eh_proj", width, false}, {0}}, 2 * width, d->joined, 0, ws->out);
+    weights_enter(ws->weights, "%s", ws->names->root);
+    m->embeddings = load_vocabulary_matrix(ws, ws->names->embeddings);
+    m->last = joint_load_last(ws, "norm.weight", m->hidden, m->hidden_width);
+    weights_enter(ws->weights, "%s", "");
+    if (spec->samples && spec->rank == 0)
+        load_head(m);
+    m->layers = weights_object(ws->weights, m->n_layers * sizeof *m->layers);
+    for (int i = 0; i < m->n_layers; i++) {
+        m->layers[i] = family_load_layer(ws, i);
+        m->layers[i].cache_layer = m->layers[i].attention->cache.row_width ? m->n_cache_layers++ : 0;
+    }
+    if (spec->drafting)
+        m->draft = draft_load(ws, m->hidden, m->hidden_width);
 }
 
 static model *load(backend *b, const model_spec *spec, error *err)
 {
     model *m = xcalloc(1, sizeof *m);
     m->config = *spec->config;
+    m->ranks = spec->ranks;
     m->ws = (workspace){.backend = b,
-                        .weights =
-                            weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
+                        .weights = weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
                         .config = &m->config,
+                        .names = family_names(&m->config),
+                        .rank = spec->rank,
+                        .n_ranks = MAX(1, spec->n_ranks),
                         .max_rows = spec->max_rows,
                         .max_decode_rows = spec->max_decode_rows,
                         .max_context = spec->max_context,
-                        .fp8_kv = spec->fp8_kv};
-    m->n_cached_layers = m->config.n_layers + spec->drafting;
-    m->layers = weights_object(m->ws.weights, m->n_cached_layers * sizeof *m->layers);
+                        .fp8_kv = spec->fp8_kv,
+                        .plan = &m->plan};
+    m->plan.piece_bytes = family_piece_bytes(&m->ws);
+    m->n_layers = m->config.n_layers + spec->drafting;
+    m->hidden_width = m->config.width * (spec->drafting && m->config.window.size ? 1 + N_STREAMS : 1);
     load_buffers(m);
-    m->embeddings = load_vocabulary_matrix(&m->ws, "model.embed_tokens.weight");
-    m->final_norm = weights_norm(m->ws.weights, "model.norm.weight", m->config.width);
-    if (spec->samples)
-        load_head(m);
-    for (int i = 0; i < m->n_cached_layers; i++)
-        m->layers[i] = family_load_layer(&m->ws, i);
-    if (spec->drafting)
-        load_draft_module(m);
+    load_tensors(m, spec);
     if (weights_ok(m->ws.weights, err) && (!b || b->finish(b, err)))
         return m;
     model_close(m);
@@ -119,13 +122,15 @@ static model *load(backend *b, const model_spec *spec, error *err)
 
 bool model_measure(const model_spec *spec, model_size *size, error *err)
 {
-    model *m = load(NULL, spec, err);
+    model *m = model_check_ranks(spec->config, MAX(1, spec->n_ranks), err) ? load(NULL, spec, err) : NULL;
     if (!m)
         return false;
-    const paged_kv *kv = &m->layers[0].attention->cache; /* as in every layer */
-    size->bytes = weights_bytes(m->ws.weights);
-    size->pages = (page_store){.n_layers = m->n_cached_layers,
-                               .layer_page_bytes = (size_t)PAGE_TOKENS * kv_row_bytes(kv)};
+    size_t piece_bytes = m->plan.piece_bytes ? m->plan.piece_bytes : PAGE_TOKENS * kv_row_bytes(&m->layers[0].attention->cache);
+    *size = (model_size){.bytes = weights_bytes(m->ws.weights),
+                         .pages = {.n_layers = MAX(1, m->n_cache_layers), .layer_page_bytes = piece_bytes}};
+    size->n_state_pages = (int)CEIL_DIV(m->plan.state_bytes, size->pages.n_layers * piece_bytes);
+    if (m->ws.n_ranks > 1 && !m->config.kv_rank && !m->config.window.size)
+        size->split = gqa_split(&m->ws);
     model_close(m);
     return true;
 }
@@ -133,21 +138,25 @@ bool model_measure(const model_spec *spec, model_size *size, error *err)
 model *model_open(backend *b, const model_spec *spec, error *err)
 {
     const model_config *c = spec->config;
+    bool has_window = c->window.size > 0;
+    int n_ranks = MAX(1, spec->n_ranks);
     backend_limits limits = {
         .max_rows = spec->max_rows,
-        .max_decode_rows = MAX(spec->max_decode_rows, c->indexer.n_heads ? INDEXER_ROWS : 0),
+        .max_decode_rows = MAX(spec->max_decode_rows, c->kv_rank && c->indexer.n_heads ? INDEXER_ROWS : 0),
         .max_context = spec->max_context,
         .vocab = c->vocab,
         .width = c->width,
-        .n_heads = c->n_heads,
-        .n_kv_heads = c->n_kv_heads,
-        .qk_dim = c->qk_dim,
-        .v_dim = c->v_dim,
+        .n_heads = c->n_heads / n_ranks,
+        .n_kv_heads = CEIL_DIV(c->n_kv_heads, n_ranks),
+        .qk_dim = has_window ? 0 : c->qk_dim,
+        .v_dim = has_window ? 0 : c->v_dim,
         .latent_rank = c->kv_rank,
         .rope_dim = c->kv_rank ? 2 * c->rope.n_pairs : 0,
         .n_experts = c->moe.n_experts,
         .n_chosen_experts = c->moe.n_chosen,
         .expert_width = ROUND_UP(c->moe.width, WIDTH_ALIGN),
+        .window_dim = has_window ? c->qk_dim : 0,
+        .max_window_keys = has_window ? c->window.size + MAX(c->indexer.n_chosen, spec->max_context / DENSE_RATIO) : 0,
     };
     return b->prepare(b, &limits, err) ? load(b, spec, err) : NULL;
 }
@@ -161,12 +170,30 @@ void model_close(model *m)
 
 void model_use_pages(model *m, const page_store *store)
 {
-    m->store = *store;
+    m->ws.store = *store;
+}
+
+static char *cache_layer(const model *m, size_t index)
+{
+    const page_store *store = &m->ws.store;
+    return (char *)store->base + index * store->n_pages * store->layer_page_bytes;
+}
+
+void model_copy_pages(const model *m, const int32_t *from, const int32_t *to, int n_pages)
+{
+    backend *b = m->ws.backend;
+    for (int i = 0; i < m->ws.store.n_layers && n_pages; i++)
+        b->copy_rows(b, &(copy_rows_op){cache_layer(m, i), cache_layer(m, i), from, to, n_pages, (int)m->ws.store.layer_page_bytes});
 }
 
 bf16 *model_hidden(const model *m)
 {
     return m->hidden;
+}
+
+int model_hidden_width(const model *m)
+{
+    return m->hidden_width;
 }
 
 float *model_logits(const model *m, int *stride)
@@ -175,65 +202,78 @@ float *model_logits(const model *m, int *stride)
     return m->head.product.out;
 }
 
-static void run_norm(const model *m, norm_op op, int n_rows)
-{
-    op.n_rows = n_rows;
-    op.width = op.in_stride = m->config.width;
-    op.eps = m->config.norm_eps;
-    m->ws.backend->norm(m->ws.backend, &op);
-}
-
-/* Adds the last block's output to the residual stream, which `first` starts, and normalises the sum. */
-static void add_and_norm(const model *m, bool first, const float *weight, bf16 *out, int n_rows)
-{
-    run_norm(m,
-             (norm_op){.in = m->ws.out,
-                       .residual = m->residual,
-                       .first = first,
-                       .weight = weight,
-                       .out = out,
-                       .out_stride = m->config.width},
-             n_rows);
-}
-
-/* Leaves the embeddings where a block leaves its output. */
-static void begin_pass(const model *m, const batch *rows, const int32_t *tokens)
+/* Puts one plane of features where a block leaves its output. */
+static void take_features(const model *m, const batch *rows, int plane, const int32_t *from)
 {
     backend *b = m->ws.backend;
-    const rope_config *rope = &m->config.rope;
-    b->rope_angles(b, &(rope_angles_op){rows->positions, m->frequencies, m->angles, batch_rows(rows),
-                                        rope->n_pairs, rope->angle_scale});
-    b->embed(b, &(embed_op){m->embeddings, tokens, m->ws.out, batch_rows(rows)});
+    b->copy_rows(b, &(copy_rows_op){rows->images.features + plane * rows->images.plane_items, m->ws.out, from, NULL,
+                                    batch_rows(rows), m->config.width * (int)sizeof(bf16)});
 }
 
-static paged_kv store_layer(const model *m, int index, const batch *rows)
+/* Leaves the embeddings there. */
+static void begin_pass(model *m, const batch *rows, const int32_t *tokens, const int32_t *feature_rows)
 {
+    backend *b = m->ws.backend;
+    for (size_t i = 0; i < COUNT_OF(m->rotations) && m->rotations[i].n_pairs; i++) {
+        rope_angles_op op = m->rotations[i];
+        op.positions = rows->positions;
+        op.shifts = rows->shifts;
+        op.n_rows = batch_rows(rows);
+        b->rope_angles(b, &op);
+    }
+    m->ws.tokens = tokens;
+    b->embed(b, &(embed_op){m->embeddings, tokens, m->ws.out, batch_rows(rows)});
+    if (rows->images.features)
+        take_features(m, rows, 0, feature_rows);
+}
+
+static void sum_ranks(const model *m, const batch *rows)
+{
+    if (m->ranks)
+        ranks_sum(m->ranks, m->ws.backend, m->ws.out, (size_t)batch_rows(rows) * m->config.width, m->partial_sums);
+}
+
+/* `seeds` is for the first layer of a pass. Unless `whole`, it only writes what later tokens read. */
+static void run_layer(const model *m, int index, const batch *rows, const bf16 *seeds, bool whole)
+{
+    const workspace *ws = &m->ws;
     const layer *l = &m->layers[index];
-    paged_kv kv = l->attention->cache;
-    kv.cache = (char *)m->store.base + (size_t)index * m->store.n_pages * m->store.layer_page_bytes;
+    const attention *a = l->attention;
+    paged_kv kv = a->cache;
+    kv.cache = cache_layer(m, l->cache_layer);
     kv.positions = rows->positions;
     kv.tables = rows->tables;
     kv.pages = rows->pages;
-    add_and_norm(m, index == 0 || index == m->config.n_layers, l->attention_norm, m->ws.in, batch_rows(rows));
-    l->attention->store(l->attention, &m->ws, rows, &kv);
-    return kv;
+    joint_run(&l->before_attention, ws, index == 0 || index == m->config.n_layers, seeds, batch_rows(rows));
+    a->store(a, ws, rows, &kv);
+    if (whole)
+        a->attend(a, ws, rows, &kv);
+    if (a->keep)
+        a->keep(a, ws, rows, &kv);
+    if (!whole)
+        return;
+    sum_ranks(m, rows);
+    joint_run(&l->before_feed_forward, ws, false, NULL, batch_rows(rows));
+    l->feed_forward->run(l->feed_forward, ws, batch_rows(rows));
+    sum_ranks(m, rows);
 }
 
-static void run_layer(const model *m, int index, const batch *rows)
+/* Features join the residual as if they were another block's output. Text gets zeros, which change no bit. */
+static void add_deep_features(const model *m, int index, const batch *rows)
 {
-    const layer *l = &m->layers[index];
-    paged_kv kv = store_layer(m, index, rows);
-    l->attention->attend(l->attention, &m->ws, rows, &kv);
-    add_and_norm(m, false, l->feed_forward_norm, m->ws.in, batch_rows(rows));
-    l->feed_forward->run(l->feed_forward, &m->ws, batch_rows(rows));
+    joint_run(&m->layers[index].before_feed_forward, &m->ws, false, NULL, batch_rows(rows));
+    take_features(m, rows, 1 + index, rows->images.added);
 }
 
 void model_forward(model *m, const batch *rows, const int32_t *tokens)
 {
-    begin_pass(m, rows, tokens);
-    for (int i = 0; i < m->config.n_layers; i++)
-        run_layer(m, i, rows);
-    add_and_norm(m, false, m->final_norm, m->hidden, batch_rows(rows));
+    begin_pass(m, rows, tokens, rows->images.own);
+    for (int i = 0; i < m->config.n_layers; i++) {
+        run_layer(m, i, rows, NULL, true);
+        if (rows->images.features && i < m->config.vision.n_deepstack)
+            add_deep_features(m, i, rows);
+    }
+    joint_run(&m->last, &m->ws, false, NULL, batch_rows(rows));
 }
 
 void model_head(model *m, int first_row, int n_rows)
@@ -243,27 +283,16 @@ void model_head(model *m, int first_row, int n_rows)
     linear_run(&m->ws, &head, n_rows);
 }
 
-static void begin_draft_pass(const model *m, const batch *rows, const int32_t *next_tokens,
-                             const bf16 *hidden)
+static void run_draft_layer(model *m, const batch *rows, const int32_t *next_tokens, const bf16 *hidden, bool whole)
 {
-    const draft_module *d = &m->draft;
-    int width = m->config.width, n_rows = batch_rows(rows);
-    CHECK(d->joined);
-    begin_pass(m, rows, next_tokens);
-    run_norm(
-        m, (norm_op){.in = m->ws.out, .weight = d->embedding_norm, .out = d->joined, .out_stride = 2 * width},
-        n_rows);
-    run_norm(
-        m,
-        (norm_op){.in = hidden, .weight = d->hidden_norm, .out = d->joined + width, .out_stride = 2 * width},
-        n_rows);
-    linear_run(&m->ws, &d->project, n_rows);
+    CHECK(m->n_layers > m->config.n_layers);
+    begin_pass(m, rows, next_tokens, rows->images.next);
+    run_layer(m, m->config.n_layers, rows, draft_join(&m->draft, &m->ws, hidden, batch_rows(rows)), whole);
 }
 
 void model_store_draft_kv(model *m, const batch *rows, const int32_t *next_tokens)
 {
-    begin_draft_pass(m, rows, next_tokens, m->hidden);
-    store_layer(m, m->config.n_layers, rows);
+    run_draft_layer(m, rows, next_tokens, m->hidden, false);
 }
 
 void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *hidden_rows)
@@ -271,11 +300,10 @@ void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const 
     backend *b = m->ws.backend;
     if (hidden_rows)
         b->copy_rows(b, &(copy_rows_op){.in = m->hidden,
-                                        .out = m->ws.in,
+                                        .out = m->draft.chosen,
                                         .from = hidden_rows,
                                         .n_rows = batch_rows(rows),
-                                        .row_bytes = m->config.width * (int)sizeof(bf16)});
-    begin_draft_pass(m, rows, next_tokens, hidden_rows ? m->ws.in : m->hidden);
-    run_layer(m, m->config.n_layers, rows);
-    add_and_norm(m, false, m->draft.final_norm, m->hidden, batch_rows(rows));
+                                        .row_bytes = m->hidden_width * (int)sizeof(bf16)});
+    run_draft_layer(m, rows, next_tokens, hidden_rows ? m->draft.chosen : m->hidden, true);
+    joint_run(&m->draft.last, &m->ws, false, NULL, batch_rows(rows));
 }

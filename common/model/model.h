@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "ranks/shared_pages.h"
 
 typedef struct model model;
 
@@ -15,7 +16,17 @@ typedef struct {
     bool samples;             /* load the head */
     bool fp8_kv;
     int max_rows, max_decode_rows, max_context;
+    int rank, n_ranks; /* 0 and 0 also stand for one */
+    ranks *ranks; /* NULL with one, and for measuring */
 } model_spec;
+
+/* What stands for the embeddings of a pass's image tokens. Each list is [n_rows] of rows of `features`. */
+typedef struct {
+    const bf16 *features; /* [1 + n_deepstack, plane_items], or NULL; row 0 of each is zeros */
+    size_t plane_items;
+    const int32_t *own, *next; /* for a row's token, and for the one after it; negative for text */
+    const int32_t *added;      /* as `own`, but 0 for text */
+} batch_images;
 
 /* The rows of one pass: generated tokens first, in groups, then prompt tokens, in chunks. The role of a
  * row selects its attention and nothing else. */
@@ -24,6 +35,8 @@ typedef struct {
     int n_decode_rows, group_rows;
     int n_prompt_rows, n_chunks;
     const prompt_chunk *chunks, *host_chunks; /* their rows count from the first prompt row */
+    const int32_t *shifts; /* as in rope_angles_op */
+    batch_images images;
 } batch;
 
 bool model_has_draft_layer(const model_config *config, const safetensors *files);
@@ -31,7 +44,12 @@ bool model_has_draft_layer(const model_config *config, const safetensors *files)
 typedef struct {
     size_t bytes;     /* weights and working memory */
     page_store pages; /* the sizes of what it caches; `base` and `n_pages` are for the caller to fill in */
+    row_split split;
+    int n_state_pages; /* that each sequence has besides */
 } model_size;
+
+/* Whether the model can be shared between so many. */
+bool model_check_ranks(const model_config *config, int n_ranks, error *err);
 
 /* Checks every tensor's name and shape, and adds up the device memory needed, without taking any. */
 bool model_measure(const model_spec *spec, model_size *size, error *err);
@@ -41,8 +59,13 @@ void model_close(model *m);
 
 void model_use_pages(model *m, const page_store *store);
 
-/* [max_rows, width]: the state after the final norm. Every pass ends here, and the head reads it. */
+/* Queued: page to[i] becomes a copy of page from[i]. The lists are on the device. */
+void model_copy_pages(const model *m, const int32_t *from, const int32_t *to, int n_pages);
+
+/* [max_rows, model_hidden_width]: the state after the final norm, and then whatever else MTP needs. Every pass
+ * ends here, and the head reads it. */
 bf16 *model_hidden(const model *m);
+int model_hidden_width(const model *m);
 
 /* [max_decode_rows, *stride] */
 float *model_logits(const model *m, int *stride);

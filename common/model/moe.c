@@ -1,4 +1,4 @@
-/* Routed experts, beside shared ones that act as one dense block. */
+/* Routed experts, each in one rank, beside shared ones that act as one dense block. */
 #include <stdio.h>
 
 #include "base/macros.h"
@@ -7,6 +7,7 @@
 typedef struct {
     feed_forward base;
     const feed_forward *shared;
+    linear shared_gate;
     moe_route_op route;
     moe_experts_op experts;
 } moe;
@@ -14,17 +15,43 @@ typedef struct {
 static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
 {
     const moe *self = (const moe *)f;
+    backend *b = ws->backend;
     moe_route_op route = self->route;
     moe_experts_op experts = self->experts;
     route.n_rows = experts.n_rows = n_rows;
-    ws->backend->moe_route(ws->backend, &route);
+    route.tokens = ws->tokens;
+    b->moe_route(b, &route);
     if (self->shared)
         self->shared->run(self->shared, ws, n_rows);
-    ws->backend->moe_experts(ws->backend, &experts);
+    if (ws->config->moe.gated_shared_width) {
+        linear_run(ws, &self->shared_gate, n_rows);
+        b->gate(b, &(gate_op){ws->out, self->shared_gate.product.out, n_rows, route.width, WIDTH_ALIGN, true});
+    }
+    b->moe_experts(b, &experts);
 }
 
-static moe_route_op load_router(const workspace *ws)
+typedef struct {
+    char text[64];
+} block_name;
+
+static block_name name_in_block(const workspace *ws, const char *rest)
 {
+    block_name name;
+    snprintf(name.text, sizeof name.text, "%s.%s", ws->names->feed_forward, rest);
+    return name;
+}
+
+static block_name name_in_expert(const workspace *ws, int expert, const char *part)
+{
+    block_name name;
+    snprintf(name.text, sizeof name.text, "%s.experts.%d.%s.weight", ws->names->feed_forward, expert, part);
+    return name;
+}
+
+static moe_route_op load_router(const workspace *ws, bool hashed)
+{
+    static const route_scoring SCORINGS[] = {
+        [SCORES_SOFTMAX] = ROUTE_SOFTMAX, [SCORES_SIGMOID] = ROUTE_SIGMOID, [SCORES_ROOT_SOFTPLUS] = ROUTE_ROOT_SOFTPLUS};
     const moe_config *c = &ws->config->moe;
     size_t n_choices = (size_t)ws->max_rows * c->n_chosen;
     moe_route_op route = {
@@ -34,66 +61,109 @@ static moe_route_op load_router(const workspace *ws)
         .n_chosen = c->n_chosen,
         .n_groups = c->n_groups,
         .n_kept_groups = c->n_kept_groups,
-        .scoring = c->scores == SCORES_SIGMOID ? ROUTE_SIGMOID : ROUTE_SOFTMAX,
+        .scoring = SCORINGS[c->scores],
         .normalize = c->normalize,
         .scale = c->scale,
     };
     route.ids = weights_scratch(ws->weights, "expert ids", n_choices * sizeof *route.ids);
     route.weights = weights_scratch(ws->weights, "expert weights", n_choices * sizeof *route.weights);
-    route.gate = weights_floats(ws->weights, "mlp.gate.weight", c->n_experts, route.width);
-    if (c->scores == SCORES_SIGMOID)
-        route.bias = weights_floats(ws->weights, "mlp.gate.e_score_correction_bias", 0, c->n_experts);
+    route.gate = weights_floats(ws->weights, name_in_block(ws, "gate.weight").text, c->n_experts, route.width);
+    if (hashed)
+        route.hashed = weights_ids(ws->weights, name_in_block(ws, "gate.tid2eid").text, ws->config->vocab,
+                                   c->n_chosen, c->n_experts);
+    else if (c->scores != SCORES_SOFTMAX)
+        route.bias = weights_floats(ws->weights, name_in_block(ws, ws->names->selection_bias).text, 0, c->n_experts);
     return route;
 }
 
+/* A matrix for each of this rank's experts, which stacks `n_parts` of its tensors. */
 typedef struct {
-    char text[64];
-} expert_name;
+    const char *parts[2];
+    const char *fused; /* the one tensor that some checkpoints have in the place of all those */
+    int n_parts, n_rows, n_cols;
+} expert_matrices;
 
-static expert_name name_of(int expert, const char *part)
+static const matrix *load_separate(const workspace *ws, const expert_matrices *e, cut own)
 {
-    expert_name name;
-    snprintf(name.text, sizeof name.text, "mlp.experts.%d.%s_proj.weight", expert, part);
-    return name;
-}
-
-/* A matrix for each expert, which stacks the `parts` of it. They end with NULL. */
-static const matrix *load_experts(const workspace *ws, const char *const *parts, int n_rows, int n_cols)
-{
-    int n_experts = ws->config->moe.n_experts, padded = ROUND_UP(n_rows, WIDTH_ALIGN), n_parts = 0;
-    dtype type = weights_type(ws->weights, name_of(0, parts[0]).text);
-    for (; parts[n_parts]; n_parts++)
-        for (int expert = 0; expert < n_experts; expert++)
-            type = common_matrix_type(type, weights_type(ws->weights, name_of(expert, parts[n_parts]).text));
-    matrix *stack = weights_matrix_in(ws->weights, type, n_experts, n_parts * padded, n_cols);
-    for (int expert = 0; expert < n_experts; expert++)
-        for (int i = 0; i < n_parts; i++)
-            weights_fill(ws->weights, stack, expert, i * padded, name_of(expert, parts[i]).text, n_rows,
-                         n_cols);
+    int padded = ROUND_UP(e->n_rows, WIDTH_ALIGN);
+    dtype type = weights_type(ws->weights, name_in_expert(ws, own.first, e->parts[0]).text);
+    for (int i = 0; i < own.count * e->n_parts; i++)
+        type = common_matrix_type(
+            type, weights_type(ws->weights, name_in_expert(ws, own.first + i / e->n_parts, e->parts[i % e->n_parts]).text));
+    if (weights_are_random(ws->weights) && ws->config->fp4_experts)
+        type = DTYPE_E2M1;
+    matrix *stack = weights_matrix_in(ws->weights, type, own.count, e->n_parts * padded, e->n_cols);
+    for (int index = 0; index < own.count; index++)
+        for (int i = 0; i < e->n_parts; i++)
+            weights_fill(ws->weights, stack, index, i * padded, name_in_expert(ws, own.first + index, e->parts[i]).text,
+                         e->n_rows, e->n_cols);
     return stack;
 }
 
-const feed_forward *moe_load(const workspace *ws)
+static const matrix *load_fused(const workspace *ws, const expert_matrices *e, cut own, bool transposed)
+{
+    int padded = ROUND_UP(e->n_rows, WIDTH_ALIGN), n_out = e->n_parts * e->n_rows;
+    block_name name = name_in_block(ws, e->fused);
+    matrix *stack = weights_matrix(ws->weights, own.count, e->n_parts * padded, e->n_cols);
+    for (int index = 0, expert = own.first; index < own.count; index++, expert++) {
+        for (int i = 0; i < e->n_parts; i++) {
+            if (transposed)
+                weights_fill_transposed(ws->weights, stack, index, i * padded, name.text,
+                                        (cut){expert * e->n_cols, e->n_cols, own.whole * e->n_cols},
+                                        (cut){i * e->n_rows, e->n_rows, n_out});
+            else
+                weights_fill_cut(ws->weights, stack, index, i * padded, name.text,
+                                 (cut){expert * n_out + i * e->n_rows, e->n_rows, own.whole * n_out}, uncut(e->n_cols));
+        }
+    }
+    return stack;
+}
+
+/* Fused tensors are [experts, out, in] or [experts, in, out]; one of the two shapes always tells which. */
+static void load_experts(const workspace *ws, moe_experts_op *op)
+{
+    const tensor_names *names = ws->names;
+    int width = ws->config->width, inner = ws->config->moe.width;
+    cut own = workspace_share(ws, ws->config->moe.n_experts, 1);
+    expert_matrices up = {{names->gate, names->up}, "experts.gate_up_proj", 2, inner, width},
+                    down = {{names->down}, "experts.down_proj", 1, width, inner};
+    bool transposed = weights_have(ws->weights, name_in_block(ws, up.fused).text, own.whole * width, 2 * inner) &&
+                      weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * inner, width);
+    bool fused = transposed || weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * width, inner);
+    op->gate_up = fused ? load_fused(ws, &up, own, transposed) : load_separate(ws, &up, own);
+    op->down = fused ? load_fused(ws, &down, own, transposed) : load_separate(ws, &down, own);
+    op->first_expert = own.first;
+}
+
+static void load_shared(const workspace *ws, moe *self)
 {
     const moe_config *c = &ws->config->moe;
-    const matrix *gate_up =
-        load_experts(ws, (const char *[]){"gate", "up", NULL}, c->width, ws->config->width);
-    const matrix *down = load_experts(ws, (const char *[]){"down", NULL}, ws->config->width, c->width);
+    if (c->n_shared)
+        self->shared = mlp_load(ws, name_in_block(ws, "shared_experts").text, c->n_shared * c->width, true);
+    if (!c->gated_shared_width)
+        return;
+    self->shared = mlp_load(ws, "mlp.shared_expert", c->gated_shared_width, true);
+    self->shared_gate = linear_load(ws, (linear_part[]){{"mlp.shared_expert_gate", uncut(1), .plain = true}, {0}},
+                                    uncut(ws->config->width), ws->in, 0,
+                                    workspace_rows(ws, "shared gate", ws->max_rows, WIDTH_ALIGN));
+}
 
+const feed_forward *moe_load(const workspace *ws, bool hashed)
+{
     moe *self = weights_object(ws->weights, sizeof *self);
     self->base.run = moe_run;
-    self->shared = c->n_shared ? mlp_load(ws, "mlp.shared_experts", c->n_shared * c->width, true) : NULL;
-    self->route = load_router(ws);
+    load_shared(ws, self);
+    self->route = load_router(ws, hashed);
     self->experts = (moe_experts_op){
         .in = ws->in,
-        .gate_up = gate_up,
-        .down = down,
         .ids = self->route.ids,
         .weights = self->route.weights,
         .shared = self->shared ? ws->out : NULL,
         .out = ws->out,
-        .n_chosen = c->n_chosen,
+        .n_chosen = ws->config->moe.n_chosen,
         .independent = self->shared != NULL,
+        .limit = ws->config->activation_limit,
     };
+    load_experts(ws, &self->experts);
     return &self->base;
 }

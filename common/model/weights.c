@@ -5,6 +5,7 @@
 
 #include "base/macros.h"
 #include "base/vec.h"
+#include "model/tensor_cuts.h"
 
 enum { NAME_SIZE = 192 };
 
@@ -65,6 +66,16 @@ bool weights_ok(const weights *w, error *err)
     return !w->failed;
 }
 
+void weights_fail(weights *w, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    if (!w->failed)
+        vsnprintf(w->failure.message, sizeof w->failure.message, format, args);
+    va_end(args);
+    w->failed = true;
+}
+
 size_t weights_bytes(const weights *w)
 {
     return w->bytes;
@@ -85,8 +96,7 @@ static bool loading(const weights *w)
 
 static void ran_out_of_memory(weights *w)
 {
-    w->failed = true;
-    error_set(&w->failure, "too little memory: %s ran out after %.1f GB of the model", w->backend->name,
+    weights_fail(w, "too little memory: %s ran out after %.1f GB of the model", w->backend->name,
               (double)w->bytes / 1e9);
 }
 
@@ -139,67 +149,106 @@ static uint64_t random_seed(const weights *w, const char *name)
     return seed;
 }
 
+typedef struct {
+    char text[NAME_SIZE];
+} full_name;
+
+static full_name name_in_full(const weights *w, const char *name)
+{
+    full_name full;
+    snprintf(full.text, sizeof full.text, "%s%s", w->prefix, name);
+    return full;
+}
+
 static bool find(weights *w, const char *name, int n_rows, int n_cols, matrix_rows *out)
 {
-    char full_name[NAME_SIZE];
     tensor t = {0};
-    snprintf(full_name, sizeof full_name, "%s%s", w->prefix, name);
-    w->failed = w->failed || !safetensors_find(w->files, full_name, n_rows, n_cols, &t, &w->failure);
+    w->failed = w->failed || !safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &t, &w->failure);
     *out = (matrix_rows){0, 0, MAX(n_rows, 1), n_cols, t.data, t.type, t.scales, t.scale_type};
     return loading(w);
 }
 
-static void widen_rows(const matrix_rows *rows, int first_row, int n_rows, float *out)
+bool weights_are_random(const weights *w)
 {
-    for (int row = first_row; row < first_row + n_rows; row++)
-        for (int column = 0; column < rows->n_cols; column++)
-            *out++ = matrix_rows_item(rows, row, column);
+    return !w->files;
 }
 
-bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *out)
+bool weights_have(const weights *w, const char *name, int n_rows, int n_cols)
 {
-    size_t count = (size_t)MAX(n_rows, 1) * n_cols;
+    return w->files && safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &(tensor){0}, &(error){0});
+}
+
+const int32_t *weights_counting(weights *w, int count, int step)
+{
+    int32_t *numbers = xcalloc(count, sizeof *numbers);
+    for (int i = 0; i < count; i++)
+        numbers[i] = i * step;
+    const int32_t *on_device = weights_constant(w, numbers, count * sizeof *numbers);
+    free(numbers);
+    return on_device;
+}
+
+const int32_t *weights_ids(weights *w, const char *name, int n_rows, int n_cols, int limit)
+{
+    size_t count = (size_t)n_rows * n_cols;
+    int32_t *ids = xcalloc(count, sizeof *ids);
+    uint64_t seed = random_seed(w, name);
+    for (size_t i = 0; i < count && !w->files; i++)
+        ids[i] = (int32_t)random_below(&seed, limit);
+    w->failed = w->failed || (w->files && !safetensors_read_ids(w->files, name_in_full(w, name).text, n_rows, n_cols,
+                                                                limit, ids, &w->failure));
+    const int32_t *on_device = weights_constant(w, ids, count * sizeof *ids);
+    free(ids);
+    return on_device;
+}
+
+bool weights_read_rows(weights *w, const char *name, cut rows, int n_cols, float *out)
+{
     matrix_rows found;
-    if (w->files && find(w, name, n_rows, n_cols, &found)) {
-        widen_rows(&found, 0, found.n_rows, out);
+    if (w->files && find(w, name, rows.whole, n_cols, &found)) {
+        tensor_widen(&found, (cut){rows.first, MAX(rows.count, 1), 0}, uncut(n_cols), out);
     } else if (loading(w)) {
         uint64_t seed = random_seed(w, name);
-        for (size_t i = 0; i < count; i++)
+        for (size_t i = 0; i < (size_t)MAX(rows.count, 1) * n_cols; i++)
             out[i] = bf16_to_float(matrix_random_item(seed, i, RANDOM_BOUND));
     }
     return loading(w);
 }
 
-static const float *load_floats(weights *w, const char *name, int n_rows, int n_cols, bool all_ones)
+bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *out)
+{
+    return weights_read_rows(w, name, uncut(n_rows), n_cols, out);
+}
+
+const float *weights_norm_plus(weights *w, const char *name, int width, float offset)
+{
+    float *values = xcalloc(width, sizeof *values);
+    weights_read(w, name, 0, width, values);
+    for (int i = 0; i < width; i++)
+        values[i] = w->files ? values[i] + offset : 1;
+    const float *memory = weights_constant(w, values, width * sizeof *values);
+    free(values);
+    return memory;
+}
+
+const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols)
 {
     size_t count = (size_t)MAX(n_rows, 1) * n_cols;
     float *values = xcalloc(count, sizeof *values);
-    if (weights_read(w, name, n_rows, n_cols, values) && all_ones)
-        for (size_t i = 0; i < count; i++)
-            values[i] = 1;
+    weights_read(w, name, n_rows, n_cols, values);
     const float *memory = weights_constant(w, values, count * sizeof *values);
     free(values);
     return memory;
 }
 
-const float *weights_norm(weights *w, const char *name, int width)
+dtype weights_type_for(const weights *w, const char *name, cut rows, cut cols)
 {
-    return load_floats(w, name, 0, width, !w->files);
-}
-
-const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols)
-{
-    return load_floats(w, name, n_rows, n_cols, false);
-}
-
-dtype weights_type(const weights *w, const char *name)
-{
-    char full_name[NAME_SIZE];
-    dtype type;
-    if (!w->files)
-        return w->random_type;
-    snprintf(full_name, sizeof full_name, "%s%s", w->prefix, name);
-    return safetensors_type(w->files, full_name, &type) && matrix_type_is_coded(type) ? type : DTYPE_BF16;
+    dtype type = w->random_type;
+    if (w->files && !safetensors_type(w->files, name_in_full(w, name).text, &type))
+        return DTYPE_BF16;
+    bool keeps_blocks = rows.first % scale_block_rows(type) == 0 && cols.first % scale_block_cols(type) == 0 &&
+                        (type != DTYPE_E2M1 || cols.count % E2M1_BLOCK == 0);
+    return matrix_type_is_coded(type) && keeps_blocks ? type : DTYPE_BF16;
 }
 
 static bool check_matrix_type(const backend *b, const matrix *m, error *err)
@@ -227,34 +276,31 @@ matrix *weights_matrix_in(weights *w, dtype type, int count, int n_out, int n_in
     return m;
 }
 
-/* A few rows at a time, since a whole vocabulary in F32 would be gigabytes. */
-static void load_widened(backend *b, matrix *m, const matrix_rows *rows)
+/* False if there is nothing more to do. */
+static bool begin_fill(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols,
+                       matrix_rows *found)
 {
-    enum { BAND_ROWS = 256 };
-    float *wide = xcalloc((size_t)BAND_ROWS * rows->n_cols, sizeof *wide);
-    for (int first = 0; first < rows->n_rows; first += BAND_ROWS) {
-        int n_rows = MIN(BAND_ROWS, rows->n_rows - first);
-        widen_rows(rows, first, n_rows, wide);
-        b->matrix_load(b, m,
-                       &(matrix_rows){rows->index, rows->first_row + first, n_rows, rows->n_cols, wide,
-                                      .type = DTYPE_F32});
-    }
-    free(wide);
-}
-
-void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols)
-{
-    matrix_rows rows;
     if (!w->files && loading(w) && index == 0 && first_row == 0)
         w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
-    if (!w->files || !find(w, name, n_rows, n_cols, &rows))
-        return;
-    rows.index = index;
-    rows.first_row = first_row;
-    if (m->type == DTYPE_BF16 && matrix_type_is_coded(rows.type))
-        load_widened(w->backend, m, &rows);
-    else
-        w->backend->matrix_load(w->backend, m, &rows);
+    if (!w->files || !find(w, name, rows.whole, cols.whole, found))
+        return false;
+    found->index = index;
+    found->first_row = first_row;
+    return true;
+}
+
+void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols)
+{
+    matrix_rows found;
+    if (begin_fill(w, m, index, first_row, name, rows, cols, &found))
+        tensor_load(w->backend, m, &found, rows, cols);
+}
+
+void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols)
+{
+    matrix_rows found;
+    if (begin_fill(w, m, index, first_row, name, rows, cols, &found))
+        tensor_load_transposed(w->backend, m, &found, rows, cols);
 }
 
 static bool same_shape(const matmul_op *a, const matmul_op *b)

@@ -9,15 +9,31 @@
 
 typedef struct weights weights;
 
+/* `count` of a tensor's `whole` rows or columns, from `first` on. */
+typedef struct {
+    int first, count, whole;
+} cut;
+
+static inline cut uncut(int whole)
+{
+    return (cut){0, whole, whole};
+}
+
 /* `files` is NULL for seeded random weights, whose layers' matrices are then of `random_type`. */
 weights *weights_create(backend *b, const safetensors *files, dtype random_type);
 void weights_free(weights *w);
 
 bool weights_ok(const weights *w, error *err);
+void weights_fail(weights *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
 size_t weights_bytes(const weights *w);
 
 /* Sets what goes before every tensor name from here on, such as "model.layers.3.". */
 void weights_enter(weights *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+bool weights_are_random(const weights *w);
+
+/* Whether the checkpoint has a tensor of this shape. False with random weights. */
+bool weights_have(const weights *w, const char *name, int n_rows, int n_cols);
 
 /* Zeroed host memory. */
 __attribute__((returns_nonnull)) void *weights_object(weights *w, size_t bytes);
@@ -28,8 +44,19 @@ void *weights_scratch(weights *w, const char *name, size_t bytes);
 /* A copy of host values on the device. */
 const void *weights_constant(weights *w, const void *values, size_t bytes);
 
-/* A norm's weights. Random ones are all 1. */
-const float *weights_norm(weights *w, const char *name, int width);
+/* 0, step, 2 * step, ... on the device. */
+const int32_t *weights_counting(weights *w, int count, int step);
+
+/* A norm's weights, plus `offset`. Random ones are all 1. */
+const float *weights_norm_plus(weights *w, const char *name, int width, float offset);
+
+static inline const float *weights_norm(weights *w, const char *name, int width)
+{
+    return weights_norm_plus(w, name, width, 0);
+}
+
+/* An integer tensor, whose items are below `limit`. */
+const int32_t *weights_ids(weights *w, const char *name, int n_rows, int n_cols, int limit);
 
 /* Any other tensor that is kept in F32; `n_rows` is 0 for a vector. */
 const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols);
@@ -37,8 +64,17 @@ const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols
 /* Writes a tensor to host memory as F32. False if there is nothing to load, or after a failure. */
 bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *out);
 
-/* What a layer's matrix is best kept in: the tensor's own type if that is coded, else BF16. */
-dtype weights_type(const weights *w, const char *name);
+/* Likewise for some rows of a matrix. */
+bool weights_read_rows(weights *w, const char *name, cut rows, int n_cols, float *out);
+
+/* What a layer's matrix is best kept in: the tensor's own type if that is coded and the cuts keep its
+ * blocks whole, else BF16. */
+dtype weights_type_for(const weights *w, const char *name, cut rows, cut cols);
+
+static inline dtype weights_type(const weights *w, const char *name)
+{
+    return weights_type_for(w, name, uncut(0), uncut(0));
+}
 
 /* The type of a matrix that stacks tensors of two. */
 static inline dtype common_matrix_type(dtype a, dtype b)
@@ -58,7 +94,15 @@ static inline matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
 
 /* Loads the tensor [n_rows, n_cols] into matrix `index`, from `first_row` on. With random weights, the
  * first tensor of a stack fills all of it. */
-void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols);
+void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols);
+
+static inline void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols)
+{
+    weights_fill_cut(w, m, index, first_row, name, uncut(n_rows), uncut(n_cols));
+}
+
+/* The same for a BF16 matrix whose rows are the tensor's columns. */
+void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols);
 
 /* Lets the backend choose kernels for a product, once for each shape. */
 void weights_prepare_product(weights *w, const matmul_op *op);

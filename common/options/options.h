@@ -15,7 +15,7 @@ typedef enum { LOAD_SAFETENSORS, LOAD_RANDOM } load_format;
 typedef enum { KV_DTYPE_AUTO, KV_DTYPE_BF16, KV_DTYPE_FP8 } kv_dtype;
 typedef enum { TRANSPORT_UCX, TRANSPORT_NCCL } transport_kind;
 
-typedef enum { VISION_AUTO, VISION_CUDNN, VISION_NATIVE } vision_attention;
+typedef enum { VISION_AUTO, VISION_CUDNN, VISION_NATIVE } vision_attention_choice;
 
 enum { DRAFT_TOKENS_AUTO = -1, MAX_RANKS = 64 };
 
@@ -64,7 +64,7 @@ typedef struct {
     int threads; /* 0: every core */
     int tp, tp_hosts, tp_rank;
     const char *tp_leader; /* HOST:PORT */
-    vision_attention vision_attention;
+    vision_attention_choice vision_attention;
     int kv_tokens;       /* 0: from free memory */
     double memory_share; /* the part of the device's memory that this worker may fill; 0.9 */
     kv_dtype kv_dtype;

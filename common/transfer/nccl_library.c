@@ -12,7 +12,7 @@
 
 #define LIBRARY "libnccl.so.2"
 
-bool nccl_library_load(nccl_library *library, error *err)
+bool nccl_library_load(nccl_library *library, const char *user, error *err)
 {
     int (*get_version)(int *version);
     const struct {
@@ -26,6 +26,8 @@ bool nccl_library_load(nccl_library *library, error *err)
         {"ncclCommAbort", &library->abort},
         {"ncclSend", &library->send},
         {"ncclRecv", &library->receive},
+        {"ncclGroupStart", &library->group_start},
+        {"ncclGroupEnd", &library->group_end},
         {"ncclGetErrorString", &library->error_string},
         {"ncclGetLastError", &library->last_error},
     };
@@ -33,7 +35,7 @@ bool nccl_library_load(nccl_library *library, error *err)
     for (size_t i = 0; i < COUNT_OF(symbols); i++) {
         void *symbol = handle ? dlsym(handle, symbols[i].name) : NULL;
         if (!symbol)
-            return FAIL(err, "--transport nccl needs a GPU and NCCL 2.17 or later: %s", dlerror());
+            return FAIL(err, "%s needs a GPU and NCCL 2.17 or later: %s", user, dlerror());
         memcpy(symbols[i].slot, &symbol, sizeof symbol);
     }
     int version = 0;
@@ -41,7 +43,7 @@ bool nccl_library_load(nccl_library *library, error *err)
     snprintf(library->name, sizeof library->name, "nccl %d.%d.%d", version / 10000, version / 100 % 100,
              version % 100);
     return version >= NCCL_CONFIG_VERSION ||
-           FAIL(err, "--transport nccl needs NCCL 2.17 or later, and " LIBRARY " is %s", library->name);
+           FAIL(err, "%s needs NCCL 2.17 or later, and " LIBRARY " is %s", user, library->name);
 }
 
 void nccl_set_defaults(const transfer_config *config)

@@ -32,12 +32,13 @@ typedef struct {
     int (*abort)(nccl_comm *comm);
     int (*send)(const void *data, size_t count, int type, int peer, nccl_comm *comm, backend_stream *stream);
     int (*receive)(void *data, size_t count, int type, int peer, nccl_comm *comm, backend_stream *stream);
+    int (*group_start)(void), (*group_end)(void);
     const char *(*error_string)(int result);
     const char *(*last_error)(nccl_comm *comm);
 } nccl_library;
 
-/* It stays loaded. */
-bool nccl_library_load(nccl_library *library, error *err);
+/* It stays loaded. `user` is the flag that needs it. */
+bool nccl_library_load(nccl_library *library, const char *user, error *err);
 
 /* Puts Baton's defaults into the environment, so no other thread may run. The user's variables win. */
 void nccl_set_defaults(const transfer_config *config);

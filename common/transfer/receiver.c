@@ -194,7 +194,7 @@ static bool store_pages(const station *st, const incoming *in, const parcel *p, 
                        .pages = in->pages + p->header.first_page,
                        .n_pages = (int)p->header.n_pages,
                        .staging = p->payload.data};
-    if (!verify_pages(b, p, err) || !b->pages_scatter(b, &op, err))
+    if (!verify_pages(b, p, err) || !station_scatter(st, &op, err))
         return false;
     /* Should a peer that the carrier took for dead write after all, during the scatter, this shows it. */
     return !st->payload_was_lost || verify_pages(b, p, err);

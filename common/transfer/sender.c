@@ -241,7 +241,7 @@ static bool send_pages(sender *s, outgoing *o)
                        .n_pages = (int)header.n_pages,
                        .staging = p->payload.data};
     error err;
-    if (st->config.backend->pages_gather(st->config.backend, &op, &header.checksum, &err)) {
+    if (station_gather(st, &op, &header.checksum, &err)) {
         dispatch(s, o, header, p);
     } else {
         staging_return(st->staging, p);

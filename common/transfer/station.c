@@ -48,3 +48,16 @@ uint64_t record_checksum(const void *record, size_t bytes)
     }
     return sum;
 }
+
+bool station_gather(const station *st, const page_copy_op *op, uint64_t *checksum, error *err)
+{
+    const transfer_config *c = &st->config;
+    return c->mover.context ? c->mover.gather(c->mover.context, op, checksum, err)
+                            : c->backend->pages_gather(c->backend, op, checksum, err);
+}
+
+bool station_scatter(const station *st, const page_copy_op *op, error *err)
+{
+    const transfer_config *c = &st->config;
+    return c->mover.context ? c->mover.scatter(c->mover.context, op, err) : c->backend->pages_scatter(c->backend, op, err);
+}

@@ -53,6 +53,9 @@ void station_abort(station *st, uint64_t link, uint64_t id, const char *reason);
 /* Posts the event of a transfer that did not succeed: FAILED, or CANCELLED if `cause` is NULL. */
 void station_report(station *st, uint64_t id, const error *cause);
 
+bool station_gather(const station *st, const page_copy_op *op, uint64_t *checksum, error *err);
+bool station_scatter(const station *st, const page_copy_op *op, error *err);
+
 /* Adds a parcel that arrived to the totals. */
 void station_count(station *st, const parcel *p);
 

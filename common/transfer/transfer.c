@@ -185,7 +185,7 @@ bool transfer_prepare(const transfer_config *config, char name[TRANSFER_NAME_SIZ
     ucx_prefer_family_of(config->host);
     if (config->over_nccl) {
         nccl_set_defaults(config);
-        if (!nccl_library_load(&library, err))
+        if (!nccl_library_load(&library, "--transport nccl", err))
             return false;
     }
     snprintf(name, TRANSFER_NAME_SIZE, "%s", config->over_nccl ? library.name : "ucx");

@@ -16,9 +16,17 @@ typedef struct transfer transfer;
 
 enum { TRANSFER_MAX_RECORD_BYTES = 1 << 20 };
 
+/* In the place of the backend's pages_gather and pages_scatter, if pages lie in several pools. */
+typedef struct {
+    void *context; /* NULL if they do not */
+    bool (*gather)(void *context, const page_copy_op *op, uint64_t *checksum, error *err);
+    bool (*scatter)(void *context, const page_copy_op *op, error *err);
+} page_mover;
+
 typedef struct {
     backend *backend;
     page_store store;
+    page_mover mover;
     digest layout;    /* peers must have the same */
     cluster_key key;  /* and the same, or none */
     const char *host; /* a local address, whose interface carries KV; a wildcard allows any */

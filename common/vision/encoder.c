@@ -197,17 +197,17 @@ static void add_image(pass *p, const prompt_image *image)
     const vision_config *v = &e->config;
     backend *b = p->backend;
     size_t first = p->n_rows;
-    cut_patches_op cut = {.grid = {image->n_rows * v->merge, image->n_columns * v->merge, v->merge},
-                          .pixels = e->pixels,
-                          .out = e->wide + first * e->embedding.product.in_stride,
-                          .side = v->patch,
-                          .n_frames = v->n_frames,
-                          .width = e->embedding.product.in_stride};
-    memcpy(cut.mean, v->mean, sizeof cut.mean);
-    memcpy(cut.deviation, v->deviation, sizeof cut.deviation);
+    cut_patches_op cutting = {.grid = {image->n_rows * v->merge, image->n_columns * v->merge, v->merge},
+                              .pixels = e->pixels,
+                              .out = e->wide + first * e->embedding.product.in_stride,
+                              .side = v->patch,
+                              .n_frames = v->n_frames,
+                              .width = e->embedding.product.in_stride};
+    memcpy(cutting.mean, v->mean, sizeof cutting.mean);
+    memcpy(cutting.deviation, v->deviation, sizeof cutting.deviation);
     b->upload(b, e->pixels, image->pixels, pixel_bytes(e, prompt_image_tokens(image)));
-    b->vision->cut_patches(b, &cut);
-    b->vision->place_patches(b, &(place_patches_op){.grid = cut.grid,
+    b->vision->cut_patches(b, &cutting);
+    b->vision->place_patches(b, &(place_patches_op){.grid = cutting.grid,
                                                     .table = e->position_table,
                                                     .frequencies = e->frequencies,
                                                     .residual = e->residual + first * v->width,
@@ -215,7 +215,7 @@ static void add_image(pass *p, const prompt_image *image)
                                                     .table_side = v->position_side,
                                                     .width = v->width,
                                                     .head_dim = e->attention.head_dim});
-    p->n_rows += cut.grid.height * cut.grid.width;
+    p->n_rows += cutting.grid.height * cutting.grid.width;
     p->images.starts[++p->images.n_images] = p->n_rows;
 }
 

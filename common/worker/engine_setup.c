@@ -3,43 +3,79 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/buf.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "hub/hub.h"
 #include "worker/sizing.h"
 
-static bool choose_fp8_kv(const backend *b, const options *flags)
+/* --kv-tokens is room for tokens, so a model with state gets room for so many of those on top. */
+enum { SPARE_STATES = 4 };
+
+static bool choose_fp8_kv(const engine *e, const options *flags)
 {
-    if (flags->kv_dtype != KV_DTYPE_FP8)
-        return false;
+    const backend *b = e->backend;
     const char *setting = getenv("BATON_NO_FP8");
     bool forced = setting && *setting && strcmp(setting, "0") != 0;
     if (!forced && !b->lacks_fp8)
-        return true;
-    log_warn("--kv-dtype fp8 falls back to bf16: %s %s below compute capability 8.9", b->name,
-             forced ? "is treated, under BATON_NO_FP8, as a GPU" : "is");
+        return sizing_wants_fp8(&e->config, flags, b->is_gpu);
+    if (flags->kv_dtype == KV_DTYPE_FP8)
+        log_warn("--kv-dtype fp8 falls back to bf16: %s %s below compute capability 8.9", b->name,
+                 forced ? "is treated, under BATON_NO_FP8, as a GPU" : "is");
     return false;
+}
+
+/* With whatever else changes bits, so that a retry prefers a worker like the one that began its reply. */
+static void extend_numeric_class(const engine *e)
+{
+    buf name = {0};
+    buf_format(&name, "%s%s", e->backend->numeric_class, e->fp8_kv ? " fp8 kv" : "");
+    if (e->ranks)
+        buf_format(&name, " tp %d", ranks_count(e->ranks));
+    if (e->tower)
+        buf_format(&name, " vision %s", tower_attention(e->tower));
+    snprintf(e->backend->numeric_class, sizeof e->backend->numeric_class, "%s", name.data);
+    buf_free(&name);
+}
+
+/* Ranks on other hosts have their own flags, files and GPUs. */
+static bool check_ranks_agree(const engine *e, const options *flags, error *err)
+{
+    const step_limits *l = &e->limits;
+    char own[200], leaders[sizeof own] = {0}, weights[SHA256_HEX_SIZE];
+    digest_to_hex(&e->weights, weights);
+    snprintf(own, sizeof own,
+             "weights %.8s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s", weights,
+             l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
+             l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16", flags->graphs ? "on" : "off",
+             e->backend->numeric_class);
+    snprintf(leaders, sizeof leaders, "%s", own);
+    ranks_tell(e->ranks, RANK_STEPS, leaders, sizeof leaders);
+    return strncmp(own, leaders, sizeof own) == 0 ||
+           FAIL(err, "it has %s; but rank 0 has %.*s", own, (int)sizeof own, leaders);
 }
 
 static bool load_model(engine *e, const options *flags, bool samples, const safetensors *files, sizing *plan,
                        error *err)
 {
-    e->fp8_kv = choose_fp8_kv(e->backend, flags);
-    if (e->fp8_kv) { /* so that a retry prefers the KV type that began its reply */
-        char *name = e->backend->numeric_class;
-        snprintf(name + strlen(name), sizeof e->backend->numeric_class - strlen(name), " fp8 kv");
-    }
-    if (!sizing_plan(&(sizing_case){&e->config, files, e->backend->is_gpu, samples, e->fp8_kv}, flags, plan,
-                     err))
+    backend *b = e->backend;
+    e->fp8_kv = choose_fp8_kv(e, flags);
+    if (!sizing_plan(&(sizing_case){&e->config, files, b->is_gpu, samples, e->fp8_kv}, flags, plan, err))
         return false;
     e->limits = plan->limits;
+    if (e->ranks && !(check_ranks_agree(e, flags, err) && ranks_attach(e->ranks, b, err)))
+        return false;
     size_t free_bytes, total_bytes;
-    e->backend->memory(e->backend, &free_bytes, &total_bytes);
-    if (plan->model.bytes > free_bytes)
+    b->memory(b, &free_bytes, &total_bytes);
+    if (sizing_fixed_bytes(plan) > free_bytes)
         return FAIL(err, "too little memory: the model needs %.1f GB, and %s has %.1f GB free",
-                    gigabytes(plan->model.bytes), e->backend->name, gigabytes(free_bytes));
-    e->model = model_open(e->backend, &plan->spec, err);
-    return e->model != NULL;
+                    gigabytes(sizing_fixed_bytes(plan)), b->name, gigabytes(free_bytes));
+    plan->spec.ranks = e->ranks;
+    e->model = model_open(b, &plan->spec, err);
+    if (!e->model || (plan->tower.config && !(e->tower = tower_open(b, &plan->tower, err))))
+        return false;
+    extend_numeric_class(e);
+    return true;
 }
 
 /* Workers that share a device start together, so each keeps to its share instead of taking what is free. */
@@ -49,7 +85,8 @@ static bool size_pool(engine *e, const options *flags, const sizing *plan, error
     size_t page_bytes = sizing_page_bytes(plan), free_bytes, total_bytes;
     b->memory(b, &free_bytes, &total_bytes);
     if (flags->kv_tokens) {
-        e->store.n_pages = CEIL_DIV(MIN(flags->kv_tokens, MAX_POOL_PAGES * PAGE_TOKENS), PAGE_TOKENS);
+        e->store.n_pages = CEIL_DIV(MIN(flags->kv_tokens, MAX_POOL_PAGES * PAGE_TOKENS), PAGE_TOKENS) +
+                           SPARE_STATES * e->limits.n_state_pages;
         return e->store.n_pages * page_bytes <= free_bytes ||
                FAIL(err, "too little memory: --kv-tokens %d needs %.1f GB, and %s has %.1f GB free",
                     flags->kv_tokens, gigabytes(e->store.n_pages * page_bytes), b->name,
@@ -57,11 +94,12 @@ static bool size_pool(engine *e, const options *flags, const sizing *plan, error
     }
     size_t share = (size_t)(flags->memory_share * (double)total_bytes);
     e->store.n_pages = sizing_pool_pages(plan, share, free_bytes);
-    return e->store.n_pages > 0 || FAIL(err,
-                                        "too little memory for KV: the model takes %.1f GB of this worker's "
-                                        "%.1f GB (--memory-share %.2f) on %s, where %.1f GB are free",
-                                        gigabytes(plan->model.bytes + plan->overhead_bytes), gigabytes(share),
-                                        flags->memory_share, b->name, gigabytes(free_bytes));
+    return e->store.n_pages > e->limits.n_state_pages ||
+           FAIL(err,
+                "too little memory for KV: the model takes %.1f GB of this worker's "
+                "%.1f GB (--memory-share %.2f) on %s, where %.1f GB are free",
+                gigabytes(sizing_fixed_bytes(plan) + plan->overhead_bytes), gigabytes(share),
+                flags->memory_share, b->name, gigabytes(free_bytes));
 }
 
 static bool open_pool(engine *e, const options *flags, const sizing *plan, error *err)
@@ -69,13 +107,19 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
     e->store = plan->model.pages;
     if (!size_pool(e, flags, plan, err))
         return false;
-    int pool_tokens = e->store.n_pages * PAGE_TOKENS;
+    int n_pages[RANK_LIMIT];
+    n_pages[ranks_own(e->ranks)] = e->store.n_pages;
+    ranks_pool(e->ranks, RANK_STEPS, n_pages, sizeof *n_pages);
+    for (int rank = 0; rank < ranks_count(e->ranks); rank++)
+        e->store.n_pages = MIN(e->store.n_pages, n_pages[rank]);
+    int pool_tokens = (e->store.n_pages - e->limits.n_state_pages) * PAGE_TOKENS;
     if (flags->max_context > pool_tokens)
         return FAIL(err, "--max-context %d is more than the KV pool's %d tokens", flags->max_context,
                     pool_tokens);
     e->limits.max_context = MIN(e->limits.max_context, pool_tokens);
     size_t bytes = sizing_page_bytes(plan) * e->store.n_pages;
     e->store.base = e->backend->alloc(e->backend, bytes);
+    e->whole_store = row_split_whole_store(&plan->model.split, e->store);
     model_use_pages(e->model, &e->store);
     return e->store.base ||
            FAIL(err,
@@ -88,7 +132,7 @@ static bool open_checkpoint(engine *e, const options *flags, bool samples, safet
     char *folder = hub_locate_parts(
         flags->model, flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     bool ok = folder && model_config_load(folder, &e->config, err);
-    if (ok && samples) {
+    if (ok && samples && !flags->tp_rank) {
         char *path = xformat("%s/tokenizer.json", folder);
         e->tokens = token_loader_start(path, e->config.vocab);
         free(path);
@@ -112,11 +156,18 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
               load_model(e, flags, samples, files, &plan, err);
     safetensors_close(files);
     ok = ok && open_pool(e, flags, &plan, err) &&
-         (e->runner = runner_open(e->backend, e->model, &e->config, &e->limits, flags->graphs, err));
+         (e->runner = runner_open(&(runner_parts){e->backend, &e->config, e->model, e->ranks, e->tower},
+                                  &e->limits, flags->graphs, err)) &&
+         (!e->ranks ||
+          (e->shared_pages = shared_pages_open(e->ranks, e->backend, &e->store, &plan.model.split, err)));
+    if (!ok)
+        return false;
+    ranks_report(e->ranks, RANK_STEPS);
     bool expects_drafts = flags->draft_tokens > 0 || (flags->draft_tokens && e->config.n_draft_layers);
-    if (ok && samples && expects_drafts && !e->limits.drafting)
-        log_warn("the checkpoint has no MTP layer, so no drafts are made");
-    return ok;
+    if (samples && !flags->tp_rank && expects_drafts && !e->limits.drafting)
+        log_warn("the checkpoint has %sno MTP layer, so no drafts are made",
+                 e->config.has_other_drafter ? "another kind of drafter and " : "");
+    return true;
 }
 
 void engine_close(engine *e)
@@ -124,8 +175,24 @@ void engine_close(engine *e)
     token_loader_free(e->tokens);
     if (!e->backend)
         return;
+    if (e->ranks && !ranks_own(e->ranks))
+        runner_dismiss(e->runner);
+    shared_pages_close(e->shared_pages);
     runner_close(e->runner);
+    ranks_close(e->ranks);
     e->backend->release(e->backend, e->store.base);
+    tower_close(e->tower);
     model_close(e->model);
     e->backend->close(e->backend);
+}
+
+sequence_rules engine_rules(const engine *e, const options *flags)
+{
+    return (sequence_rules){model_hidden_width(e->model),
+                            e->config.vocab,
+                            e->limits.max_context,
+                            flags->prefix_cache,
+                            e->limits.drafting,
+                            e->limits.n_state_pages,
+                            sizing_image_rules(&e->config, e->limits.max_context)};
 }

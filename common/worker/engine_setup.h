@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/runner.h"
+#include "engine/sequence.h"
 #include "grammar/token_loader.h"
 #include "options/options.h"
 
@@ -12,11 +13,18 @@ typedef struct {
     bool fp8_kv;
     backend *backend;
     model *model;
-    page_store store;
+    tower *tower;
+    page_store store;       /* this rank's */
+    page_store whole_store; /* with the sizes that travel */
+    ranks *ranks;
+    shared_pages *shared_pages; /* with several ranks */
     runner *runner;
     token_loader *tokens; /* NULL on a prefill worker */
 } engine;
 
-/* `e` is zeroed. `samples` is false on a prefill worker. Close it after a failure too. */
+/* `e` is zeroed but for `ranks`, which it takes. `samples` is false on a prefill worker. Close it after a
+ * failure too, unless it has ranks: those cannot part in order then. */
 bool engine_open(engine *e, const options *flags, bool samples, error *err);
 void engine_close(engine *e);
+
+sequence_rules engine_rules(const engine *e, const options *flags);

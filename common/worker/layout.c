@@ -37,6 +37,14 @@ static char *describe_routing(const moe_config *m)
                    m->scale);
 }
 
+static char *describe_images(const model_config *c)
+{
+    const float *mean = c->vision.mean, *deviation = c->vision.deviation;
+    return xformat("%d and %d pairs for rows and columns, mean %.9g %.9g %.9g, deviation %.9g %.9g %.9g",
+                   c->rope.n_row_pairs, c->rope.n_column_pairs, mean[0], mean[1], mean[2], deviation[0],
+                   deviation[1], deviation[2]);
+}
+
 void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport)
 {
     const model_config *c = &e->config;
@@ -54,7 +62,13 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
     add(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
     add(layout, "page",
         xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
-                e->store.layer_page_bytes));
+                e->whole_store.layer_page_bytes));
+    if (e->limits.n_state_pages)
+        add(layout, "state", xformat("%d pages, window %d", e->limits.n_state_pages, c->window.size));
+    if (c->window.size)
+        add(layout, "compressed position encoding", describe_rope(&c->window.compressed_rope));
+    if (c->vision.n_layers)
+        add(layout, "images", describe_images(c));
     add(layout, "transport", xstrdup(transport));
 
     sha256 *hash = sha256_create();

@@ -37,11 +37,31 @@ bool role_enroll(role *r, sequence *seq, const error *invalid)
     return false;
 }
 
-void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
+bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count, error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const Wire__Image *in = images[i];
+        uint64_t n_tokens = (uint64_t)in->n_rows * in->n_columns;
+        if (!n_tokens || n_tokens > (uint64_t)rules->max_tokens)
+            return FAIL(err, "image %zu has %u by %u tokens, and this worker takes 1 to %d", i + 1, in->n_rows,
+                        in->n_columns, rules->max_tokens);
+        if (in->position > INT32_MAX || in->content.len != sizeof(digest) ||
+            (in->pixels.len && in->pixels.len != n_tokens * rules->token_bytes))
+            return FAIL(err, "image %zu is malformed", i + 1);
+        prompt_image image = {(int)in->position, (int)in->n_rows, (int)in->n_columns,
+                              .pixels = in->pixels.len ? xmemdup(in->pixels.data, in->pixels.len) : NULL};
+        memcpy(&image.content, in->content.data, sizeof image.content);
+        vec_push(&seq->images, image);
+    }
+    return true;
+}
+
+static void send_failure(const role *r, const sequence *seq, bool retry, bool needs_pixels, const char *cause)
 {
     Wire__Failed failed = WIRE__FAILED__INIT;
     failed.id = seq->id;
     failed.retry = retry;
+    failed.needs_pixels = needs_pixels;
     failed.message = (char *)cause;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.body_case = WIRE__TO_ROUTER__BODY_FAILED;
@@ -49,13 +69,27 @@ void role_send_failed(const role *r, const sequence *seq, bool retry, const char
     r->setup.io.send(r->setup.io.links, seq->link, &message);
 }
 
+bool role_check_pixels(const role *r, const sequence *seq)
+{
+    bool has_them = images_have_pixels(&seq->images, seq->n_computed);
+    if (!has_them)
+        send_failure(r, seq, true, true, "an image must be encoded here, but came without its pixels");
+    return has_them;
+}
+
+void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
+{
+    send_failure(r, seq, retry, false, cause);
+}
+
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,
                    const Wire__Handoff *handoff)
 {
     uint8_t *record = xmalloc(wire__handoff__get_packed_size(handoff) + 1);
     size_t length = wire__handoff__pack(handoff, record);
-    r->setup.io.send_last(r->setup.io.sender, seq->id, seq->pages.items + first_page, end_page - first_page,
-                          record, length);
+    page_vec pages = sequence_list_pages(seq, first_page, end_page);
+    r->setup.io.send_last(r->setup.io.sender, seq->id, pages.items, (int)pages.count, record, length);
+    vec_free(&pages);
     free(record);
 }
 

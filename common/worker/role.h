@@ -73,9 +73,15 @@ void role_on_transfer(role *r, const transfer_event *event);
 /* Puts a new request on the roster, or tells its router why not. `invalid` is why it is no good, or NULL. */
 bool role_enroll(role *r, sequence *seq, const error *invalid);
 
+/* Copies a request's images into its zeroed sequence. */
+bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count, error *err);
+
+/* For an admitted sequence that is to be computed here. If it lacks pixels for that, its router is told. */
+bool role_check_pixels(const role *r, const sequence *seq);
+
 void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause);
 
-/* Sends a sequence's last pages, from `first_page` up to `end_page`, and the record. */
+/* Sends a sequence's last pages, from `first_page` up to `end_page`, its state and the record. */
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,
                    const Wire__Handoff *handoff);
 

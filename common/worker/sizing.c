@@ -1,8 +1,9 @@
 #include "worker/sizing.h"
 
 #include "base/macros.h"
+#include "engine/step_images.h"
 
-enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21 };
+enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21, MAX_IMAGE_ASPECT = 200 };
 
 typedef struct {
     int chunk_tokens, max_batch;
@@ -18,6 +19,7 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
         .max_context = flags->max_context ? flags->max_context : c->config->max_context,
         .max_prompt_tokens = flags->chunk_tokens ? flags->chunk_tokens : defaults->chunk_tokens,
         .drafting = flags->draft_tokens != 0 && model_has_draft_layer(c->config, c->files),
+        .takes_images = c->config->vision.n_layers > 0,
     };
     limits.max_chunks = MIN(MAX_CHUNKS, limits.max_prompt_tokens);
     if (!c->samples)
@@ -39,10 +41,39 @@ bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error 
         return FAIL(err, "--max-context %d is beyond the model's limit of %d", flags->max_context,
                     c->config->max_context);
     *out = (sizing){.limits = choose_limits(c, flags, defaults),
-                    .spec = {.config = c->config, .files = c->files, .fp8_kv = c->fp8_kv},
+                    .spec = {.config = c->config,
+                             .files = c->files,
+                             .fp8_kv = c->fp8_kv,
+                             .rank = flags->tp_rank,
+                             .n_ranks = flags->tp},
                     .overhead_bytes = defaults->overhead_bytes};
     runner_size_model(&out->limits, &out->spec);
-    return model_measure(&out->spec, &out->model, err);
+    if (!model_measure(&out->spec, &out->model, err))
+        return false;
+    out->limits.n_state_pages = out->model.n_state_pages;
+    if (!out->limits.takes_images || flags->tp_rank)
+        return true;
+    out->tower =
+        (tower_spec){c->config, c->files, flags->vision_attention, step_images_max_tokens(&out->limits),
+                     sizing_image_rules(c->config, out->limits.max_context).max_tokens};
+    return tower_measure(&out->tower, &out->tower_bytes, err);
+}
+
+bool sizing_wants_fp8(const model_config *config, const options *flags, bool has_fp8)
+{
+    return flags->kv_dtype == KV_DTYPE_FP8 ||
+           (flags->kv_dtype == KV_DTYPE_AUTO && config->window.size && has_fp8);
+}
+
+/* Resizing rounds a small or a very narrow image up, perhaps past the most pixels. */
+image_rules sizing_image_rules(const model_config *config, int max_context)
+{
+    const vision_config *v = &config->vision;
+    if (!v->n_layers)
+        return (image_rules){0};
+    int cell = v->patch * v->merge * v->patch * v->merge;
+    int max_tokens = MAX(v->max_pixels / cell, 2 * (v->min_pixels / cell) + MAX_IMAGE_ASPECT);
+    return (image_rules){v->image_token, MIN(max_tokens, max_context), (size_t)3 * cell};
 }
 
 size_t sizing_page_bytes(const sizing *s)
@@ -52,6 +83,6 @@ size_t sizing_page_bytes(const sizing *s)
 
 int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes)
 {
-    size_t room = MIN(free_bytes, share_bytes - MIN(share_bytes, s->model.bytes));
+    size_t room = MIN(free_bytes, share_bytes - MIN(share_bytes, sizing_fixed_bytes(s)));
     return (int)MIN((size_t)MAX_POOL_PAGES, (room - MIN(room, s->overhead_bytes)) / sizing_page_bytes(s));
 }

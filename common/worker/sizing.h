@@ -1,6 +1,7 @@
 /* How a worker divides a device's memory. It needs no device, so `baton size` gives the same answers. */
 #pragma once
 
+#include "engine/images.h"
 #include "engine/runner.h"
 #include "options/options.h"
 
@@ -16,10 +17,23 @@ typedef struct {
     step_limits limits;
     model_spec spec;
     model_size model;
+    tower_spec tower; /* without a config if this rank has none */
+    size_t tower_bytes;
     size_t overhead_bytes; /* set aside for the runtime, kernels' scratch, graphs and staging */
 } sizing;
 
 bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error *err);
+
+/* Weights and working memory. */
+static inline size_t sizing_fixed_bytes(const sizing *s)
+{
+    return s->model.bytes + s->tower_bytes;
+}
+
+/* What --kv-dtype asks for, on a device that `has_fp8` arithmetic or not. */
+bool sizing_wants_fp8(const model_config *config, const options *flags, bool has_fp8);
+
+image_rules sizing_image_rules(const model_config *config, int max_context);
 
 size_t sizing_page_bytes(const sizing *s);
 

@@ -14,9 +14,11 @@
 #include "worker/probe.h"
 #include "worker/prompt_marks.h"
 #include "worker/routers.h"
+#include "worker/team.h"
 
 typedef struct {
     uint64_t id;
+    team team;
     probe *probe;
     routers *routers;
     engine engine;
@@ -74,8 +76,7 @@ static role *create_role(const worker *w, const role_type *type, const options *
                w->kv.receives ? NULL : w->transfer, transfer_expect, transfer_begin, transfer_send,
                transfer_send_last, transfer_cancel},
         .pool = w->pool,
-        .rules = {e->config.width, e->config.vocab, e->limits.max_context, flags->prefix_cache,
-                  e->limits.drafting},
+        .rules = engine_rules(e, flags),
         .limits = e->limits,
         .costs = estimate_costs(e),
         .tokens = e->tokens,
@@ -86,7 +87,7 @@ static worker_load current_load(const worker *w)
 {
     runner_totals steps = runner_get_totals(w->engine.runner);
     transfer_totals moved = transfer_get_totals(w->transfer);
-    const page_store *store = &w->engine.store;
+    const page_store *store = &w->engine.whole_store;
     worker_load load;
     worker_load_measure(&load, w->role);
     load.n_steps = steps.n_steps;
@@ -120,6 +121,17 @@ static void announce(worker *w)
     routers_start(w->routers, &status, &load);
 }
 
+/* Probes are answered while the other ranks are awaited. */
+static bool join_team(worker *w, const options *flags, error *err)
+{
+    if (flags->probe_port &&
+        !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
+        return false;
+    bool ok = team_join(&w->team, err);
+    w->engine.ranks = w->team.ranks;
+    return ok;
+}
+
 static bool worker_open(worker *w, const role_type *type, const options *flags, error *err)
 {
     int64_t start_ms = clock_ms();
@@ -132,10 +144,7 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
                             .over_nccl = flags->transport == TRANSPORT_NCCL,
                             .shares_gpu = flags->shares_gpu};
     char transport[TRANSFER_NAME_SIZE];
-    if (!transfer_prepare(kv, transport, err))
-        return false;
-    if (flags->probe_port &&
-        !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
+    if (!transfer_prepare(kv, transport, err) || !join_team(w, flags, err))
         return false;
     w->id = random_id();
     w->routers = routers_open(flags, w->id, &engine_vitals, err);
@@ -145,7 +154,9 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
     net_address kv_address = routers_kv_address(w->routers);
     kv->host = net_format_host(&kv_address, w->kv_host);
     kv->backend = e->backend;
-    kv->store = e->store;
+    kv->store = e->whole_store;
+    if (e->shared_pages)
+        kv->mover = shared_pages_mover(e->shared_pages);
     kv->layout = w->layout.summary;
     w->transfer = transfer_open(kv, err);
     if (!w->transfer)
@@ -179,6 +190,7 @@ static void worker_close(worker *w)
     kv_layout_free(&w->layout);
     engine_close(&w->engine);
     probe_close(w->probe);
+    team_close(&w->team);
 }
 
 /* Only a draining worker needs one, so until then its staging buffers take no memory. */
@@ -270,6 +282,17 @@ static bool worker_run(worker *w, error *err)
     return true;
 }
 
+/* The whole life of a rank that is not the leader. */
+static bool follow(worker *w, const role_type *type, const options *flags, error *err)
+{
+    bool ok = join_team(w, flags, err) &&
+              engine_open(&w->engine, flags, type->wire_role == WIRE__ROLE__ROLE_DECODE, err);
+    vitals_start(&engine_vitals, 0, false);
+    for (bool dismissed = false; ok && !dismissed;)
+        ok = runner_follow(w->engine.runner, &dismissed, err);
+    return ok;
+}
+
 int worker_main(const role_type *type, int argc, char **argv)
 {
     options flags;
@@ -284,7 +307,11 @@ int worker_main(const role_type *type, int argc, char **argv)
         return 2;
     }
     worker w = {0};
-    bool ok = worker_open(&w, type, &flags, &err) && worker_run(&w, &err);
+    bool ok = team_start(&w.team, &flags, argv, &err) &&
+              (flags.tp_rank ? follow(&w, type, &flags, &err)
+                             : worker_open(&w, type, &flags, &err) && worker_run(&w, &err));
+    if (!ok && w.team.ranks)
+        ranks_fail(w.team.ranks, &err);
     if (!ok)
         log_error("%s", err.message);
     worker_close(&w);

@@ -1,26 +1,15 @@
 #include "deploy/cli/host.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backend/backend.h"
 #include "base/installation.h"
 
 enum { GPU_COUNT_TIMEOUT_MS = 60000 };
-
-static int ask_driver(void)
-{
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-    if (!driver)
-        return 0;
-    int (*init)(unsigned) = (int (*)(unsigned))dlsym(driver, "cuInit");
-    int (*get_count)(int *) = (int (*)(int *))dlsym(driver, "cuDeviceGetCount");
-    int count = 0;
-    return init && get_count && init(0) == 0 && get_count(&count) == 0 ? count : 0;
-}
 
 int host_begin_gpu_count(void)
 {
@@ -31,7 +20,7 @@ int host_begin_gpu_count(void)
     if (!built_with_cuda || pipe2(ends, O_CLOEXEC) != 0)
         return -1;
     if (fork() == 0) {
-        int count = ask_driver();
+        int count = backend_count_gpus();
         _exit(write(ends[1], &count, sizeof count) != sizeof count);
     }
     close(ends[1]);

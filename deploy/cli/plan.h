@@ -10,8 +10,8 @@ typedef struct {
 
 typedef struct {
     program role;
-    char device[24];
-    int threads;
+    char device[24]; /* of its first rank */
+    int tp, threads;
     double memory_share;
     bool shares_gpu; /* with a worker that it may exchange KV with */
 } worker_plan;

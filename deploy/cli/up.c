@@ -89,6 +89,8 @@ static bool run_cluster(const options *o, const machine *m, error *err)
         own.control_port = -1;
         own.probe_port = 0;
         own.device = plan.device;
+        own.tp = plan.tp;
+        own.tp_hosts = 1;
         own.threads = plan.threads;
         own.memory_share = plan.memory_share;
         own.shares_gpu = plan.shares_gpu && o->transport == TRANSPORT_NCCL;

@@ -48,7 +48,7 @@ static scene run_selection(rig *r, shape sh, const int32_t *positions, int n_row
                       .q_stride = sh.n_heads * sh.dim + 8,
                       .weight_stride = sh.n_heads + 3,
                       .max_chosen = sh.max_chosen,
-                      .max_context = sh.n_keys}};
+                      .max_keys = sh.n_keys}};
     select_rows_op *op = &s.op;
     s.keys = small_integers(r, (size_t)sh.n_keys * sh.dim);
     s.q = small_integers(r, (size_t)n_rows * op->q_stride);
@@ -67,7 +67,8 @@ static scene run_selection(rig *r, shape sh, const int32_t *positions, int n_row
     op->keys.cache = (char *)op->rows.cache + ROW_BYTES;
     s.out = tensor_poisoned(r, (size_t)n_rows * select_pages(op) * PAGE_TOKENS * ROW_WIDTH, DTYPE_BF16);
     s.last_chosen = tensor_poisoned(r, n_rows, DTYPE_F32);
-    tensor scratch = tensor_poisoned(r, n_rows * select_scratch_words(op), DTYPE_F32);
+    tensor scratch = tensor_poisoned(r, (size_t)n_rows * op->max_keys, DTYPE_F32);
+    op->chosen = tensor_poisoned(r, (size_t)n_rows * op->max_chosen, DTYPE_F32).device;
     op->q = s.q.device, op->weights = s.weights.device;
     op->out = s.out.device, op->last_chosen = s.last_chosen.device, op->scratch = scratch.device;
     r->b->select_rows(r->b, op);

@@ -175,6 +175,17 @@ int ncclCommAbort(nccl_comm *c)
     return NCCL_SUCCESS;
 }
 
+/* Transfers use no groups. */
+int ncclGroupStart(void)
+{
+    return INVALID_USAGE;
+}
+
+int ncclGroupEnd(void)
+{
+    return INVALID_USAGE;
+}
+
 int ncclSend(const void *data, size_t count, int type, int peer, nccl_comm *c, backend_stream *stream)
 {
     return post(true, (void *)data, count, type, peer, c, stream);

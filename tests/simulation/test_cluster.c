@@ -82,6 +82,7 @@ static void begin_seed(uint64_t seed)
     seed_kind kind = seed % N_KINDS;
     world = (sim_world){.random = seed, .stormy = kind == STORM};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
+    world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
     split_mode split = SPLITS[below(COUNT_OF(SPLITS))];
     network_open(split, POLICIES[below(COUNT_OF(POLICIES))]);
     for (uint32_t n = below(3); n; n--)
@@ -117,7 +118,7 @@ static void run_seeds(seed_kind kind)
         run_seed(i * N_KINDS + kind);
     *advice = 0;
     assert_true(seen.answers && seen.cancellations && seen.retries && seen.preemptions && seen.accepted &&
-                seen.rejected && seen.cached && seen.handoffs);
+                seen.rejected && seen.cached && seen.handoffs && seen.snapshots);
 }
 
 static void every_request_ends_once_and_rightly_whatever_breaks(void **state)

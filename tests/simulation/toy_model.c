@@ -1,6 +1,8 @@
 #include "tests/simulation/toy_model.h"
 
-#include "tests/unit/unit.h"
+#include "tests/simulation/world.h"
+
+enum { RING_SLOTS = MAX_GROUP_ROWS + 1 };
 
 static uint64_t main_row(int position, int32_t token)
 {
@@ -44,14 +46,48 @@ static bool reads_spoilt_row(const toy_model *model, const sequence *seq, int po
     return false;
 }
 
+/* A model with state also keeps, in a ring across its state pages, the sum of all rows up to each position.
+ */
+static uint64_t *running_sum(const toy_model *model, const sequence *seq, int position)
+{
+    int slot = position % RING_SLOTS;
+    return &model->pages[seq->state.pages.items[slot % seq->state.n_pages]].rows[slot].main;
+}
+
+static void extend_ring(const toy_model *model, const sequence *seq, int position)
+{
+    if (seq->state.n_pages)
+        *running_sum(model, seq, position) =
+            (position ? *running_sum(model, seq, position - 1) : 0) + row_at(model, seq, position)->main;
+}
+
+static uint64_t checked_state_at(const toy_model *model, const sequence *seq, int position)
+{
+    uint64_t state = state_at(model, seq, position);
+    if (seq->state.n_pages)
+        assert_int_equal(*running_sum(model, seq, position), state);
+    return state;
+}
+
+static void copy_pages(const toy_model *model, const page_vec *to, const page_vec *from)
+{
+    for (size_t i = 0; i < to->count && i < from->count; i++)
+        model->pages[to->items[i]] = model->pages[from->items[i]];
+}
+
 static void run_chunk(const toy_model *model, const step_chunk *chunk)
 {
     sequence *seq = chunk->seq;
     int end = chunk->first_position + chunk->n_tokens;
-    for (int at = chunk->first_position; at < end; at++)
+    copy_pages(model, &seq->state.pages, &seq->state.restored);
+    for (int at = chunk->first_position; at < end; at++) {
         *row_at(model, seq, at) = (toy_row){main_row(at, seq->tokens.items[at]),
                                             at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1, false};
-    uint64_t state = state_at(model, seq, end - 1);
+        extend_ring(model, seq, at);
+    }
+    copy_pages(model, &seq->state.saved, &seq->state.pages);
+    seen.snapshots += seq->state.restored.count > 0;
+    uint64_t state = checked_state_at(model, seq, end - 1);
     if (end == seq->n_prompt)
         memcpy(seq->hidden, &state, sizeof state);
 }
@@ -84,7 +120,8 @@ static void run_group(toy_model *model, const step *s, step_group *group, size_t
             memcpy(&state, group->seq->hidden, sizeof state);
         } else {
             *row = (toy_row){.main = main_row(group->first_position + i, group->tokens[i])};
-            state = state_at(model, group->seq, group->first_position + i);
+            extend_ring(model, group->seq, group->first_position + i);
+            state = checked_state_at(model, group->seq, group->first_position + i);
         }
         scores[i].finite = !reads_spoilt_row(model, group->seq, group->first_position + i);
         sampled[i] = draw(state, group->rules[i].seed + !scores[i].finite);

@@ -180,14 +180,14 @@ void worker_start(const role_type *type, char layout)
     snprintf(w->address, sizeof w->address, "%zu", world.workers.count);
     for (int router = 0; router < N_ROUTERS; router++)
         w->contacts[router].out = connection_open(w, router, false);
-    int n_pages = CEIL_DIV(MAX_PROMPT + MAX_REPLY, PAGE_TOKENS) + (int)below(20);
+    int n_pages = CEIL_DIV(MAX_PROMPT + MAX_REPLY, PAGE_TOKENS) + world.n_state_pages + (int)below(20);
     w->model.pages = xcalloc(n_pages, sizeof *w->model.pages);
     role_setup setup = {.io = {.links = w, .send = send_to_routers},
                         .pool = page_pool_create(n_pages),
                         .rules = {.width = TOY_WIDTH,
                                   .vocab = TOY_VOCAB,
                                   .max_context = MAX_PROMPT + MAX_REPLY,
-                                  .drafting = world.n_drafts > 0},
+                                  .drafting = world.n_drafts > 0, .n_state_pages = world.n_state_pages},
                         .limits = {.drafting = world.n_drafts > 0, .max_drafts = world.n_drafts},
                         .costs = {0.1f, 0.1f}};
     setup.rules.prefix_cache = below(4) > 0;

@@ -67,7 +67,7 @@ typedef struct {
 
 /* How often things happened, over all seeds, to show that the test reaches them. */
 typedef struct {
-    uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
+    uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs, snapshots,
         moves;
     uint64_t late_pages, stale_messages;
 } sightings;
@@ -75,7 +75,7 @@ typedef struct {
 typedef struct {
     uint64_t random;
     agenda agenda;
-    int n_drafts;
+    int n_drafts, n_state_pages;
     bool stormy; /* messages are repeated, transfers fail and logits go bad */
     sim_router routers[N_ROUTERS];
     VEC(sim_worker *) workers; /* a worker's id and address are its place here, from 1 */

@@ -56,6 +56,7 @@ static bool cpu_prepare(backend *b, const backend_limits *limits, error *err)
     return check_size("a key head size of", limits->qk_dim, WIDTH_ALIGN, MAX_HEAD_DIM, err) &&
            check_size("a value head size of", limits->v_dim, WIDTH_ALIGN, MAX_HEAD_DIM, err) &&
            check_size("a latent rank of", limits->latent_rank, WIDTH_ALIGN, MAX_LATENT_RANK, err) &&
+           check_size("a window row of", limits->window_dim, WIDTH_ALIGN, MAX_LATENT_RANK, err) &&
            check_size("a rotary size of", limits->rope_dim, WIDTH_ALIGN, MAX_LATENT_ROPE, err) &&
            check_size("an expert count of", limits->n_experts, 1, MAX_EXPERTS, err) &&
            check_size("a chosen expert count of", limits->n_chosen_experts, 1, MAX_CHOSEN_EXPERTS, err);
@@ -123,6 +124,14 @@ static const backend cpu_table = {
     .draft_accept = cpu_draft_accept,
     .select_rows = cpu_select_rows,
     .vision = &cpu_vision_ops,
+    .ring_write = cpu_ring_write,
+    .compress = cpu_compress,
+    .window_attention = cpu_window_attention,
+    .join_streams = cpu_join_streams,
+    .recurrence = cpu_recurrence,
+    .gate = cpu_gate,
+    .sum_parts = cpu_sum_parts,
+    .copy_columns = cpu_copy_columns,
     .attach_thread = cpu_attach_thread,
     .pages_gather = cpu_pages_gather,
     .pages_scatter = cpu_pages_scatter,

@@ -114,6 +114,7 @@ void cpu_matmul(backend *b, const matmul_op *op);
 void cpu_norm(backend *b, const norm_op *op);
 void cpu_add_bias(backend *b, const bias_op *op);
 void cpu_swiglu(backend *b, const swiglu_op *op);
+void cpu_sum_parts(backend *b, const sum_parts_op *op);
 void cpu_copy_rows(backend *b, const copy_rows_op *op);
 void cpu_rope_angles(backend *b, const rope_angles_op *op);
 void cpu_kv_write(backend *b, const kv_write_op *op);
@@ -127,6 +128,18 @@ void cpu_mla_decode(backend *b, const attention_op *op);
 /* select.c */
 void cpu_select_rows(backend *b, const select_rows_op *op);
 
+/* window.c */
+void cpu_ring_write(backend *b, const ring_write_op *op);
+void cpu_compress(backend *b, const compress_op *op);
+void cpu_window_attention(backend *b, const window_attention_op *op);
+
+/* streams.c */
+void cpu_join_streams(backend *b, const join_streams_op *op);
+
+/* recurrence.c */
+void cpu_recurrence(backend *b, const recurrence_op *op);
+void cpu_gate(backend *b, const gate_op *op);
+
 /* moe.c */
 void cpu_moe_route(backend *b, const moe_route_op *op);
 void cpu_moe_experts(backend *b, const moe_experts_op *op);
@@ -138,4 +151,5 @@ void cpu_draft_accept(backend *b, const draft_accept_op *op);
 /* pages.c */
 bool cpu_pages_gather(backend *b, const page_copy_op *op, uint64_t *checksum, error *err);
 bool cpu_pages_scatter(backend *b, const page_copy_op *op, error *err);
+void cpu_copy_columns(backend *b, backend_stream *stream, const copy_columns_op *op);
 bool cpu_checksum(backend *b, const void *staging, size_t bytes, uint64_t *checksum, error *err);

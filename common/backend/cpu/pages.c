@@ -42,3 +42,10 @@ bool cpu_checksum(backend *b, const void *staging, size_t bytes, uint64_t *check
     *checksum = sum_words(b, staging, bytes, 0);
     return true;
 }
+
+void cpu_copy_columns(backend *b, backend_stream *stream, const copy_columns_op *op)
+{
+    (void)b, (void)stream;
+    for (size_t row = 0; row < op->n_rows; row++)
+        memcpy(op->out + row * op->out_bytes, op->in + row * op->in_bytes, op->bytes);
+}

@@ -47,6 +47,26 @@ void cpu_swiglu(backend *b, const swiglu_op *op)
     cpu_run(b, op->n_rows, op->width, swiglu_row, op);
 }
 
+enum { SUM_ITEMS = 4096 };
+
+static void sum_some(cpu_worker *w, const void *job, int item)
+{
+    const sum_parts_op *op = job;
+    int first = item * SUM_ITEMS, n = MIN(SUM_ITEMS, op->n_items - first);
+    float sums[SUM_ITEMS], part[SUM_ITEMS];
+    w->kernels->widen(sums, sum_part(op, 0) + first, n);
+    for (int i = 1; i < op->n_parts; i++) {
+        w->kernels->widen(part, sum_part(op, i) + first, n);
+        w->kernels->add_scaled(sums, part, 1, n);
+    }
+    w->kernels->narrow(op->out + first, sums, n);
+}
+
+void cpu_sum_parts(backend *b, const sum_parts_op *op)
+{
+    cpu_run(b, CEIL_DIV(op->n_items, SUM_ITEMS), (size_t)op->n_parts * SUM_ITEMS / 4, sum_some, op);
+}
+
 static void copy_row(cpu_worker *w, const void *job, int i)
 {
     (void)w;
@@ -66,10 +86,10 @@ static void angles_row(cpu_worker *w, const void *job, int row)
 {
     (void)w;
     const rope_angles_op *op = job;
-    float position = (float)MAX(op->positions[row], 0), *out = op->out + (size_t)row * 2 * op->n_pairs;
+    float *out = op->out + (size_t)row * 2 * op->n_pairs;
     for (int i = 0; i < op->n_pairs; i++) {
         /* In double precision, so that C libraries agree on the rounded result. */
-        double angle = position * op->frequencies[i];
+        double angle = (float)rope_position(op, row, i) * op->frequencies[i];
         out[i] = (float)cos(angle) * op->scale;
         out[op->n_pairs + i] = (float)sin(angle) * op->scale;
     }

@@ -5,11 +5,10 @@
 static __global__ void rope_angles_kernel(rope_angles_op op)
 {
     await_inputs();
-    float position = max(op.positions[blockIdx.x], 0);
     float *out = op.out + (int64_t)blockIdx.x * 2 * op.n_pairs;
     for (int pair = threadIdx.x; pair < op.n_pairs; pair += blockDim.x) {
         float sine, cosine;
-        sincosf(position * op.frequencies[pair], &sine, &cosine);
+        sincosf((float)rope_position(&op, blockIdx.x, pair) * op.frequencies[pair], &sine, &cosine);
         out[pair] = cosine * op.scale;
         out[op.n_pairs + pair] = sine * op.scale;
     }

@@ -1,5 +1,4 @@
-/* The indexer of sparse attention: ranks a row's keys, lists the best, and copies their cached rows. A row's
- * scratch memory is [a rank for each position | the list]. */
+/* The indexer of sparse attention: ranks a row's keys, lists the best, and copies their cached rows. */
 #include "backend/cuda/attention_fp8.cuh"
 #include "backend/cuda/kernels.h"
 
@@ -11,7 +10,7 @@ constexpr int PIECE = 32, PIECES = MAX_INDEX_DIM / PIECE;
 
 DEVICE uint32_t *ranks_of(const select_rows_op &op, int row)
 {
-    return op.scratch + row * select_scratch_words(&op);
+    return op.scratch + (size_t)row * op.max_keys;
 }
 
 DEVICE int piece_column(int piece)
@@ -62,7 +61,7 @@ static __global__ void __launch_bounds__(RANK_WARPS *WARP)
     rank_kernel(const __grid_constant__ select_rows_op op)
 {
     await_inputs();
-    int row = blockIdx.y, last = op.keys.positions[row];
+    int row = blockIdx.y, last = kv_rows_seen(&op.keys, row) - 1;
     if (last < op.max_chosen)
         return;
     for (int first = (blockIdx.x * RANK_WARPS + threadIdx.x / WARP) * MMA_SIDE; first <= last;
@@ -119,10 +118,16 @@ static __global__ void __launch_bounds__(LIST_THREADS) list_kernel(const __grid_
     constexpr int TIE = 1 << 16; /* one prefix sum counts both higher ranks and ties */
     __shared__ list_memory shared;
     await_inputs();
-    int row = blockIdx.x, n_keys = op.keys.positions[row] + 1;
-    if (n_keys <= op.max_chosen)
+    int row = blockIdx.x, n_keys = kv_rows_seen(&op.keys, row);
+    int32_t *list = op.chosen + (size_t)row * op.max_chosen;
+    if (threadIdx.x == 0)
+        op.last_chosen[row] = min(n_keys, op.max_chosen) - 1;
+    if (n_keys <= op.max_chosen) {
+        for (int key = threadIdx.x; key < n_keys; key += LIST_THREADS)
+            list[key] = key;
         return;
-    uint32_t *ranks = ranks_of(op, row), *list = ranks + op.max_context;
+    }
+    const uint32_t *ranks = ranks_of(op, row);
     find_least_chosen(shared, ranks, n_keys, op.max_chosen);
     for (int first = 0, n_higher = 0, n_tied = 0; first < n_keys; first += LIST_THREADS) {
         int key = first + threadIdx.x, total;
@@ -141,12 +146,9 @@ static __global__ void __launch_bounds__(COPY_WARPS *WARP)
 {
     await_inputs();
     int row = blockIdx.y, index = blockIdx.x * COPY_WARPS + threadIdx.x / WARP;
-    int n_keys = op.keys.positions[row] + 1, n_chosen = min(n_keys, op.max_chosen);
-    if (blockIdx.x == 0 && threadIdx.x == 0)
-        op.last_chosen[row] = n_chosen - 1;
-    if (index >= n_chosen)
+    if (index > op.last_chosen[row])
         return;
-    int position = n_keys == n_chosen ? index : (int)ranks_of(op, row)[op.max_context + index];
+    int position = op.chosen[(size_t)row * op.max_chosen + index];
     auto *from = reinterpret_cast<const uint4 *>(kv_row_at(&op.rows, row, position));
     auto *to = reinterpret_cast<uint4 *>(select_output(&op, row, index));
     for (int i = threadIdx.x % WARP; i < select_row_bytes(&op) / (int)sizeof(uint4); i += WARP)
@@ -157,9 +159,10 @@ void cuda_select_rows(const select_rows_op *op, cudaStream_t stream)
 {
     if (op->n_rows == 0)
         return;
-    int n_blocks = MIN(CEIL_DIV(op->max_context, RANK_WARPS * MMA_SIDE), CEIL_DIV(RANK_BLOCKS, op->n_rows));
+    int n_blocks = MIN(CEIL_DIV(op->max_keys, RANK_WARPS * MMA_SIDE), CEIL_DIV(RANK_BLOCKS, op->n_rows));
     launch(rank_kernel, dim3(n_blocks, op->n_rows), RANK_WARPS * WARP, 0, stream, *op);
     launch(list_kernel, op->n_rows, LIST_THREADS, 0, stream, *op);
+    if (op->out)
     launch(copy_kernel, dim3(CEIL_DIV(op->max_chosen, COPY_WARPS), op->n_rows), COPY_WARPS * WARP, 0, stream,
            *op);
 }

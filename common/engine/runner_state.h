@@ -1,0 +1,61 @@
+/* What a runner holds, and the kernels that it queues. Private to this folder. */
+#pragma once
+
+#include "base/macros.h"
+#include "engine/runner.h"
+#include "engine/step_images.h"
+
+typedef struct {
+    void *host, *device;
+} mirrored;
+
+typedef struct {
+    int n_groups, n_drafts;
+    backend_graph *layers, *draws; /* apart, so that masks can be uploaded between them */
+} recorded_step;
+
+/* A prompt token is scored as a draw that is forced to take it. */
+typedef struct {
+    sample_rule rules[MAX_SCORED_ROWS];
+    int32_t positions[MAX_SCORED_ROWS], tokens[MAX_SCORED_ROWS]; /* zeros, and unread */
+    token_scores scores[MAX_SCORED_ROWS];
+} scored_rows;
+
+struct runner {
+    backend *backend;
+    model *model;
+    ranks *ranks;
+    tower *tower;
+    step_limits limits;
+    int vocab;
+    size_t hidden_bytes; /* of one row */
+    size_t mask_bytes;
+    mirrored inputs, results, scored;
+    char *host_hidden;
+    logit_edit *edits;
+    uint32_t *masks;
+    char *host_masks;     /* a step's new ones; an upload from unpinned memory could wait for the layers */
+    int32_t *draft_state; /* [last rows | last tokens | each draft's positions], max_groups each */
+    bf16 *features;       /* as in batch_images */
+    size_t plane_items;
+    int width, n_planes;
+    image_slice_vec slices;
+    VEC(recorded_step) graphs; /* smallest first */
+    runner_totals totals;
+};
+
+static inline int max_decode_rows(const step_limits *limits)
+{
+    return MAX(1, limits->max_groups * (1 + limits->max_drafts));
+}
+
+/* A step's kernels come in two parts. Each reads the shape and never the step, so a graph of it serves any
+ * such step, and ranks that have no step can run it. */
+typedef void step_part(const runner *r, const step_shape *shape);
+
+/* Reads no rule and no mask. */
+void enqueue_layers(const runner *r, const step_shape *shape);
+void enqueue_draws(const runner *r, const step_shape *shape);
+
+/* On the leader, after the step's own kernels, which leave the prompt rows' final state alone. */
+void enqueue_scorings(const runner *r, const step_shape *shape, step *s);

@@ -1,0 +1,57 @@
+#include "engine/step_images.h"
+
+#include "base/macros.h"
+#include "engine/sequence.h"
+
+/* It has no tokens if the chunk does not read the image. */
+static image_slice slice_of(const step_chunk *chunk, size_t index, bool drafting, int first_row)
+{
+    const prompt_image *image = &chunk->seq->images.items[index];
+    int first = MAX(image->position, chunk->first_position);
+    int end = MIN(prompt_image_end(image), chunk->first_position + chunk->n_tokens + drafting);
+    return (image_slice){image, first - image->position, MAX(0, end - first), first_row};
+}
+
+int step_images_find(const step *s, bool drafting, image_slice_vec *slices)
+{
+    int n_features = 1;
+    slices->count = 0;
+    for (size_t i = 0; i < s->chunks.count; i++) {
+        for (size_t index = 0; index < s->chunks.items[i].seq->images.count; index++) {
+            image_slice slice = slice_of(&s->chunks.items[i], index, drafting, n_features);
+            if (slice.n_tokens)
+                vec_push(slices, slice);
+            n_features += slice.n_tokens;
+        }
+    }
+    return slices->count ? n_features : 0;
+}
+
+static void fill_slice(const step_inputs *in, const step_chunk *chunk, int first_row,
+                       const image_slice *slice)
+{
+    int offset = slice->image->position + slice->first_token - chunk->first_position;
+    for (int i = 0; i < slice->n_tokens; i++, offset++) {
+        if (offset < chunk->n_tokens)
+            in->own_features[first_row + offset] = in->added_features[first_row + offset] =
+                slice->first_row + i;
+        if (offset > 0)
+            in->next_features[first_row + offset - 1] = slice->first_row + i;
+    }
+}
+
+void step_images_fill(const step_inputs *in, const step_shape *shape, const step *s, bool drafting)
+{
+    int first_row = step_shape_decode_rows(shape), n_features = 1;
+    for (int row = 0; row < first_row + shape->n_prompt_rows; row++) {
+        in->own_features[row] = in->next_features[row] = -1;
+        in->added_features[row] = 0;
+    }
+    for (int i = 0; i < shape->n_chunks; first_row += s->chunks.items[i++].n_tokens) {
+        for (size_t index = 0; index < s->chunks.items[i].seq->images.count; index++) {
+            image_slice slice = slice_of(&s->chunks.items[i], index, drafting, n_features);
+            fill_slice(in, &s->chunks.items[i], first_row, &slice);
+            n_features += slice.n_tokens;
+        }
+    }
+}

@@ -1,0 +1,16 @@
+/* What MTP has beside a layer of its own: it joins a token's embedding with the hidden state before it. */
+#pragma once
+
+#include "model/family.h"
+
+typedef struct {
+    norm_op embedding_norm, hidden_norm;
+    linear project, project_streams; /* the second only with streams */
+    bf16 *chosen;                    /* [max_decode_rows, hidden width], for rows picked from the hidden state */
+    joint last;
+} draft_module;
+
+draft_module draft_load(const workspace *ws, bf16 *hidden, int hidden_width);
+
+/* From the embeddings in `ws->out` to the layer's input there. Returns the seeds of its first joint. */
+const bf16 *draft_join(const draft_module *d, const workspace *ws, const bf16 *hidden, int n_rows);

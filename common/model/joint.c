@@ -1,0 +1,58 @@
+#include "model/joint.h"
+
+#include <stdio.h>
+
+static const float *load_part(const workspace *ws, const char *streams, const char *part, int n_rows, int n_cols)
+{
+    char name[32];
+    snprintf(name, sizeof name, "%s_%s", streams, part);
+    return weights_floats(ws->weights, name, n_rows, n_cols);
+}
+
+static joint load(const workspace *ws, const char *norm, const char *streams, bool last, bf16 *out, int out_width)
+{
+    const model_config *c = ws->config;
+    int width = c->width, n_streams = c->window.size ? N_STREAMS : 1, n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
+    joint j = {.plain = {.in = ws->out, .out = out, .width = width, .in_stride = width, .out_stride = width, .eps = c->norm_eps}};
+    j.plain.weight = workspace_norm(ws, norm, width);
+    j.plain.residual = weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * n_streams * width);
+    if (n_streams == 1)
+        return j;
+    j.streams = (join_streams_op){.in = ws->out,
+                                  .streams = j.plain.residual,
+                                  .last = last,
+                                  .norm = j.plain.weight,
+                                  .out = out,
+                                  .emits_streams = out_width > width,
+                                  .width = width,
+                                  .n_rounds = c->window.n_stream_rounds,
+                                  .eps = c->window.stream_eps,
+                                  .norm_eps = c->norm_eps};
+    j.streams.mixes = weights_scratch(ws->weights, "mixes", sizeof(float) * ws->max_rows * STREAM_MIXES);
+    j.streams.project = load_part(ws, streams, "fn", n_weights, N_STREAMS * width);
+    j.streams.base = load_part(ws, streams, "base", 0, n_weights);
+    j.streams.scale = load_part(ws, streams, "scale", 0, last ? 1 : 3);
+    return j;
+}
+
+joint joint_load(const workspace *ws, const char *norm, const char *streams)
+{
+    return load(ws, norm, streams, false, ws->in, ws->config->width);
+}
+
+joint joint_load_last(const workspace *ws, const char *norm, bf16 *hidden, int hidden_width)
+{
+    return load(ws, norm, "hc_head", true, hidden, hidden_width);
+}
+
+void joint_run(const joint *j, const workspace *ws, bool first, const bf16 *seeds, int n_rows)
+{
+    joint run = *j;
+    run.plain.first = run.streams.first = first;
+    run.plain.n_rows = run.streams.n_rows = n_rows;
+    run.streams.seeds = seeds;
+    if (run.streams.width)
+        ws->backend->join_streams(ws->backend, &run.streams);
+    else
+        ws->backend->norm(ws->backend, &run.plain);
+}

@@ -1,0 +1,97 @@
+/* Qwen3.5's gated linear attention. It has no KV, only state. */
+#include "base/alloc.h"
+#include "base/macros.h"
+#include "model/block.h"
+
+typedef struct {
+    attention base;
+    linear project, project_gates, output;
+    recurrence_op op;
+} recurrence;
+
+static void recurrence_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    (void)kv;
+    const recurrence *self = (const recurrence *)a;
+    linear_run(ws, &self->project, batch_rows(rows));
+    if (self->project_gates.product.weights)
+        linear_run(ws, &self->project_gates, batch_rows(rows));
+}
+
+static void recurrence_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    (void)kv;
+    const recurrence *self = (const recurrence *)a;
+    recurrence_op op = self->op;
+    op.at = workspace_places(ws, rows);
+    ws->backend->recurrence(ws->backend, &op);
+    linear_run(ws, &self->output, batch_rows(rows));
+}
+
+static void recurrence_keep(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    (void)kv;
+    ws->backend->ring_write(ws->backend, &(ring_write_op){workspace_places(ws, rows), ((const recurrence *)a)->op.inputs});
+}
+
+static const float *load_decay(const workspace *ws, int n_heads)
+{
+    float *decay = xcalloc(n_heads, sizeof *decay);
+    weights_read(ws->weights, "linear_attn.A_log", 0, n_heads, decay);
+    for (int head = 0; head < n_heads; head++)
+        decay[head] = -exponential(decay[head]);
+    const float *on_device = weights_constant(ws->weights, decay, n_heads * sizeof *decay);
+    free(decay);
+    return on_device;
+}
+
+/* A row is [z | q, k and v | a | b]. Quantised checkpoints leave the last two in BF16, which then need a product
+ * of their own. */
+static void load_projections(const workspace *ws, recurrence *self, int z_width, int qkv_width, bf16 *out, int stride)
+{
+    cut heads = uncut(ws->config->recurrence.n_value_heads), inputs = uncut(ws->config->width);
+    linear_part gates[] = {{"linear_attn.in_proj_a", heads, .plain = true}, {"linear_attn.in_proj_b", heads, .plain = true}, {0}};
+    linear_part parts[] = {{"linear_attn.in_proj_z", uncut(z_width)}, {"linear_attn.in_proj_qkv", uncut(qkv_width)},
+                           gates[0], gates[1], {0}};
+    if (ws->config->fp8_weights) {
+        parts[2].name = NULL;
+        self->project_gates = linear_load_into(ws, gates, inputs, ws->in, 0, columns_from(out, z_width + qkv_width), stride);
+    }
+    self->project = linear_load_into(ws, parts, inputs, ws->in, 0, out, stride);
+}
+
+const attention *recurrence_load(const workspace *ws)
+{
+    const recurrence_config *c = &ws->config->recurrence;
+    int n_heads = c->n_value_heads, z_width = n_heads * c->value_dim;
+    int qkv_width = 2 * c->n_key_heads * c->key_dim + z_width;
+    int ring_width = qkv_width + 2 * ROUND_UP(n_heads, WIDTH_ALIGN), stride = z_width + ring_width;
+    bf16 *projected = workspace_rows(ws, "recurrent inputs", ws->max_rows, stride);
+    bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, z_width);
+
+    recurrence *self = weights_object(ws->weights, sizeof *self);
+    self->base = (attention){.store = recurrence_store, .attend = recurrence_attend, .keep = recurrence_keep};
+    load_projections(ws, self, z_width, qkv_width, projected, stride);
+    self->output = linear_load(ws, (linear_part[]){{"linear_attn.out_proj", uncut(ws->config->width)}, {0}},
+                               uncut(z_width), heads, 0, ws->out);
+    recurrence_op *op = &self->op;
+    *op = (recurrence_op){
+        .inputs = {(const char *)columns_from(projected, z_width), stride * (int)sizeof(bf16), RECURRENT_RING_SLOTS},
+        .z = projected,
+        .out = heads,
+        .n_key_heads = c->n_key_heads,
+        .n_value_heads = n_heads,
+        .key_dim = c->key_dim,
+        .value_dim = c->value_dim,
+        .conv_width = c->conv_width,
+        .eps = ws->config->norm_eps,
+    };
+    op->matrices = workspace_take_state(ws, n_heads * c->key_dim / KEYS_IN_SLOT, KEYS_IN_SLOT * c->value_dim * (int)sizeof(float));
+    op->inputs.slots = workspace_take_state(ws, RECURRENT_RING_SLOTS, ring_width * (int)sizeof(bf16));
+    op->settled = workspace_take_state(ws, n_heads, 16);
+    op->convolution = weights_floats(ws->weights, "linear_attn.conv1d.weight", qkv_width, c->conv_width);
+    op->decay = load_decay(ws, n_heads);
+    op->decay_bias = weights_floats(ws->weights, "linear_attn.dt_bias", 0, n_heads);
+    op->norm = weights_norm(ws->weights, "linear_attn.norm.weight", c->value_dim);
+    return &self->base;
+}

@@ -1,0 +1,10 @@
+/* Parts of a checkpoint's tensors. `whole` describes all of one, and where in the matrix the part goes. */
+#pragma once
+
+#include "model/weights.h"
+
+void tensor_widen(const matrix_rows *whole, cut rows, cut cols, float *out);
+
+/* A coded matrix needs cuts that keep blocks whole. */
+void tensor_load(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols);
+void tensor_load_transposed(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols);

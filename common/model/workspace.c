@@ -1,0 +1,38 @@
+#include "base/macros.h"
+#include "model/block.h"
+
+bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width)
+{
+    return weights_scratch(ws->weights, name, (size_t)n_rows * width * sizeof(bf16));
+}
+
+cut workspace_share(const workspace *ws, int count, int size)
+{
+    int first = ws->rank * count / ws->n_ranks, end = (ws->rank + 1) * count / ws->n_ranks;
+    return (cut){first * size, MAX(1, end - first) * size, count * size};
+}
+
+const float *workspace_norm(const workspace *ws, const char *name, int width)
+{
+    return weights_norm_plus(ws->weights, name, width, ws->config->norms_add_one ? 1 : 0);
+}
+
+state_slots workspace_take_state(const workspace *ws, int count, int slot_bytes)
+{
+    page_plan *plan = ws->plan;
+    size_t piece_bytes = plan->piece_bytes, in_piece = piece_bytes / slot_bytes;
+    if (!in_piece) {
+        weights_fail(ws->weights, "a token's state of %d bytes does not fit this model's pages", slot_bytes);
+        return (state_slots){slot_bytes, 0};
+    }
+    size_t first = plan->state_bytes / piece_bytes * in_piece +
+                   MIN(in_piece, CEIL_DIV(plan->state_bytes % piece_bytes, slot_bytes));
+    plan->state_bytes = (first + count) / in_piece * piece_bytes + (first + count) % in_piece * slot_bytes;
+    return (state_slots){slot_bytes, (int)first};
+}
+
+row_places workspace_places(const workspace *ws, const batch *rows)
+{
+    return (row_places){ws->store, rows->positions, rows->tables, rows->pages, batch_rows(rows), rows->n_decode_rows,
+                        rows->group_rows};
+}

@@ -1,0 +1,19 @@
+/* TCP connections between every two ranks of a worker. Private to this folder. */
+#pragma once
+
+#include "ranks/ranks.h"
+
+/* One more than the channels: the lifeline carries only a rank's last words. */
+enum { LIFELINE = N_RANK_CHANNELS, N_MESH_LINES };
+
+typedef struct {
+    int rank, n_ranks;
+    int (*fds)[N_MESH_LINES]; /* [n_ranks], -1 for itself */
+} mesh;
+
+/* Takes `config->listener`. Close it after a failure too. */
+bool mesh_open(mesh *m, const ranks_config *config, error *err);
+void mesh_close(mesh *m);
+
+/* As ranks_exchange, of host memory. It waits for as long as the others live. */
+bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_bytes *receives, error *err);

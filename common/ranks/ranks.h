@@ -1,0 +1,67 @@
+/* The processes that share one worker's model. Rank 0, the leader, schedules; the others do as it says.
+ *
+ * All of them make the same calls on a channel, in the same order, and each channel belongs to one thread at
+ * a time. No call fails: a worker cannot go on without a rank, and a GPU that waits for a dead one never
+ * returns, so losing one ends every process at once. Routers then treat it as any worker's death. */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/hmac.h"
+#include "base/net.h"
+
+enum { RANK_LIMIT = 64 };
+
+typedef enum { RANK_STEPS, RANK_PAGES, N_RANK_CHANNELS } rank_channel;
+
+typedef struct ranks ranks;
+
+typedef struct {
+    int rank, n_ranks;
+    int listener;       /* from ranks_listen; it is taken */
+    const char *leader; /* HOST:PORT of rank 0's */
+    cluster_key key;
+    int patience_ms; /* for the others to start */
+    bool is_quiet;   /* about losing the leader, since it shares another's log */
+} ranks_config;
+
+/* A socket, or -1. */
+int ranks_listen(const char *host, int port, net_address *bound, error *err);
+
+ranks *ranks_open(const ranks_config *config, error *err);
+
+/* Lets device memory be exchanged: on GPUs, over NCCL. */
+bool ranks_attach(ranks *r, backend *b, error *err);
+
+/* Waits for all to leave, and comes before closing the backend. Accepts NULL. */
+void ranks_close(ranks *r);
+
+/* Ends all the processes. The leader logs the cause. */
+__attribute__((noreturn)) void ranks_fail(const ranks *r, const error *cause);
+
+/* A NULL group is a leader by itself. */
+int ranks_own(const ranks *r);
+int ranks_count(const ranks *r);
+
+typedef struct {
+    void *data;
+    size_t bytes;
+} rank_bytes;
+
+/* Sends `sends[i]` to rank i, and fills `receives[i]` from it; a rank's own entries are ignored. It is device
+ * memory, and the work is queued on ranks_stream. */
+void ranks_exchange(ranks *r, rank_channel channel, const rank_bytes *sends, const rank_bytes *receives);
+
+/* That of RANK_STEPS is the backend's queue. */
+backend_stream *ranks_stream(const ranks *r, rank_channel channel);
+
+/* The four below do nothing with a NULL group. */
+
+/* From the leader to the others: device memory, queued; and host memory, at once. */
+void ranks_broadcast(ranks *r, rank_channel channel, void *device, size_t bytes);
+void ranks_tell(ranks *r, rank_channel channel, void *host, size_t bytes);
+
+/* `all` has `bytes` for each rank, with this one's filled in. Host memory. */
+void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes);
+
+/* The leader waits until the others have got here. */
+void ranks_report(ranks *r, rank_channel channel);

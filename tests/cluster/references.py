@@ -1,0 +1,38 @@
+"""A small checkpoint's reference.json: its cases as requests, and how near answers must come to them."""
+
+import base64
+import json
+from pathlib import Path
+
+from cluster import DATA, Answer, Json
+
+# BF16 activations move these log-probabilities by about 0.02; a wrong feature moves them by tenths or more.
+MEAN_TOLERANCE = 0.05
+
+
+def cases_of(model: Path) -> list[Json]:
+    return json.loads((model / "reference.json").read_text())["cases"]
+
+
+def with_data_url(part: Json) -> Json:
+    if part["type"] != "image":
+        return part
+    data = base64.b64encode((DATA / "vision/images" / part["file"]).read_bytes()).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+def request_for(case: Json) -> Json:
+    common = {"max_tokens": len(case["reply"]), "ignore_eos": True}
+    if "messages" not in case:
+        return common | {"prompt": case["prompt"], "logprobs": 5}
+    messages = [message | {"content": list(map(with_data_url, message["content"]))} for message in case["messages"]]
+    return common | {"messages": messages, "logprobs": True, "top_logprobs": 5}
+
+
+def assert_match(answers: list[Answer], cases: list[Json], tolerance: float = MEAN_TOLERANCE) -> None:
+    errors = []
+    for answer, case in zip(answers, cases, strict=True):
+        assert (answer.prompt_ids, answer.ids) == (case["prompt"], case["reply"])
+        for got, reference in zip(answer.top_logprobs, case["top_logprobs"], strict=True):
+            errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
+    assert sum(errors) / len(errors) < tolerance
