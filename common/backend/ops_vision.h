@@ -138,7 +138,7 @@ typedef struct {
 /* One way to attend, between fixed buffers. */
 typedef struct vision_attention vision_attention;
 struct vision_attention {
-    char name[32]; /* "native" or "cudnn 9.19.0"; equal names promise equal bits */
+    char name[48]; /* "native" or "cudnn 9.19.0, 132 SMs"; equal names promise equal bits */
     bool (*run)(vision_attention *a, const image_rows *images, error *err);
     void (*close)(vision_attention *a);
 };

@@ -25,7 +25,7 @@ bool tower_measure(const tower_spec *spec, size_t *bytes, error *err);
 tower *tower_open(backend *b, const tower_spec *spec, error *err);
 void tower_close(tower *t);
 
-/* "native" or "cudnn 9.19.0": part of the numeric class. */
+/* "native" or "cudnn 9.19.0, 132 SMs": part of the numeric class. */
 const char *tower_attention(const tower *t);
 
 /* Some of an image's tokens, and the first of the rows that they stand in. */

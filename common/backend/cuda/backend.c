@@ -10,6 +10,7 @@
 #include "backend/cuda/matmul.h"
 #include "backend/cuda/mover.h"
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/vision.h"
 #include "base/alloc.h"
 
 /* Raise it with any change to a kernel's bits. */
@@ -38,6 +39,11 @@ static gpu *gpu_of(backend *b)
 static cudaStream_t stream_of(backend *b)
 {
     return gpu_of(b)->stream;
+}
+
+cudaStream_t cuda_stream_of(backend *b)
+{
+    return stream_of(b);
 }
 
 static void attach_thread(backend *b)
@@ -329,6 +335,7 @@ static const backend TABLE = {
     .moe_experts = moe_experts,
     .sample = sample,
     .draft_accept = draft_accept,
+    .vision = &cuda_vision_ops,
     .graph_begin = graph_begin,
     .graph_end = graph_end,
     .graph_launch = graph_launch,

@@ -50,6 +50,9 @@ static bench *open_bench(const char *folder, int max_step_tokens)
     assert_ok(model_config_load(folder, &s->config, &err), err);
     assert_ok(s->files = safetensors_open(folder, &err), err);
     assert_ok(s->b = backend_open("auto", 2, &err), err);
+    backend_limits text_model = {
+        1, 1, 64, 64, s->config.width, .n_heads = 1, .n_kv_heads = 1, .qk_dim = 64, .v_dim = 64};
+    assert_ok(s->b->prepare(s->b, &text_model, &err), err);
     s->spec = (tower_spec){&s->config, s->files, VISION_ATTENTION_AUTO, .max_image_tokens = LARGEST};
     reopen(s, max_step_tokens);
     s->plane_items = (size_t)MAX_ROWS * s->config.width;
