@@ -17,6 +17,7 @@ import cpu
 import gpu
 import plot
 import table
+import vision
 
 
 def succeeds(job: Callable[[], None]) -> bool:
@@ -30,7 +31,7 @@ def succeeds(job: Callable[[], None]) -> bool:
 
 
 def main() -> None:
-    parts = gpu.PARTS | {"cpu": cpu.default_model}
+    parts = gpu.PARTS | {"vision": vision.encoder, "cpu": cpu.default_model}
     parser = argparse.ArgumentParser(prog="tests/bench/speed", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
     parser.add_argument("--peer", metavar="COMMAND", help="serves random weights for the config in {model} on {port}")
@@ -43,7 +44,7 @@ def main() -> None:
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part called {min(unknown)}")
     names = options.parts or list(parts)
-    if set(names) & set(gpu.PARTS):
+    if set(names) - {"cpu"}:
         print(gpu.describe())
     if "cpu" in names:
         print(cpu.describe())

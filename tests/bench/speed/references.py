@@ -1,6 +1,6 @@
 """Prints, as JSON, what PyTorch measures on this GPU. It runs as a process of its own, to leave the GPU afterwards.
 
-Usage: references.py ceilings|cudnn|transformers
+Usage: references.py ceilings|cudnn|transformers|vision
 """
 
 import json
@@ -15,6 +15,7 @@ from shapes import QWEN3
 from timing import PROMPT_TOKENS, median_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from vision import BATCHES, FOLDER
 
 
 def seconds_each(work: Callable[[], object], count: int) -> float:
@@ -64,5 +65,32 @@ def transformers() -> float:
     return seconds_each(lambda: model.generate(ids, attention_mask=mask, max_new_tokens=1, pad_token_id=0), 1)
 
 
+def vision() -> list[dict]:
+    """For each batch, the seconds of transformers' encoder, and of one block's attention in FlashAttention 2."""
+    from transformers import AutoConfig
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+
+    config = AutoConfig.from_pretrained(FOLDER).vision_config
+    with torch.device("cuda"):
+        tower = Qwen3VLVisionModel._from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+    @torch.inference_mode()
+    def measure(cells: list[tuple[int, int]]) -> dict:
+        side = config.spatial_merge_size
+        grids = torch.tensor([(1, side * n_rows, side * n_columns) for n_rows, n_columns in cells], device="cuda")
+        lengths = grids.prod(1)
+        starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+        total, longest = int(lengths.sum()), int(lengths.max())
+        patches = noise(total, 3 * config.temporal_patch_size * config.patch_size**2)
+        q, k, v = noise(total, 3, config.num_heads, config.hidden_size // config.num_heads).unbind(1)
+        flash = torch.ops.aten._flash_attention_forward  # the packed form, which takes one launch
+        return {
+            "encoder": seconds_each(lambda: tower(patches, grids), 3),
+            "attention": seconds_each(lambda: flash(q, k, v, starts, starts, longest, longest, 0, False, False), 27),
+        }
+
+    return [measure(cells) for cells in BATCHES]
+
+
 if __name__ == "__main__":
-    print(json.dumps({"ceilings": ceilings, "cudnn": cudnn, "transformers": transformers}[sys.argv[1]]()))
+    print(json.dumps({job.__name__: job for job in (ceilings, cudnn, transformers, vision)}[sys.argv[1]]()))
