@@ -26,13 +26,13 @@ typedef struct {
 
 static error failure;
 
-static void require(bool ok)
+static _Noreturn void give_up(void)
 {
-    if (ok)
-        return;
     fprintf(stderr, "bench_vision: %s\n", failure.message);
     exit(1);
 }
+
+#define require(ok) ((ok) ? (void)0 : give_up())
 
 static void *device_items(const bench *s, size_t count)
 {
@@ -67,12 +67,11 @@ static int ascending(const void *a, const void *b)
 /* After a run that warms up. */
 static double median_seconds(bench *s, void (*work)(bench *s))
 {
-    backend *b = s->backend;
     int64_t times_us[1 + N_RUNS];
     for (int i = 0; i <= N_RUNS; i++) {
         int64_t begin = clock_us();
         work(s);
-        require(b->finish(b, &failure));
+        require(s->backend->finish(s->backend, &failure));
         times_us[i] = clock_us() - begin;
     }
     qsort(times_us + 1, N_RUNS, sizeof *times_us, ascending);
@@ -150,7 +149,7 @@ static void report_attention(bench *s)
 int main(int argc, char **argv)
 {
     static const char *const kinds[] = {"auto", "cudnn", "native"};
-    static bench s = {.spec = {.config = &s.config, .attention = -1}};
+    bench s = {.spec = {.config = &s.config, .attention = -1}};
     for (size_t i = 0; argc > FIRST_SIZE_ARGUMENT && i < COUNT_OF(kinds); i++)
         if (strcmp(argv[3], kinds[i]) == 0)
             s.spec.attention = (int)i;
