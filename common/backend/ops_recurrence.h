@@ -12,24 +12,27 @@ enum {
     RECURRENT_RING_SLOTS = MAX_CONV_WIDTH + MAX_GROUP_ROWS - 1,
 };
 
-static const float RECURRENT_LENGTH_EPS = 1e-6f;
+#define RECURRENT_LENGTH_EPS 1e-6f
 
-/* A token's inputs are [q heads | k heads | v heads | a | b], the last two with an item for each value head and
- * padded to WIDTH_ALIGN. Value head h reads key head h / (n_value_heads / n_key_heads). In F32:
+/* A token's inputs are [q heads | k heads | v heads | a | b], the last two with an item for each value head
+ * and padded to WIDTH_ALIGN. Value head h reads key head h / (n_value_heads / n_key_heads). In F32:
  *
  * 1. q, k and v become silu of their causal convolution, channel by channel, with zeros before position 0.
  * 2. q and k are divided by sqrt(their sum of squares + RECURRENT_LENGTH_EPS), and q by sqrt(key_dim) too.
- * 3. S = exp(decay * softplus(a + decay_bias)) * S, from zeros at position 0; S += k * (sigmoid(b) * (v - Sᵀk))ᵀ.
+ * 3. S = exp(decay * softplus(a + decay_bias)) * S, from zeros at position 0; S += k * (sigmoid(b) * (v -
+ * Sᵀk))ᵀ.
  * 4. out = Sᵀq, normalised as by norm_op, times silu(z).
  *
- * The stored S never takes in a draft. It stops at the last row of a run that recurrence_settles, and `settled`
- * counts its tokens. The next pass first repeats those after it, from the ring. */
+ * The stored S never takes in a draft. It stops at the last row of a run that recurrence_settles, and
+ * `settled` counts its tokens. The next pass first repeats those after it, from the ring. */
 typedef struct {
     row_places at;
-    token_ring inputs;    /* BF16 */
-    state_slots matrices; /* F32, [n_value_heads, key_dim / KEYS_IN_SLOT] of [KEYS_IN_SLOT, value_dim] */
-    state_slots settled;  /* [n_value_heads], each starting with an int32_t */
-    const float *convolution;        /* [channels of q, k and v, conv_width], the newest token last */
+    const prompt_chunk *chunks; /* the runs of prompt rows, counted from the first of those */
+    int n_chunks;
+    token_ring inputs;        /* BF16 */
+    state_slots matrices;     /* F32, [n_value_heads, key_dim / KEYS_IN_SLOT] of [KEYS_IN_SLOT, value_dim] */
+    state_slots settled;      /* [n_value_heads], each starting with an int32_t */
+    const float *convolution; /* [channels of q, k and v, conv_width], the newest token last */
     const float *decay, *decay_bias; /* [n_value_heads] */
     const float *norm;               /* [value_dim] */
     const bf16 *z;                   /* [n_rows, n_value_heads, value_dim], rows as far apart as the inputs */

@@ -24,6 +24,8 @@ static void recurrence_attend(const attention *a, const workspace *ws, const bat
     const recurrence *self = (const recurrence *)a;
     recurrence_op op = self->op;
     op.at = workspace_places(ws, rows);
+    op.chunks = rows->chunks;
+    op.n_chunks = rows->n_chunks;
     ws->backend->recurrence(ws->backend, &op);
     linear_run(ws, &self->output, batch_rows(rows));
 }
@@ -31,7 +33,8 @@ static void recurrence_attend(const attention *a, const workspace *ws, const bat
 static void recurrence_keep(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
 {
     (void)kv;
-    ws->backend->ring_write(ws->backend, &(ring_write_op){workspace_places(ws, rows), ((const recurrence *)a)->op.inputs});
+    ws->backend->ring_write(ws->backend,
+                            &(ring_write_op){workspace_places(ws, rows), ((const recurrence *)a)->op.inputs});
 }
 
 static const float *load_decay(const workspace *ws, int n_heads)
@@ -45,17 +48,24 @@ static const float *load_decay(const workspace *ws, int n_heads)
     return on_device;
 }
 
-/* A row is [z | q, k and v | a | b]. Quantised checkpoints leave the last two in BF16, which then need a product
- * of their own. */
-static void load_projections(const workspace *ws, recurrence *self, int z_width, int qkv_width, bf16 *out, int stride)
+/* A row is [z | q, k and v | a | b]. Quantised checkpoints leave the last two in BF16, which then need a
+ * product of their own. */
+static void load_projections(const workspace *ws, recurrence *self, int z_width, int qkv_width, bf16 *out,
+                             int stride)
 {
     cut heads = uncut(ws->config->recurrence.n_value_heads), inputs = uncut(ws->config->width);
-    linear_part gates[] = {{"linear_attn.in_proj_a", heads, .plain = true}, {"linear_attn.in_proj_b", heads, .plain = true}, {0}};
-    linear_part parts[] = {{"linear_attn.in_proj_z", uncut(z_width)}, {"linear_attn.in_proj_qkv", uncut(qkv_width)},
-                           gates[0], gates[1], {0}};
+    linear_part gates[] = {{"linear_attn.in_proj_a", heads, .plain = true},
+                           {"linear_attn.in_proj_b", heads, .plain = true},
+                           {0}};
+    linear_part parts[] = {{"linear_attn.in_proj_z", uncut(z_width)},
+                           {"linear_attn.in_proj_qkv", uncut(qkv_width)},
+                           gates[0],
+                           gates[1],
+                           {0}};
     if (ws->config->fp8_weights) {
         parts[2].name = NULL;
-        self->project_gates = linear_load_into(ws, gates, inputs, ws->in, 0, columns_from(out, z_width + qkv_width), stride);
+        self->project_gates =
+            linear_load_into(ws, gates, inputs, ws->in, 0, columns_from(out, z_width + qkv_width), stride);
     }
     self->project = linear_load_into(ws, parts, inputs, ws->in, 0, out, stride);
 }
@@ -76,7 +86,8 @@ const attention *recurrence_load(const workspace *ws)
                                uncut(z_width), heads, 0, ws->out);
     recurrence_op *op = &self->op;
     *op = (recurrence_op){
-        .inputs = {(const char *)columns_from(projected, z_width), stride * (int)sizeof(bf16), RECURRENT_RING_SLOTS},
+        .inputs = {(const char *)columns_from(projected, z_width), stride * (int)sizeof(bf16),
+                   RECURRENT_RING_SLOTS},
         .z = projected,
         .out = heads,
         .n_key_heads = c->n_key_heads,
@@ -86,7 +97,8 @@ const attention *recurrence_load(const workspace *ws)
         .conv_width = c->conv_width,
         .eps = ws->config->norm_eps,
     };
-    op->matrices = workspace_take_state(ws, n_heads * c->key_dim / KEYS_IN_SLOT, KEYS_IN_SLOT * c->value_dim * (int)sizeof(float));
+    op->matrices = workspace_take_state(ws, n_heads * c->key_dim / KEYS_IN_SLOT,
+                                        KEYS_IN_SLOT * c->value_dim * (int)sizeof(float));
     op->inputs.slots = workspace_take_state(ws, RECURRENT_RING_SLOTS, ring_width * (int)sizeof(bf16));
     op->settled = workspace_take_state(ws, n_heads, 16);
     op->convolution = weights_floats(ws->weights, "linear_attn.conv1d.weight", qkv_width, c->conv_width);

@@ -97,7 +97,7 @@ static bool loading(const weights *w)
 static void ran_out_of_memory(weights *w)
 {
     weights_fail(w, "too little memory: %s ran out after %.1f GB of the model", w->backend->name,
-              (double)w->bytes / 1e9);
+                 (double)w->bytes / 1e9);
 }
 
 void *weights_object(weights *w, size_t bytes)
@@ -163,7 +163,8 @@ static full_name name_in_full(const weights *w, const char *name)
 static bool find(weights *w, const char *name, int n_rows, int n_cols, matrix_rows *out)
 {
     tensor t = {0};
-    w->failed = w->failed || !safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &t, &w->failure);
+    w->failed =
+        w->failed || !safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &t, &w->failure);
     *out = (matrix_rows){0, 0, MAX(n_rows, 1), n_cols, t.data, t.type, t.scales, t.scale_type};
     return loading(w);
 }
@@ -175,7 +176,8 @@ bool weights_are_random(const weights *w)
 
 bool weights_have(const weights *w, const char *name, int n_rows, int n_cols)
 {
-    return w->files && safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &(tensor){0}, &(error){0});
+    return w->files &&
+           safetensors_find(w->files, name_in_full(w, name).text, n_rows, n_cols, &(tensor){0}, &(error){0});
 }
 
 const int32_t *weights_counting(weights *w, int count, int step)
@@ -195,8 +197,8 @@ const int32_t *weights_ids(weights *w, const char *name, int n_rows, int n_cols,
     uint64_t seed = random_seed(w, name);
     for (size_t i = 0; i < count && !w->files; i++)
         ids[i] = (int32_t)random_below(&seed, limit);
-    w->failed = w->failed || (w->files && !safetensors_read_ids(w->files, name_in_full(w, name).text, n_rows, n_cols,
-                                                                limit, ids, &w->failure));
+    w->failed = w->failed || (w->files && !safetensors_read_ids(w->files, name_in_full(w, name).text, n_rows,
+                                                                n_cols, limit, ids, &w->failure));
     const int32_t *on_device = weights_constant(w, ids, count * sizeof *ids);
     free(ids);
     return on_device;
@@ -246,7 +248,8 @@ dtype weights_type_for(const weights *w, const char *name, cut rows, cut cols)
     dtype type = w->random_type;
     if (w->files && !safetensors_type(w->files, name_in_full(w, name).text, &type))
         return DTYPE_BF16;
-    bool keeps_blocks = rows.first % scale_block_rows(type) == 0 && cols.first % scale_block_cols(type) == 0 &&
+    bool keeps_blocks = rows.first % scale_block_rows(type) == 0 &&
+                        cols.first % scale_block_cols(type) == 0 &&
                         (type != DTYPE_E2M1 || cols.count % E2M1_BLOCK == 0);
     return matrix_type_is_coded(type) && keeps_blocks ? type : DTYPE_BF16;
 }
@@ -276,6 +279,26 @@ matrix *weights_matrix_in(weights *w, dtype type, int count, int n_out, int n_in
     return m;
 }
 
+/* See matrix.h. No trained weight comes near, so a checkpoint that does is better refused than answered with
+ * NaN. */
+static void check_scales(weights *w, const char *name, const matrix_rows *rows)
+{
+    size_t count = (size_t)CEIL_DIV(rows->n_rows, scale_block_rows(rows->type)) *
+                   scales_in_row(rows->type, rows->n_cols);
+    float largest = 0;
+    if (rows->scale_type == DTYPE_E8M0) { /* there may be billions */
+        uint8_t code = 0;
+        for (size_t i = 0; i < count; i++)
+            code = MAX(code, ((const uint8_t *)rows->scales)[i]);
+        largest = dtype_read(&code, DTYPE_E8M0, 0);
+    }
+    for (size_t i = 0; i < count && rows->scale_type != DTYPE_E8M0; i++)
+        largest = fmaxf(largest, dtype_read(rows->scales, rows->scale_type, i));
+    if (!(rows->type == DTYPE_E2M1 ? largest <= 2 : largest < 256))
+        weights_fail(w, "tensor %s has a scale of %g, which is more than a GPU takes",
+                     name_in_full(w, name).text, largest);
+}
+
 /* False if there is nothing more to do. */
 static bool begin_fill(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols,
                        matrix_rows *found)
@@ -286,7 +309,9 @@ static bool begin_fill(weights *w, matrix *m, int index, int first_row, const ch
         return false;
     found->index = index;
     found->first_row = first_row;
-    return true;
+    if (w->backend->is_gpu && matrix_type_is_coded(m->type))
+        check_scales(w, name, found);
+    return loading(w);
 }
 
 void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols)
@@ -296,7 +321,8 @@ void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const cha
         tensor_load(w->backend, m, &found, rows, cols);
 }
 
-void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols)
+void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows,
+                             cut cols)
 {
     matrix_rows found;
     if (begin_fill(w, m, index, first_row, name, rows, cols, &found))

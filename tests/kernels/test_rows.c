@@ -213,9 +213,36 @@ static void no_rows_means_no_work(void **state)
     assert_untouched(&t, 0, t.count);
 }
 
+/* In this order the first part swamps the second, the third cancels it, and the last is left. */
+static void parts_are_added_in_their_order(void **state)
+{
+    enum { N_PARTS = 4, N_ITEMS = 4104 };
+    static const float LARGE = 0x1p30f;
+    rig *r = rig_start(state, NULL);
+    for (int own = 0; own < N_PARTS; own++) {
+        tensor parts = tensor_random_bf16(r, (size_t)N_PARTS * N_ITEMS, 1),
+               out = tensor_poisoned(r, N_ITEMS, DTYPE_BF16);
+        for (size_t i = 0; i < N_ITEMS; i++) {
+            tensor_set(&parts, i, LARGE);
+            tensor_set(&parts, (size_t)2 * N_ITEMS + i, -LARGE);
+        }
+        tensor given = tensor_clone(r, &parts);
+        for (size_t i = 0, at = (size_t)own * N_ITEMS; i < N_ITEMS; i++, at++) {
+            tensor_set(&out, i, (float)tensor_at(&parts, at));
+            tensor_set(&given, at, NAN);
+        }
+        tensor_upload(r, &given);
+        tensor_upload(r, &out);
+        r->b->sum_parts(r->b, &(sum_parts_op){given.device, out.device, N_PARTS, N_ITEMS, own});
+        tensor_download(r, &out);
+        assert_same_bits(&out, 0, &parts, (size_t)3 * N_ITEMS, N_ITEMS);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(parts_are_added_in_their_order),
         cmocka_unit_test(norms_match_the_plain_twin),
         cmocka_unit_test(a_norm_has_the_same_bits_alone_and_in_place),
         cmocka_unit_test(biases_are_added_and_rounded_once),

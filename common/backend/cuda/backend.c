@@ -202,6 +202,10 @@ ON_STREAM(copy_rows, copy_rows_op)
 ON_STREAM(rope_angles, rope_angles_op)
 ON_STREAM(kv_write, kv_write_op)
 ON_STREAM(select_rows, select_rows_op)
+ON_STREAM(ring_write, ring_write_op)
+ON_STREAM(recurrence, recurrence_op)
+ON_STREAM(gate, gate_op)
+ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(sample, sample_op)
 ON_STREAM(draft_accept, draft_accept_op)
 ON_ATTENTION(gqa_prefill)
@@ -279,6 +283,13 @@ static bool checksum(backend *b, const void *staging, size_t bytes, uint64_t *su
     return cuda_mover_checksum(gpu_of(b)->mover, staging, bytes, sum, err);
 }
 
+static void copy_columns(backend *b, backend_stream *stream, const copy_columns_op *op)
+{
+    (void)b;
+    cudaMemcpy2DAsync(op->out, op->out_bytes, op->in, op->in_bytes, op->bytes, op->n_rows, cudaMemcpyDefault,
+                      (cudaStream_t)stream);
+}
+
 static backend_stream *stream_open(backend *b, error *err)
 {
     attach_thread(b);
@@ -331,6 +342,10 @@ static const backend TABLE = {
     .mla_prefill = mla_prefill,
     .mla_decode = mla_decode,
     .select_rows = select_rows,
+    .ring_write = ring_write,
+    .recurrence = recurrence,
+    .gate = gate,
+    .sum_parts = sum_parts,
     .moe_route = moe_route,
     .moe_experts = moe_experts,
     .sample = sample,
@@ -344,6 +359,7 @@ static const backend TABLE = {
     .pages_gather = pages_gather,
     .pages_scatter = pages_scatter,
     .checksum = checksum,
+    .copy_columns = copy_columns,
     .stream_open = stream_open,
     .stream_wait = stream_wait,
     .stream_close = stream_close,
@@ -382,8 +398,10 @@ backend *baton_cuda_open(int index, error *err)
     if (cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "make a stream", err) &&
         (g->matmul = cuda_matmul_create(g->stream, err)) &&
         (g->loader = cuda_loader_create(g->stream, err)) && (g->mover = cuda_mover_create(err)) &&
-        cuda_wait(g->stream, "load its kernels", err))
+        cuda_wait(g->stream, "load its kernels", err)) {
+        b->queue = (backend_stream *)g->stream;
         return b;
+    }
     close_gpu(b);
     return NULL;
 }

@@ -8,13 +8,19 @@
 extern "C" {
 #endif
 
-#include "backend/ops_select.h"
+#include "backend/backend.h"
 
 /* rows.cu */
 void cuda_norm(const norm_op *op, cudaStream_t stream);
 void cuda_add_bias(const bias_op *op, cudaStream_t stream);
 void cuda_swiglu(const swiglu_op *op, cudaStream_t stream);
 void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream);
+void cuda_ring_write(const ring_write_op *op, cudaStream_t stream);
+void cuda_gate(const gate_op *op, cudaStream_t stream);
+void cuda_sum_parts(const sum_parts_op *op, cudaStream_t stream);
+
+/* recurrence.cu */
+void cuda_recurrence(const recurrence_op *op, cudaStream_t stream);
 
 /* kv.cu */
 void cuda_rope_angles(const rope_angles_op *op, cudaStream_t stream);

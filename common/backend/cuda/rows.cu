@@ -127,3 +127,59 @@ void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream)
     launch(wide ? copy_rows_kernel<uint4> : copy_rows_kernel<uint32_t>,
            row_grid(op->n_rows, op->row_bytes / (wide ? 16 : 4)), ROW_THREADS, 0, stream, *op);
 }
+
+static __global__ void ring_write_kernel(const __grid_constant__ ring_write_op op)
+{
+    await_inputs();
+    int row = blockIdx.x, word = thread_in_row();
+    if (word < op.ring.slots.slot_bytes / (int)sizeof(uint4) && ring_keeps(&op, row))
+        reinterpret_cast<uint4 *>(ring_slot(&op.at, &op.ring, row, op.at.positions[row]))[word] =
+            reinterpret_cast<const uint4 *>(op.ring.fresh + (int64_t)row * op.ring.fresh_bytes)[word];
+}
+
+void cuda_ring_write(const ring_write_op *op, cudaStream_t stream)
+{
+    launch(ring_write_kernel, row_grid(op->at.n_rows, op->ring.slots.slot_bytes / 16), ROW_THREADS, 0, stream,
+           *op);
+}
+
+static __global__ void gate_kernel(gate_op op)
+{
+    await_inputs();
+    int column = thread_in_row() * 8;
+    if (column >= op.width)
+        return;
+    bf16 *items = op.rows + (int64_t)blockIdx.x * op.width + column;
+    const bf16 *gates = op.gates + (int64_t)blockIdx.x * op.gate_stride;
+    float x[8];
+    load8(x, items);
+    for (int i = 0; i < 8; i++)
+        x[i] *= sigmoid(bf16_to_float(gates[op.one_gate ? 0 : column + i]));
+    store8(items, x);
+}
+
+void cuda_gate(const gate_op *op, cudaStream_t stream)
+{
+    launch(gate_kernel, row_grid(op->n_rows, op->width / 8), ROW_THREADS, 0, stream, *op);
+}
+
+static __global__ void sum_parts_kernel(const __grid_constant__ sum_parts_op op)
+{
+    await_inputs();
+    int64_t first = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) * 8;
+    if (first >= op.n_items)
+        return;
+    float sums[8], part[8];
+    load8(sums, sum_part(&op, 0) + first);
+    for (int index = 1; index < op.n_parts; index++) {
+        load8(part, sum_part(&op, index) + first);
+        for (int i = 0; i < 8; i++)
+            sums[i] += part[i];
+    }
+    store8(op.out + first, sums);
+}
+
+void cuda_sum_parts(const sum_parts_op *op, cudaStream_t stream)
+{
+    launch(sum_parts_kernel, CEIL_DIV(op->n_items / 8, ROW_THREADS), ROW_THREADS, 0, stream, *op);
+}
