@@ -74,7 +74,7 @@ static void blend(const filter *f, int place, const uint8_t *runs, size_t step, 
     tap_range range = f->ranges[place];
     int32_t sums[RUN_BYTES];
     for (int i = 0; i < RUN_BYTES; i++)
-        sums[i] = 1 << (f->precision - 1);
+        sums[i] = (1 << f->precision) / 2;
     runs += range.first * step;
     for (int tap = 0; tap < range.count; tap++)
         for (int i = 0; i < RUN_BYTES; i++)

@@ -25,7 +25,7 @@ function(baton_fuzzer name)
 endfunction()
 
 baton_fuzzer(checkpoint baton_checkpoint)
-baton_fuzzer(images baton_api)
+baton_fuzzer(images baton_dialects)
 baton_fuzzer(requests baton_dialects baton_http)
 baton_fuzzer(schemas test_grammar_support)
 baton_fuzzer(templates baton_template)
