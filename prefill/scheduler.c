@@ -62,7 +62,7 @@ static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
     };
     error err;
     bool valid = role_read_images(&p->seq, &r->setup.rules.images, asked->images, asked->n_images, &err) &&
- sequence_init(&p->seq, &r->setup.rules, asked->prompt, asked->n_prompt, asked->key_root.data,
+                 sequence_init(&p->seq, &r->setup.rules, asked->prompt, asked->n_prompt, asked->key_root.data,
                                asked->key_root.len, &err) &&
                  (asked->held_pages <= page_key_count(asked->n_prompt) ||
                   FAIL(&err, "%u held pages are more than the prompt can share", asked->held_pages));

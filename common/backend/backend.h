@@ -24,12 +24,12 @@ typedef struct {
     int n_heads, n_kv_heads, qk_dim, v_dim;        /* as prefill attention sees them; the last two may be 0 */
     int latent_rank, rope_dim;                     /* 0 without MLA */
     int n_experts, n_chosen_experts, expert_width; /* 0 without MoE */
-    int window_dim, max_window_keys; /* 0 without window attention and its streams */
+    int window_dim, max_window_keys;               /* 0 without window attention and its streams */
 } backend_limits;
 
 struct backend {
-    char name[96];          /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
-    char numeric_class[96]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
+    char name[96];           /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
+    char numeric_class[160]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
     bool is_gpu;
     bool lacks_fp8; /* a GPU below compute capability 8.9 */
     bool has_e4m3_matrices, has_e2m1_matrices;

@@ -141,8 +141,8 @@ typedef struct {
     fp8_row fp8;
     int gap_bytes; /* after each row, for rows of another kind; attention takes none */
 
-    /* Compressed rows, which only ops_window.h and ops_select.h take, each stand for `ratio` tokens. They lie in
-     * the page of their last token, and pages are `page_bytes` apart. */
+    /* Compressed rows, which only ops_window.h and ops_select.h take, each stand for `ratio` tokens. They lie
+     * in the page of their last token, and pages are `page_bytes` apart. */
     int ratio, page_bytes;
 } paged_kv;
 

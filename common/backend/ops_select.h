@@ -15,7 +15,7 @@ typedef struct {
     const bf16 *q;        /* [n_rows, n_heads, keys.row_width], rows `q_stride` apart */
     const bf16 *weights;  /* [n_rows, n_heads], rows `weight_stride` apart */
     void *out;            /* [n_rows, select_pages, PAGE_TOKENS, select_row_bytes] or NULL */
-    int32_t *chosen; /* [n_rows, max_chosen] */
+    int32_t *chosen;      /* [n_rows, max_chosen] */
     int32_t *last_chosen; /* [n_rows]: one less than their number, so NO_POSITION for a padding row */
     uint32_t *scratch;    /* [n_rows, max_keys] */
     int n_rows, n_heads, q_stride, weight_stride, max_chosen, max_keys;

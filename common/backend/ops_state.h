@@ -2,8 +2,8 @@
  * ops.h hold. Places are read on the device, so all that uses them can run in a graph.
  *
  * State lies in pages of the pool, listed before the sequence's table: state page k is
- * pages[tables[r] - 1 - k]. Its contents start as anything. In a pass, the rows of a sequence that has state are
- * one run: they are adjacent, have consecutive positions, and share their table. */
+ * pages[tables[r] - 1 - k]. Its contents start as anything. In a pass, the rows of a sequence that has state
+ * are one run: they are adjacent, have consecutive positions, and share their table. */
 #pragma once
 
 #include "backend/ops.h"
@@ -39,7 +39,8 @@ PORTABLE char *state_slot(const row_places *at, const state_slots *slots, int ro
 }
 
 /* A slot for each of a sequence's latest tokens. Those of the pass under way are in `fresh`. Earlier ones are
- * in its state, position p in slot p % n_slots. Spare slots take the drafts, so rejecting them undoes nothing.
+ * in its state, position p in slot p % n_slots. Spare slots take the drafts, so rejecting them undoes
+ * nothing.
  */
 typedef struct {
     const char *fresh; /* [n_rows, slot_bytes], rows `fresh_bytes` apart */

@@ -61,5 +61,6 @@ PORTABLE const char *window_key(const window_attention_op *op, int row, int key)
     int index = key - window_n_recent(op, row);
     if (index < 0)
         return ring_read(&op->at, &op->recent, row, op->at.positions[row] + 1 + index);
-    return kv_row_at(&op->compressed, row, op->chosen ? op->chosen[(size_t)row * op->max_chosen + index] : index);
+    return kv_row_at(&op->compressed, row,
+                     op->chosen ? op->chosen[(size_t)row * op->max_chosen + index] : index);
 }

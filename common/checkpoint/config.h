@@ -98,7 +98,7 @@ typedef struct {
     model_family family;
     const char *family_name; /* its model_type */
     int vocab, width, ffn_width, n_layers, max_context;
-    int n_draft_layers; /* MTP layers that the config declares */
+    int n_draft_layers;     /* MTP layers that the config declares */
     bool has_other_drafter; /* in their place, which Baton cannot run */
     float norm_eps;
     bool tied_embeddings, mlp_bias;

@@ -57,7 +57,8 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_lim
         }
         if (!n_tokens || !n_chunks || next_page_is_planned(s, seq))
             continue;
-        step_chunk chunk = {seq, seq->n_computed, sequence_plan_chunk(seq, pool, MIN(n_tokens, remaining(seq)))};
+        step_chunk chunk = {seq, seq->n_computed,
+                            sequence_plan_chunk(seq, pool, MIN(n_tokens, remaining(seq)))};
         vec_push(&s->chunks, chunk);
         n_tokens -= chunk.n_tokens;
         n_chunks--;

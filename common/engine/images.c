@@ -2,8 +2,8 @@
 
 #include "base/macros.h"
 
-bool images_check(const prompt_image_vec *images, const image_rules *rules, const int32_t *prompt, int n_prompt,
-                  error *err)
+bool images_check(const prompt_image_vec *images, const image_rules *rules, const int32_t *prompt,
+                  int n_prompt, error *err)
 {
     for (size_t i = 0; i < images->count; i++) {
         const prompt_image *image = &images->items[i];

@@ -8,13 +8,13 @@
 /* All zeros in a text model. */
 typedef struct {
     int32_t token;
-    int max_tokens; /* of one image */
+    int max_tokens;     /* of one image */
     size_t token_bytes; /* of pixels */
 } image_rules;
 
 /* Of images that came from outside. */
-bool images_check(const prompt_image_vec *images, const image_rules *rules, const int32_t *prompt, int n_prompt,
-                  error *err);
+bool images_check(const prompt_image_vec *images, const image_rules *rules, const int32_t *prompt,
+                  int n_prompt, error *err);
 
 void images_free(prompt_image_vec *images);
 

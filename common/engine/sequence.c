@@ -30,14 +30,20 @@ bool sequence_init(sequence *seq, const sequence_rules *rules, const int32_t *pr
     seq->n_prompt = (int)n_prompt;
     seq->state.n_pages = rules->n_state_pages;
     seq->hidden = xcalloc(rules->width, sizeof *seq->hidden);
+    memcpy(&root, key_root, sizeof root);
+    sha256 *hash = sha256_create();
     if (rules->prefix_cache) {
-        memcpy(&root, key_root, sizeof root);
         seq->n_keys = (int)page_key_count(n_prompt);
         seq->keys = xcalloc(seq->n_keys, sizeof *seq->keys);
-        sha256 *hash = sha256_create();
         page_key_chain(hash, &root, prompt, n_prompt, &seq->images, rules->drafting, seq->keys);
-        sha256_free(hash);
     }
+    /* Tenants share cached features no more than they do pages. */
+    for (size_t i = 0; i < seq->images.count; i++) {
+        sha256_add(hash, &root, sizeof root);
+        sha256_add(hash, &seq->images.items[i].content, sizeof root);
+        seq->images.items[i].content = sha256_finish(hash);
+    }
+    sha256_free(hash);
     return true;
 }
 

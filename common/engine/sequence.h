@@ -12,8 +12,9 @@
 typedef struct {
     int n_pages; /* 0 in other models */
     page_vec pages;
-    page_vec restored, saved; /* if not empty, the next chunk starts from the one and is copied to the other */
-    int branch;               /* prompt pages that were cached without a snapshot, so that one is wanted there */
+    page_vec restored,
+        saved;  /* if not empty, the next chunk starts from the one and is copied to the other */
+    int branch; /* prompt pages that were cached without a snapshot, so that one is wanted there */
 } sequence_state;
 
 struct sequence {

@@ -14,9 +14,9 @@ typedef struct {
 
 /* How the pages of a model with state are handed out while it loads. */
 typedef struct {
-    int piece_bytes;     /* one layer of a page */
-    int token_bytes;     /* of that, taken by compressed rows */
-    size_t state_bytes;  /* taken in the state, with the unused ends of its pieces */
+    int piece_bytes;    /* one layer of a page */
+    int token_bytes;    /* of that, taken by compressed rows */
+    size_t state_bytes; /* taken in the state, with the unused ends of its pieces */
 } page_plan;
 
 /* What every block of one model shares. */
@@ -39,7 +39,8 @@ typedef struct {
     const int32_t *tokens;
 } workspace;
 
-/* This rank's even part of `count` things, each `size` wide. With fewer things than ranks, ranks share one. */
+/* This rank's even part of `count` things, each `size` wide. With fewer things than ranks, ranks share one.
+ */
 cut workspace_share(const workspace *ws, int count, int size);
 
 /* An RMS norm's weights. */
@@ -76,11 +77,11 @@ typedef struct {
 /* Stacks `parts`, which ends with a NULL name, into one product; each part's columns are rounded up to
  * WIDTH_ALIGN. A stride of 0 means dense rows. Of the ranks that share
  * the inputs, the first adds the bias. */
-linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
-                   bf16 *out, int out_stride);
+linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in,
+                        int in_stride, bf16 *out, int out_stride);
 
-static inline linear linear_load(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
-                   bf16 *out)
+static inline linear linear_load(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in,
+                                 int in_stride, bf16 *out)
 {
     return linear_load_into(ws, parts, inputs, in, in_stride, out, 0);
 }

@@ -11,7 +11,7 @@ enum {
 struct compressor {
     linear project; /* into [values | gates], then the indexer's, then the weights of its heads */
     compress_op rows, keys;
-    select_rows_op select; /* without heads, there is no indexer */
+    select_rows_op select;      /* without heads, there is no indexer */
     int row_offset, key_offset; /* in a page */
 };
 
@@ -34,7 +34,8 @@ static int bytes_in_page(paged_kv rows, int ratio)
 
 int compressor_page_bytes(const workspace *ws, int ratio)
 {
-    return bytes_in_page(compressor_rows(ws), ratio) + (ratio == INDEXED_RATIO ? bytes_in_page(key_rows(ws), ratio) : 0);
+    return bytes_in_page(compressor_rows(ws), ratio) +
+           (ratio == INDEXED_RATIO ? bytes_in_page(key_rows(ws), ratio) : 0);
 }
 
 static paged_kv placed(paged_kv kv, int offset, const workspace *ws, const batch *rows)
@@ -61,7 +62,8 @@ void compressor_store(const compressor *self, const workspace *ws, const batch *
         compress(self->keys, self->key_offset, ws, rows);
 }
 
-void compressor_choose(const compressor *self, const workspace *ws, const batch *rows, window_attention_op *op)
+void compressor_choose(const compressor *self, const workspace *ws, const batch *rows,
+                       window_attention_op *op)
 {
     op->compressed = placed(self->rows.out, self->row_offset, ws, rows);
     op->chosen = self->select.chosen;
@@ -105,7 +107,9 @@ static select_rows_op load_selection(const workspace *ws)
 {
     const indexer_config *c = &ws->config->indexer;
     int n_rows = MIN(CHOOSING_ROWS, ws->max_rows);
-    select_rows_op op = {.n_heads = c->n_heads, .max_chosen = c->n_chosen, .max_keys = CEIL_DIV(ws->max_context, INDEXED_RATIO)};
+    select_rows_op op = {.n_heads = c->n_heads,
+                         .max_chosen = c->n_chosen,
+                         .max_keys = CEIL_DIV(ws->max_context, INDEXED_RATIO)};
     op.scratch = weights_scratch(ws->weights, "ranks", sizeof *op.scratch * n_rows * op.max_keys);
     op.chosen = weights_scratch(ws->weights, "chosen", sizeof *op.chosen * ws->max_rows * op.max_chosen);
     op.last_chosen = weights_scratch(ws->weights, "last chosen", sizeof *op.last_chosen * n_rows);

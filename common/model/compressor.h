@@ -20,6 +20,7 @@ const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *in
 void compressor_store(const compressor *self, const workspace *ws, const batch *rows);
 
 /* Fills in which compressed rows each token attends to. */
-void compressor_choose(const compressor *self, const workspace *ws, const batch *rows, window_attention_op *op);
+void compressor_choose(const compressor *self, const workspace *ws, const batch *rows,
+                       window_attention_op *op);
 
 void compressor_keep(const compressor *self, const workspace *ws, const batch *rows);

@@ -12,7 +12,8 @@ static void load_for_streams(const workspace *ws, draft_module *d, const char *p
     d->embedding_norm.out = ws->in;
     d->hidden_norm.out = workspace_rows(ws, "joined", by_stream.max_rows, width.count);
     d->project = linear_load(ws, (linear_part[]){{project, width}, {0}}, width, ws->in, 0, ws->out);
-    d->project_streams = linear_load(&by_stream, (linear_part[]){{"h_proj", width}, {0}}, width, d->hidden_norm.out, 0, seeds);
+    d->project_streams =
+        linear_load(&by_stream, (linear_part[]){{"h_proj", width}, {0}}, width, d->hidden_norm.out, 0, seeds);
 }
 
 static void load_side_by_side(const workspace *ws, draft_module *d, const char *project)
@@ -22,15 +23,18 @@ static void load_side_by_side(const workspace *ws, draft_module *d, const char *
     d->embedding_norm.out = joined;
     d->hidden_norm.out = columns_from(joined, width);
     d->embedding_norm.out_stride = d->hidden_norm.out_stride = 2 * width;
-    d->project = linear_load(ws, (linear_part[]){{project, uncut(width)}, {0}}, uncut(2 * width), joined, 0, ws->out);
+    d->project =
+        linear_load(ws, (linear_part[]){{project, uncut(width)}, {0}}, uncut(2 * width), joined, 0, ws->out);
 }
 
 draft_module draft_load(const workspace *ws, bf16 *hidden, int hidden_width)
 {
     int width = ws->config->width;
     draft_names names = family_draft_names(ws->config);
-    norm_op norm = {.in = ws->out, .width = width, .in_stride = width, .out_stride = width, .eps = ws->config->norm_eps};
-    draft_module d = {norm, norm, .chosen = workspace_rows(ws, "chosen hidden", ws->max_decode_rows, hidden_width)};
+    norm_op norm = {
+        .in = ws->out, .width = width, .in_stride = width, .out_stride = width, .eps = ws->config->norm_eps};
+    draft_module d = {norm, norm,
+                      .chosen = workspace_rows(ws, "chosen hidden", ws->max_decode_rows, hidden_width)};
     weights_enter(ws->weights, "%s", names.prefix);
     d.embedding_norm.weight = workspace_norm(ws, names.embedding_norm, width);
     d.hidden_norm.weight = workspace_norm(ws, names.hidden_norm, width);

@@ -6,7 +6,7 @@
 typedef struct {
     norm_op embedding_norm, hidden_norm;
     linear project, project_streams; /* the second only with streams */
-    bf16 *chosen;                    /* [max_decode_rows, hidden width], for rows picked from the hidden state */
+    bf16 *chosen; /* [max_decode_rows, hidden width], for rows picked from the hidden state */
     joint last;
 } draft_module;
 

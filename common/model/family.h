@@ -26,3 +26,7 @@ layer family_load_layer(const workspace *ws, int index);
 
 /* One layer of a page, if the model has state; else 0. */
 int family_piece_bytes(const workspace *ws);
+
+/* How many ranks share attention out: all of them, or 1 if each computes the whole of it. */
+int family_attention_ranks(const model_config *config, int n_ranks);
+workspace family_attention_workspace(const workspace *ws);

@@ -38,7 +38,8 @@ static void gqa_attend(const attention *a, const workspace *ws, const batch *row
 
 static paged_kv rows_of(const workspace *ws, int n_kv_heads)
 {
-    return cache_rows(ws, 2 * n_kv_heads * ws->config->qk_dim, fp8_row_for_gqa(n_kv_heads, ws->config->qk_dim));
+    return cache_rows(ws, 2 * n_kv_heads * ws->config->qk_dim,
+                      fp8_row_for_gqa(n_kv_heads, ws->config->qk_dim));
 }
 
 static paged_kv own_rows(const workspace *ws)
@@ -94,7 +95,8 @@ const attention *gqa_load(const workspace *ws)
     const model_config *c = ws->config;
     int dim = c->qk_dim;
     cut queries = workspace_share(ws, c->n_heads, dim), keys = workspace_share(ws, c->n_kv_heads, dim);
-    int q_width = queries.count, kv_width = keys.count, stride = (1 + c->gated_heads) * q_width + 2 * kv_width;
+    int q_width = queries.count, kv_width = keys.count,
+        stride = (1 + c->gated_heads) * q_width + 2 * kv_width;
     bf16 *qkv = workspace_rows(ws, "qkv", ws->max_rows, stride);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, q_width);
     const float *q_norm = c->head_norms ? workspace_norm(ws, "self_attn.q_norm.weight", dim) : NULL;
@@ -105,7 +107,8 @@ const attention *gqa_load(const workspace *ws)
     self->base = (attention){own_rows(ws), gqa_store, gqa_attend};
     self->project = load_inputs(ws, queries, keys, qkv);
     self->output = linear_load(ws, output, queries, heads, 0, ws->out);
-    self->gate = (gate_op){heads, columns_from(qkv, q_width + 2 * kv_width), .width = q_width, .gate_stride = stride};
+    self->gate =
+        (gate_op){heads, columns_from(qkv, q_width + 2 * kv_width), .width = q_width, .gate_stride = stride};
     self->write = (kv_write_op){
         .spans = {{qkv, stride, q_width / dim, dim, q_norm, 0, NOT_CACHED},
                   {columns_from(qkv, q_width), stride, kv_width / dim, dim, k_norm, 0, 0},

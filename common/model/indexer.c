@@ -89,8 +89,7 @@ static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
     op->keys = cache_rows(ws, dim, fp8_row_of(dim, dim, 0));
     cache->gap_bytes = kv_row_bytes(&op->keys);
     op->keys.gap_bytes = (int)row_bytes;
-    op->scratch =
-        weights_scratch(ws->weights, "ranks", sizeof(uint32_t) * INDEXER_ROWS * op->max_keys);
+    op->scratch = weights_scratch(ws->weights, "ranks", sizeof(uint32_t) * INDEXER_ROWS * op->max_keys);
     op->chosen = weights_scratch(ws->weights, "chosen", sizeof(int32_t) * INDEXER_ROWS * op->max_chosen);
     self->chosen.cache = op->out =
         weights_scratch(ws->weights, "chosen rows", row_bytes * PAGE_TOKENS * n_pages);
@@ -107,7 +106,8 @@ const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int s
     bf16 *q = workspace_rows(ws, "index queries", ws->max_rows, q_width);
     bf16 *k = workspace_rows(ws, "index keys and weights", ws->max_rows, k_stride);
     indexer *self = weights_object(ws->weights, sizeof *self);
-    self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", uncut(q_width), false}, {0}}, uncut(ws->config->q_rank), query_latent, stride, q);
+    self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", uncut(q_width), false}, {0}},
+                                uncut(ws->config->q_rank), query_latent, stride, q);
     self->keys_and_weights = linear_of(ws, (matmul_op){.weights = load_keys_and_weights(ws),
                                                        .in = ws->in,
                                                        .out = k,

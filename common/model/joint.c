@@ -2,20 +2,29 @@
 
 #include <stdio.h>
 
-static const float *load_part(const workspace *ws, const char *streams, const char *part, int n_rows, int n_cols)
+static const float *load_part(const workspace *ws, const char *streams, const char *part, int n_rows,
+                              int n_cols)
 {
     char name[32];
     snprintf(name, sizeof name, "%s_%s", streams, part);
     return weights_floats(ws->weights, name, n_rows, n_cols);
 }
 
-static joint load(const workspace *ws, const char *norm, const char *streams, bool last, bf16 *out, int out_width)
+static joint load(const workspace *ws, const char *norm, const char *streams, bool last, bf16 *out,
+                  int out_width)
 {
     const model_config *c = ws->config;
-    int width = c->width, n_streams = c->window.size ? N_STREAMS : 1, n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
-    joint j = {.plain = {.in = ws->out, .out = out, .width = width, .in_stride = width, .out_stride = width, .eps = c->norm_eps}};
+    int width = c->width, n_streams = c->window.size ? N_STREAMS : 1,
+        n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
+    joint j = {.plain = {.in = ws->out,
+                         .out = out,
+                         .width = width,
+                         .in_stride = width,
+                         .out_stride = width,
+                         .eps = c->norm_eps}};
     j.plain.weight = workspace_norm(ws, norm, width);
-    j.plain.residual = weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * n_streams * width);
+    j.plain.residual =
+        weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * n_streams * width);
     if (n_streams == 1)
         return j;
     j.streams = (join_streams_op){.in = ws->out,

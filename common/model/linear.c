@@ -16,8 +16,9 @@ static dtype part_type(const workspace *ws, const linear_part *part, cut inputs)
 {
     char name[NAME_SIZE];
     snprintf(name, sizeof name, "%s.weight", part->name);
-    return part->plain && weights_are_random(ws->weights) ? DTYPE_BF16
-                                                          : weights_type_for(ws->weights, name, part->rows, inputs);
+    return part->plain && weights_are_random(ws->weights)
+               ? DTYPE_BF16
+               : weights_type_for(ws->weights, name, part->rows, inputs);
 }
 
 static void read_bias(const workspace *ws, const linear_part *part, float *out)
@@ -30,8 +31,8 @@ static void read_bias(const workspace *ws, const linear_part *part, float *out)
     free(whole);
 }
 
-linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in, int in_stride,
-                   bf16 *out, int out_stride)
+linear linear_load_into(const workspace *ws, const linear_part *parts, cut inputs, const bf16 *in,
+                        int in_stride, bf16 *out, int out_stride)
 {
     int n_out = 0;
     bool biased = false;

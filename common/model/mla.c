@@ -113,7 +113,8 @@ static void load_projections(const workspace *ws, mla *self, int rope)
     int rank = c->kv_rank, q_width = queries.count;
     linear_part query = c->q_rank ? (linear_part){"self_attn.q_a_proj", uncut(c->q_rank), c->attention_bias}
                                   : (linear_part){"self_attn.q_proj", queries, false};
-    linear_part inputs[] = {query, {"self_attn.kv_a_proj_with_mqa", uncut(rank + rope), c->attention_bias}, {0}};
+    linear_part inputs[] = {
+        query, {"self_attn.kv_a_proj_with_mqa", uncut(rank + rope), c->attention_bias}, {0}};
     int stride = query.rows.count + rank + rope, q_stride = stride;
     bf16 *projected = workspace_rows(ws, "projected", ws->max_rows, stride), *q = projected;
     self->project = linear_load(ws, inputs, uncut(c->width), ws->in, 0, projected);
@@ -127,7 +128,8 @@ static void load_projections(const workspace *ws, mla *self, int rope)
                                      .out_stride = stride,
                                      .eps = LATENT_NORM_EPS};
         self->query_norm.weight = weights_norm(ws->weights, "self_attn.q_a_layernorm.weight", c->q_rank);
-        self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", queries, false}, {0}}, uncut(c->q_rank), projected, stride, q);
+        self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", queries, false}, {0}},
+                                         uncut(c->q_rank), projected, stride, q);
     }
     const float *latent_norm = weights_norm(ws->weights, "self_attn.kv_a_layernorm.weight", rank);
     self->write = (kv_write_op){
@@ -195,6 +197,8 @@ const attention *mla_load(const workspace *ws)
                                                     .out_stride = heads_width,
                                                     .in_step = rank,
                                                     .out_step = c->v_dim});
-    self->output = linear_load(ws, (linear_part[]){{"self_attn.o_proj", uncut(c->width), c->output_bias}, {0}}, results, heads, 0, ws->out);
+    self->output =
+        linear_load(ws, (linear_part[]){{"self_attn.o_proj", uncut(c->width), c->output_bias}, {0}}, results,
+                    heads, 0, ws->out);
     return &self->base;
 }

@@ -40,16 +40,18 @@ const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_wi
     char *gate = xformat("%s.%s", name, ws->names->gate), *up = xformat("%s.%s", name, ws->names->up),
          *down = xformat("%s.%s", name, ws->names->down);
     if (inner_width < ws->n_ranks)
-        weights_fail(ws->weights, "--tp %d is more than the %d channels of %s", ws->n_ranks, inner_width, name);
+        weights_fail(ws->weights, "--tp %d is more than the %d channels of %s", ws->n_ranks, inner_width,
+                     name);
 
     mlp *self = weights_object(ws->weights, sizeof *self);
     self->base.run = mlp_run;
-    self->gate_up = linear_load(ws, (linear_part[]){{gate, channels, biased}, {up, channels, biased}, {0}}, width,
-                                ws->in, 0, gate_up);
+    self->gate_up = linear_load(ws, (linear_part[]){{gate, channels, biased}, {up, channels, biased}, {0}},
+                                width, ws->in, 0, gate_up);
     self->gate_up.product.activated = biased ? NULL : inner;
     self->gate_up.product.independent = follows_router;
     self->gate_up.product.limit = c->activation_limit;
-    self->activation = (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded, .limit = c->activation_limit};
+    self->activation =
+        (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded, .limit = c->activation_limit};
     self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, channels, inner, 0, ws->out);
     free(gate);
     free(up);

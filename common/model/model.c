@@ -50,8 +50,9 @@ static void load_buffers(model *m)
     ws->compressed_angles = m->rotations[1].out;
     ws->compressed_frequencies = m->rotations[1].frequencies;
     if (ws->n_ranks > 1)
-        m->partial_sums = weights_scratch(ws->weights, "partial sums",
-                                          sizeof(bf16) * ranks_sum_scratch_items(ws->n_ranks, (size_t)ws->max_rows * width));
+        m->partial_sums = weights_scratch(
+            ws->weights, "partial sums",
+            sizeof(bf16) * ranks_sum_scratch_items(ws->n_ranks, (size_t)ws->max_rows * width));
 }
 
 static const matrix *load_vocabulary_matrix(const workspace *ws, const char *name)
@@ -64,7 +65,8 @@ static const matrix *load_vocabulary_matrix(const workspace *ws, const char *nam
 static void load_head(model *m)
 {
     const workspace *ws = &m->ws;
-    const matrix *head = m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
+    const matrix *head =
+        m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
     float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * ws->max_decode_rows * head->n_out);
     m->head = linear_of(ws, (matmul_op){.weights = head,
                                         .in = m->hidden,
@@ -99,7 +101,8 @@ static model *load(backend *b, const model_spec *spec, error *err)
     m->config = *spec->config;
     m->ranks = spec->ranks;
     m->ws = (workspace){.backend = b,
-                        .weights = weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
+                        .weights =
+                            weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
                         .config = &m->config,
                         .names = family_names(&m->config),
                         .rank = spec->rank,
@@ -125,11 +128,12 @@ bool model_measure(const model_spec *spec, model_size *size, error *err)
     model *m = model_check_ranks(spec->config, MAX(1, spec->n_ranks), err) ? load(NULL, spec, err) : NULL;
     if (!m)
         return false;
-    size_t piece_bytes = m->plan.piece_bytes ? m->plan.piece_bytes : PAGE_TOKENS * kv_row_bytes(&m->layers[0].attention->cache);
+    size_t piece_bytes = m->plan.piece_bytes ? m->plan.piece_bytes
+                                             : PAGE_TOKENS * kv_row_bytes(&m->layers[0].attention->cache);
     *size = (model_size){.bytes = weights_bytes(m->ws.weights),
                          .pages = {.n_layers = MAX(1, m->n_cache_layers), .layer_page_bytes = piece_bytes}};
     size->n_state_pages = (int)CEIL_DIV(m->plan.state_bytes, size->pages.n_layers * piece_bytes);
-    if (m->ws.n_ranks > 1 && !m->config.kv_rank && !m->config.window.size)
+    if (family_attention_ranks(&m->config, m->ws.n_ranks) > 1 && !m->config.kv_rank && !m->config.window.size)
         size->split = gqa_split(&m->ws);
     model_close(m);
     return true;
@@ -139,7 +143,7 @@ model *model_open(backend *b, const model_spec *spec, error *err)
 {
     const model_config *c = spec->config;
     bool has_window = c->window.size > 0;
-    int n_ranks = MAX(1, spec->n_ranks);
+    int n_ranks = family_attention_ranks(c, MAX(1, spec->n_ranks));
     backend_limits limits = {
         .max_rows = spec->max_rows,
         .max_decode_rows = MAX(spec->max_decode_rows, c->kv_rank && c->indexer.n_heads ? INDEXER_ROWS : 0),
@@ -156,7 +160,8 @@ model *model_open(backend *b, const model_spec *spec, error *err)
         .n_chosen_experts = c->moe.n_chosen,
         .expert_width = ROUND_UP(c->moe.width, WIDTH_ALIGN),
         .window_dim = has_window ? c->qk_dim : 0,
-        .max_window_keys = has_window ? c->window.size + MAX(c->indexer.n_chosen, spec->max_context / DENSE_RATIO) : 0,
+        .max_window_keys =
+            has_window ? c->window.size + MAX(c->indexer.n_chosen, spec->max_context / DENSE_RATIO) : 0,
     };
     return b->prepare(b, &limits, err) ? load(b, spec, err) : NULL;
 }
@@ -183,7 +188,8 @@ void model_copy_pages(const model *m, const int32_t *from, const int32_t *to, in
 {
     backend *b = m->ws.backend;
     for (int i = 0; i < m->ws.store.n_layers && n_pages; i++)
-        b->copy_rows(b, &(copy_rows_op){cache_layer(m, i), cache_layer(m, i), from, to, n_pages, (int)m->ws.store.layer_page_bytes});
+        b->copy_rows(b, &(copy_rows_op){cache_layer(m, i), cache_layer(m, i), from, to, n_pages,
+                                        (int)m->ws.store.layer_page_bytes});
 }
 
 bf16 *model_hidden(const model *m)
@@ -206,8 +212,8 @@ float *model_logits(const model *m, int *stride)
 static void take_features(const model *m, const batch *rows, int plane, const int32_t *from)
 {
     backend *b = m->ws.backend;
-    b->copy_rows(b, &(copy_rows_op){rows->images.features + plane * rows->images.plane_items, m->ws.out, from, NULL,
-                                    batch_rows(rows), m->config.width * (int)sizeof(bf16)});
+    b->copy_rows(b, &(copy_rows_op){rows->images.features + plane * rows->images.plane_items, m->ws.out, from,
+                                    NULL, batch_rows(rows), m->config.width * (int)sizeof(bf16)});
 }
 
 /* Leaves the embeddings there. */
@@ -230,13 +236,15 @@ static void begin_pass(model *m, const batch *rows, const int32_t *tokens, const
 static void sum_ranks(const model *m, const batch *rows)
 {
     if (m->ranks)
-        ranks_sum(m->ranks, m->ws.backend, m->ws.out, (size_t)batch_rows(rows) * m->config.width, m->partial_sums);
+        ranks_sum(m->ranks, m->ws.backend, m->ws.out, (size_t)batch_rows(rows) * m->config.width,
+                  m->partial_sums);
 }
 
 /* `seeds` is for the first layer of a pass. Unless `whole`, it only writes what later tokens read. */
 static void run_layer(const model *m, int index, const batch *rows, const bf16 *seeds, bool whole)
 {
     const workspace *ws = &m->ws;
+    workspace heads = family_attention_workspace(ws);
     const layer *l = &m->layers[index];
     const attention *a = l->attention;
     paged_kv kv = a->cache;
@@ -245,14 +253,15 @@ static void run_layer(const model *m, int index, const batch *rows, const bf16 *
     kv.tables = rows->tables;
     kv.pages = rows->pages;
     joint_run(&l->before_attention, ws, index == 0 || index == m->config.n_layers, seeds, batch_rows(rows));
-    a->store(a, ws, rows, &kv);
+    a->store(a, &heads, rows, &kv);
     if (whole)
-        a->attend(a, ws, rows, &kv);
+        a->attend(a, &heads, rows, &kv);
     if (a->keep)
-        a->keep(a, ws, rows, &kv);
+        a->keep(a, &heads, rows, &kv);
     if (!whole)
         return;
-    sum_ranks(m, rows);
+    if (heads.n_ranks > 1)
+        sum_ranks(m, rows);
     joint_run(&l->before_feed_forward, ws, false, NULL, batch_rows(rows));
     l->feed_forward->run(l->feed_forward, ws, batch_rows(rows));
     sum_ranks(m, rows);
@@ -283,7 +292,8 @@ void model_head(model *m, int first_row, int n_rows)
     linear_run(&m->ws, &head, n_rows);
 }
 
-static void run_draft_layer(model *m, const batch *rows, const int32_t *next_tokens, const bf16 *hidden, bool whole)
+static void run_draft_layer(model *m, const batch *rows, const int32_t *next_tokens, const bf16 *hidden,
+                            bool whole)
 {
     CHECK(m->n_layers > m->config.n_layers);
     begin_pass(m, rows, next_tokens, rows->images.next);

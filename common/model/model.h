@@ -17,7 +17,7 @@ typedef struct {
     bool fp8_kv;
     int max_rows, max_decode_rows, max_context;
     int rank, n_ranks; /* 0 and 0 also stand for one */
-    ranks *ranks; /* NULL with one, and for measuring */
+    ranks *ranks;      /* NULL with one, and for measuring */
 } model_spec;
 
 /* What stands for the embeddings of a pass's image tokens. Each list is [n_rows] of rows of `features`. */
@@ -35,7 +35,7 @@ typedef struct {
     int n_decode_rows, group_rows;
     int n_prompt_rows, n_chunks;
     const prompt_chunk *chunks, *host_chunks; /* their rows count from the first prompt row */
-    const int32_t *shifts; /* as in rope_angles_op */
+    const int32_t *shifts;                    /* as in rope_angles_op */
     batch_images images;
 } batch;
 
@@ -62,8 +62,8 @@ void model_use_pages(model *m, const page_store *store);
 /* Queued: page to[i] becomes a copy of page from[i]. The lists are on the device. */
 void model_copy_pages(const model *m, const int32_t *from, const int32_t *to, int n_pages);
 
-/* [max_rows, model_hidden_width]: the state after the final norm, and then whatever else MTP needs. Every pass
- * ends here, and the head reads it. */
+/* [max_rows, model_hidden_width]: the state after the final norm, and then whatever else MTP needs. Every
+ * pass ends here, and the head reads it. */
 bf16 *model_hidden(const model *m);
 int model_hidden_width(const model *m);
 

@@ -25,7 +25,8 @@ static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
         self->shared->run(self->shared, ws, n_rows);
     if (ws->config->moe.gated_shared_width) {
         linear_run(ws, &self->shared_gate, n_rows);
-        b->gate(b, &(gate_op){ws->out, self->shared_gate.product.out, n_rows, route.width, WIDTH_ALIGN, true});
+        b->gate(b,
+                &(gate_op){ws->out, self->shared_gate.product.out, n_rows, route.width, WIDTH_ALIGN, true});
     }
     b->moe_experts(b, &experts);
 }
@@ -50,8 +51,9 @@ static block_name name_in_expert(const workspace *ws, int expert, const char *pa
 
 static moe_route_op load_router(const workspace *ws, bool hashed)
 {
-    static const route_scoring SCORINGS[] = {
-        [SCORES_SOFTMAX] = ROUTE_SOFTMAX, [SCORES_SIGMOID] = ROUTE_SIGMOID, [SCORES_ROOT_SOFTPLUS] = ROUTE_ROOT_SOFTPLUS};
+    static const route_scoring SCORINGS[] = {[SCORES_SOFTMAX] = ROUTE_SOFTMAX,
+                                             [SCORES_SIGMOID] = ROUTE_SIGMOID,
+                                             [SCORES_ROOT_SOFTPLUS] = ROUTE_ROOT_SOFTPLUS};
     const moe_config *c = &ws->config->moe;
     size_t n_choices = (size_t)ws->max_rows * c->n_chosen;
     moe_route_op route = {
@@ -67,12 +69,14 @@ static moe_route_op load_router(const workspace *ws, bool hashed)
     };
     route.ids = weights_scratch(ws->weights, "expert ids", n_choices * sizeof *route.ids);
     route.weights = weights_scratch(ws->weights, "expert weights", n_choices * sizeof *route.weights);
-    route.gate = weights_floats(ws->weights, name_in_block(ws, "gate.weight").text, c->n_experts, route.width);
+    route.gate =
+        weights_floats(ws->weights, name_in_block(ws, "gate.weight").text, c->n_experts, route.width);
     if (hashed)
         route.hashed = weights_ids(ws->weights, name_in_block(ws, "gate.tid2eid").text, ws->config->vocab,
                                    c->n_chosen, c->n_experts);
     else if (c->scores != SCORES_SOFTMAX)
-        route.bias = weights_floats(ws->weights, name_in_block(ws, ws->names->selection_bias).text, 0, c->n_experts);
+        route.bias =
+            weights_floats(ws->weights, name_in_block(ws, ws->names->selection_bias).text, 0, c->n_experts);
     return route;
 }
 
@@ -89,14 +93,16 @@ static const matrix *load_separate(const workspace *ws, const expert_matrices *e
     dtype type = weights_type(ws->weights, name_in_expert(ws, own.first, e->parts[0]).text);
     for (int i = 0; i < own.count * e->n_parts; i++)
         type = common_matrix_type(
-            type, weights_type(ws->weights, name_in_expert(ws, own.first + i / e->n_parts, e->parts[i % e->n_parts]).text));
+            type,
+            weights_type(ws->weights,
+                         name_in_expert(ws, own.first + i / e->n_parts, e->parts[i % e->n_parts]).text));
     if (weights_are_random(ws->weights) && ws->config->fp4_experts)
         type = DTYPE_E2M1;
     matrix *stack = weights_matrix_in(ws->weights, type, own.count, e->n_parts * padded, e->n_cols);
     for (int index = 0; index < own.count; index++)
         for (int i = 0; i < e->n_parts; i++)
-            weights_fill(ws->weights, stack, index, i * padded, name_in_expert(ws, own.first + index, e->parts[i]).text,
-                         e->n_rows, e->n_cols);
+            weights_fill(ws->weights, stack, index, i * padded,
+                         name_in_expert(ws, own.first + index, e->parts[i]).text, e->n_rows, e->n_cols);
     return stack;
 }
 
@@ -113,7 +119,8 @@ static const matrix *load_fused(const workspace *ws, const expert_matrices *e, c
                                         (cut){i * e->n_rows, e->n_rows, n_out});
             else
                 weights_fill_cut(ws->weights, stack, index, i * padded, name.text,
-                                 (cut){expert * n_out + i * e->n_rows, e->n_rows, own.whole * n_out}, uncut(e->n_cols));
+                                 (cut){expert * n_out + i * e->n_rows, e->n_rows, own.whole * n_out},
+                                 uncut(e->n_cols));
         }
     }
     return stack;
@@ -127,9 +134,11 @@ static void load_experts(const workspace *ws, moe_experts_op *op)
     cut own = workspace_share(ws, ws->config->moe.n_experts, 1);
     expert_matrices up = {{names->gate, names->up}, "experts.gate_up_proj", 2, inner, width},
                     down = {{names->down}, "experts.down_proj", 1, width, inner};
-    bool transposed = weights_have(ws->weights, name_in_block(ws, up.fused).text, own.whole * width, 2 * inner) &&
-                      weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * inner, width);
-    bool fused = transposed || weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * width, inner);
+    bool transposed =
+        weights_have(ws->weights, name_in_block(ws, up.fused).text, own.whole * width, 2 * inner) &&
+        weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * inner, width);
+    bool fused =
+        transposed || weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * width, inner);
     op->gate_up = fused ? load_fused(ws, &up, own, transposed) : load_separate(ws, &up, own);
     op->down = fused ? load_fused(ws, &down, own, transposed) : load_separate(ws, &down, own);
     op->first_expert = own.first;
@@ -143,9 +152,9 @@ static void load_shared(const workspace *ws, moe *self)
     if (!c->gated_shared_width)
         return;
     self->shared = mlp_load(ws, "mlp.shared_expert", c->gated_shared_width, true);
-    self->shared_gate = linear_load(ws, (linear_part[]){{"mlp.shared_expert_gate", uncut(1), .plain = true}, {0}},
-                                    uncut(ws->config->width), ws->in, 0,
-                                    workspace_rows(ws, "shared gate", ws->max_rows, WIDTH_ALIGN));
+    self->shared_gate = linear_load(
+        ws, (linear_part[]){{"mlp.shared_expert_gate", uncut(1), .plain = true}, {0}},
+        uncut(ws->config->width), ws->in, 0, workspace_rows(ws, "shared gate", ws->max_rows, WIDTH_ALIGN));
 }
 
 const feed_forward *moe_load(const workspace *ws, bool hashed)

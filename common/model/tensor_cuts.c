@@ -15,7 +15,9 @@ void tensor_widen(const matrix_rows *whole, cut rows, cut cols, float *out)
 static void load_floats(backend *b, matrix *m, const matrix_rows *whole, int skipped, int n_rows, int n_cols,
                         const float *items)
 {
-    b->matrix_load(b, m, &(matrix_rows){whole->index, whole->first_row + skipped, n_rows, n_cols, items, .type = DTYPE_F32});
+    b->matrix_load(
+        b, m,
+        &(matrix_rows){whole->index, whole->first_row + skipped, n_rows, n_cols, items, .type = DTYPE_F32});
 }
 
 static void load_widened(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols)
@@ -61,8 +63,9 @@ void tensor_load(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut 
     part.n_cols = cols.count;
     part.source = part_of(whole->source, whole->type, rows, cols, &items);
     if (coded)
-        part.scales = part_of(whole->scales, whole->scale_type, in_blocks(rows, scale_block_rows(whole->type)),
-                              in_blocks(cols, scale_block_cols(whole->type)), &scales);
+        part.scales =
+            part_of(whole->scales, whole->scale_type, in_blocks(rows, scale_block_rows(whole->type)),
+                    in_blocks(cols, scale_block_cols(whole->type)), &scales);
     b->matrix_load(b, m, &part);
     free(items);
     free(scales);
@@ -75,7 +78,8 @@ void tensor_load_transposed(backend *b, matrix *m, const matrix_rows *whole, cut
     for (int first = 0; first < rows.count; first += SIDE)
         for (size_t column = 0; column < (size_t)cols.count; column++)
             for (int row = first; row < MIN(first + SIDE, rows.count); row++)
-                turned[column * rows.count + row] = matrix_rows_item(whole, rows.first + row, cols.first + (int)column);
+                turned[column * rows.count + row] =
+                    matrix_rows_item(whole, rows.first + row, cols.first + (int)column);
     load_floats(b, m, whole, 0, cols.count, rows.count, turned);
     free(turned);
 }

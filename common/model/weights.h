@@ -96,13 +96,15 @@ static inline matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
  * first tensor of a stack fills all of it. */
 void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols);
 
-static inline void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows, int n_cols)
+static inline void weights_fill(weights *w, matrix *m, int index, int first_row, const char *name, int n_rows,
+                                int n_cols)
 {
     weights_fill_cut(w, m, index, first_row, name, uncut(n_rows), uncut(n_cols));
 }
 
 /* The same for a BF16 matrix whose rows are the tensor's columns. */
-void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols);
+void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows,
+                             cut cols);
 
 /* Lets the backend choose kernels for a product, once for each shape. */
 void weights_prepare_product(weights *w, const matmul_op *op);

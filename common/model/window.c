@@ -19,7 +19,9 @@ int window_page_bytes(const workspace *ws)
 {
     int bytes = 0;
     for (int layer = 0; layer < ws->config->n_layers; layer++)
-        bytes += ws->config->window.ratios[layer] ? compressor_page_bytes(ws, ws->config->window.ratios[layer]) : 0;
+        bytes += ws->config->window.ratios[layer]
+                     ? compressor_page_bytes(ws, ws->config->window.ratios[layer])
+                     : 0;
     return MAX(bytes, MIN_PAGE_BYTES);
 }
 
@@ -80,7 +82,8 @@ static void load_ring(const workspace *ws, window *self)
     fresh->cache = weights_scratch(ws->weights, "fresh rows", (size_t)n_pages * PAGE_TOKENS * row_bytes);
     fresh->positions = fresh->pages = weights_counting(ws->weights, ws->max_rows, 1);
     fresh->tables = weights_counting(ws->weights, ws->max_rows, 0);
-    self->op.recent = (token_ring){fresh->cache, row_bytes, n_slots, workspace_take_state(ws, n_slots, row_bytes)};
+    self->op.recent =
+        (token_ring){fresh->cache, row_bytes, n_slots, workspace_take_state(ws, n_slots, row_bytes)};
 }
 
 /* Everything up to the KV write. A row of queries is [this rank's heads | the indexer's]. */
@@ -89,29 +92,41 @@ static void load_projections(const workspace *ws, window *self, int ratio)
     const model_config *c = ws->config;
     cut queries = workspace_share(ws, c->n_heads, c->qk_dim);
     int dim = c->qk_dim, rotary = 2 * c->rope.n_pairs, stride = c->q_rank + dim;
-    int index_width = ratio == INDEXED_RATIO ? c->indexer.n_heads * c->indexer.dim : 0, q_stride = queries.count + index_width;
-    bf16 *projected = workspace_rows(ws, "projected", ws->max_rows, stride), *row = columns_from(projected, c->q_rank);
-    bf16 *q = workspace_rows(ws, "queries", ws->max_rows, q_stride), *index_q = columns_from(q, queries.count);
+    int index_width = ratio == INDEXED_RATIO ? c->indexer.n_heads * c->indexer.dim : 0,
+        q_stride = queries.count + index_width;
+    bf16 *projected = workspace_rows(ws, "projected", ws->max_rows, stride),
+         *row = columns_from(projected, c->q_rank);
+    bf16 *q = workspace_rows(ws, "queries", ws->max_rows, q_stride),
+         *index_q = columns_from(q, queries.count);
     linear_part inputs[] = {{"attn.wq_a", uncut(c->q_rank)}, {"attn.wkv", uncut(dim)}, {0}};
-    linear_part expanded[] = {{"attn.wq_b", queries}, {index_width ? "attn.indexer.wq_b" : NULL, uncut(index_width)}, {0}};
+    linear_part expanded[] = {
+        {"attn.wq_b", queries}, {index_width ? "attn.indexer.wq_b" : NULL, uncut(index_width)}, {0}};
     self->project = linear_load(ws, inputs, uncut(c->width), ws->in, 0, projected);
     self->expand_query = linear_load(ws, expanded, uncut(c->q_rank), projected, stride, q);
-    self->query_norm = self->row_norm =
-        (norm_op){.in = projected, .out = projected, .width = c->q_rank, .in_stride = stride, .out_stride = stride, .eps = c->norm_eps};
+    self->query_norm = self->row_norm = (norm_op){.in = projected,
+                                                  .out = projected,
+                                                  .width = c->q_rank,
+                                                  .in_stride = stride,
+                                                  .out_stride = stride,
+                                                  .eps = c->norm_eps};
     self->query_norm.weight = weights_norm(ws->weights, "attn.q_norm.weight", c->q_rank);
     self->row_norm.weight = weights_norm(ws->weights, "attn.kv_norm.weight", dim);
     self->row_norm.in = self->row_norm.out = row;
     self->row_norm.width = dim;
 
     int n_plain = ROUND_UP(rotary, WINDOW_FP8_GROUP), n_coded = dim - n_plain;
-    kv_write_op write = {.angles = ratio ? ws->compressed_angles : ws->angles, .adjacent_pairs = true, .eps = c->norm_eps};
+    kv_write_op write = {
+        .angles = ratio ? ws->compressed_angles : ws->angles, .adjacent_pairs = true, .eps = c->norm_eps};
     self->write = self->rotate_index_queries = write;
-    self->write.spans[0] = (kv_span){q, q_stride, queries.count / dim, dim, ones(ws, dim), dim - rotary, NOT_CACHED};
-    self->write.spans[1] = (kv_span){columns_from(row, n_coded), stride, 1, n_plain, NULL, n_plain - rotary, n_coded};
-    self->write.spans[2] = (kv_span){row, stride, n_coded / WINDOW_FP8_GROUP, WINDOW_FP8_GROUP, NULL, NOT_ROTATED, 0};
+    self->write.spans[0] =
+        (kv_span){q, q_stride, queries.count / dim, dim, ones(ws, dim), dim - rotary, NOT_CACHED};
+    self->write.spans[1] =
+        (kv_span){columns_from(row, n_coded), stride, 1, n_plain, NULL, n_plain - rotary, n_coded};
+    self->write.spans[2] =
+        (kv_span){row, stride, n_coded / WINDOW_FP8_GROUP, WINDOW_FP8_GROUP, NULL, NOT_ROTATED, 0};
     self->write.n_spans = n_coded ? 3 : 2;
-    self->rotate_index_queries.spans[0] =
-        (kv_span){index_q, q_stride, c->indexer.n_heads, c->indexer.dim, NULL, c->indexer.dim - rotary, NOT_CACHED};
+    self->rotate_index_queries.spans[0] = (kv_span){
+        index_q, q_stride, c->indexer.n_heads, c->indexer.dim, NULL, c->indexer.dim - rotary, NOT_CACHED};
     self->rotate_index_queries.n_spans = index_width > 0;
     self->compressor = ratio ? compressor_load(ws, ratio, index_q, q_stride) : NULL;
 }
@@ -122,13 +137,15 @@ static void load_output(const workspace *ws, window *self, const bf16 *heads)
     const model_config *c = ws->config;
     const char *name = "attn.wo_a.weight";
     int rank = c->window.group_rank;
-    cut reduced = workspace_share(ws, c->window.n_groups, rank), inputs = uncut(c->n_heads / c->window.n_groups * c->qk_dim);
+    cut reduced = workspace_share(ws, c->window.n_groups, rank),
+        inputs = uncut(c->n_heads / c->window.n_groups * c->qk_dim);
     int n_groups = reduced.count / rank;
     bf16 *groups = workspace_rows(ws, "groups", ws->max_rows, reduced.count);
     dtype type = weights_type_for(ws->weights, name, (cut){rank, rank, reduced.whole}, inputs);
     matrix *stack = weights_matrix_in(ws->weights, type, n_groups, rank, inputs.count);
     for (int i = 0; i < n_groups; i++)
-        weights_fill_cut(ws->weights, stack, i, 0, name, (cut){reduced.first + i * rank, rank, reduced.whole}, inputs);
+        weights_fill_cut(ws->weights, stack, i, 0, name, (cut){reduced.first + i * rank, rank, reduced.whole},
+                         inputs);
     self->reduce_groups = linear_of(ws, (matmul_op){.weights = stack,
                                                     .in = heads,
                                                     .out = groups,
@@ -137,7 +154,8 @@ static void load_output(const workspace *ws, window *self, const bf16 *heads)
                                                     .out_stride = reduced.count,
                                                     .in_step = inputs.count,
                                                     .out_step = rank});
-    self->output = linear_load(ws, (linear_part[]){{"attn.wo_b", uncut(c->width)}, {0}}, reduced, groups, 0, ws->out);
+    self->output =
+        linear_load(ws, (linear_part[]){{"attn.wo_b", uncut(c->width)}, {0}}, reduced, groups, 0, ws->out);
 }
 
 const attention *window_load(const workspace *ws, int ratio)

@@ -75,12 +75,14 @@ static bool hear(int fd, void *data, size_t bytes)
 static bool greet(const meeting *m, int fd, int line, error *err)
 {
     const ranks_config *c = m->config;
-    greeting g = {MESH_VERSION, c->rank, c->n_ranks, line, net_port(&m->addresses[c->rank]), {0, random_id()}, {{0}}};
+    greeting g = {MESH_VERSION,     c->rank, c->n_ranks, line, net_port(&m->addresses[c->rank]),
+                  {0, random_id()}, {{0}}};
     digest answer;
     if (!hear(fd, &g.challenges[0], sizeof g.challenges[0]))
         return FAIL(err, "it does not answer");
     g.proof = prove(&c->key, &g, false);
-    return (say(fd, &g, sizeof g) && hear(fd, &answer, sizeof answer) && proves(&answer, &c->key, &g, true)) ||
+    return (say(fd, &g, sizeof g) && hear(fd, &answer, sizeof answer) &&
+            proves(&answer, &c->key, &g, true)) ||
            FAIL(err, "its cluster token, --tp or version differs");
 }
 
@@ -91,7 +93,8 @@ static bool dial(const meeting *m, int rank, int line, error *err)
     if (fd < 0)
         return FAIL(err, "%s", strerror(errno));
     tune(fd);
-    if ((connect(fd, &to->any, sizeof *to) == 0 || FAIL(err, "%s", strerror(errno))) && greet(m, fd, line, err)) {
+    if ((connect(fd, &to->any, sizeof *to) == 0 || FAIL(err, "%s", strerror(errno))) &&
+        greet(m, fd, line, err)) {
         m->mesh->fds[rank][line] = fd;
         return true;
     }
@@ -126,8 +129,9 @@ static bool admit(meeting *m, int fd, const net_address *from)
     greeting g;
     tune(fd);
     if (!say(fd, &challenge, sizeof challenge) || !hear(fd, &g, sizeof g) || g.challenges[0] != challenge ||
-        !proves(&g.proof, &c->key, &g, false) || g.version != MESH_VERSION || g.n_ranks != (uint32_t)c->n_ranks ||
-        g.rank <= (uint32_t)c->rank || g.rank >= g.n_ranks || g.line >= N_MESH_LINES)
+        !proves(&g.proof, &c->key, &g, false) || g.version != MESH_VERSION ||
+        g.n_ranks != (uint32_t)c->n_ranks || g.rank <= (uint32_t)c->rank || g.rank >= g.n_ranks ||
+        g.line >= N_MESH_LINES)
         return false;
     digest answer = prove(&c->key, &g, true);
     if (!say(fd, &answer, sizeof answer))
@@ -165,7 +169,8 @@ static bool admit_higher_ranks(meeting *m, error *err)
         close(fd);
         char text[NET_TEXT_SIZE];
         if (!has_warned)
-            log_warn("refused %s as a rank: its cluster token, --tp or version differs", net_format(&from, text));
+            log_warn("refused %s as a rank: its cluster token, --tp or version differs",
+                     net_format(&from, text));
         has_warned = true;
     }
     return true;
@@ -198,7 +203,8 @@ bool mesh_open(mesh *m, const ranks_config *config, error *err)
     memset(m->fds, -1, config->n_ranks * sizeof *m->fds);
     meeting meet = {m, config, config->listener, .deadline_ms = clock_ms() + config->patience_ms};
     getsockname(meet.listener, &meet.addresses[m->rank].any, &(socklen_t){sizeof(net_address)});
-    bool ok = (m->rank ? dial_rank(&meet, 0, err) : admit_higher_ranks(&meet, err)) && share_addresses(&meet, err);
+    bool ok =
+        (m->rank ? dial_rank(&meet, 0, err) : admit_higher_ranks(&meet, err)) && share_addresses(&meet, err);
     for (int rank = 1; rank < m->rank && ok; rank++)
         ok = dial_rank(&meet, rank, err);
     ok = ok && admit_higher_ranks(&meet, err);

@@ -116,7 +116,8 @@ static void lead(shared_pages *s, const page_copy_op *op, bool scatters)
 {
     pthread_mutex_lock(&s->turn);
     for (int first = 0; first < op->n_pages; first += s->batch_pages) {
-        page_order order = {scatters ? ORDER_SCATTER : ORDER_GATHER, MIN(s->batch_pages, op->n_pages - first), {0}};
+        page_order order = {
+            scatters ? ORDER_SCATTER : ORDER_GATHER, MIN(s->batch_pages, op->n_pages - first), {0}};
         char *whole = (char *)op->staging + first * page_bytes(&op->store);
         memcpy(order.pages, op->pages + first, order.n_pages * sizeof *order.pages);
         ranks_tell(s->ranks, RANK_PAGES, &order, sizeof order);
@@ -151,13 +152,16 @@ page_mover shared_pages_mover(shared_pages *s)
     return (page_mover){s, gather, scatter};
 }
 
-shared_pages *shared_pages_open(ranks *r, backend *b, const page_store *store, const row_split *split, error *err)
+shared_pages *shared_pages_open(ranks *r, backend *b, const page_store *store, const row_split *split,
+                                error *err)
 {
     int piece = (int)store->layer_page_bytes;
     shared_pages *s = xmalloc(sizeof *s);
-    *s = (shared_pages){r, b, *store, split->n_parts ? *split : (row_split){1, 1, piece, piece, {{0, 0, piece}}},
+    *s = (shared_pages){r, b, *store,
+                        split->n_parts ? *split : (row_split){1, 1, piece, piece, {{0, 0, piece}}},
                         .turn = PTHREAD_MUTEX_INITIALIZER};
-    s->batch_pages = (int)MAX(1, MIN((size_t)MAX_BATCH_PAGES, BATCH_BYTES / (page_bytes(store) * s->split.n_shards)));
+    s->batch_pages =
+        (int)MAX(1, MIN((size_t)MAX_BATCH_PAGES, BATCH_BYTES / (page_bytes(store) * s->split.n_shards)));
     s->share_bytes = s->batch_pages * page_bytes(store);
     s->shares = b->alloc(b, s->share_bytes * (ranks_own(r) ? 1 : s->split.n_shards));
     if ((s->shares || FAIL(err, "too little memory on %s to pass pages between ranks", b->name)) &&

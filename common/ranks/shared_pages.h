@@ -1,6 +1,7 @@
 /* The ranks' pools as one, for the leader's transfers. Page n is page n in every rank.
  *
- * On the wire a row lies as it does in a worker with one rank, so workers with any numbers of ranks can pair. */
+ * On the wire a row lies as it does in a worker with one rank, so workers with any numbers of ranks can pair.
+ */
 #pragma once
 
 #include "ranks/ranks.h"
@@ -9,7 +10,8 @@
 enum { MAX_ROW_PARTS = 4 };
 
 /* How a rank's cache rows come from whole ones. Each part of a whole row is cut into `n_shards` runs of
- * `bytes`, and adjacent ranks have the same shard if there are more of them. With no parts, all have it all. */
+ * `bytes`, and adjacent ranks have the same shard if there are more of them. With no parts, all have it all.
+ */
 typedef struct {
     int n_parts, n_shards;
     int own_bytes, whole_bytes; /* of a row */
@@ -29,7 +31,8 @@ static inline page_store row_split_whole_store(const row_split *split, page_stor
 typedef struct shared_pages shared_pages;
 
 /* In every rank. The others start a thread that serves the leader. */
-shared_pages *shared_pages_open(ranks *r, backend *b, const page_store *store, const row_split *split, error *err);
+shared_pages *shared_pages_open(ranks *r, backend *b, const page_store *store, const row_split *split,
+                                error *err);
 
 /* Likewise, after the leader's transfers have closed. Accepts NULL. */
 void shared_pages_close(shared_pages *s);

@@ -21,7 +21,8 @@ void ranks_sum(ranks *r, backend *b, bf16 *items, size_t n_items, bf16 *scratch)
     bool sliced = n_items > FEW_ITEMS;
     rank_bytes slices[RANK_LIMIT] = {0}, parts[RANK_LIMIT] = {0}, sums[RANK_LIMIT] = {0};
     for (int rank = 0; rank < n_ranks; rank++) {
-        size_t size = sliced ? slice_items(n_ranks, n_items) : n_items, first = sliced ? MIN(rank * size, n_items) : 0;
+        size_t size = sliced ? slice_items(n_ranks, n_items) : n_items,
+               first = sliced ? MIN(rank * size, n_items) : 0;
         slices[rank] = (rank_bytes){items + first, MIN(size, n_items - first) * sizeof *items};
     }
     rank_bytes mine = slices[own];

@@ -430,7 +430,8 @@ static bool start(nccl *n, const transfer_config *config, error *err)
         return FAIL(err, "cannot watch NCCL's threads: %s", strerror(errno));
     if (!(n->setup.scratch = b->alloc(b, 1)))
         return FAIL(err, "too little memory is left for NCCL");
-    if (!nccl_library_load(&n->setup.nccl, "--transport nccl", err) || !(n->control = carrier_open_ucx(config, err)))
+    if (!nccl_library_load(&n->setup.nccl, "--transport nccl", err) ||
+        !(n->control = carrier_open_ucx(config, err)))
         return false;
     introduce(n, config);
     return true;

@@ -59,5 +59,6 @@ bool station_gather(const station *st, const page_copy_op *op, uint64_t *checksu
 bool station_scatter(const station *st, const page_copy_op *op, error *err)
 {
     const transfer_config *c = &st->config;
-    return c->mover.context ? c->mover.scatter(c->mover.context, op, err) : c->backend->pages_scatter(c->backend, op, err);
+    return c->mover.context ? c->mover.scatter(c->mover.context, op, err)
+                            : c->backend->pages_scatter(c->backend, op, err);
 }

@@ -42,7 +42,7 @@ static void extend_numeric_class(const engine *e)
 static bool check_ranks_agree(const engine *e, const options *flags, error *err)
 {
     const step_limits *l = &e->limits;
-    char own[200], leaders[sizeof own] = {0}, weights[SHA256_HEX_SIZE];
+    char own[320], leaders[sizeof own] = {0}, weights[SHA256_HEX_SIZE];
     digest_to_hex(&e->weights, weights);
     snprintf(own, sizeof own,
              "weights %.8s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s", weights,

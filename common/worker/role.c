@@ -37,14 +37,15 @@ bool role_enroll(role *r, sequence *seq, const error *invalid)
     return false;
 }
 
-bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count, error *err)
+bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count,
+                      error *err)
 {
     for (size_t i = 0; i < count; i++) {
         const Wire__Image *in = images[i];
         uint64_t n_tokens = (uint64_t)in->n_rows * in->n_columns;
         if (!n_tokens || n_tokens > (uint64_t)rules->max_tokens)
-            return FAIL(err, "image %zu has %u by %u tokens, and this worker takes 1 to %d", i + 1, in->n_rows,
-                        in->n_columns, rules->max_tokens);
+            return FAIL(err, "image %zu has %u by %u tokens, and this worker takes 1 to %d", i + 1,
+                        in->n_rows, in->n_columns, rules->max_tokens);
         if (in->position > INT32_MAX || in->content.len != sizeof(digest) ||
             (in->pixels.len && in->pixels.len != n_tokens * rules->token_bytes))
             return FAIL(err, "image %zu is malformed", i + 1);

@@ -74,7 +74,8 @@ void role_on_transfer(role *r, const transfer_event *event);
 bool role_enroll(role *r, sequence *seq, const error *invalid);
 
 /* Copies a request's images into its zeroed sequence. */
-bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count, error *err);
+bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count,
+                      error *err);
 
 /* For an admitted sequence that is to be computed here. If it lacks pixels for that, its router is told. */
 bool role_check_pixels(const role *r, const sequence *seq);

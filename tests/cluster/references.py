@@ -2,9 +2,13 @@
 
 import base64
 import json
+import random
 from pathlib import Path
 
 from cluster import DATA, Answer, Json
+
+V4, QWEN3_5 = DATA / "deepseek-v4", DATA / "vision/qwen3-5"
+CHECKPOINTS = [*sorted(path.parent for path in DATA.glob("*/*/reference.json")), V4]
 
 # BF16 activations move these log-probabilities by about 0.02; a wrong feature moves them by tenths or more.
 MEAN_TOLERANCE = 0.05
@@ -36,3 +40,9 @@ def assert_match(answers: list[Answer], cases: list[Json], tolerance: float = ME
         for got, reference in zip(answer.top_logprobs, case["top_logprobs"], strict=True):
             errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
     assert sum(errors) / len(errors) < tolerance
+
+
+def sampled(seed: int, n_prompt: int, n_reply: int = 12) -> Json:
+    """So hot that a random model's drafts, which draw with the same noise, are often accepted."""
+    prompt = random.Random(seed).choices(range(2, 256), k=n_prompt)
+    return {"prompt": prompt, "max_tokens": n_reply, "ignore_eos": True, "logprobs": 1, "temperature": 2, "seed": seed}

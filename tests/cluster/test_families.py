@@ -1,33 +1,31 @@
 """Each family against transformers in float32, on small checkpoints with uneven sizes."""
 
-import json
 from pathlib import Path
 
 import pytest
-from cluster import DATA, PLAIN, at_once, start
+from cluster import PLAIN, at_once, start
+from references import CHECKPOINTS, assert_match, cases_of, request_for, sampled
+from strikes import assert_survives
 
-# BF16 activations move these log-probabilities by about 0.02; a wrong feature moves them by tenths or more.
-MEAN_TOLERANCE = 0.05
+# Around a compressed row of each size, and a page. The replies cross the next one.
+EDGES = [sampled(length, length) for length in (3, 4, 5, 63, 64, 65, 120, 127, 128, 129)]
 
 
-@pytest.mark.parametrize("model", sorted((DATA / "families").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("model", CHECKPOINTS, ids=lambda path: path.name)
 def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Path) -> None:
-    cases = json.loads((model / "reference.json").read_text())["cases"]
-    requests = [
-        {"prompt": case["prompt"], "max_tokens": len(case["reply"]), "ignore_eos": True, "logprobs": 5}
-        for case in cases
-    ]
-    with start(PLAIN, model=model) as cluster:
-        wanted = [cluster.ask(request) for request in requests]
-    errors = []
-    for answer, case in zip(wanted, cases, strict=True):
-        assert answer.ids == case["reply"]
-        for got, reference in zip(answer.top_logprobs, case["top_logprobs"], strict=True):
-            errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
-    assert sum(errors) / len(errors) < MEAN_TOLERANCE
+    cases = cases_of(model)
+    requests = [*map(request_for, cases), *EDGES]
+    long = requests[len(cases) - 1] | {"max_tokens": 140, "temperature": 2, "seed": 1}
+    with start(f"{PLAIN} --kv-dtype bf16", model=model) as cluster:
+        wanted, wanted_long = [cluster.ask(request) for request in requests], cluster.ask(long)
+    assert_match(wanted[: len(cases)], cases)
 
-    with start("--split always --chunk-tokens 37", model=model) as cluster:
+    flags = "--split always --decode 2 --chunk-tokens 37 --draft-tokens 3 --threads 1 --kv-dtype bf16"
+    with start(flags, model=model) as cluster:
         assert at_once(cluster.ask, requests) == wanted
         warm = at_once(cluster.ask, requests)
         assert warm == wanted
-        assert max(answer.cached for answer in warm) > 0
+        assert [answer.cached for answer in warm[-3:]] == [64, 64, 128]
+        if cluster.workers()[0]["layout"]["MTP layer"] == "on":
+            assert all(map(sum, zip(*(answer.drafts for answer in warm), strict=True)))
+        assert_survives(cluster, long, wanted_long)

@@ -6,8 +6,8 @@ import signal
 from collections.abc import Callable, Iterator
 
 import pytest
-from cluster import CHAT, PLAIN, Answer, Cluster, Json, at_once, events, start, user, wait_for
-from scrape import Scrape
+from cluster import CHAT, PLAIN, Answer, Cluster, at_once, events, start, user, wait_for
+from strikes import ask_and_signal, count, pids_of
 
 STORY = user("Tell a story about the fox.", ignore_eos=True, max_tokens=600, logprobs=True, top_logprobs=2)
 SAMPLED = {"temperature": 1, "seed": 3, "presence_penalty": 0.5}
@@ -61,26 +61,6 @@ def cluster(shared: Cluster) -> Iterator[Cluster]:
     yield shared
     wait_for(lambda: shared.is_ready(N_WORKERS), "the workers to be back")
     shared.wait_until_clean()
-
-
-def pids_of(cluster: Cluster) -> dict[str, int]:
-    return {worker["id"]: worker["pid"] for worker in cluster.workers()}
-
-
-def ask_and_signal(cluster: Cluster, request: Json, number: signal.Signals) -> tuple[Answer, int]:
-    """Signals the reply's decode worker after a few tokens."""
-    pids, struck = pids_of(cluster), []
-
-    def strike(answer: Answer) -> None:
-        if len(answer.ids) > 8 and not struck:
-            struck.append(pids[answer.decode])
-            os.kill(struck[0], number)
-
-    return cluster.ask(request, strike, stream=True), struck[0]
-
-
-def count(cluster: Cluster, metric: str) -> float:
-    return Scrape(cluster)(f"baton_{metric}_total")
 
 
 @pytest.mark.parametrize("name", REQUESTS)

@@ -31,10 +31,20 @@ def test_fp8_rows_hold_more_tokens():
     assert coded["kv_tokens"] > 1.7 * plain["kv_tokens"]
 
 
-def test_a_model_too_large_for_one_gpu():
-    found = size(V2_LITE, "--gpu-gib 16")
-    assert (found["gpus"], found["kv_tokens"]) == (3, 0)
-    assert "at least 3 GPUs of 16 GiB" in baton("size", "--model", V2_LITE, "--gpu-gib", 16).stdout
+@pytest.mark.parametrize(
+    ("model", "gib", "n_gpus", "weight_bytes"),
+    [("deepseek-v3.1", 80, 16, 685e9), ("deepseek-v3.1", 140, 8, 685e9), ("deepseek-v4-flash", 80, 4, 160e9)],
+)
+def test_a_large_model_gets_the_fewest_ranks_that_hold_it(model, gib, n_gpus, weight_bytes):
+    found = size(DATA / "shapes" / model, f"--gpu-gib {gib}")
+    assert found["gpus"] == n_gpus and found["kv_tokens"] > 0
+    # Each rank also has its workspace, the embeddings and the layers that are not shared out.
+    assert weight_bytes / n_gpus < found["model_bytes"] < weight_bytes / n_gpus + 12 * GIB
+
+
+def test_ranks_share_out_kv_heads():
+    assert size(QWEN3, "--tp 4")["kv_bytes_per_token"] == 147_456 // 4
+    assert "4 GPUs of 16 GiB hold it (--tp 4)" in baton("size", "--model", V2_LITE, "--gpu-gib", 16).stdout
 
 
 @pytest.mark.parametrize(

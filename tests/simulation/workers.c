@@ -187,7 +187,8 @@ void worker_start(const role_type *type, char layout)
                         .rules = {.width = TOY_WIDTH,
                                   .vocab = TOY_VOCAB,
                                   .max_context = MAX_PROMPT + MAX_REPLY,
-                                  .drafting = world.n_drafts > 0, .n_state_pages = world.n_state_pages},
+                                  .drafting = world.n_drafts > 0,
+                                  .n_state_pages = world.n_state_pages},
                         .limits = {.drafting = world.n_drafts > 0, .max_drafts = world.n_drafts},
                         .costs = {0.1f, 0.1f}};
     setup.rules.prefix_cache = below(4) > 0;

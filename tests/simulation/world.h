@@ -67,8 +67,8 @@ typedef struct {
 
 /* How often things happened, over all seeds, to show that the test reaches them. */
 typedef struct {
-    uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs, snapshots,
-        moves;
+    uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
+        snapshots, moves;
     uint64_t late_pages, stale_messages;
 } sightings;
 

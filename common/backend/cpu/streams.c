@@ -2,7 +2,8 @@
 #include "backend/cpu/cpu.h"
 
 /* Step 1. `x` is working memory for the block's output and the streams as they were. */
-static void update_streams(const cpu_kernels *k, const join_streams_op *op, size_t row, float *streams, float *x)
+static void update_streams(const cpu_kernels *k, const join_streams_op *op, size_t row, float *streams,
+                           float *x)
 {
     int width = op->width;
     const float *gains = op->mixes + row * STREAM_MIXES, *mix = gains + N_STREAMS;

@@ -7,8 +7,8 @@ static void keep_row(cpu_worker *w, const void *job, int row)
     const ring_write_op *op = job;
     const token_ring *ring = &op->ring;
     if (ring_keeps(op, row))
-        memcpy(ring_slot(&op->at, ring, row, op->at.positions[row]), ring->fresh + (size_t)row * ring->fresh_bytes,
-               ring->slots.slot_bytes);
+        memcpy(ring_slot(&op->at, ring, row, op->at.positions[row]),
+               ring->fresh + (size_t)row * ring->fresh_bytes, ring->slots.slot_bytes);
 }
 
 void cpu_ring_write(backend *b, const ring_write_op *op)
@@ -33,7 +33,8 @@ static void pool_tokens(cpu_worker *w, const compress_op *op, int row, int first
     float *gates = values + n_tokens * width;
     for (int i = 0; i < n_tokens; i++) {
         int half = op->overlaps && i >= n_tokens - ratio ? width : 0;
-        const bf16 *in = (const bf16 *)ring_read(&op->at, &op->inputs, row, first + i) + op->first_column + half;
+        const bf16 *in =
+            (const bf16 *)ring_read(&op->at, &op->inputs, row, first + i) + op->first_column + half;
         k->widen(values + i * width, in, width);
         k->widen(gates + i * width, in + n_values, width);
         k->add_scaled(gates + i * width, op->bias + i % ratio * n_values + half, 1, width);
@@ -87,7 +88,8 @@ static paged_kv gather_keys(cpu_worker *w, const window_attention_op *op, int ro
         pages[page] = page;
     for (int key = 0; key < n_keys; key++)
         memcpy(rows + key * row_bytes, window_key(op, row, key), row_bytes);
-    return (paged_kv){.cache = rows, .row_width = op->compressed.row_width, .pages = pages, .fp8 = op->compressed.fp8};
+    return (paged_kv){
+        .cache = rows, .row_width = op->compressed.row_width, .pages = pages, .fp8 = op->compressed.fp8};
 }
 
 static void rotate_back(const cpu_kernels *k, const window_attention_op *op, int row, bf16 *head)
@@ -112,11 +114,18 @@ static void attend_row(cpu_worker *w, const void *job, int row)
         return;
     }
     const bf16 *q = op->q + (size_t)row * op->q_stride;
-    attention_op dense = {.kv = gather_keys(w, op, row, n_keys), .q = q, .q_rope = q, .out = out,
-                          .n_heads = op->n_heads, .qk_dim = width, .v_dim = width, .scale = op->scale};
-    query_block block = {&dense, KEYS_LATENT, {.n_rows = 1, .first_position = n_keys - 1}, .n_heads = op->n_heads};
-    attention_state state =
-        attention_state_at(k, &block, worker_scratch(w, SCRATCH_SOFTMAX, 1, attention_state_bytes(k, &block)));
+    attention_op dense = {.kv = gather_keys(w, op, row, n_keys),
+                          .q = q,
+                          .q_rope = q,
+                          .out = out,
+                          .n_heads = op->n_heads,
+                          .qk_dim = width,
+                          .v_dim = width,
+                          .scale = op->scale};
+    query_block block = {
+        &dense, KEYS_LATENT, {.n_rows = 1, .first_position = n_keys - 1}, .n_heads = op->n_heads};
+    attention_state state = attention_state_at(
+        k, &block, worker_scratch(w, SCRATCH_SOFTMAX, 1, attention_state_bytes(k, &block)));
     query_block_attend(w, &block, 0, query_block_n_tiles(&block), state);
     for (int head = 0; head < op->n_heads; head++)
         state.softmax[head].total += exponential(op->sinks[head] - state.softmax[head].largest);
@@ -127,5 +136,6 @@ static void attend_row(cpu_worker *w, const void *job, int row)
 
 void cpu_window_attention(backend *b, const window_attention_op *op)
 {
-    cpu_run(b, op->at.n_rows, (size_t)(op->n_heads + 4) * op->window * op->compressed.row_width / 24, attend_row, op);
+    cpu_run(b, op->at.n_rows, (size_t)(op->n_heads + 4) * op->window * op->compressed.row_width / 24,
+            attend_row, op);
 }

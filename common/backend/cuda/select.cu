@@ -163,6 +163,6 @@ void cuda_select_rows(const select_rows_op *op, cudaStream_t stream)
     launch(rank_kernel, dim3(n_blocks, op->n_rows), RANK_WARPS * WARP, 0, stream, *op);
     launch(list_kernel, op->n_rows, LIST_THREADS, 0, stream, *op);
     if (op->out)
-    launch(copy_kernel, dim3(CEIL_DIV(op->max_chosen, COPY_WARPS), op->n_rows), COPY_WARPS * WARP, 0, stream,
-           *op);
+        launch(copy_kernel, dim3(CEIL_DIV(op->max_chosen, COPY_WARPS), op->n_rows), COPY_WARPS * WARP, 0,
+               stream, *op);
 }

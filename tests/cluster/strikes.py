@@ -1,0 +1,40 @@
+"""Signals a worker in the middle of a reply."""
+
+import os
+import signal
+
+from cluster import Answer, Cluster, Json, wait_for
+from scrape import Scrape
+
+
+def pids_of(cluster: Cluster) -> dict[str, int]:
+    return {worker["id"]: worker["pid"] for worker in cluster.workers()}
+
+
+def ask_and_signal(cluster: Cluster, request: Json, number: signal.Signals) -> tuple[Answer, int]:
+    """Signals the reply's decode worker after a few tokens."""
+    pids, struck = pids_of(cluster), []
+
+    def strike(answer: Answer) -> None:
+        if len(answer.ids) > 8 and not struck:
+            struck.append(pids[answer.decode])
+            os.kill(struck[0], number)
+
+    return cluster.ask(request, strike, stream=True), struck[0]
+
+
+def count(cluster: Cluster, metric: str) -> float:
+    return Scrape(cluster)(f"baton_{metric}_total")
+
+
+def assert_survives(cluster: Cluster, request: Json, wanted: Answer, number: signal.Signals = signal.SIGKILL) -> None:
+    """A small model may finish before the signal comes, so this goes on until a reply has had to be resumed."""
+    n_workers, n_before = len(cluster.workers()), count(cluster, "failovers")
+
+    def was_resumed() -> bool:
+        answer, pid = ask_and_signal(cluster, request, number)
+        assert answer == wanted
+        wait_for(lambda: pid not in pids_of(cluster).values() and cluster.is_ready(n_workers), "a new worker")
+        return count(cluster, "failovers") > n_before
+
+    wait_for(was_resumed, "a failover")

@@ -1,0 +1,116 @@
+"""--tp: a worker whose model is shared between several processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from cluster import DATA, PLAIN, TINY, at_once, free_port, golden, start, wait_for
+from command import baton
+from references import V4, assert_match, cases_of, request_for, sampled
+from test_engine import SCORED
+from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_workers
+
+__all__ = ["net", "roles"]  # fixtures
+
+
+def followers(pid: int) -> list[int]:
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@pytest.mark.parametrize("n_ranks", [2, 4])
+def test_ranks_give_transformers_replies_with_the_same_bits_on_every_route(n_ranks: int) -> None:
+    cases = golden("repeat-5", "repeat-40", "recall-10-1")
+    # The last one's sums are large enough to be shared out between the ranks.
+    requests = [*(case["request"] | SCORED for case in cases), sampled(1, 250)]
+    with start(f"{PLAIN} --tp {n_ranks}") as cluster:
+        wanted = [cluster.ask(request) for request in requests]
+        assert len(followers(cluster.workers()[0]["pid"])) == n_ranks - 1
+    assert [answer.ids for answer in wanted[:-1]] == [case["reply_ids"] for case in cases]
+    with start(f"--tp {n_ranks} --split always --draft-tokens 3 --chunk-tokens 50") as cluster:
+        for _ in range(2):
+            answers = at_once(cluster.ask, requests)
+            assert answers == wanted
+    accepted, rejected = answers[0].drafts
+    assert accepted > rejected
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("families/qwen3", "--tp 4 --prefill-tp 2"),  # more ranks than KV heads
+        ("families/llama", "--tp 1 --prefill-tp 2"),
+        ("families/llama-bias", "--tp 3 --prefill-tp 1"),
+        ("families/qwen3-moe-fp8", "--tp 2 --prefill-tp 4"),
+        ("families/deepseek-v32-fp8", "--tp 2 --prefill-tp 1"),
+        ("vision/qwen3-vl-moe", "--tp 1 --prefill-tp 2"),
+        ("vision/qwen3-5-moe", "--tp 2 --prefill-tp 3"),
+        ("deepseek-v4", "--tp 4 --prefill-tp 2"),
+    ],
+)
+def test_workers_with_different_ranks_pair(model: str, flags: str) -> None:
+    cases = cases_of(DATA / model)
+    with start(f"--split always --kv-dtype bf16 {flags}", model=DATA / model) as cluster:
+        cold, warm = (at_once(cluster.ask, map(request_for, cases)) for _ in range(2))
+    assert_match(cold, cases)
+    assert warm == cold
+    assert all(answer.prefill for answer in cold) and any(answer.cached for answer in warm)
+
+
+def test_fp8_rows_are_shared_out_with_their_scales() -> None:
+    """A first token is drawn from what the prefill worker sent, so the second shows the rows."""
+    requests, scores = [sampled(seed, 100, 2) | {"temperature": 0} for seed in range(8)], []
+    for n_ranks in (1, 4):
+        with start(
+            f"--split always --kv-dtype fp8 --prefill-tp 2 --tp {n_ranks}", model=DATA / "families/qwen3"
+        ) as cluster:
+            scores.append([answer.logprobs for answer in at_once(cluster.ask, requests)])
+    for one, four in zip(*scores, strict=True):
+        assert four == pytest.approx(one, abs=0.1)
+
+
+def test_a_dead_rank_takes_its_worker_out_and_the_reply_goes_on() -> None:
+    request = golden("repeat-5")[0]["request"] | SCORED | {"max_tokens": 400, "ignore_eos": True}
+    with start("--tp 2 --prefill 0") as cluster:
+        wanted, [leader], struck = cluster.ask(request), [w["pid"] for w in cluster.workers()], []
+
+        def strike(_: object) -> None:
+            if not struck:
+                struck.extend(followers(leader))
+                os.kill(struck[0], signal.SIGKILL)
+
+        assert cluster.ask(request, strike, stream=True) == wanted
+        wait_for(lambda: [w["pid"] for w in cluster.workers()] not in ([], [leader]), "a new worker")
+        assert "rank 1 has gone" in cluster.log
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [(TINY, "--tp 3", "4 attention heads"), (V4, "--tp 8", "4 groups")],
+)
+def test_a_model_that_cannot_be_shared_so_is_refused(model: Path, flags: str, cause: str) -> None:
+    result = baton("up", "--model", model, "--port", 0, "--prefill", 0, *flags.split())
+    assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
+
+
+def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
+    front, first, second = (net.add_host(name) for name in ("front", "first", "second"))
+    router = roles.router("--control-host 0.0.0.0", front)
+    flags = f"--router {front.address}:8100 --control-host 0.0.0.0 --tp 4 --tp-hosts 2 --tp-leader {first.address}:8300"
+    follower = roles.worker("decode", f"{flags} --tp-rank 2", second)
+    stranger = roles.worker("decode", f"{flags} --tp-rank 3", second, OTHER_TOKEN)
+    leader = roles.worker("decode", flags, first)
+    wait_for_workers(router, 1)
+    assert_golden(router)
+    wait_for(lambda: probe(follower, "/ready") == (200, "ready"), "the second host's probe")
+    assert probe(stranger, "/ready")[0] == 503
+
+    leader.process.terminate()
+    assert (leader.process.wait(), follower.process.wait()) == (0, 0)
+
+
+def test_ranks_with_other_settings_are_named(roles: Roles) -> None:
+    flags = f"--tp 2 --tp-hosts 2 --tp-leader 127.0.0.1:{free_port()} --router 127.0.0.1:{free_port()}"
+    leader, follower = roles.worker("decode", flags), roles.worker("decode", f"{flags} --tp-rank 1 --chunk-tokens 99")
+    assert (leader.process.wait(), follower.process.wait()) == (1, 1)
+    assert "rank 1: it has" in leader.log and "chunks 99" in leader.log

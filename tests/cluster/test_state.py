@@ -1,0 +1,70 @@
+"""Models that carry state from token to token: snapshots, full pools, drains, and DeepSeek V4's cache."""
+
+import json
+import shutil
+import signal
+import statistics
+from pathlib import Path
+
+import pytest
+from cluster import PAGE, PLAIN, at_once, start, wait_for
+from references import QWEN3_5, V4, cases_of, request_for, sampled
+from scrape import Scrape
+from strikes import assert_survives
+
+each_model = pytest.mark.parametrize("model", [V4, QWEN3_5], ids=lambda path: path.name)
+
+
+@each_model
+def test_a_hit_is_cut_back_to_a_snapshot_and_a_branch_gets_one(model: Path) -> None:
+    first = sampled(1, 3 * PAGE + 9, 4)
+    longer = first | {"prompt": first["prompt"] + [7] * PAGE}
+    branches = [first | {"prompt": first["prompt"][: 2 * PAGE + 1] + [token] * PAGE} for token in (8, 9)]
+    requests = [first, longer, *branches]
+    with start(PLAIN, model=model) as cluster:
+        wanted = [cluster.ask(request) for request in requests]
+    with start("--prefill 0 --threads 1", model=model) as cluster:
+        answers = [cluster.ask(request) for request in requests]
+    assert answers == wanted
+    assert [answer.cached for answer in answers] == [0, 3 * PAGE, 0, 2 * PAGE]
+
+
+@each_model
+def test_preempted_and_drained_replies_are_computed_again_with_the_same_bits(model: Path) -> None:
+    requests = [sampled(seed, 60, 140) for seed in range(4)]
+    with start(PLAIN, model=model) as cluster:
+        wanted = at_once(cluster.ask, requests)
+    with start(f"--prefill 0 --draft-tokens 4 --threads 1 --kv-tokens {8 * PAGE}", model=model) as cluster:
+
+        def were_preempted() -> float:
+            assert at_once(cluster.ask, requests) == wanted
+            return Scrape(cluster)("vllm:num_preemptions_total")
+
+        wait_for(were_preempted, "replies that outgrow the pool together")
+    with start("--prefill 0 --decode 2 --threads 1", model=model) as cluster:
+        assert_survives(cluster, requests[0], wanted[0], signal.SIGTERM)
+
+
+def test_v4_in_fp8_stays_near_transformers_with_the_same_bits_when_split() -> None:
+    cases = cases_of(V4)
+    requests = list(map(request_for, cases))
+    with start(f"{PLAIN} --kv-dtype fp8", model=V4) as cluster:
+        if "falls back" in cluster.log:
+            pytest.skip("this GPU has no FP8")
+        wanted = [cluster.ask(request) for request in requests]
+        # Two layers have 16 rows and keys in a page, and one has room for a row.
+        assert cluster.workers()[0]["layout"]["page"].endswith(f" {2 * 16 * (608 + 144) + 608} bytes")
+    first_errors = [abs(a.logprobs[0] - case["top_logprobs"][0][0]) for a, case in zip(wanted, cases, strict=True)]
+    assert 0 < statistics.mean(first_errors) < 0.1
+    with start("--split always --chunk-tokens 37 --draft-tokens 2 --kv-dtype fp8", model=V4) as cluster:
+        assert at_once(cluster.ask, requests) == at_once(cluster.ask, requests) == wanted
+
+
+def test_v4_with_another_drafter_is_served_without_drafts(tmp_path: Path) -> None:
+    model, case = shutil.copytree(V4, tmp_path / "model"), cases_of(V4)[0]
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"dspark_block_size": 5}))
+    with start("--prefill 0 --kv-dtype bf16", model=model) as cluster:
+        answer = cluster.ask(request_for(case))
+        assert (answer.ids, answer.drafts) == (case["reply"], (0, 0))
+        assert "another kind of drafter" in cluster.log
