@@ -75,6 +75,9 @@ static bool load_model(engine *e, const options *flags, bool samples, const safe
     if (!e->model || (plan->tower.config && !(e->tower = tower_open(b, &plan->tower, err))))
         return false;
     extend_numeric_class(e);
+    if (e->ranks)
+        snprintf(b->name + strlen(b->name), sizeof b->name - strlen(b->name), ", of %d ranks",
+                 ranks_count(e->ranks));
     return true;
 }
 

@@ -91,6 +91,17 @@ static int check_frequencies(size_t index, const rope_config *rope, const json_t
     return n_inexact;
 }
 
+static void check_window(size_t index, const model_config *c, const json_t *recorded)
+{
+    check_frequencies(index, &c->window.compressed_rope, json_object_get(recorded, "compressed_frequencies"));
+    for (int layer = 0; layer < c->n_layers; layer++) {
+        assert_int_equal(c->window.ratios[layer],
+                         json_integer_value(json_array_get(json_object_get(recorded, "ratios"), layer)));
+        assert_int_equal(c->moe.hashed[layer],
+                         json_is_true(json_array_get(json_object_get(recorded, "hashed"), layer)));
+    }
+}
+
 static void every_spelling_gives_the_model_that_transformers_builds(void **state)
 {
     json_t *fixture = fixture_json("tests/data/configs.json"), *one;
@@ -104,6 +115,8 @@ static void every_spelling_gives_the_model_that_transformers_builds(void **state
         assert_ok(model_config_load(*state, &config, &err), err);
         check_facts(index, &config, json_object_get(one, "facts"));
         n_inexact += check_frequencies(index, &config.rope, json_object_get(one, "frequencies"));
+        if (config.window.size)
+            check_window(index, &config, one);
         n_pairs += config.rope.n_pairs;
         const json_t *eos = json_object_get(one, "eos_tokens");
         assert_int_equal(config.n_eos_tokens, json_array_size(eos));
@@ -204,6 +217,17 @@ static void what_would_be_computed_wrongly_is_refused_by_name(void **state)
         {"deepseek_v32", "'q_lora_rank': null", "q_lora_rank"},
         {"deepseek_v32", "'index_head_dim': 32", "index_head_dim"},
         {"deepseek_v32", "'index_head_dim': 136", "index_head_dim"},
+        {"deepseek_v4", "'compress_ratios': [0, 8]", "compress_ratios"},
+        {"deepseek_v4", "'hc_mult': 2", "hc_mult"},
+        {"deepseek_v4", "'o_groups': 7", "o_groups"},
+        {"deepseek_v4", "'head_dim': 96", "head_dim"},
+        {"deepseek_v4", "'scoring_func': 'sigmoid'", "scoring_func"},
+        {"qwen3_vl", "'vision_config': {'out_hidden_size': 64}", "vision_config: out_hidden_size"},
+        {"qwen3_vl", "'vision_config': {'out_hidden_size': 4096, 'depth': 20}", "deepstack_visual_indexes"},
+        {"qwen3_vl", "'text_config': {'hidden_act': 'relu'}", "text_config: hidden_act"},
+        {"qwen3_5", "'text_config': {'linear_num_value_heads': 24}", "linear_num_value_heads"},
+        {"qwen3_5", "'text_config': {'layer_types': ['sliding_attention']}", "layer_types"},
+        {"qwen3_5", "'text_config': {'num_hidden_layers': 3}", "no full_attention"},
         {"deepseek_v2", "'n_group': 1", "num_experts_per_tok is missing"},
         {"deepseek_v2", "'num_experts_per_tok': 2, 'topk_method': 'noaux_tc'", "noaux_tc"},
         {"deepseek_v3", "'scoring_func': 'softmax'", "scoring_func"},

@@ -224,10 +224,37 @@ static void a_changed_digit_never_leads_outside_the_file(void **state)
     assert_true(n_found > 0);
 }
 
+static void higher_ranks_are_flattened_and_ids_are_bounded(void **state)
+{
+    float data[8] = {0};
+    memcpy(data + 4, (int64_t[]){5, 2}, 2 * sizeof(int64_t));
+    write_file(*state, SINGLE,
+               "{'stack': {'dtype': 'BF16', 'shape': [2, 1, 4], 'data_offsets': [0, 16]},"
+               " 'ids': {'dtype': 'I64', 'shape': [1, 2], 'data_offsets': [16, 32]},"
+               " 'short': {'dtype': 'I64', 'shape': [1, 2], 'data_offsets': [32, 32]}}",
+               data);
+    safetensors *files = opened(*state);
+    tensor t;
+    int32_t ids[2];
+    error err;
+    assert_ok(safetensors_find(files, "stack", 2, 4, &t, &err), err);
+    assert_false(safetensors_find(files, "stack", 4, 2, &t, &err));
+    assert_ok(safetensors_read_ids(files, "ids", 1, 2, 6, ids, &err), err);
+    assert_memory_equal(ids, ((int32_t[]){5, 2}), sizeof ids);
+    assert_false(safetensors_read_ids(files, "ids", 1, 2, 5, ids, &err));
+    assert_contains(err.message, "not below 5");
+    assert_false(safetensors_read_ids(files, "short", 1, 2, 6, ids, &err));
+    assert_contains(err.message, "does not fit its shape");
+    assert_false(safetensors_read_ids(files, "stack", 2, 4, 6, ids, &err));
+    assert_contains(err.message, "dtype BF16");
+    safetensors_close(files);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(tensors_are_found_by_name_and_shape),
+        scratch_test(higher_ranks_are_flattened_and_ids_are_bounded),
         scratch_test(coded_weights_come_with_scales_of_the_right_shape_and_type),
         cmocka_unit_test(shards_that_the_safetensors_library_wrote_are_read),
         scratch_test(the_fingerprint_follows_contents_and_not_sharding),

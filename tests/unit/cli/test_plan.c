@@ -26,6 +26,18 @@ static void workers_are_spread_over_the_gpus(void **state)
     assert_plan(&o, 1, 2, "auto", 0.3);
 }
 
+static void each_rank_takes_a_gpu(void **state)
+{
+    (void)state;
+    options o = cluster_of(1, 1, "auto");
+    o.tp = 4, o.prefill_tp = 2;
+    assert_plan(&o, 8, 0, "cuda:0", 0.9);
+    assert_plan(&o, 8, 1, "cuda:4", 0.9);
+    assert_plan(&o, 4, 0, "cuda:0", 0.45);
+    assert_plan(&o, 1, 0, "auto", 0.6);
+    assert_plan(&o, 1, 1, "auto", 0.3);
+}
+
 static void a_named_device_is_shared_by_all(void **state)
 {
     (void)state;
@@ -103,6 +115,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(workers_are_spread_over_the_gpus),
+        cmocka_unit_test(each_rank_takes_a_gpu),
         cmocka_unit_test(a_named_device_is_shared_by_all),
         cmocka_unit_test(a_gpu_counts_as_shared_if_kv_may_travel_within_it),
         cmocka_unit_test(many_cores_are_divided_and_few_are_shared_between_roles),
