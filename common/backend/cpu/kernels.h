@@ -39,6 +39,14 @@ typedef struct {
     float scale;
 } tile_update;
 
+/* Step 3 of recurrence_op for one token. It replaces `value` with Sᵀq. */
+typedef struct {
+    float *matrix, *value; /* [n_keys, n_values], [n_values] */
+    const float *key, *query;
+    float kept, strength;
+    int n_keys, n_values;
+} matrix_correction;
+
 typedef struct {
     const char *name;
     int panel_width;
@@ -57,6 +65,10 @@ typedef struct {
     void (*pack_values)(bf16 *packed, const bf16 *values, size_t stride, int n_keys, int v_dim);
     void (*attend)(const tile_update *update);
     void (*emit)(bf16 *out, const float *sums, float factor, int v_dim);
+
+    void (*add_products)(float *sums, const float *weights, const bf16 *in, int n);
+    void (*silu)(float *items, int n);
+    void (*correct_matrix)(const matrix_correction *correction);
 
     void (*widen)(float *out, const bf16 *in, int n);
     void (*narrow)(bf16 *out, const float *in, int n);

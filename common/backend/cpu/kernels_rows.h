@@ -48,14 +48,17 @@ INLINE floats at_most(floats v, float limit)
     return -larger(splat(-limit), -v);
 }
 
+INLINE floats silu_of(floats x)
+{
+    floats small = exp_nonpositive((floats)((words)x | 0x80000000)), one = splat(1);
+    return x * ((floats)blend((words)(x < splat(0)), (words)small, (words)one) / (one + small));
+}
+
 static void swiglu(bf16 *out, const bf16 *gate, const bf16 *up, float limit, int n)
 {
     for (int i = 0; i < n; i += LANES) {
-        floats g = at_most(load_bf16(gate + i, n - i), limit), one = splat(1);
         floats u = larger(splat(-limit), at_most(load_bf16(up + i, n - i), limit));
-        floats small = exp_nonpositive((floats)((words)g | 0x80000000));
-        floats sigmoid = (floats)blend((words)(g < splat(0)), (words)small, (words)one) / (one + small);
-        store_bf16(out + i, g * sigmoid * u, n - i);
+        store_bf16(out + i, silu_of(at_most(load_bf16(gate + i, n - i), limit)) * u, n - i);
     }
 }
 

@@ -13,6 +13,8 @@
 
 #include "backend/cpu/kernels_attention.h"
 
+#include "backend/cpu/kernels_recurrence.h"
+
 const cpu_kernels KERNEL_SET = {
     .name = KERNEL_SET_NAME,
     .panel_width = PANEL_WIDTH,
@@ -24,6 +26,9 @@ const cpu_kernels KERNEL_SET = {
     .pack_values = pack_values,
     .attend = attend,
     .emit = emit,
+    .add_products = add_products,
+    .silu = silu,
+    .correct_matrix = correct_matrix,
     .widen = widen,
     .narrow = narrow,
     .dot = dot,

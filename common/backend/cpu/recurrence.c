@@ -11,6 +11,13 @@ typedef struct {
     const run *runs;
 } recurrence_job;
 
+/* A head's query, key or value. */
+typedef struct {
+    int column, n;
+    float taps[MAX_CONV_WIDTH][MAX_RECURRENT_DIM];
+    float items[MAX_RECURRENT_DIM];
+} channels;
+
 /* One head on its way through a run. */
 typedef struct {
     const cpu_kernels *k;
@@ -18,79 +25,57 @@ typedef struct {
     int head, first_row;
     recurrence_columns columns;
     float *matrix; /* [key_dim, value_dim] */
-    const bf16
-        *window[MAX_CONV_WIDTH]; /* the inputs that the present token convolves; NULL before position 0 */
+    channels query, key, value;
 } scan;
 
-static void apply_silu(const cpu_kernels *k, float *items, int n)
+static void open_channels(const recurrence_op *op, channels *c, int column, int n)
 {
-    float falls[MAX_RECURRENT_DIM] = {0};
+    c->column = column;
+    c->n = n;
     for (int i = 0; i < n; i++)
-        falls[i] = -fabsf(items[i]);
-    k->exponentiate(falls, falls, 0, n);
-    for (int i = 0; i < n; i++)
-        items[i] *= (items[i] < 0 ? falls[i] : 1) / (1 + falls[i]);
+        for (int tap = 0; tap < op->conv_width; tap++)
+            c->taps[tap][i] = op->convolution[(column + i) * op->conv_width + tap];
 }
 
-static void convolve(const scan *s, int column, int n, float *out)
+/* `window` is NULL before position 0. A `length` of 0 leaves the channels' own. */
+static void convolve(const scan *s, const bf16 *const *window, channels *c, float length)
 {
-    int width = s->op->conv_width;
-    const float *weights = s->op->convolution + (size_t)column * width;
-    memset(out, 0, n * sizeof *out);
-    for (int tap = 0; tap < width; tap++)
-        for (int i = 0; i < n && s->window[tap]; i++)
-            out[i] += weights[i * width + tap] * bf16_to_float(s->window[tap][column + i]);
-    apply_silu(s->k, out, n);
+    memset(c->items, 0, sizeof c->items);
+    for (int tap = 0; tap < s->op->conv_width; tap++)
+        if (window[tap])
+            s->k->add_products(c->items, c->taps[tap], window[tap] + c->column, c->n);
+    s->k->silu(c->items, c->n);
+    if (length > 0)
+        s->k->shift_divide(c->items, c->items, 0,
+                           sqrtf(s->k->dot(c->items, c->items, c->n) + RECURRENT_LENGTH_EPS) / length, c->n);
 }
 
-static void convolve_to_length(const scan *s, int column, float length, float *out)
-{
-    int n = s->op->key_dim;
-    convolve(s, column, n, out);
-    s->k->shift_divide(out, out, 0, sqrtf(s->k->dot(out, out, n) + RECURRENT_LENGTH_EPS) / length, n);
-}
-
-/* out = Sᵀ · vector */
-static void read_matrix(const scan *s, const float *vector, float *out)
-{
-    int n = s->op->value_dim;
-    memset(out, 0, n * sizeof *out);
-    for (int i = 0; i < s->op->key_dim; i++)
-        s->k->add_scaled(out, s->matrix + i * n, vector[i], n);
-}
-
-/* `row` is that of the token, or for one that is repeated the run's first. */
+/* `row` is that of the token, or for one that is repeated the run's first. The result is left in the value.
+ */
 static void take_token(scan *s, int row, int position)
 {
     const recurrence_op *op = s->op;
-    int n = op->value_dim;
+    const bf16 *window[MAX_CONV_WIDTH] = {0},
+               *in = (const bf16 *)ring_read(&op->at, &op->inputs, row, position);
     for (int tap = 0, at = position + 1 - op->conv_width; tap < op->conv_width; tap++, at++)
-        s->window[tap] = at < 0 ? NULL : (const bf16 *)ring_read(&op->at, &op->inputs, row, at);
-    const bf16 *in = (const bf16 *)ring_read(&op->at, &op->inputs, row, position);
-    float key[MAX_RECURRENT_DIM], value[MAX_RECURRENT_DIM], known[MAX_RECURRENT_DIM];
-    float kept =
-        exponential(op->decay[s->head] * softplus(bf16_to_float(in[s->columns.a]) + op->decay_bias[s->head]));
-    float strength = sigmoid(bf16_to_float(in[s->columns.b]));
-    convolve_to_length(s, s->columns.k, 1, key);
-    convolve(s, s->columns.v, n, value);
-    for (int i = 0; i < op->key_dim * n; i++)
-        s->matrix[i] *= kept;
-    read_matrix(s, key, known);
-    s->k->add_scaled(value, known, -1, n);
-    for (int i = 0; i < op->key_dim; i++)
-        s->k->add_scaled(s->matrix + i * n, value, strength * key[i], n);
+        window[tap] = at < 0 ? NULL : (const bf16 *)ring_read(&op->at, &op->inputs, row, at);
+    convolve(s, window, &s->query, 1 / sqrtf((float)op->key_dim));
+    convolve(s, window, &s->key, 1);
+    convolve(s, window, &s->value, 0);
+    float pace = softplus(bf16_to_float(in[s->columns.a]) + op->decay_bias[s->head]);
+    s->k->correct_matrix(&(matrix_correction){
+        s->matrix, s->value.items, s->key.items, s->query.items, exponential(op->decay[s->head] * pace),
+        sigmoid(bf16_to_float(in[s->columns.b])), op->key_dim, op->value_dim});
 }
 
-static void emit_token(const scan *s, size_t row)
+static void emit_token(scan *s, size_t row)
 {
     const recurrence_op *op = s->op;
     int n = op->value_dim;
-    float query[MAX_RECURRENT_DIM], result[MAX_RECURRENT_DIM], gates[MAX_RECURRENT_DIM];
-    convolve_to_length(s, s->columns.q, 1 / sqrtf((float)op->key_dim), query);
-    read_matrix(s, query, result);
+    float *result = s->value.items, gates[MAX_RECURRENT_DIM];
     s->k->rms_norm(result, result, op->norm, op->eps, n);
     s->k->widen(gates, op->z + row * (op->inputs.fresh_bytes / sizeof(bf16)) + s->head * n, n);
-    apply_silu(s->k, gates, n);
+    s->k->silu(gates, n);
     for (int i = 0; i < n; i++)
         result[i] *= gates[i];
     s->k->narrow(op->out + (row * op->n_value_heads + s->head) * n, result, n);
@@ -119,8 +104,10 @@ static void scan_run(cpu_worker *w, const void *argument, int item)
               head,
               r.first_row,
               recurrence_columns_of(op, head),
-              worker_scratch(w, SCRATCH_SUMS, n_items, sizeof(float)),
-              {0}};
+              worker_scratch(w, SCRATCH_SUMS, n_items, sizeof(float))};
+    open_channels(op, &s.query, s.columns.q, op->key_dim);
+    open_channels(op, &s.key, s.columns.k, op->key_dim);
+    open_channels(op, &s.value, s.columns.v, op->value_dim);
     int32_t *n_settled = (int32_t *)state_slot(&op->at, &op->settled, r.first_row, head);
     if (first == 0)
         memset(s.matrix, 0, n_items * sizeof(float));
