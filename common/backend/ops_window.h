@@ -4,7 +4,10 @@
 
 #include "backend/ops_state.h"
 
-enum { MAX_POOLED_TOKENS = 128 };
+enum {
+    MAX_POOLED_TOKENS = 128,
+    WINDOW_FP8_GROUP = 64, /* channels to a scale, in the FP8 rows that are attended to */
+};
 
 /* Each row that is the last token of a compressed row writes it. A channel is the sum, over its tokens, of
  * value * softmax(gate + bias[position % ratio]). The result is normalised, rotated as at its first token
@@ -35,9 +38,9 @@ typedef struct {
     int window;
     paged_kv compressed;   /* with a ratio of 0 there are none, and it only says how rows lie */
     const int32_t *chosen; /* [n_rows, max_chosen] from select_rows_op, or NULL for all */
-    int max_chosen;
-    const bf16 *q;      /* [n_rows, n_heads, row_width], rows `q_stride` apart */
-    const float *sinks; /* [n_heads] */
+    int max_chosen;        /* 0 without them */
+    const bf16 *q;         /* [n_rows, n_heads, row_width], rows `q_stride` apart */
+    const float *sinks;    /* [n_heads] */
     const float *angles;
     bf16 *out; /* [n_rows, n_heads, row_width] */
     int q_stride, n_heads, n_pairs;

@@ -3,8 +3,6 @@
 
 #include "model/block.h"
 
-enum { WINDOW_FP8_GROUP = 64 };
-
 typedef struct compressor compressor;
 
 /* How a row of a head's size lies, in the window too. */

@@ -231,6 +231,17 @@ static void latent_rows_take_adjacent_pairs(void **state)
                                       .fp8 = fp8_row_for_mla(512, 64)});
 }
 
+static void a_window_row_is_coded_groups_and_then_plain_channels(void **state)
+{
+    span_shape q = {3, 512, true, 448, NOT_CACHED}, plain = {1, 64, false, 0, 448};
+    span_shape coded = {7, WINDOW_FP8_GROUP, false, NOT_ROTATED, 0};
+    check_layer(state, &(layer_shape){{q, plain, coded},
+                                      .row_width = 512,
+                                      .n_pairs = 32,
+                                      .adjacent_pairs = true,
+                                      .fp8 = fp8_row_of(448, WINDOW_FP8_GROUP, 64)});
+}
+
 static void pairs_may_lie_far_apart_in_wide_heads(void **state)
 {
     span_shape q = {3, 200, true, 0, NOT_CACHED}, k = {2, 200, true, 0, 0},
@@ -258,6 +269,7 @@ int main(void)
         cmocka_unit_test(grouped_heads_are_rotated_and_cached),
         cmocka_unit_test(heads_are_normalised_before_they_are_rotated),
         cmocka_unit_test(latent_rows_take_adjacent_pairs),
+        cmocka_unit_test(a_window_row_is_coded_groups_and_then_plain_channels),
         cmocka_unit_test(pairs_may_lie_far_apart_in_wide_heads),
         cmocka_unit_test(a_latent_may_end_within_a_group),
     };

@@ -6,11 +6,12 @@ enum { ROW_WIDTH = 72, ROW_BYTES = ROW_WIDTH * sizeof(bf16) };
 typedef struct {
     int n_keys, max_chosen, n_heads, dim;
     bool in_fp8, keys_are_nan;
+    int ratio; /* Compressed keys are only listed. */
 } shape;
 
 typedef struct {
     shape shape;
-    tensor keys, q, weights, out, last_chosen;
+    tensor keys, q, weights, out, chosen, last_chosen;
     select_rows_op op;
 } scene;
 
@@ -24,12 +25,18 @@ static tensor small_integers(rig *r, size_t count)
     return t;
 }
 
+static int tokens_per_key(const shape *sh)
+{
+    return MAX(sh->ratio, 1);
+}
+
 static char *upload_cache(rig *r, const scene *s, const page_tables *t, const paged_kv *keys)
 {
     size_t row_bytes = kv_row_bytes(keys);
     tensor pool = tensor_poisoned(r, t->n_pages * row_bytes * PAGE_TOKENS / sizeof(bf16), DTYPE_BF16);
     for (int32_t position = 0; position < s->shape.n_keys; position++) {
-        char *row = (char *)pool.host + page_tables_row(t, 0, position) * row_bytes;
+        char *row = (char *)pool.host + page_tables_row(t, 0, position * tokens_per_key(&s->shape)) /
+                                            tokens_per_key(&s->shape) * row_bytes;
         for (size_t at = 0; at < ROW_BYTES; at += sizeof position)
             memcpy(row + at, &position, sizeof position);
         if (!s->shape.keys_are_nan)
@@ -53,7 +60,7 @@ static scene run_selection(rig *r, shape sh, const int32_t *positions, int n_row
     s.keys = small_integers(r, (size_t)sh.n_keys * sh.dim);
     s.q = small_integers(r, (size_t)n_rows * op->q_stride);
     s.weights = small_integers(r, (size_t)n_rows * op->weight_stride);
-    page_tables t = page_tables_shuffled(r, &sh.n_keys, 1);
+    page_tables t = page_tables_shuffled(r, &(int){sh.n_keys * tokens_per_key(&sh)}, 1);
     op->rows = op->keys =
         (paged_kv){.row_width = ROW_WIDTH,
                    .positions = rig_upload(r, positions, n_rows * sizeof *positions),
@@ -63,16 +70,20 @@ static scene run_selection(rig *r, shape sh, const int32_t *positions, int n_row
     op->keys.fp8 = sh.in_fp8 ? fp8_row_of(sh.dim, sh.dim, 0) : (fp8_row){0};
     op->rows.gap_bytes = kv_row_bytes(&op->keys);
     op->keys.gap_bytes = ROW_BYTES;
+    op->keys.ratio = sh.ratio;
+    op->keys.page_bytes = PAGE_TOKENS / tokens_per_key(&sh) * kv_row_bytes(&op->keys);
     op->rows.cache = upload_cache(r, &s, &t, &op->keys);
     op->keys.cache = (char *)op->rows.cache + ROW_BYTES;
     s.out = tensor_poisoned(r, (size_t)n_rows * select_pages(op) * PAGE_TOKENS * ROW_WIDTH, DTYPE_BF16);
     s.last_chosen = tensor_poisoned(r, n_rows, DTYPE_F32);
     tensor scratch = tensor_poisoned(r, (size_t)n_rows * op->max_keys, DTYPE_F32);
-    op->chosen = tensor_poisoned(r, (size_t)n_rows * op->max_chosen, DTYPE_F32).device;
-    op->q = s.q.device, op->weights = s.weights.device;
-    op->out = s.out.device, op->last_chosen = s.last_chosen.device, op->scratch = scratch.device;
+    s.chosen = tensor_poisoned(r, (size_t)n_rows * op->max_chosen, DTYPE_F32);
+    op->q = s.q.device, op->weights = s.weights.device, op->chosen = s.chosen.device;
+    op->out = sh.ratio ? NULL : s.out.device, op->last_chosen = s.last_chosen.device,
+    op->scratch = scratch.device;
     r->b->select_rows(r->b, op);
     tensor_download(r, &s.out);
+    tensor_download(r, &s.chosen);
     tensor_download(r, &s.last_chosen);
     tensor_download(r, &scratch);
     op->out = s.out.host;
@@ -109,8 +120,9 @@ static int check_choice(rig *r, const scene *s, int row, int n_seen)
             n_ties_lost += n_better < s->shape.max_chosen;
             continue;
         }
+        assert_int_equal(((int32_t *)s->chosen.host)[row * s->shape.max_chosen + n_chosen], key);
         const int32_t *copy = (const int32_t *)select_output(&s->op, row, n_chosen++);
-        for (size_t i = 0; i < ROW_BYTES / sizeof *copy; i++)
+        for (size_t i = 0; i < ROW_BYTES / sizeof *copy && !s->shape.ratio; i++)
             assert_int_equal(copy[i], key);
     }
     assert_int_equal(((int32_t *)s->last_chosen.host)[row], n_chosen - 1);
@@ -120,12 +132,13 @@ static int check_choice(rig *r, const scene *s, int row, int n_seen)
 static void check_selection(void **state, shape sh)
 {
     rig *r = rig_start(state, NULL);
-    const int32_t positions[] = {0,   sh.max_chosen - 1, sh.max_chosen, NO_POSITION, 62, 63, 64,
-                                 128, sh.n_keys - 1};
+    int each = tokens_per_key(&sh), first_choice = (sh.max_chosen + 1) * each - 1;
+    const int32_t positions[] = {0,   first_choice - 1,    first_choice, NO_POSITION, 62, 63, 64,
+                                 128, sh.n_keys * each - 1};
     scene s = run_selection(r, sh, positions, COUNT_OF(positions));
     int n_ties_lost = 0;
     for (int row = 0; row < (int)COUNT_OF(positions); row++)
-        n_ties_lost += check_choice(r, &s, row, positions[row] + 1);
+        n_ties_lost += check_choice(r, &s, row, (positions[row] + 1) / each);
     assert_true(n_ties_lost > 0);
 }
 
@@ -136,10 +149,17 @@ static void the_best_rows_are_copied_and_ties_go_to_the_earlier(void **state)
     check_selection(state, (shape){300, 20, 16, 128, true});
 }
 
+static void compressed_keys_are_chosen_from_their_last_token_on(void **state)
+{
+    check_selection(state, (shape){150, 20, 7, 128, true, .ratio = 4});
+    check_selection(state, (shape){1100, 24, 40, 32, .ratio = 4});
+}
+
 static void the_best_rows_are_copied_at_real_sizes(void **state)
 {
     rig_needs_gpu(state);
     check_selection(state, (shape){9000, 2048, 64, 128});
+    check_selection(state, (shape){33000, 512, 64, 128, true, .ratio = 4});
 }
 
 static void keys_of_nan_still_give_a_whole_choice(void **state)
@@ -150,6 +170,7 @@ static void keys_of_nan_still_give_a_whole_choice(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_best_rows_are_copied_and_ties_go_to_the_earlier),
+                                       cmocka_unit_test(compressed_keys_are_chosen_from_their_last_token_on),
                                        cmocka_unit_test(the_best_rows_are_copied_at_real_sizes),
                                        cmocka_unit_test(keys_of_nan_still_give_a_whole_choice)};
     return run_kernel_tests(tests);

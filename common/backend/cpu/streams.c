@@ -1,5 +1,45 @@
 /* The residual of several streams. */
 #include "backend/cpu/cpu.h"
+#include "backend/scalar.h"
+
+static float stream_share(const join_streams_op *op, const float *m, int stream)
+{
+    return sigmoid(op->scale[0] * m[stream] + op->base[stream]) + op->eps;
+}
+
+/* Divides each of the matrix's lines, whose items are this far apart, by its sum + eps. */
+static void stream_balance(float *mix, int apart, float eps)
+{
+    for (int line = 0; line < N_STREAMS; line++, mix += N_STREAMS / apart) {
+        float sum = 0;
+        for (int i = 0; i < N_STREAMS; i++)
+            sum += mix[i * apart];
+        for (int i = 0; i < N_STREAMS; i++)
+            mix[i * apart] /= sum + eps;
+    }
+}
+
+/* Step 4 for one row. Sinkhorn's rounds bring the sums of the matrix's rows and columns near 1. */
+static void stream_mixes(const join_streams_op *op, const float *m, float *mixes)
+{
+    float *mix = mixes + N_STREAMS;
+    for (int i = 0; i < STREAM_MIXES; i++)
+        mixes[i] = op->scale[i < N_STREAMS ? 1 : 2] * m[N_STREAMS + i] + op->base[N_STREAMS + i];
+    for (int from = 0; from < N_STREAMS; from++) {
+        float *to = mix + from * N_STREAMS, largest = fmaxf(fmaxf(to[0], to[1]), fmaxf(to[2], to[3]));
+        for (int k = 0; k < N_STREAMS; k++)
+            to[k] = exponential(to[k] - largest);
+        mixes[from] = 2 * sigmoid(mixes[from]);
+    }
+    stream_balance(mix, 1, 0);
+    for (int i = 0; i < N_STREAMS * N_STREAMS; i++)
+        mix[i] += op->eps;
+    for (int round = 0; round < op->n_rounds; round++) {
+        if (round > 0)
+            stream_balance(mix, 1, op->eps);
+        stream_balance(mix, N_STREAMS, op->eps);
+    }
+}
 
 /* Step 1. `x` is working memory for the block's output and the streams as they were. */
 static void update_streams(const cpu_kernels *k, const join_streams_op *op, size_t row, float *streams,

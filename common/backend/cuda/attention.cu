@@ -14,6 +14,8 @@ static bool check_width(const char *name, int width, int most, error *err)
 
 static bool check_sizes(const backend_limits *limits, error *err)
 {
+    if (limits->window_dim > 0)
+        return check_width("head size", limits->window_dim, MAX_LATENT_RANK, err);
     if (!check_width("head size", limits->qk_dim, MAX_HEAD_DIM, err) ||
         !check_width("value head size", limits->v_dim, MAX_HEAD_DIM, err))
         return false;
@@ -38,7 +40,7 @@ cuda_attention *cuda_attention_create(const backend_limits *limits, cudaStream_t
     attention->n_processors = device_attribute(cudaDevAttrMultiProcessorCount);
     attention->processor_shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     cudaError_t status = cuda_decode_reserve(attention, limits);
-    if (status == cudaSuccess)
+    if (status == cudaSuccess && limits->window_dim == 0)
         status = cuda_prefill_reserve(attention, limits);
     if (status == cudaSuccess)
         return attention;

@@ -23,6 +23,20 @@ DEVICE uint4 decode_eight(uint32_t low, uint32_t high, uint32_t scales)
             decode_pair<FIRST>(high, scales), decode_pair<SECOND>(high, scales)};
 }
 
+/* An F32 scale, as the pair that those take. */
+DEVICE uint32_t scale_pair(uint32_t bits)
+{
+    return (bits & 0xffff0000) | bits >> 16;
+}
+
+/* Replaces the sixteen codes in `first` by their values, half of which go to `second`. */
+DEVICE void widen_codes(char *first, char *second, uint32_t scales)
+{
+    uint4 codes = *reinterpret_cast<const uint4 *>(first);
+    *reinterpret_cast<uint4 *>(first) = decode_eight(codes.x, codes.y, scales);
+    *reinterpret_cast<uint4 *>(second) = decode_eight(codes.z, codes.w, scales);
+}
+
 /* Adjacent coded channels of each row: one head, or part of the latent. */
 struct coded_columns {
     int codes_at, width, first_group, last_group;
@@ -88,13 +102,9 @@ template <int ROWS, int COLUMNS, int THREADS> struct coded_part {
     {
         uint32_t scales = 0;
         walk(tile, first_column, [&](int, int column, bool new_scale, char *first, char *second) {
-            if (new_scale) {
-                uint32_t bits = reinterpret_cast<const uint32_t *>(second)[columns.group_of(column) % 4];
-                scales = (bits & 0xffff0000) | bits >> 16;
-            }
-            uint4 codes = *reinterpret_cast<const uint4 *>(first);
-            *reinterpret_cast<uint4 *>(first) = decode_eight(codes.x, codes.y, scales);
-            *reinterpret_cast<uint4 *>(second) = decode_eight(codes.z, codes.w, scales);
+            if (new_scale)
+                scales = scale_pair(reinterpret_cast<const uint32_t *>(second)[columns.group_of(column) % 4]);
+            widen_codes(first, second, scales);
         });
     }
 };

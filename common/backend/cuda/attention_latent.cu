@@ -416,6 +416,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
 
 void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
 {
+    CHECK(op->n_rows <= attention->max_decode_rows); /* Even a group's only part takes scratch memory. */
     /* A fold costs more the more heads there are, and they also give more blocks to share out. */
     decode_params p = plan_decode(attention, op, 1, ROWS, 1, op->n_heads > ROWS / 2 ? 9 : 8);
     CUtensorMap rows = {};

@@ -68,37 +68,54 @@ struct decode_params {
     attention_op op;
     split_level first_level;
     int heads_per_kv, n_row_tiles, n_groups;
-    int n_stages, n_resident_blocks, max_parts;
-    float *part_sums;   /* [max_parts, n_rows, n_heads, v_dim] */
-    float2 *part_stats; /* [max_parts, n_rows, n_heads] */
-    int *n_parts;       /* [n_groups]; with only one, the output is already written */
+    int n_stages, n_resident_blocks, n_portions, max_parts;
+    float *part_sums;    /* [max_parts, n_rows, n_heads, v_dim] */
+    float2 *part_stats;  /* [max_parts, n_rows, n_heads] */
+    int *n_parts;        /* [n_groups]; with only one, the output is already written */
+    const float *angles; /* by which the last `n_pairs` pairs of each output are rotated back */
+    int n_pairs;
 };
+
+DEVICE void rotate_back(const decode_params &p, int64_t row, int column, float &low, float &high)
+{
+    int pair = p.n_pairs - (p.op.v_dim - column) / 2;
+    if (pair < 0 || pair >= p.n_pairs)
+        return;
+    const float *angles = p.angles + row * 2 * p.n_pairs + pair;
+    float cosine = angles[0], sine = angles[p.n_pairs], rotated = fmaf(low, cosine, high * sine);
+    high = fmaf(high, cosine, -low * sine);
+    low = rotated;
+}
 
 /* The splits that one block computes. The group's first `n_folded` make its part 0. */
 struct portion {
     int length, n_splits, n_folded, first_split, end_split;
 };
 
-/* Shares the keys out so that the GPU is full. This changes no bits, so a sample of the lengths will do.
- * One block of each group is to record how many parts it has. */
+/* For portions of about `keys` keys. One block of each group is to record how many parts it has. */
+DEVICE portion cut_portion(const decode_params &p, int group, int length, int keys, bool records)
+{
+    int index = blockIdx.y;
+    keys = max(max(keys, 1 << p.first_level.log2_width), CEIL_DIV(length, (int)gridDim.y));
+    auto before = [&](int position) { return splits_before(p.first_level, position); };
+    int n_splits = max(before(length), 1); /* a group of padding rows has one, without keys */
+    int n_folded = max(min(before(keys), n_splits), n_splits - p.max_parts + 1);
+    if (records && gridDim.y > 1 && index == 0 && threadIdx.x == 0)
+        p.n_parts[group] = n_splits - n_folded + 1;
+    return {length, n_splits, n_folded, index == 0 ? 0 : max(n_folded, before(index * keys)),
+            min(n_splits, max(n_folded, before((index + 1) * keys)))};
+}
+
+/* Shares the keys out so that the GPU is full. This changes no bits, so a sample of the lengths will do. */
 DEVICE portion plan_portion(const decode_params &p, int group, bool records)
 {
     const int32_t *positions = p.op.kv.positions;
-    int lane = threadIdx.x % WARP, group_rows = p.op.group_rows, index = blockIdx.y;
+    int lane = threadIdx.x % WARP, group_rows = p.op.group_rows;
     int own = positions[group * group_rows + min(lane, group_rows - 1)];
     int sampled = positions[lane * p.n_groups / WARP * group_rows];
     int length = warp_max(own) + 1;
     float even_keys = __fdividef((float)warp_sum(sampled + 1) * gridDim.x, WARP * p.n_resident_blocks);
-    int keys = max((int)fminf(even_keys + 1, MAX_PORTION_KEYS), 1 << p.first_level.log2_width);
-    keys = max(keys, CEIL_DIV(length, (int)gridDim.y));
-
-    auto before = [&](int position) { return splits_before(p.first_level, position); };
-    int n_splits = max(before(length), 1); /* a group of padding rows has one, without keys */
-    int n_folded = max(min(before(keys), n_splits), n_splits - p.max_parts + 1);
-    if (records && index == 0 && threadIdx.x == 0)
-        p.n_parts[group] = n_splits - n_folded + 1;
-    return {length, n_splits, n_folded, index == 0 ? 0 : max(n_folded, before(index * keys)),
-            min(n_splits, max(n_folded, before((index + 1) * keys)))};
+    return cut_portion(p, group, length, (int)fminf(even_keys + 1, MAX_PORTION_KEYS), records);
 }
 
 DEVICE int portion_end_key(const decode_params &p, const portion &work)
@@ -106,12 +123,18 @@ DEVICE int portion_end_key(const decode_params &p, const portion &work)
     return min(split_start(p.first_level, work.end_split), max(work.length, 1));
 }
 
+/* (group, KV head, tile of rows) by portions. */
+static inline dim3 decode_grid(const decode_params &p)
+{
+    return dim3(p.n_groups * (p.op.n_heads / p.heads_per_kv) * p.n_row_tiles, p.n_portions);
+}
+
 /* For blocks of `tile_rows` (token, head) rows, of which a processor holds `resident`. */
 static inline decode_params plan_decode(const cuda_attention *a, const attention_op *op, int n_kv_heads,
                                         int tile_rows, int resident, int log2_first_split)
 {
     CHECK(op->scale > 0 && op->group_rows >= 1 && op->group_rows <= MAX_GROUP_ROWS);
-    CHECK(op->n_rows % op->group_rows == 0 && op->n_rows <= a->max_decode_rows && op->v_dim <= a->part_width);
+    CHECK(op->n_rows % op->group_rows == 0 && op->v_dim <= a->part_width);
     decode_params p = {};
     p.op = *op;
     p.first_level.log2_width = log2_first_split;
@@ -119,18 +142,13 @@ static inline decode_params plan_decode(const cuda_attention *a, const attention
     p.n_row_tiles = CEIL_DIV(op->group_rows * p.heads_per_kv, tile_rows);
     p.n_groups = op->n_rows / op->group_rows;
     p.n_resident_blocks = resident * a->n_processors;
-    p.max_parts = (int)(a->part_capacity / ((size_t)op->n_rows * op->n_heads));
+    int fitting_parts = (int)(a->part_capacity / ((size_t)op->n_rows * op->n_heads));
+    p.max_parts = op->n_rows <= a->max_decode_rows ? MAX(fitting_parts, 1) : 1;
+    p.n_portions = MIN(p.max_parts, CEIL_DIV(p.n_resident_blocks, (int)decode_grid(p).x) + SPARE_PORTIONS);
     p.part_sums = a->part_sums;
     p.part_stats = a->part_stats;
     p.n_parts = a->n_parts;
     return p;
-}
-
-/* (group, KV head, tile of rows) by portions. */
-static inline dim3 decode_grid(const decode_params &p)
-{
-    int n_units = p.n_groups * (p.op.n_heads / p.heads_per_kv) * p.n_row_tiles;
-    return dim3(n_units, MIN(p.max_parts, CEIL_DIV(p.n_resident_blocks, n_units) + SPARE_PORTIONS));
 }
 
 void cuda_latent_decode(cuda_attention *attention, const attention_op *op);

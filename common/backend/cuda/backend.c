@@ -27,7 +27,7 @@ typedef struct {
     /* From `prepare` on. */
     backend_limits limits;
     cuda_attention *attention;
-    float *route_logits;
+    float *route_logits, *stream_sums;
     expert_scratch experts;
 } gpu;
 
@@ -61,6 +61,7 @@ static void close_gpu(backend *b)
     cudaFree(g->experts.picks);
     cudaFree(g->experts.tiles);
     cudaFree(g->route_logits);
+    cudaFree(g->stream_sums);
     cuda_attention_free(g->attention);
     cuda_mover_free(g->mover);
     cuda_loader_free(g->loader);
@@ -85,6 +86,17 @@ static bool prepare_experts(gpu *g, error *err)
            FAIL(err, "too little GPU memory is left to run experts on %d rows at once", l->max_rows);
 }
 
+static bool prepare_streams(gpu *g, error *err)
+{
+    const backend_limits *l = &g->limits;
+    if (l->width > MAX_CUDA_STREAM_WIDTH)
+        return FAIL(err, "no kernel joins streams that are %d wide; the most is %d", l->width,
+                    MAX_CUDA_STREAM_WIDTH);
+    g->stream_sums = cuda_alloc(cuda_streams_scratch_bytes(l->max_rows, l->width));
+    return g->stream_sums ||
+           FAIL(err, "too little GPU memory is left to join the streams of %d rows at once", l->max_rows);
+}
+
 static bool prepare(backend *b, const backend_limits *limits, error *err)
 {
     gpu *g = gpu_of(b);
@@ -97,6 +109,7 @@ static bool prepare(backend *b, const backend_limits *limits, error *err)
         return FAIL(err, "no kernel chooses %d of %d experts; the most is %d of %d", limits->n_chosen_experts,
                     limits->n_experts, MAX_CHOSEN_EXPERTS, MAX_EXPERTS);
     return (limits->n_experts == 0 || prepare_experts(g, err)) &&
+           (limits->window_dim == 0 || prepare_streams(g, err)) &&
            (g->attention = cuda_attention_create(limits, g->stream, err));
 }
 
@@ -189,8 +202,8 @@ static void embed(backend *b, const embed_op *op)
     {                                                                                                        \
         cuda_##name(op, stream_of(b));                                                                       \
     }
-#define ON_ATTENTION(name)                                                                                   \
-    static void name(backend *b, const attention_op *op)                                                     \
+#define ON_ATTENTION(name, op_type)                                                                          \
+    static void name(backend *b, const op_type *op)                                                          \
     {                                                                                                        \
         cuda_##name(gpu_of(b)->attention, op);                                                               \
     }
@@ -203,19 +216,28 @@ ON_STREAM(rope_angles, rope_angles_op)
 ON_STREAM(kv_write, kv_write_op)
 ON_STREAM(select_rows, select_rows_op)
 ON_STREAM(ring_write, ring_write_op)
+ON_STREAM(compress, compress_op)
 ON_STREAM(recurrence, recurrence_op)
 ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(sample, sample_op)
 ON_STREAM(draft_accept, draft_accept_op)
-ON_ATTENTION(gqa_prefill)
-ON_ATTENTION(gqa_decode)
-ON_ATTENTION(mla_prefill)
-ON_ATTENTION(mla_decode)
+ON_ATTENTION(gqa_prefill, attention_op)
+ON_ATTENTION(gqa_decode, attention_op)
+ON_ATTENTION(mla_prefill, attention_op)
+ON_ATTENTION(mla_decode, attention_op)
+ON_ATTENTION(window_attention, window_attention_op)
 
 static void matmul(backend *b, const matmul_op *op)
 {
     cuda_matmul_run(gpu_of(b)->matmul, op);
+}
+
+static void join_streams(backend *b, const join_streams_op *op)
+{
+    gpu *g = gpu_of(b);
+    CHECK(g->stream_sums && op->n_rows <= g->limits.max_rows && op->width <= g->limits.width);
+    cuda_join_streams(op, g->stream_sums, g->stream);
 }
 
 static void moe_route(backend *b, const moe_route_op *op)
@@ -343,6 +365,9 @@ static const backend TABLE = {
     .mla_decode = mla_decode,
     .select_rows = select_rows,
     .ring_write = ring_write,
+    .compress = compress,
+    .window_attention = window_attention,
+    .join_streams = join_streams,
     .recurrence = recurrence,
     .gate = gate,
     .sum_parts = sum_parts,

@@ -99,6 +99,23 @@ template <int LANES = WARP, typename T> DEVICE T warp_max(T value)
     return value;
 }
 
+/* The address that another lane holds. The whole warp takes part. */
+DEVICE const char *address_in_lane(const char *own, int lane)
+{
+    return reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(own), lane));
+}
+
+/* Over a block of whole warps that all take part, and all get it. `warp_totals` is shared memory. */
+DEVICE float block_sum(float value, float (&warp_totals)[WARP])
+{
+    unsigned lane = threadIdx.x % WARP;
+    value = warp_sum(value);
+    if (lane == 0)
+        warp_totals[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_sum(lane < blockDim.x / WARP ? warp_totals[lane] : 0.0f);
+}
+
 /* The sum of `value` over the threads before this one, in a block of whole warps that all take part.
  * `warp_totals` is shared memory, which may be written again after the next barrier. */
 template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &total)

@@ -53,6 +53,14 @@ bool cuda_product_is_fastest(const matmul_op *op);
 void cuda_product(const matmul_op *op, cudaStream_t stream);
 void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
 
+/* compress.cu */
+void cuda_compress(const compress_op *op, cudaStream_t stream);
+
+/* streams.cu */
+enum { MAX_CUDA_STREAM_WIDTH = 8192 };
+size_t cuda_streams_scratch_bytes(int n_rows, int width);
+void cuda_join_streams(const join_streams_op *op, float *scratch, cudaStream_t stream);
+
 /* select.cu */
 void cuda_select_rows(const select_rows_op *op, cudaStream_t stream);
 

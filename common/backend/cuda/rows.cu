@@ -36,7 +36,7 @@ static __global__ void __launch_bounds__(MAX_NORM_THREADS) norm_kernel(norm_op o
 {
     __shared__ float warp_squares[WARP];
     int64_t row = blockIdx.x;
-    int first = threadIdx.x * 8, step = blockDim.x * 8, lane = threadIdx.x % WARP;
+    int first = threadIdx.x * 8, step = blockDim.x * 8;
     float weight[8] = {}, x[8] = {}, squares = 0;
     if (first < op.width)
         load8(weight, op.weight + first);
@@ -46,12 +46,7 @@ static __global__ void __launch_bounds__(MAX_NORM_THREADS) norm_kernel(norm_op o
     for (int column = first + (op.width - 1) / step * step; column >= 0; column -= step)
         if (column < op.width)
             squares += norm_read(op, row, column, x);
-    squares = warp_sum(squares);
-    if (lane == 0)
-        warp_squares[threadIdx.x / WARP] = squares;
-    __syncthreads();
-    squares = warp_sum(lane < (int)blockDim.x / WARP ? warp_squares[lane] : 0.0f);
-    float scale = rsqrtf(squares / op.width + op.eps);
+    float scale = rsqrtf(block_sum(squares, warp_squares) / op.width + op.eps);
 
     for (int column = first; column < op.width; column += step) {
         if (column != first) {

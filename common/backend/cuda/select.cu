@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels.h"
 
 constexpr int RANK_WARPS = 4, RANK_BLOCKS = 1024, LIST_THREADS = 1024, COPY_WARPS = 8;
+constexpr int LANE_KEYS = WARP / 8, LIST_BATCH = 8; /* whose loads are in flight together */
 constexpr int DIGIT_BITS = 8, N_DIGITS = 1 << DIGIT_BITS;
 
 /* A lane takes eight adjacent channels of each piece, of keys and queries alike, as two tensor-core steps. */
@@ -18,67 +19,105 @@ DEVICE int piece_column(int piece)
     return piece * PIECE + threadIdx.x % 4 * 8;
 }
 
-DEVICE void load_key(uint4 (&to)[PIECES], const paged_kv &keys, const char *row)
+/* Eight heads of a row in shared memory, as each lane takes them. Absent channels and heads are zeros. */
+struct head_tile {
+    uint4 queries[PIECES][WARP];
+    float weights[8];
+};
+
+DEVICE void stage_heads(head_tile *tiles, const select_rows_op &op, int64_t row)
 {
-    uint32_t scale = kv_is_fp8(&keys) ? *reinterpret_cast<const uint32_t *>(row + keys.fp8.scales_at) : 0;
+    int dim = op.keys.row_width, lane = threadIdx.x % WARP;
+    for (int first = threadIdx.x / WARP * 8; first < op.n_heads; first += RANK_WARPS * 8) {
+        int head = first + lane_row();
+        const bf16 *q = op.q + row * op.q_stride + head * dim;
+        unrolled<PIECES>([&](int piece) {
+            copy_async(shared_address(&tiles[first / 8].queries[piece][lane]), q + piece_column(piece),
+                       head < op.n_heads && piece_column(piece) < dim);
+        });
+    }
+    copy_commit();
+    for (int head = threadIdx.x; head < ROUND_UP(op.n_heads, 8); head += RANK_WARPS * WARP)
+        tiles[head / 8].weights[head % 8] =
+            head < op.n_heads ? bf16_to_float(op.weights[row * op.weight_stride + head]) : 0;
+    copy_wait<0>();
+    __syncthreads();
+}
+
+/* Without branches, so that the loads of all a lane's keys are in flight together. */
+template <bool FP8> DEVICE void load_key(uint4 (&to)[PIECES], const paged_kv &keys, const char *row)
+{
+    uint32_t scales = FP8 ? scale_pair(*reinterpret_cast<const uint32_t *>(row + keys.fp8.scales_at)) : 0;
     unrolled<PIECES>([&](int piece) {
-        int column = piece_column(piece);
-        if (column >= keys.row_width) {
-            to[piece] = {};
-        } else if (kv_is_fp8(&keys)) {
+        int column = min(piece_column(piece), keys.row_width - 8); /* Repeats meet queries of zero. */
+        if constexpr (FP8) {
             uint2 codes = *reinterpret_cast<const uint2 *>(row + column);
-            to[piece] = decode_eight(codes.x, codes.y, (scale & 0xffff0000) | scale >> 16);
+            to[piece] = decode_eight(codes.x, codes.y, scales);
         } else {
             to[piece] = *reinterpret_cast<const uint4 *>(row + column * sizeof(bf16));
         }
     });
 }
 
-/* Adds eight heads' terms to the scores of this lane's two keys. */
-DEVICE void score_heads(float (&scores)[2], const select_rows_op &op, int64_t row, int first_head,
-                        const uint4 (&keys)[2][PIECES])
+/* Adds eight heads' terms to the scores of this lane's keys. */
+DEVICE void score_heads(float (&scores)[LANE_KEYS], const head_tile &heads,
+                        const uint4 (&keys)[LANE_KEYS][PIECES])
 {
-    int dim = op.keys.row_width;
-    const bf16 *q = op.q + row * op.q_stride + min(first_head + lane_row(), op.n_heads - 1) * dim;
-    float products[4] = {};
+    float products[LANE_KEYS / 2][4] = {};
     unrolled<PIECES>([&](int piece) {
-        int column = piece_column(piece);
-        uint4 b = column < dim ? *reinterpret_cast<const uint4 *>(q + column) : uint4{};
-        uint4 upper = keys[0][piece], lower = keys[1][piece];
-        mma_bf16(products, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-        mma_bf16(products, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+        uint4 b = heads.queries[piece][threadIdx.x % WARP];
+        unrolled<LANE_KEYS / 2>([&](int i) {
+            uint4 upper = keys[2 * i][piece], lower = keys[2 * i + 1][piece];
+            mma_bf16(products[i], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+            mma_bf16(products[i], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+        });
     });
-    unrolled<4>([&](int i) {
-        int head = first_head + lane_column() + i % 2;
-        if (head < op.n_heads)
-            scores[i / 2] = fmaf(bf16_to_float(op.weights[row * op.weight_stride + head]),
-                                 products[i] < 0 ? 0 : products[i], scores[i / 2]);
+    unrolled<LANE_KEYS, 2>([&](int key, int i) {
+        float product = products[key / 2][key % 2 * 2 + i];
+        scores[key] = fmaf(heads.weights[lane_column() + i], product < 0 ? 0 : product, scores[key]);
     });
 }
 
-/* The grid is blocks by rows, and a warp ranks 16 keys at a time. */
-static __global__ void __launch_bounds__(RANK_WARPS *WARP)
+/* The grid is blocks by rows. A warp ranks as many keys at a time as it has lanes to look them up. */
+template <bool FP8>
+static __global__ void __launch_bounds__(RANK_WARPS *WARP, 4)
     rank_kernel(const __grid_constant__ select_rows_op op)
 {
+    extern __shared__ head_tile head_tiles[];
     await_inputs();
     int row = blockIdx.y, last = kv_rows_seen(&op.keys, row) - 1;
-    if (last < op.max_chosen)
+    if (last < op.max_chosen || (int)blockIdx.x * RANK_WARPS * WARP > last)
         return;
-    for (int first = (blockIdx.x * RANK_WARPS + threadIdx.x / WARP) * MMA_SIDE; first <= last;
-         first += gridDim.x * RANK_WARPS * MMA_SIDE) {
-        uint4 keys[2][PIECES];
-        float scores[2] = {};
-        unrolled<2>([&](int half) {
-            load_key(keys[half], op.keys, kv_row_at(&op.keys, row, min(first + half * 8 + lane_row(), last)));
-        });
-        for (int head = 0; head < op.n_heads; head += 8)
-            score_heads(scores, op, row, head, keys);
-        unrolled<2>([&](int half) {
-            int key = first + half * 8 + lane_row();
-            uint32_t rank = float_sort_key(warp_sum<4>(scores[half]));
+    stage_heads(head_tiles, op, row);
+    for (int first = (blockIdx.x * RANK_WARPS + threadIdx.x / WARP) * WARP; first <= last;
+         first += gridDim.x * RANK_WARPS * WARP) {
+        uint4 keys[LANE_KEYS][PIECES];
+        float scores[LANE_KEYS] = {};
+        const char *own = kv_row_at(&op.keys, row, min(first + (int)threadIdx.x % WARP, last));
+        unrolled<LANE_KEYS>(
+            [&](int i) { load_key<FP8>(keys[i], op.keys, address_in_lane(own, i * 8 + lane_row())); });
+#pragma unroll 2
+        for (int tile = 0; tile * 8 < op.n_heads; tile++)
+            score_heads(scores, head_tiles[tile], keys);
+        unrolled<LANE_KEYS>([&](int i) {
+            int key = first + i * 8 + lane_row();
+            uint32_t rank = float_sort_key(warp_sum<4>(scores[i]));
             if (key <= last && threadIdx.x % 4 == 0)
                 ranks_of(op, row)[key] = rank;
         });
+    }
+}
+
+/* Each warp of a listing block has a run of the keys, and calls `visit(key, rank, is present)` in order. */
+template <typename Visit> DEVICE void walk_ranks(const uint32_t *ranks, int n_keys, Visit visit)
+{
+    int run = CEIL_DIV(n_keys, LIST_THREADS) * WARP, start = threadIdx.x / WARP * run;
+    int end = min(start + run, n_keys);
+    for (int first = start; first < end; first += LIST_BATCH * WARP) {
+        int key = first + threadIdx.x % WARP;
+        uint32_t batch[LIST_BATCH];
+        unrolled<LIST_BATCH>([&](int i) { batch[i] = key + i * WARP < end ? ranks[key + i * WARP] : 0; });
+        unrolled<LIST_BATCH>([&](int i) { visit(key + i * WARP, batch[i], key + i * WARP < end); });
     }
 }
 
@@ -97,9 +136,10 @@ DEVICE void find_least_chosen(list_memory &shared, const uint32_t *ranks, int n_
         if (digit >= 0)
             shared.counts[digit] = 0;
         __syncthreads();
-        for (int key = threadIdx.x; key < n_keys; key += LIST_THREADS)
-            if ((ranks[key] & known) == least)
-                atomicAdd(&shared.counts[(ranks[key] >> shift) % N_DIGITS], 1);
+        walk_ranks(ranks, n_keys, [&](int, uint32_t rank, bool present) {
+            if (present && (rank & known) == least)
+                atomicAdd(&shared.counts[(rank >> shift) % N_DIGITS], 1);
+        });
         __syncthreads();
         int count = digit >= 0 ? shared.counts[digit] : 0;
         int n_higher = block_prefix(count, shared.warp_totals, total);
@@ -113,9 +153,30 @@ DEVICE void find_least_chosen(list_memory &shared, const uint32_t *ranks, int n_
     }
 }
 
+DEVICE void list_chosen(list_memory &shared, const uint32_t *ranks, int n_keys, int32_t *list)
+{
+    uint32_t least = shared.least, lanes_before = (1u << threadIdx.x % WARP) - 1;
+    int n_ties = shared.n_ties, n_higher = 0, n_tied = 0, total;
+    walk_ranks(ranks, n_keys, [&](int, uint32_t rank, bool present) {
+        n_higher += present && rank > least;
+        n_tied += present && rank == least;
+    });
+    /* From here on, they count the keys before those that the warp has come to. */
+    n_higher = __shfl_sync(ALL_LANES, block_prefix(n_higher, shared.warp_totals, total), 0);
+    __syncthreads();
+    n_tied = __shfl_sync(ALL_LANES, block_prefix(n_tied, shared.warp_totals, total), 0);
+    walk_ranks(ranks, n_keys, [&](int key, uint32_t rank, bool present) {
+        bool is_higher = present && rank > least, is_tied = present && rank == least;
+        uint32_t higher = __ballot_sync(ALL_LANES, is_higher), tied = __ballot_sync(ALL_LANES, is_tied);
+        int ties_before = n_tied + __popc(tied & lanes_before);
+        if (is_higher || (is_tied && ties_before < n_ties))
+            list[n_higher + __popc(higher & lanes_before) + min(ties_before, n_ties)] = key;
+        n_higher += __popc(higher), n_tied += __popc(tied);
+    });
+}
+
 static __global__ void __launch_bounds__(LIST_THREADS) list_kernel(const __grid_constant__ select_rows_op op)
 {
-    constexpr int TIE = 1 << 16; /* one prefix sum counts both higher ranks and ties */
     __shared__ list_memory shared;
     await_inputs();
     int row = blockIdx.x, n_keys = kv_rows_seen(&op.keys, row);
@@ -129,15 +190,7 @@ static __global__ void __launch_bounds__(LIST_THREADS) list_kernel(const __grid_
     }
     const uint32_t *ranks = ranks_of(op, row);
     find_least_chosen(shared, ranks, n_keys, op.max_chosen);
-    for (int first = 0, n_higher = 0, n_tied = 0; first < n_keys; first += LIST_THREADS) {
-        int key = first + threadIdx.x, total;
-        int own = key >= n_keys || ranks[key] < shared.least ? 0 : ranks[key] == shared.least ? TIE : 1;
-        int before = block_prefix(own, shared.warp_totals, total), ties_before = n_tied + before / TIE;
-        if (own == 1 || (own == TIE && ties_before < shared.n_ties))
-            list[n_higher + before % TIE + min(ties_before, shared.n_ties)] = key;
-        n_higher += total % TIE, n_tied += total / TIE;
-        __syncthreads();
-    }
+    list_chosen(shared, ranks, n_keys, list);
 }
 
 /* A warp copies one cached row. */
@@ -159,8 +212,9 @@ void cuda_select_rows(const select_rows_op *op, cudaStream_t stream)
 {
     if (op->n_rows == 0)
         return;
-    int n_blocks = MIN(CEIL_DIV(op->max_keys, RANK_WARPS * MMA_SIDE), CEIL_DIV(RANK_BLOCKS, op->n_rows));
-    launch(rank_kernel, dim3(n_blocks, op->n_rows), RANK_WARPS * WARP, 0, stream, *op);
+    int n_blocks = MIN(CEIL_DIV(op->max_keys, RANK_WARPS * WARP), CEIL_DIV(RANK_BLOCKS, op->n_rows));
+    launch(kv_is_fp8(&op->keys) ? rank_kernel<true> : rank_kernel<false>, dim3(n_blocks, op->n_rows),
+           RANK_WARPS * WARP, CEIL_DIV(op->n_heads, 8) * sizeof(head_tile), stream, *op);
     launch(list_kernel, op->n_rows, LIST_THREADS, 0, stream, *op);
     if (op->out)
         launch(copy_kernel, dim3(CEIL_DIV(op->max_chosen, COPY_WARPS), op->n_rows), COPY_WARPS * WARP, 0,
