@@ -331,9 +331,8 @@ static bool check_shape(const entry *e, const int64_t *shape, int rank, error *e
 static const entry *find_scales(const safetensors *files, const char *name)
 {
     const char *dot = strrchr(name, '.');
-    if (!dot || strcmp(dot, ".weight") != 0)
-        return NULL;
-    char *usual = xformat("%s_scale_inv", name), *newer = xformat("%.*s.scale", (int)(dot - name), name);
+    int stem = (int)(dot && strcmp(dot, ".weight") == 0 ? (size_t)(dot - name) : strlen(name));
+    char *usual = xformat("%s_scale_inv", name), *newer = xformat("%.*s.scale", stem, name);
     const entry *e = safetensors_has(files, usual) ? find_entry(files, usual) : find_entry(files, newer);
     free(usual);
     free(newer);

@@ -26,8 +26,8 @@ bool safetensors_type(const safetensors *files, const char *name, dtype *type);
 /* Finds a [n_rows, n_cols] tensor, or with `n_rows` 0 a vector of `n_cols`. An error names the tensor.
  * One of a higher rank counts if its first sizes multiply to `n_rows`, and the rest to `n_cols`.
  *
- * X.weight may be coded: F8_E4M3 with a scale for each 128 rows by 128 columns, or E2M1 packed in I8 with one
- * for each 32 columns. Its scales are X.weight_scale_inv or X.scale. */
+ * A matrix may be coded: F8_E4M3 with a scale for each 128 rows by 128 columns, or E2M1 packed in I8 with one
+ * for each 32 columns. The scales of X are X_scale_inv; those of X.weight may be X.scale. */
 bool safetensors_find(const safetensors *files, const char *name, int n_rows, int n_cols, tensor *out,
                       error *err);
 

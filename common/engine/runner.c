@@ -268,7 +268,7 @@ static bool download(const runner *r, const step_shape *shape, step *s, error *e
     return true;
 }
 
-bool runner_run(runner *r, step *s, error *err)
+static bool lead(runner *r, step *s, error *err)
 {
     step_shape shape = shape_of(r, s);
     recorded_step graphs = graphs_for(r, &shape);
@@ -284,6 +284,14 @@ bool runner_run(runner *r, step *s, error *err)
     r->totals.n_steps++;
     r->totals.n_graph_steps += graphs.layers != NULL;
     return download(r, &shape, s, err);
+}
+
+bool runner_run(runner *r, step *s, error *err)
+{
+    ranks_take_turn(r->ranks);
+    bool ok = lead(r, s, err);
+    ranks_end_turn(r->ranks);
+    return ok;
 }
 
 bool runner_follow(runner *r, bool *dismissed, error *err)

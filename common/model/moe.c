@@ -110,7 +110,9 @@ static const matrix *load_fused(const workspace *ws, const expert_matrices *e, c
 {
     int padded = ROUND_UP(e->n_rows, WIDTH_ALIGN), n_out = e->n_parts * e->n_rows;
     block_name name = name_in_block(ws, e->fused);
-    matrix *stack = weights_matrix(ws->weights, own.count, e->n_parts * padded, e->n_cols);
+    bool keeps_blocks = e->n_rows % E4M3_BLOCK == 0 && e->n_cols % E4M3_BLOCK == 0;
+    dtype type = keeps_blocks ? weights_type(ws->weights, name.text) : DTYPE_BF16;
+    matrix *stack = weights_matrix_in(ws->weights, type, own.count, e->n_parts * padded, e->n_cols);
     for (int index = 0, expert = own.first; index < own.count; index++, expert++) {
         for (int i = 0; i < e->n_parts; i++) {
             if (transposed)
@@ -137,8 +139,7 @@ static void load_experts(const workspace *ws, moe_experts_op *op)
     bool transposed =
         weights_have(ws->weights, name_in_block(ws, up.fused).text, own.whole * width, 2 * inner) &&
         weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * inner, width);
-    bool fused =
-        transposed || weights_have(ws->weights, name_in_block(ws, down.fused).text, own.whole * width, inner);
+    bool fused = weights_have_any(ws->weights, name_in_block(ws, down.fused).text);
     op->gate_up = fused ? load_fused(ws, &up, own, transposed) : load_separate(ws, &up, own);
     op->down = fused ? load_fused(ws, &down, own, transposed) : load_separate(ws, &down, own);
     op->first_expert = own.first;

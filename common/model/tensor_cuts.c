@@ -71,15 +71,42 @@ void tensor_load(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut 
     free(scales);
 }
 
+/* Inlined for each size of item. Rows are read side by side, so that whole cache lines are written. */
+static inline __attribute__((always_inline)) void turn(char *out, const char *items, size_t size, cut rows,
+                                                       cut cols)
+{
+    enum { SIDE = 32 };
+    items += ((size_t)rows.first * cols.whole + cols.first) * size;
+    for (size_t first = 0; first < (size_t)rows.count; first += SIDE)
+        for (size_t column = 0, end = MIN(first + SIDE, (size_t)rows.count); column < (size_t)cols.count;
+             column++)
+            for (size_t row = first; row < end; row++)
+                memcpy(out + (column * rows.count + row) * size, items + (row * cols.whole + column) * size,
+                       size);
+}
+
+static void *transposed(const void *items, dtype type, cut rows, cut cols)
+{
+    char *out = xmalloc(dtype_bytes(type, (size_t)rows.count * cols.count));
+    if (dtype_size(type) == 1)
+        turn(out, items, 1, rows, cols);
+    else if (dtype_size(type) == 2)
+        turn(out, items, 2, rows, cols);
+    else
+        turn(out, items, sizeof(float), rows, cols);
+    return out;
+}
+
 void tensor_load_transposed(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols)
 {
-    enum { SIDE = 16 }; /* rows that are read side by side, so that whole cache lines are written */
-    float *turned = xcalloc((size_t)rows.count * cols.count, sizeof *turned);
-    for (int first = 0; first < rows.count; first += SIDE)
-        for (size_t column = 0; column < (size_t)cols.count; column++)
-            for (int row = first; row < MIN(first + SIDE, rows.count); row++)
-                turned[column * rows.count + row] =
-                    matrix_rows_item(whole, rows.first + row, cols.first + (int)column);
-    load_floats(b, m, whole, 0, cols.count, rows.count, turned);
-    free(turned);
+    CHECK(whole->type != DTYPE_E2M1);
+    void *items = transposed(whole->source, whole->type, rows, cols), *scales = NULL;
+    if (whole->type == DTYPE_E4M3)
+        scales = transposed(whole->scales, whole->scale_type, in_blocks(rows, E4M3_BLOCK),
+                            in_blocks(cols, E4M3_BLOCK));
+    matrix_rows part = {whole->index, whole->first_row, cols.count, rows.count,
+                        items,        whole->type,      scales,     whole->scale_type};
+    tensor_load(b, m, &part, uncut(cols.count), uncut(rows.count));
+    free(scales);
+    free(items);
 }

@@ -7,4 +7,6 @@ void tensor_widen(const matrix_rows *whole, cut rows, cut cols, float *out);
 
 /* A coded matrix needs cuts that keep blocks whole. */
 void tensor_load(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols);
+
+/* So does a coded tensor here, which is in E4M3. */
 void tensor_load_transposed(backend *b, matrix *m, const matrix_rows *whole, cut rows, cut cols);

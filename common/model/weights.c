@@ -174,6 +174,11 @@ bool weights_are_random(const weights *w)
     return !w->files;
 }
 
+bool weights_have_any(const weights *w, const char *name)
+{
+    return w->files && safetensors_has(w->files, name_in_full(w, name).text);
+}
+
 bool weights_have(const weights *w, const char *name, int n_rows, int n_cols)
 {
     return w->files &&
@@ -325,7 +330,12 @@ void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, co
                              cut cols)
 {
     matrix_rows found;
-    if (begin_fill(w, m, index, first_row, name, rows, cols, &found))
+    if (!begin_fill(w, m, index, first_row, name, rows, cols, &found))
+        return;
+    if (matrix_type_is_coded(found.type) && weights_type_for(w, name, rows, cols) != DTYPE_E4M3)
+        weights_fail(w, "tensor %s is transposed, so it must be in FP8 blocks that no two of its parts share",
+                     name_in_full(w, name).text);
+    else
         tensor_load_transposed(w->backend, m, &found, rows, cols);
 }
 

@@ -33,6 +33,7 @@ void weights_enter(weights *w, const char *format, ...) __attribute__((format(pr
 bool weights_are_random(const weights *w);
 
 /* Whether the checkpoint has a tensor of this shape. False with random weights. */
+bool weights_have_any(const weights *w, const char *name); /* of any shape */
 bool weights_have(const weights *w, const char *name, int n_rows, int n_cols);
 
 /* Zeroed host memory. */
@@ -102,7 +103,7 @@ static inline void weights_fill(weights *w, matrix *m, int index, int first_row,
     weights_fill_cut(w, m, index, first_row, name, uncut(n_rows), uncut(n_cols));
 }
 
-/* The same for a BF16 matrix whose rows are the tensor's columns. */
+/* The same for a matrix whose rows are the tensor's columns. */
 void weights_fill_transposed(weights *w, matrix *m, int index, int first_row, const char *name, cut rows,
                              cut cols);
 

@@ -10,7 +10,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 
-enum { MESH_VERSION = 1, GREETING_MS = 5000, REDIAL_MS = 50 };
+enum { MESH_VERSION = 1, GREETING_MS = 5000, REDIAL_MS = 50, QUIET_MS = 5000 };
 
 /* A host that has gone silent is noticed within about eight seconds. */
 enum { KEEP_ALIVE_IDLE_S = 2, KEEP_ALIVE_COUNT = 3 };
@@ -109,6 +109,7 @@ static bool dial_rank(meeting *m, int rank, error *err)
     int port = 0;
     if (rank == 0 && !net_split(m->config->leader, host, &port, err))
         return false;
+    int64_t warn_ms = clock_ms() + QUIET_MS;
     for (int line = 0; line < N_MESH_LINES;) {
         if ((rank || net_resolve_local(host, port, &m->addresses[0], err)) && dial(m, rank, line, err)) {
             line++;
@@ -116,6 +117,10 @@ static bool dial_rank(meeting *m, int rank, error *err)
             error_prefix(err, "cannot reach rank %d", rank);
             return false;
         } else {
+            if (clock_ms() >= warn_ms) {
+                log_warn("still waiting for rank 0 at %s: %s", m->config->leader, err->message);
+                warn_ms = INT64_MAX;
+            }
             poll(NULL, 0, REDIAL_MS);
         }
     }
@@ -183,7 +188,16 @@ static bool share_addresses(meeting *m, error *err)
     for (int rank = 1; rank < m->mesh->n_ranks && m->mesh->rank == 0; rank++)
         sends[rank] = table;
     receives[0] = table;
-    return mesh_exchange(m->mesh, RANK_STEPS, sends, receives, err);
+    if (!mesh_exchange(m->mesh, RANK_STEPS, sends, receives, MESH_NO_LIMIT, err))
+        return false;
+    /* The ranks beside the leader may have reached it over loopback, which means something else here. */
+    for (int rank = 1; rank < m->mesh->rank; rank++) {
+        int port = net_port(&m->addresses[rank]);
+        if (net_is_loopback(&m->addresses[rank]))
+            m->addresses[rank] = m->addresses[0];
+        net_set_port(&m->addresses[rank], port);
+    }
+    return true;
 }
 
 int ranks_listen(const char *host, int port, net_address *bound, error *err)
@@ -233,7 +247,8 @@ static bool move_some(int fd, rank_bytes *left, bool sends)
     return n > 0 || (n < 0 && (errno == EAGAIN || errno == EINTR));
 }
 
-bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_bytes *receives, error *err)
+bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_bytes *receives,
+                   int silence_ms, error *err)
 {
     rank_bytes out[RANK_LIMIT], in[RANK_LIMIT];
     memcpy(out, sends, m->n_ranks * sizeof *out);
@@ -253,6 +268,7 @@ bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_
         }
         if (!n_waiting)
             return true;
-        poll(waiting, n_waiting, -1);
+        if (poll(waiting, n_waiting, silence_ms) == 0)
+            return FAIL(err, "a rank has not answered for %d s", silence_ms / 1000);
     }
 }

@@ -5,6 +5,7 @@
 
 /* One more than the channels: the lifeline carries only a rank's last words. */
 enum { LIFELINE = N_RANK_CHANNELS, N_MESH_LINES };
+enum { MESH_NO_LIMIT = -1 };
 
 typedef struct {
     int rank, n_ranks;
@@ -15,5 +16,6 @@ typedef struct {
 bool mesh_open(mesh *m, const ranks_config *config, error *err);
 void mesh_close(mesh *m);
 
-/* As ranks_exchange, of host memory. It waits for as long as the others live. */
-bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_bytes *receives, error *err);
+/* As ranks_exchange, of host memory. */
+bool mesh_exchange(const mesh *m, int line, const rank_bytes *sends, const rank_bytes *receives,
+                   int silence_ms, error *err);

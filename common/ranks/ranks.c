@@ -10,13 +10,18 @@
 #include "ranks/mesh.h"
 #include "transfer/nccl_library.h"
 
-enum { LAST_WORDS_MS = 1000 };
+enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000 };
 
 struct ranks {
     mesh mesh;
     pthread_t watcher;
     int stop_fd;
     bool is_quiet;
+    int silence_ms; /* that a rank may keep up; a step may take any time */
+
+    pthread_mutex_t lock;
+    pthread_cond_t turn_ended;
+    uint64_t n_tickets, n_turns;
 
     backend *backend;
     nccl_library nccl;
@@ -67,8 +72,11 @@ static void *watch(void *argument)
 ranks *ranks_open(const ranks_config *config, error *err)
 {
     CHECK(config->n_ranks <= RANK_LIMIT);
-    ranks *r = xcalloc(1, sizeof *r);
-    r->is_quiet = config->is_quiet;
+    ranks *r = xmalloc(sizeof *r);
+    *r = (ranks){.is_quiet = config->is_quiet,
+                 .silence_ms = MESH_NO_LIMIT,
+                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                 .turn_ended = PTHREAD_COND_INITIALIZER};
     r->stop_fd = eventfd(0, EFD_CLOEXEC);
     CHECK(r->stop_fd >= 0);
     if (mesh_open(&r->mesh, config, err) &&
@@ -91,7 +99,7 @@ static void exchange_host(const ranks *r, rank_channel channel, const rank_bytes
                           const rank_bytes *receives)
 {
     error err;
-    if (!mesh_exchange(&r->mesh, channel, sends, receives, &err))
+    if (!mesh_exchange(&r->mesh, channel, sends, receives, r->silence_ms, &err))
         fail_shortly(r, &err);
 }
 
@@ -125,6 +133,26 @@ void ranks_exchange(ranks *r, rank_channel channel, const rank_bytes *sends, con
 backend_stream *ranks_stream(const ranks *r, rank_channel channel)
 {
     return r->streams[channel];
+}
+
+void ranks_take_turn(ranks *r)
+{
+    if (!r || !r->backend->is_gpu)
+        return;
+    pthread_mutex_lock(&r->lock);
+    for (uint64_t ticket = r->n_tickets++; ticket != r->n_turns;)
+        pthread_cond_wait(&r->turn_ended, &r->lock);
+    pthread_mutex_unlock(&r->lock);
+}
+
+void ranks_end_turn(ranks *r)
+{
+    if (!r || !r->backend->is_gpu)
+        return;
+    pthread_mutex_lock(&r->lock);
+    r->n_turns++;
+    pthread_cond_broadcast(&r->turn_ended);
+    pthread_mutex_unlock(&r->lock);
 }
 
 typedef struct {
@@ -171,6 +199,16 @@ void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes)
         return;
     traffic t = among_all(r, all, bytes);
     exchange_host(r, channel, t.sends, t.receives);
+}
+
+bool ranks_agree(ranks *r, const char *name, const char *value, error *err)
+{
+    char leaders[320] = {0};
+    int length = sizeof leaders - 1;
+    strncpy(leaders, value, length);
+    ranks_tell(r, RANK_STEPS, leaders, length);
+    return strncmp(value, leaders, length) == 0 ||
+           FAIL(err, "%s: it has %s; but rank 0 has %s", name, value, leaders);
 }
 
 void ranks_report(ranks *r, rank_channel channel)
@@ -221,6 +259,7 @@ void ranks_close(ranks *r)
     char present[RANK_LIMIT] = {0};
     eventfd_write(r->stop_fd, 1);
     pthread_join(r->watcher, NULL);
+    r->silence_ms = PARTING_MS;
     ranks_pool(r, RANK_STEPS, present, 1);
     for (int channel = 0; channel < N_RANK_CHANNELS; channel++)
         if (r->comms[channel])

@@ -54,7 +54,12 @@ void ranks_exchange(ranks *r, rank_channel channel, const rank_bytes *sends, con
 /* That of RANK_STEPS is the backend's queue. */
 backend_stream *ranks_stream(const ranks *r, rank_channel channel);
 
-/* The four below do nothing with a NULL group. */
+/* Those below do nothing with a NULL group. */
+
+/* The leader's threads use their channels in turns, first come, first served. Two of NCCL's communicators at
+ * once can deadlock, through a rank that allocates or loads a kernel meanwhile. */
+void ranks_take_turn(ranks *r);
+void ranks_end_turn(ranks *r);
 
 /* From the leader to the others: device memory, queued; and host memory, at once. */
 void ranks_broadcast(ranks *r, rank_channel channel, void *device, size_t bytes);
@@ -62,6 +67,9 @@ void ranks_tell(ranks *r, rank_channel channel, void *host, size_t bytes);
 
 /* `all` has `bytes` for each rank, with this one's filled in. Host memory. */
 void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes);
+
+/* Fails on a rank whose `value` is not the leader's. */
+bool ranks_agree(ranks *r, const char *name, const char *value, error *err);
 
 /* The leader waits until the others have got here. */
 void ranks_report(ranks *r, rank_channel channel);

@@ -21,7 +21,7 @@ struct shared_pages {
     size_t share_bytes; /* of a whole batch in one rank */
     char *shares;       /* on the device; the leader has room for each shard's */
     pthread_t server;
-    pthread_mutex_t turn; /* a draining decode worker has two transfers */
+    pthread_mutex_t lock; /* a draining decode worker has two transfers */
 };
 
 static size_t page_bytes(const page_store *store)
@@ -75,10 +75,9 @@ static void obey(const shared_pages *s, const page_order *order)
     if (order->kind == ORDER_GATHER)
         check(s, b->pages_gather(b, &op, &(uint64_t){0}, &err), &err);
     exchange_shares(s, order);
-    if (order->kind == ORDER_SCATTER) {
+    if (order->kind == ORDER_SCATTER)
         check(s, b->pages_scatter(b, &op, &err), &err);
-        ranks_report(s->ranks, RANK_PAGES);
-    }
+    ranks_report(s->ranks, RANK_PAGES);
 }
 
 static void *serve(void *argument)
@@ -114,7 +113,8 @@ static void copy_parts(const shared_pages *s, char *whole, int n_pages, bool sca
 
 static void lead(shared_pages *s, const page_copy_op *op, bool scatters)
 {
-    pthread_mutex_lock(&s->turn);
+    pthread_mutex_lock(&s->lock);
+    ranks_take_turn(s->ranks);
     for (int first = 0; first < op->n_pages; first += s->batch_pages) {
         page_order order = {
             scatters ? ORDER_SCATTER : ORDER_GATHER, MIN(s->batch_pages, op->n_pages - first), {0}};
@@ -127,7 +127,8 @@ static void lead(shared_pages *s, const page_copy_op *op, bool scatters)
         if (!scatters)
             copy_parts(s, whole, order.n_pages, false);
     }
-    pthread_mutex_unlock(&s->turn);
+    ranks_end_turn(s->ranks);
+    pthread_mutex_unlock(&s->lock);
 }
 
 static bool gather(void *context, const page_copy_op *op, uint64_t *checksum, error *err)
@@ -159,7 +160,7 @@ shared_pages *shared_pages_open(ranks *r, backend *b, const page_store *store, c
     shared_pages *s = xmalloc(sizeof *s);
     *s = (shared_pages){r, b, *store,
                         split->n_parts ? *split : (row_split){1, 1, piece, piece, {{0, 0, piece}}},
-                        .turn = PTHREAD_MUTEX_INITIALIZER};
+                        .lock = PTHREAD_MUTEX_INITIALIZER};
     s->batch_pages =
         (int)MAX(1, MIN((size_t)MAX_BATCH_PAGES, BATCH_BYTES / (page_bytes(store) * s->split.n_shards)));
     s->share_bytes = s->batch_pages * page_bytes(store);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "hub/hub.h"
+#include "worker/layout.h"
 #include "worker/sizing.h"
 
 /* --kv-tokens is room for tokens, so a model with state gets room for so many of those on top. */
@@ -42,17 +43,14 @@ static void extend_numeric_class(const engine *e)
 static bool check_ranks_agree(const engine *e, const options *flags, error *err)
 {
     const step_limits *l = &e->limits;
-    char own[320], leaders[sizeof own] = {0}, weights[SHA256_HEX_SIZE];
+    char own[320], weights[SHA256_HEX_SIZE];
     digest_to_hex(&e->weights, weights);
     snprintf(own, sizeof own,
              "weights %.8s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s", weights,
              l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
              l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16", flags->graphs ? "on" : "off",
              e->backend->numeric_class);
-    snprintf(leaders, sizeof leaders, "%s", own);
-    ranks_tell(e->ranks, RANK_STEPS, leaders, sizeof leaders);
-    return strncmp(own, leaders, sizeof own) == 0 ||
-           FAIL(err, "it has %s; but rank 0 has %.*s", own, (int)sizeof own, leaders);
+    return ranks_agree(e->ranks, "settings", own, err);
 }
 
 static bool load_model(engine *e, const options *flags, bool samples, const safetensors *files, sizing *plan,
@@ -163,7 +161,7 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
                                   &e->limits, flags->graphs, err)) &&
          (!e->ranks ||
           (e->shared_pages = shared_pages_open(e->ranks, e->backend, &e->store, &plan.model.split, err)));
-    if (!ok)
+    if (!ok || !kv_layout_check_ranks(e, err))
         return false;
     ranks_report(e->ranks, RANK_STEPS);
     bool expects_drafts = flags->draft_tokens > 0 || (flags->draft_tokens && e->config.n_draft_layers);

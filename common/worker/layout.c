@@ -78,6 +78,17 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
     sha256_free(hash);
 }
 
+bool kv_layout_check_ranks(const engine *e, error *err)
+{
+    kv_layout own;
+    kv_layout_describe(&own, e, "");
+    bool ok = true;
+    for (size_t i = 0; i < own.n_properties && ok; i++)
+        ok = ranks_agree(e->ranks, own.storage[i].name, own.storage[i].value, err);
+    kv_layout_free(&own);
+    return ok;
+}
+
 void kv_layout_free(kv_layout *layout)
 {
     for (size_t i = 0; i < layout->n_properties; i++)

@@ -15,4 +15,8 @@ typedef struct {
 
 /* The result points into itself, so it stays where it is. */
 void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport);
+
+/* On every rank: those on other hosts have their own files. */
+bool kv_layout_check_ranks(const engine *e, error *err);
+
 void kv_layout_free(kv_layout *layout);

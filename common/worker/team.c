@@ -71,18 +71,22 @@ static bool start_rank(team *t, char **argv, int rank, error *err)
     return pid > 0;
 }
 
+static void set_nccl_defaults(const options *flags)
+{
+    nccl_set_defaults(&(transfer_config){.host = flags->control_host, .shares_gpu = flags->shares_gpu});
+}
+
 /* A host's ranks take its GPUs in turn from the named one, and share them if there are too few. */
-static void narrow(team *t, options *flags)
+static void narrow(team *t, options *flags, int n_gpus)
 {
     int n_local = flags->tp / flags->tp_hosts, index = flags->tp_rank % n_local, n_sharing = n_local;
-    int n_gpus = strcmp(flags->device, "cpu") == 0 ? 0 : backend_count_gpus();
     int first = MAX(0, backend_gpu_index(flags->device));
     if (first < n_gpus) {
         snprintf(t->device, sizeof t->device, "cuda:%d", (first + index) % n_gpus);
         flags->device = t->device;
         flags->shares_gpu |= n_local > n_gpus;
         n_sharing = CEIL_DIV(n_local - index % n_gpus, n_gpus);
-        nccl_set_defaults(&(transfer_config){.host = flags->control_host, .shares_gpu = flags->shares_gpu});
+        set_nccl_defaults(flags);
     }
     flags->memory_share /= n_sharing;
     flags->threads = MAX(1, (flags->threads ? flags->threads : cores_available()) / n_local);
@@ -103,10 +107,15 @@ bool team_start(team *t, options *flags, char **argv, error *err)
                                .is_quiet = !is_first};
     if (!open_listener(t, flags, err))
         return false;
+    /* Children inherit what NCCL is told of their machine. Only ranks that share a GPU must each have their
+     * own. */
+    int n_gpus = strcmp(flags->device, "cpu") == 0 ? 0 : backend_count_gpus();
+    if (n_local <= n_gpus)
+        set_nccl_defaults(flags);
     for (int i = 1; i < n_local && is_first; i++)
         if (!start_rank(t, argv, flags->tp_rank + i, err))
             return false;
-    narrow(t, flags);
+    narrow(t, flags, n_gpus);
     return true;
 }
 

@@ -1,15 +1,17 @@
 """--tp: a worker whose model is shared between several processes."""
 
+import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from cluster import DATA, PLAIN, TINY, at_once, free_port, golden, start, wait_for
+from cluster import DATA, PATIENCE_S, PLAIN, TINY, at_once, free_port, golden, start, wait_for
 from command import baton
 from references import V4, assert_match, cases_of, request_for, sampled
 from test_engine import SCORED
-from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_workers
+from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_log, wait_for_workers
 
 __all__ = ["net", "roles"]  # fixtures
 
@@ -99,7 +101,8 @@ def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
     flags = f"--router {front.address}:8100 --control-host 0.0.0.0 --tp 4 --tp-hosts 2 --tp-leader {first.address}:8300"
     follower = roles.worker("decode", f"{flags} --tp-rank 2", second)
     stranger = roles.worker("decode", f"{flags} --tp-rank 3", second, OTHER_TOKEN)
-    leader = roles.worker("decode", flags, first)
+    # On Debian, a host's own name is this address to it.
+    leader = roles.worker("decode", f"{flags} --tp-leader 127.0.1.1:8300", first)
     wait_for_workers(router, 1)
     assert_golden(router)
     wait_for(lambda: probe(follower, "/ready") == (200, "ready"), "the second host's probe")
@@ -109,8 +112,22 @@ def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
     assert (leader.process.wait(), follower.process.wait()) == (0, 0)
 
 
-def test_ranks_with_other_settings_are_named(roles: Roles) -> None:
+@pytest.mark.parametrize(("own_flags", "cause"), [("--chunk-tokens 99", "chunks 99"), ("--model {}", "theta 777")])
+def test_a_rank_that_differs_is_named(roles: Roles, tmp_path: Path, own_flags: str, cause: str) -> None:
+    model = shutil.copytree(TINY, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rope_theta": 777}))
     flags = f"--tp 2 --tp-hosts 2 --tp-leader 127.0.0.1:{free_port()} --router 127.0.0.1:{free_port()}"
-    leader, follower = roles.worker("decode", flags), roles.worker("decode", f"{flags} --tp-rank 1 --chunk-tokens 99")
-    assert (leader.process.wait(), follower.process.wait()) == (1, 1)
-    assert "rank 1: it has" in leader.log and "chunks 99" in leader.log
+    leader = roles.worker("decode", flags)
+    follower = roles.worker("decode", f"{flags} --tp-rank 1 {own_flags.format(model)}")
+    assert (leader.process.wait(PATIENCE_S), follower.process.wait(PATIENCE_S)) == (1, 1)
+    assert "rank 1: " in leader.log and cause in leader.log
+
+
+def test_a_frozen_rank_does_not_keep_its_worker_from_stopping(roles: Roles) -> None:
+    leader = roles.worker("decode", f"--tp 2 --router 127.0.0.1:{free_port()}")
+    wait_for_log(leader, " ready in ")
+    os.kill(*followers(leader.process.pid), signal.SIGSTOP)
+    leader.process.terminate()
+    assert leader.process.wait(PATIENCE_S) == 1
+    assert "has not answered" in leader.log
