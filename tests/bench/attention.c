@@ -4,10 +4,9 @@
  *     bench_attention --json    microseconds for the loads that have a speed target */
 #include <stdio.h>
 
-#include "backend/backend.h"
 #include "base/alloc.h"
-#include "base/clock.h"
 #include "base/macros.h"
+#include "tests/bench/gpu_bench.h"
 
 enum {
     MAX_ROWS = 16384,
@@ -17,7 +16,6 @@ enum {
     POOL_COUNT = 32, /* 4 GiB */
     DECODE_CALLS = 36,
     PREFILL_CALLS = 3,
-    N_TIMINGS = 5,
 };
 
 static const size_t POOL_BYTES = sizeof(bf16) * POOL_COUNT * SIDE * SIDE;
@@ -77,52 +75,24 @@ typedef struct {
     double copy_gb_s, product_tflop_s;
 } bench;
 
-/* Queues call number `index` of what is being timed. */
-typedef void work_fn(bench *t, const void *op, int index);
+typedef struct {
+    backend *b;
+    copy_rows_op copy;
+    matmul_op product;
+} ceiling_calls;
 
-static bool time_us(bench *t, work_fn *work, const void *op, int n_calls, bool as_graph, double *median_us,
-                    error *err)
-{
-    backend *b = t->b;
-    backend_graph *graph = NULL;
-    if (as_graph) {
-        b->graph_begin(b);
-        for (int i = 0; i < n_calls; i++)
-            work(t, op, i);
-        if (!(graph = b->graph_end(b, err)))
-            return false;
-    }
-    double sorted[N_TIMINGS];
-    bool ok = b->finish(b, err);
-    for (int n = 0; n < N_TIMINGS; n++) {
-        int64_t start_us = clock_us();
-        for (int i = 0; i < n_calls && !graph; i++)
-            work(t, op, i);
-        if (graph)
-            b->graph_launch(b, graph);
-        ok = ok && b->finish(b, err);
-        double us = (double)(clock_us() - start_us) / n_calls;
-        int at = n;
-        for (; at > 0 && sorted[at - 1] > us; at--)
-            sorted[at] = sorted[at - 1];
-        sorted[at] = us;
-    }
-    if (graph)
-        b->graph_release(b, graph);
-    *median_us = sorted[N_TIMINGS / 2];
-    return ok;
-}
-
-static void copy_work(bench *t, const void *op, int index)
+static void copy_work(void *context, int index)
 {
     (void)index;
-    t->b->copy_rows(t->b, op);
+    const ceiling_calls *calls = context;
+    calls->b->copy_rows(calls->b, &calls->copy);
 }
 
-static void product_work(bench *t, const void *op, int index)
+static void product_work(void *context, int index)
 {
     (void)index;
-    t->b->matmul(t->b, op);
+    const ceiling_calls *calls = context;
+    calls->b->matmul(calls->b, &calls->product);
 }
 
 static bool time_ceilings(bench *t, error *err)
@@ -135,10 +105,11 @@ static bool time_ceilings(bench *t, error *err)
                          .n_rows = SIDE,
                          .in_stride = SIDE,
                          .out_stride = SIDE};
+    ceiling_calls calls = {t->b, copy, product};
     double copy_us, product_us;
-    if (!time_us(t, copy_work, &copy, 10, false, &copy_us, err) ||
+    if (!gpu_time_us(t->b, copy_work, &calls, 10, false, &copy_us, err) ||
         !t->b->matmul_prepare(t->b, &product, err) ||
-        !time_us(t, product_work, &product, 4, false, &product_us, err))
+        !gpu_time_us(t->b, product_work, &calls, 4, false, &product_us, err))
         return false;
     t->copy_gb_s = 2e-3 * copy.n_rows * copy.row_bytes / copy_us;
     t->product_tflop_s = 2e-6 * SIDE * SIDE * SIDE / product_us;
@@ -147,18 +118,19 @@ static bool time_ceilings(bench *t, error *err)
 }
 
 typedef struct {
+    backend *b;
     attention_op op;
     void (*run)(backend *b, const attention_op *op);
     size_t layer_bytes;
 } attention_call;
 
 /* Successive calls read different layers of the pool, so that KV comes from memory and not from L2. */
-static void attention_work(bench *t, const void *context, int index)
+static void attention_work(void *context, int index)
 {
     const attention_call *call = context;
     attention_op op = call->op;
     op.kv.cache = (char *)op.kv.cache + index % (POOL_BYTES / call->layer_bytes) * call->layer_bytes;
-    call->run(t->b, &op);
+    call->run(call->b, &op);
 }
 
 /* The lists of one batch, laid out alike on the host and on the device. */
@@ -199,6 +171,7 @@ static attention_call make_call(bench *t, const shape *sh, const load *ld, bool 
     int qk_dim = absorbed ? sh->rank : sh->qk_dim;
     paged_kv kv = {t->pool.data, row_width, device->positions, device->tables, device->pages, t->fp8};
     return (attention_call){
+        .b = b,
         .op = {.kv = kv,
                .q = t->queries.data,
                .out = t->out,
@@ -235,7 +208,7 @@ static bool time_load(bench *t, const shape *sh, const load *ld, bool decode, sp
     t->b->upload(t->b, device, host, sizeof *host);
     attention_call call = make_call(t, sh, ld, decode, host, device);
     double us = 0;
-    bool ok = time_us(t, attention_work, &call, decode ? DECODE_CALLS : PREFILL_CALLS, true, &us, err);
+    bool ok = gpu_time_us(t->b, attention_work, &call, decode ? DECODE_CALLS : PREFILL_CALLS, true, &us, err);
     double score_width = call.op.qk_dim + call.op.v_dim + (decode ? sh->rope_dim : 0);
     double expansion = decode ? 0 : host->n_keys * t->expand.n_out * sh->rank;
     *out = (speed){us, 1e-3 * host->n_keys * kv_row_bytes(&call.op.kv) / us,
@@ -289,29 +262,10 @@ static bool bench_open(bench *t, const shape *sh, error *err)
     return true;
 }
 
-/* Fills the pool with FP8 rows, which repeat. */
 static void use_fp8(bench *t, const shape *sh)
 {
     t->fp8 = sh->rank ? fp8_row_for_mla(sh->rank, sh->rope_dim) : fp8_row_for_gqa(sh->n_kv_heads, sh->qk_dim);
-    const fp8_row *f = &t->fp8;
-    size_t row_bytes = f->row_bytes, n_rows = POOL_BYTES / row_bytes;
-    int row_width = f->n_coded + sh->rope_dim;
-    char *rows = xcalloc(SIDE, row_bytes);
-    bf16 *channels = xcalloc(row_width, sizeof *channels);
-    for (int row = 0; row < SIDE; row++) {
-        for (int i = 0; i < row_width; i++)
-            channels[i] = matrix_random_item(row, i, sqrtf(3));
-        fp8_row_store(f, rows + row * row_bytes, 0, channels, f->n_coded);
-        fp8_row_store(f, rows + row * row_bytes, f->n_coded, channels + f->n_coded, sh->rope_dim);
-    }
-    t->b->upload(t->b, t->pool.data, rows, SIDE * row_bytes);
-    for (size_t row = SIDE; row < n_rows; row += SIDE)
-        t->b->copy_rows(t->b, &(copy_rows_op){.in = t->pool.data,
-                                              .out = (char *)t->pool.data + row * row_bytes,
-                                              .n_rows = (int)MIN((size_t)SIDE, n_rows - row),
-                                              .row_bytes = f->row_bytes});
-    free(channels);
-    free(rows);
+    gpu_fill_rows(t->b, &(paged_kv){t->pool.data, t->fp8.n_coded + sh->rope_dim, .fp8 = t->fp8}, POOL_BYTES);
 }
 
 static bool print_loads(bench *t, const shape *sh, error *err)

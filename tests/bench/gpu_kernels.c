@@ -4,12 +4,12 @@
  * weights so that the cache does not hold them. */
 #include <stdio.h>
 
-#include "backend/backend.h"
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/macros.h"
+#include "tests/bench/gpu_bench.h"
 
-enum { MAX_ROWS = 8192, MAX_BATCH = 64, N_SETS = 8, N_TURNS = 3 * N_SETS, N_REPLAYS = 7, CONTEXT = 1024 };
+enum { MAX_ROWS = 8192, MAX_BATCH = 64, N_SETS = 8, N_TURNS = 3 * N_SETS, CONTEXT = 1024 };
 
 /* Qwen3-8B's layers, with the experts and latent heads of DeepSeek-V2-Lite. */
 enum { WIDTH = 4096, INNER = 12288, VOCAB = 151936, N_HEADS = 32, N_KV_HEADS = 8, HEAD_DIM = 128 };
@@ -18,8 +18,12 @@ enum { MOE_WIDTH = 2048, EXPERT_WIDTH = 1408, N_EXPERTS = 64, N_CHOSEN = 6, MLA_
 enum { V4_EXPERTS = 256, V4_EXPERT_WIDTH = 2048 }; /* of DeepSeek V4 Flash, which is WIDTH wide */
 enum { QKV, OUTPUT, GATE_UP, DOWN, N_DENSE };
 
-typedef struct {
+typedef struct bench bench;
+typedef void operation(bench *s, int set);
+
+struct bench {
     backend *b;
+    operation *timed;
     double bytes_per_us, flops_per_us;
     int n_rows;
     bf16 *in, *out;            /* [MAX_ROWS, 2 * INNER] */
@@ -31,9 +35,7 @@ typedef struct {
     float *expert_weights;
     int n_experts; /* routed among; the matrices may hold fewer */
     sample_op sample;
-} bench;
-
-typedef void operation(bench *s, int set);
+};
 
 static void need(bool ok, const error *err)
 {
@@ -92,30 +94,20 @@ static float *random_floats(bench *s, size_t count, float spread)
     return device;
 }
 
-static int ascending(const void *a, const void *b)
+static void take_turn(void *context, int turn)
 {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+    bench *s = context;
+    s->timed(s, turn % N_SETS);
 }
 
 static double time_us(bench *s, operation *run)
 {
     error err;
-    int n_turns = s->n_rows > MAX_BATCH ? N_SETS / 2 : N_TURNS;
-    s->b->graph_begin(s->b);
-    for (int turn = 0; turn < n_turns; turn++)
-        run(s, turn % N_SETS);
-    backend_graph *graph = s->b->graph_end(s->b, &err);
-    need(graph, &err);
-    double times[N_REPLAYS];
-    for (int i = 0; i < N_REPLAYS; i++) {
-        int64_t start = clock_us();
-        s->b->graph_launch(s->b, graph);
-        finish(s);
-        times[i] = (double)(clock_us() - start) / n_turns;
-    }
-    s->b->graph_release(s->b, graph);
-    qsort(times, N_REPLAYS, sizeof *times, ascending);
-    return times[N_REPLAYS / 2];
+    double us = 0;
+    s->timed = run;
+    need(gpu_time_us(s->b, take_turn, s, s->n_rows > MAX_BATCH ? N_SETS / 2 : N_TURNS, true, &us, &err),
+         &err);
+    return us;
 }
 
 static void report(bench *s, const char *name, operation *run, double bytes, double flops)

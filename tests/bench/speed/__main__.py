@@ -17,6 +17,7 @@ import cpu
 import gpu
 import plot
 import table
+import v4
 import vision
 
 
@@ -31,13 +32,14 @@ def succeeds(job: Callable[[], None]) -> bool:
 
 
 def main() -> None:
-    parts = gpu.PARTS | {"vision": vision.encoder, "cpu": cpu.default_model}
+    parts = gpu.PARTS | {"v4": v4.model, "sparse": v4.sparse, "vision": vision.encoder, "cpu": cpu.default_model}
     parser = argparse.ArgumentParser(prog="tests/bench/speed", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
     parser.add_argument("--peer", metavar="COMMAND", help="serves random weights for the config in {model} on {port}")
     parser.add_argument(
         "--peer-mla", metavar="COMMAND", help="prints MLA decode times as `bench_attention --json` does"
     )
+    parser.add_argument("--peer-sparse", metavar="COMMAND", help="prints times as `bench_window --json` does")
     parser.add_argument("--gguf", metavar="FILE", help="the default model in 16 bits, for llama-cpp-python")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw throughput against time per token")
     options = parser.parse_args()

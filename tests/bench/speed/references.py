@@ -36,6 +36,7 @@ def ceilings() -> dict:
     target = torch.empty_like(source)
     return {
         "gpu": torch.cuda.get_device_name(),
+        "memory_bytes": torch.cuda.get_device_properties(0).total_memory,
         "bytes_per_s": 2 * source.nbytes / seconds_each(lambda: target.copy_(source), 20),
         "flops": 2 * 8192**3 / seconds_each(lambda: square @ square.T, 200),
     }

@@ -40,12 +40,15 @@ class Shape:
         self.draft_always = moe_layer + 2 * width * width
 
     def changed(self, suffix: str, **fields: object) -> "Shape":
-        return Shape(f"{self.name}, {suffix}", self.config | fields)
+        return type(self)(f"{self.name}, {suffix}", self.config | fields)
+
+    def touched_experts(self, rows: int) -> float:
+        """In a layer, as if routing were uniform."""
+        return self.experts * (1 - (1 - self.chosen / self.experts) ** rows) if self.experts else 0
 
     def decode_bytes(self, batch: int, context: float) -> float:
-        """Of a BF16 step, with one draft if there is an MTP layer. Experts are counted as if routing were uniform."""
-        rows = batch * (1 + self.n_drafts)
-        touched = self.experts * (1 - (1 - self.chosen / self.experts) ** rows) if self.experts else 0
+        """Of a BF16 step, with one draft if there is an MTP layer."""
+        touched = self.touched_experts(batch * (1 + self.n_drafts))
         weights = self.always + self.head + self.n_drafts * (self.draft_always + self.head)
         weights += (self.moe_layers + self.n_drafts) * touched * self.expert
         return 2 * (weights + batch * context * (self.layers + self.n_drafts) * self.kv_row)
@@ -65,8 +68,8 @@ class Shape:
             yield Path(name)
 
 
-def read_shape(name: str, folder: Path) -> Shape:
-    return Shape(name, json.loads((folder / "config.json").read_text()))
+def read_shape(name: str, folder: Path, kind: type[Shape] = Shape) -> Shape:
+    return kind(name, json.loads((folder / "config.json").read_text()))
 
 
 QWEN3 = read_shape("Qwen3-8B", SHAPES / "qwen3-8b")
