@@ -54,9 +54,13 @@ static void compress(compress_op op, int offset, const workspace *ws, const batc
     ws->backend->compress(ws->backend, &op);
 }
 
-void compressor_store(const compressor *self, const workspace *ws, const batch *rows)
+void compressor_project(const compressor *self, const workspace *ws, const batch *rows)
 {
     linear_run(ws, &self->project, batch_rows(rows));
+}
+
+void compressor_store(const compressor *self, const workspace *ws, const batch *rows)
+{
     compress(self->rows, self->row_offset, ws, rows);
     if (self->select.n_heads)
         compress(self->keys, self->key_offset, ws, rows);
@@ -134,6 +138,7 @@ const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *in
 
     compressor *self = weights_object(ws->weights, sizeof *self);
     self->project = linear_load(ws, parts, uncut(c->width), ws->in, 0, projected);
+    self->project.product.independent = true;
     self->rows = self->keys = (compress_op){
         .inputs = {(const char *)projected, stride * (int)sizeof(bf16), n_slots,
                    workspace_take_state(ws, n_slots, ring_width * (int)sizeof(bf16))},

@@ -14,7 +14,11 @@ int compressor_page_bytes(const workspace *ws, int ratio);
 /* `index_queries`, rows `q_stride` apart, will hold the indexer's rotated queries. */
 const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *index_queries, int q_stride);
 
-/* Projects `ws->in`, and writes the rows that this pass completes. */
+/* Projects `ws->in`. Both products are narrow, so it overlaps the attention's own, which must come just
+ * before. */
+void compressor_project(const compressor *self, const workspace *ws, const batch *rows);
+
+/* Writes the rows that this pass completes. */
 void compressor_store(const compressor *self, const workspace *ws, const batch *rows);
 
 /* Fills in which compressed rows each token attends to. */

@@ -31,6 +31,8 @@ static void window_store(const attention *a, const workspace *ws, const batch *r
     const window *self = (const window *)a;
     norm_op norms[] = {self->query_norm, self->row_norm};
     linear_run(ws, &self->project, batch_rows(rows));
+    if (self->compressor)
+        compressor_project(self->compressor, ws, rows);
     for (norm_op *norm = norms; norm < norms + COUNT_OF(norms); norm++) {
         norm->n_rows = batch_rows(rows);
         ws->backend->norm(ws->backend, norm);
