@@ -24,7 +24,7 @@ typedef struct {
 static void store_random_row(scene *c, char *row, double *stored)
 {
     const fp8_row *f = &c->s.compressed.fp8;
-    bf16 channels[MAX_LATENT_RANK];
+    bf16 channels[MAX_LATENT_RANK] = {0};
     float bound = 1;
     for (int i = 0; i < c->sh.width; i++) {
         if (i % WINDOW_FP8_GROUP == 0)
