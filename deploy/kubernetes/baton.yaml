@@ -15,7 +15,7 @@ spec:
       app.kubernetes.io/instance: "baton"
   policyTypes: [Ingress]
   ingress:
-    # On every port, because UCX and NCCL choose their own.
+    # On every port, because UCX, NCCL and ranks choose their own.
     - from:
         - podSelector:
             matchLabels:

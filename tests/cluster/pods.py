@@ -1,9 +1,10 @@
 """Does a kubelet's job for rendered manifests: each pod gets a network namespace, and a folder for each volume.
 
-Commands, variables, hooks, probes and the headless Service are the manifests' own. Images, users and limits are not
+Commands, variables, hooks, probes and the headless Services are the manifests' own. Images, users and limits are not
 applied, and paths under a mount are rewritten to its folder.
 """
 
+import hashlib
 import http.client
 import json
 import os
@@ -21,6 +22,8 @@ from namespaces import Host, Network
 
 # As in a container, each program is process 1, and cannot reach another's memory.
 AS_PROCESS_ONE = "unshare --pid --ipc --mount-proc --kill-child".split()
+# Under shareProcessNamespace another program is process 1. This one passes on SIGTERM and the exit status.
+AS_ITS_CHILD = "timeout --foreground --preserve-status 0".split()
 
 
 @dataclass
@@ -30,7 +33,10 @@ class Pod:
     node: Host  # where probes and requests come from
     folder: Path
     hub: Hub
+    name: str
+    subdomain: str | None  # a StatefulSet's Service
     process: subprocess.Popen | None = None
+    env: dict[str, str] = field(default_factory=dict)
 
     @property
     def container(self) -> Json:
@@ -53,6 +59,9 @@ class Pod:
 
     def passes(self, probe: str) -> bool:
         assert self.process.poll() is None, f"{self.folder.name} exited with {self.process.returncode}"
+        if action := self.container[probe + "Probe"].get("exec"):
+            command = [*self.host.prefix, *action["command"]]
+            return subprocess.run(command, env=self.env, capture_output=True, check=False).returncode == 0
         with suppress(ConnectionError):
             return self.call(**self.container[probe + "Probe"]["httpGet"])[0] == 200
         return False
@@ -83,12 +92,15 @@ class Kubelet:
     def publish_names(self) -> None:
         names = {}
         for service in (item for item in self.of_kind("Service") if item["spec"].get("clusterIP") == "None"):
-            names[service["metadata"]["name"]] = [
-                pod.host.address
+            name = service["metadata"]["name"]
+            pods = [
+                pod
                 for pod in self.pods
                 if service["spec"]["selector"].items() <= pod.template["metadata"]["labels"].items()
                 and (service["spec"].get("publishNotReadyAddresses") or pod.passes("readiness"))
             ]
+            names[name] = [pod.host.address for pod in pods]
+            names |= {f"{pod.name}.{name}": [pod.host.address] for pod in pods if pod.subdomain == name}
         self.net.set_names(names)
 
     def fill_volumes(self, pod: Pod) -> None:
@@ -106,6 +118,10 @@ class Kubelet:
         match variable:
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 return pod.host.address
+            case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
+                return pod.name
+            case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['controller-revision-hash']"}}}:
+                return hashlib.sha256(json.dumps(pod.template).encode()).hexdigest()[:10]
             case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
                 return self.sources[name][key].decode()
         return variable["value"]
@@ -122,18 +138,23 @@ class Kubelet:
         if pod.template["spec"].get("enableServiceLinks", True):
             env["BATON_PORT"] = "tcp://192.0.2.200:8000"
         env |= {name: expand(value) for name, value in values.items()}
-        command = [*pod.host.prefix, *AS_PROCESS_ONE, *map(expand, container["command"] + container["args"])]
+        pod.env = env
+        parent = AS_ITS_CHILD if pod.template["spec"].get("shareProcessNamespace") else []
+        command = [*pod.host.prefix, *AS_PROCESS_ONE, *parent, *map(expand, container["command"] + container["args"])]
         with (pod.folder / "log").open("a") as log:
             process = self.stack.enter_context(subprocess.Popen(command, env=env, stdout=log, stderr=log))
         self.stack.callback(process.kill)
         return process
 
-    def start(self, role: str) -> Pod:
-        [deployment] = [item for item in self.of_kind("Deployment") if item["metadata"]["name"].endswith(role)]
+    def start(self, role: str, ordinal: int = 0) -> Pod:
+        workloads = self.of_kind("Deployment") + self.of_kind("StatefulSet")
+        [workload] = [item for item in workloads if item["metadata"]["name"].endswith(role)]
+        spec, name = workload["spec"], f"{workload['metadata']['name']}-{ordinal}"
         host = self.add_host(role)
         with host.entered():
             hub = self.stack.enter_context(serve(self.sources["hub"]))
-        pod = Pod(deployment["spec"]["template"], host, self.node, self.folder / f"{role}-{len(self.net.hosts)}", hub)
+        folder = self.folder / f"{role}-{len(self.net.hosts)}"
+        pod = Pod(spec["template"], host, self.node, folder, hub, name, spec.get("serviceName"))
         self.fill_volumes(pod)
         self.stack.callback(lambda: print(f"== {pod.folder.name}\n{(pod.folder / 'log').read_text()[-2000:]}"))
         for container in pod.template["spec"].get("initContainers", []):
@@ -143,12 +164,17 @@ class Kubelet:
         self.publish_names()
         return pod
 
-    def delete(self, pod: Pod) -> None:
-        """The pod must end cleanly within its grace period."""
+    def restart(self, pod: Pod) -> None:
+        """Its container must end cleanly by itself."""
+        assert pod.process.wait(PATIENCE_S) == 0
+        pod.process = self.run(pod, pod.container)
+
+    def delete(self, pod: Pod, status: int = 0) -> None:
+        """The pod must end with that status within its grace period."""
         if hook := pod.container.get("lifecycle", {}).get("preStop"):
             subprocess.run(hook["exec"]["command"], check=True)
         parent = pod.process.pid
         os.kill(int(Path(f"/proc/{parent}/task/{parent}/children").read_text()), signal.SIGTERM)
-        assert pod.process.wait(pod.template["spec"]["terminationGracePeriodSeconds"]) == 0
+        assert pod.process.wait(pod.template["spec"]["terminationGracePeriodSeconds"]) == status
         self.pods.remove(pod)
         self.publish_names()

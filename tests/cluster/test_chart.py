@@ -1,6 +1,7 @@
 """The Helm chart and the Compose file, through the programs that read them."""
 
 import json
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from control_plane import ControlPlane, control_plane, need, run
 CHART, PLAIN = ROOT / "deploy/helm/baton", ROOT / "deploy/kubernetes"
 EVERY_OPTION = ROOT / "tests/deploy/every-option.yaml"
 EXAMPLES = sorted((ROOT / "deploy/helm/examples").iterdir())
+V3, V4 = (ROOT / f"deploy/helm/examples/deepseek-{name}.yaml" for name in ("v3.1", "v4-flash"))
 IMAGE = "--set=image.repository=registry.example:5000/baton"
 STRICTLY = "kubectl apply --server-side --dry-run=server --validate=strict --warnings-as-errors".split()
 
@@ -23,8 +25,8 @@ def render(values: Path, *flags: str) -> str:
 
 
 def containers(values: Path) -> dict[str, Json]:
-    deployments = [item for item in yaml.safe_load_all(render(values)) if item["kind"] == "Deployment"]
-    return {c["name"]: c for item in deployments for c in item["spec"]["template"]["spec"]["containers"]}
+    workloads = [item for item in yaml.safe_load_all(render(values)) if item["apiVersion"] == "apps/v1"]
+    return {c["name"]: c for item in workloads for c in item["spec"]["template"]["spec"]["containers"]}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
 
 @pytest.mark.parametrize("values", [*EXAMPLES, EVERY_OPTION], ids=lambda path: path.stem)
 def test_kube_apiserver_accepts_it_strictly_as_restricted_pods(plane: ControlPlane, values: Path) -> None:
-    assert plane.run(*STRICTLY, "-f-", stdin=render(values)).stdout.count("deployment.apps/") == 3
+    assert plane.run(*STRICTLY, "-f-", stdin=render(values)).stdout.count(".apps/") == 3
 
 
 def test_kube_apiserver_accepts_the_plain_manifests(plane: ControlPlane) -> None:
@@ -100,7 +102,9 @@ def test_only_workers_get_devices_and_only_routers_get_keys() -> None:
     ("setting", "complaint"),
     [
         ("decode.replica=2", "replica"),
-        ("decode.gpus=2", "gpus"),
+        ("decode.hosts=0", "hosts"),
+        ("router.hosts=2", "hosts"),
+        ("flags.tp=2", "set by the chart"),
         ("router.gpus=1", "gpus"),
         ("router.terminationGracePeriodSeconds=10", "terminationGracePeriodSeconds"),
         ("image.repository=", "image.repository is required"),
@@ -115,6 +119,45 @@ def test_only_workers_get_devices_and_only_routers_get_keys() -> None:
 def test_bad_values_are_refused_by_name(setting: str, complaint: str) -> None:
     with pytest.raises(AssertionError, match=complaint):
         render(EXAMPLES[0], "--set", setting)
+
+
+@pytest.mark.parametrize(("values", "gpus_in_pod"), [(V3, 8), (V4, 4)], ids=["v3.1", "v4-flash"])
+def test_an_example_has_the_gpus_that_its_model_needs(values: Path, gpus_in_pod: int) -> None:
+    size = baton("size", "--model", ROOT / "tests/data/shapes" / values.stem).stdout
+    for worker in map(containers(values).get, ("prefill", "decode")):
+        [tp] = [word for word in worker["args"] if word.startswith("--tp=")]
+        assert f"({tp.replace('=', ' ')})" in size
+        assert worker["resources"]["limits"]["nvidia.com/gpu"] == gpus_in_pod
+
+
+def test_each_run_of_pods_is_a_worker_led_by_its_highest() -> None:
+    objects = yaml.safe_load_all(render(V3, "--set=decode.hosts=3"))
+    _, decode = (item["spec"] for item in objects if item["kind"] == "StatefulSet")
+    *shell, _ = decode["template"]["spec"]["containers"][0]["command"]
+
+    def place(ordinal: int) -> str:
+        env = {"POD_NAME": f"baton-decode-{ordinal}", "POD_REVISION": "baton-decode-5d8f7c9b6"}
+        return subprocess.check_output([*shell, "echo"], env=env, text=True).split(":")[0]
+
+    assert [place(ordinal) for ordinal in range(decode["replicas"])] == [
+        f"--tp-rank={rank} --tp-leader=baton-decode-{leader}.baton-decode" for leader in (2, 5) for rank in (16, 8, 0)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("decode.autoscaling.enabled=true", "autoscaling must be off"),
+        ("decode.rollingUpdate.maxSurge=1", "rollingUpdate must be"),
+        ("prefill.disruptionBudget.maxUnavailable=50%", "must be a number"),
+        ("decode.hosts=100", "gpus times hosts is 800"),
+        ("gpuResource=nvidia.com/mig-3g.40gb", "whole GPUs"),
+        (f"fullnameOverride={'a' * 45}", "too long for a StatefulSet"),
+    ],
+)
+def test_what_several_hosts_cannot_do_is_refused_by_name(setting: str, complaint: str) -> None:
+    with pytest.raises(AssertionError, match=complaint):
+        render(V3, "--set", setting)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

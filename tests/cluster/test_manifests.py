@@ -1,12 +1,15 @@
 """The rendered manifests' pods, each in a network namespace of its own, form a cluster that gives the golden answers."""
 
 import json
+import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import TimeoutExpired
 
+import pytest
 import yaml
 from cluster import CHAT, ROOT, TINY, Json, at_once, golden, wait_for
 from control_plane import need, run
@@ -22,6 +25,13 @@ CASES = golden("recall")[:8]
 
 def plain_manifests() -> str:
     return (ROOT / "deploy/kubernetes/baton.yaml").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", NAME)
+
+
+def trial(settings: str) -> str:
+    need("helm")
+    values = ["image.repository=baton", "secrets.clusterToken.name=baton-token", *settings.split()]
+    chart, example = ROOT / "deploy/helm/baton", ROOT / "deploy/helm/examples/cpu-trial.yaml"
+    return run("helm", "template", "trial", chart, "--values", example, "--set", ",".join(values)).stdout
 
 
 @contextmanager
@@ -97,15 +107,40 @@ def test_the_plain_manifests_pull_the_model_and_serve_it_while_pods_of_each_role
 
 
 def test_the_chart_serves_from_a_volume_over_ipv6_with_tls_and_keys(tmp_path: Path) -> None:
-    need("helm", "openssl")
-    values = """image.repository=baton ipFamily=IPv6 flags.split=always model.hubName= model.path=tiny
-        model.volume.persistentVolumeClaim.claimName=models secrets.clusterToken.name=baton-token
-        secrets.apiKeys.name=keys secrets.tls.name=certificate""".split()
-    chart, example = ROOT / "deploy/helm/baton", ROOT / "deploy/helm/examples/cpu-trial.yaml"
-    manifests = run("helm", "template", "trial", chart, "--values", example, "--set", ",".join(values)).stdout
+    need("openssl")
+    manifests = trial("""ipFamily=IPv6 flags.split=always model.hubName= model.path=tiny
+        model.volume.persistentVolumeClaim.claimName=models secrets.apiKeys.name=keys secrets.tls.name=certificate""")
     pem = run(*"openssl req -x509 -newkey ed25519 -nodes -subj /CN=baton -keyout -".split()).stdout.encode()
     models = {f"tiny/{name}": data for name, data in MODEL.items()}
     with node(manifests, tmp_path, ipv6=True, models=models, certificate={"tls.crt": pem, "tls.key": pem}) as kubelet:
         routers, workers = start_cluster(kubelet)
         check_golden_answers(routers, workers)
         assert routers[0].call("http", "HTTPS", "/v1/models")[0] == 401
+
+
+def test_a_worker_on_two_hosts_serves_and_is_upgraded_in_a_statefulsets_order(tmp_path: Path) -> None:
+    need("curl")
+    settings = f"""model.hubName={NAME} decode.hosts=2
+        decode.rollingUpdate.maxSurge=0 decode.rollingUpdate.maxUnavailable=1"""
+    with node(trial(settings), tmp_path) as kubelet:
+        router, lowest = kubelet.start("router"), kubelet.start("decode", 2)
+        wait_for(lambda: lowest.passes("liveness"), "the first pod")
+        assert not lowest.passes("readiness")
+        leader = kubelet.start("decode", 3)
+        for pod in (leader, lowest, router):
+            pod.wait_until_ready()
+        check_answer(router, CASES[0])
+
+        # Ranks of the two revisions would refuse each other's limits, and exit.
+        kubelet.objects = list(yaml.safe_load_all(trial(f"{settings} decode.flags.chunk-tokens=99")))
+        kubelet.delete(leader)
+        kubelet.restart(lowest)
+        leader = kubelet.start("decode", 3)
+        leader.wait_until_ready()
+        with pytest.raises(TimeoutExpired):
+            lowest.process.wait(1)
+        assert not lowest.passes("readiness")
+        kubelet.delete(lowest, 128 + signal.SIGTERM)
+        kubelet.start("decode", 2).wait_until_ready()
+        wait_for_workers([router], 1)
+        check_answer(router, CASES[0])

@@ -97,8 +97,10 @@ router:
 
 prefill:
   replicas: 1
-  # 0 computes on the CPU.
+  # In each pod. A worker shares its model between all its GPUs. 0 computes on the CPU.
   gpus: 1
+  # Pods in each worker. Above 1, it needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
+  hosts: 1
   flags: {}
   resources:
     requests: {cpu: 2, memory: 8Gi}
@@ -137,8 +139,10 @@ prefill:
 
 decode:
   replicas: 1
-  # 0 computes on the CPU.
+  # In each pod. A worker shares its model between all its GPUs. 0 computes on the CPU.
   gpus: 1
+  # Pods in each worker. Above 1, it needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
+  hosts: 1
   flags: {}
   resources:
     requests: {cpu: 2, memory: 8Gi}

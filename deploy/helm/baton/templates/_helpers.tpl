@@ -51,7 +51,8 @@ labels:
 {{/* The user's flags, as items of a list. They are arguments, not variables, so that a misspelt one is an error. */}}
 {{- define "baton.flags" -}}
 {{- $owned := list "model" "served-model-name" "host" "port" "control-host" "control-port" "advertise-host" "probe-port"
-      "router" "device" "cluster-token" "cluster-token-file" "api-key" "api-key-file" "tls-cert" "tls-key" -}}
+      "router" "device" "cluster-token" "cluster-token-file" "api-key" "api-key-file" "tls-cert" "tls-key"
+      "tp" "tp-hosts" "tp-rank" "tp-leader" -}}
 {{- $flags := dict -}}
 {{- range list .root.Values.flags (index .root.Values .role).flags -}}
   {{- range $name, $value := . }}{{ $_ := set $flags $name $value }}{{ end -}}

@@ -22,6 +22,12 @@
 - "--router={{ include "baton.name" .root }}-control:8100"
 - "--probe-port=8001"
 - "--device={{ ternary "cuda" "cpu" (gt (int (index $values .role).gpus) 0) }}"
+{{- if ne (include "baton.ranks" .) "1" }}
+- "--tp={{ include "baton.ranks" . }}"
+{{- end }}
+{{- with include "baton.hosts" . }}
+- "--tp-hosts={{ . }}"
+{{- end }}
 {{- end }}
 {{- include "baton.flags" . }}
 {{- end -}}
@@ -40,13 +46,15 @@
 {{- $isRouter := eq .role "router" -}}
 {{- $https := and $isRouter (not (empty .root.Values.secrets.tls.name)) -}}
 {{- $at := printf "port: %s, scheme: %s" (ternary "http" "probe" $isRouter) (ternary "HTTPS" "HTTP" $https) -}}
+{{- $ready := printf "httpGet: {path: /ready, %s}" $at -}}
+{{- if include "baton.hosts" . }}{{ $ready = include "baton.groupReadiness" . }}{{ end -}}
 startupProbe:
-  httpGet: {path: {{ ternary "/health" "/ready" $isRouter }}, {{ $at }}}
+  {{- ternary (printf "httpGet: {path: /health, %s}" $at) $ready $isRouter | nindent 2 }}
   periodSeconds: 5
   timeoutSeconds: 3
   failureThreshold: {{ div ((index .root.Values .role).startupSeconds | default 120) 5 }}
 readinessProbe:
-  httpGet: {path: /ready, {{ $at }}}
+  {{- $ready | nindent 2 }}
   periodSeconds: 3
   timeoutSeconds: 3
   failureThreshold: 2
@@ -95,6 +103,10 @@ terminationMessagePolicy: FallbackToLogsOnError
 # A Service called baton would otherwise set BATON_PORT=tcp://..., which is a flag.
 enableServiceLinks: false
 automountServiceAccountToken: false
+{{- if include "baton.hosts" . }}
+# As process 1, a rank that is waiting for the others would not end on SIGTERM.
+shareProcessNamespace: true
+{{- end }}
 {{- include "baton.given" (pick $own "terminationGracePeriodSeconds" "nodeSelector" "affinity" "tolerations"
       "topologySpreadConstraints" "priorityClassName" "runtimeClassName") }}
 {{- include "baton.given" (dict "securityContext" $values.podSecurityContext "serviceAccountName" $values.serviceAccountName) }}
@@ -112,12 +124,23 @@ containers:
   - name: {{ .role }}
     image: {{ include "baton.image" .root | quote }}
     imagePullPolicy: {{ $values.image.pullPolicy }}
+    {{- if include "baton.hosts" . }}
+    command:
+      {{- include "baton.groupCommand" . | nindent 6 }}
+    {{- else }}
     command: [baton-{{ .role }}]
+    {{- end }}
     args:
       {{- include "baton.args" . | nindent 6 }}
     env:
       - name: POD_IP
         valueFrom: {fieldRef: {fieldPath: status.podIP}}
+      {{- if include "baton.hosts" . }}
+      - name: POD_NAME
+        valueFrom: {fieldRef: {fieldPath: metadata.name}}
+      - name: POD_REVISION
+        valueFrom: {fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}}
+      {{- end }}
       - name: BATON_CLUSTER_TOKEN
         valueFrom: {secretKeyRef: {name: {{ include "baton.tokenSecret" .root | quote }}, key: {{ $values.secrets.clusterToken.key | quote }}}}
       - {name: HF_HOME, value: /models}

@@ -10,7 +10,7 @@ spec:
       {{- include "baton.selector" $all | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # On every port, because UCX and NCCL choose their own.
+    # On every port, because UCX, NCCL and ranks choose their own.
     - from:
         - podSelector:
             matchLabels:

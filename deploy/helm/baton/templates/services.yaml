@@ -29,3 +29,19 @@ spec:
     {{- include "baton.selector" $routers | nindent 4 }}
   ports:
     - {name: control, port: 8100, targetPort: control}
+{{- range $role := list "prefill" "decode" }}
+{{- $context := dict "root" $ "role" $role "suffix" $role }}
+{{- if include "baton.hosts" $context }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" $context | nindent 2 }}
+spec:
+  clusterIP: None
+  # Ranks find their rank 0 by its pod's name, before they can load anything.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.selector" $context | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,22 +1,34 @@
 {{- range $role := list "router" "prefill" "decode" }}
 {{- $own := index $.Values $role }}
 {{- $context := dict "root" $ "role" $role "suffix" $role }}
+{{- $hosts := include "baton.hosts" $context }}
+{{- include "baton.checkRanks" $context }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ if $hosts }}StatefulSet{{ else }}Deployment{{ end }}
 metadata:
   {{- include "baton.metadata" $context | nindent 2 }}
 spec:
   {{- if not ($own.autoscaling).enabled }}
-  replicas: {{ $own.replicas }}
+  replicas: {{ mul $own.replicas ($hosts | default 1) }}
   {{- end }}
   # Time for workers and routers to find a new pod, before an old one goes.
   minReadySeconds: 30
+  {{- if $hosts }}
+  serviceName: {{ include "baton.name" $ }}-{{ $role }}
+  podManagementPolicy: Parallel
+  updateStrategy:
+    type: RollingUpdate
+    # Dropped unless the feature MaxUnavailableStatefulSet is on. If it is, the old pod that has lost its rank 0 counts
+    # as unavailable, and 1 would keep it from ever being replaced.
+    rollingUpdate: {partition: 0, maxUnavailable: 2}
+  {{- else }}
   progressDeadlineSeconds: {{ add 3600 ($own.startupSeconds | default 0) }}
   strategy:
     type: RollingUpdate
     rollingUpdate:
       {{- toYaml $own.rollingUpdate | nindent 6 }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "baton.selector" $context | nindent 6 }}

@@ -1,0 +1,73 @@
+{{/*
+A role whose workers span hosts is one StatefulSet, in which each run of `hosts` ordinals is a worker.
+
+A StatefulSet replaces its pods from the highest ordinal down, and waits for each to be ready. So:
+- A worker's highest pod has rank 0. It goes first, and drains.
+- Only its lowest pod waits for the model to be ready. The others could not load it until that one is replaced too.
+- Rank 0's port comes from the pods' revision, so that old and new pods do not meet meanwhile.
+*/}}
+
+{{/* Empty unless the role's workers span hosts. */}}
+{{- define "baton.hosts" -}}
+{{- $hosts := int (index .root.Values .role).hosts -}}
+{{- if gt $hosts 1 }}{{ $hosts }}{{ end -}}
+{{- end -}}
+
+{{- define "baton.ranksInPod" -}}
+{{- max 1 (index .root.Values .role).gpus -}}
+{{- end -}}
+
+{{- define "baton.ranks" -}}
+{{- mul (include "baton.ranksInPod" .) (include "baton.hosts" . | default 1) -}}
+{{- end -}}
+
+{{- define "baton.checkRanks" -}}
+{{- $own := index .root.Values .role -}}
+{{- $ranks := int (include "baton.ranks" .) -}}
+{{- if gt $ranks 64 -}}
+  {{- fail (printf "%s.gpus times hosts is %d, and a worker has at most 64 ranks" .role $ranks) -}}
+{{- end -}}
+{{- if and (gt $ranks 1) $own.gpus (contains "/mig-" .root.Values.gpuResource) -}}
+  {{- fail (printf "%s.gpus and hosts must be 1 with a MIG gpuResource: NCCL needs whole GPUs" .role) -}}
+{{- end -}}
+{{- if include "baton.hosts" . -}}
+  {{- if $own.autoscaling.enabled -}}
+    {{- fail (printf "with %s.hosts above 1, autoscaling must be off: it adds and removes pods, not whole workers" .role) -}}
+  {{- end -}}
+  {{- if ne (printf "%v %v" $own.rollingUpdate.maxSurge $own.rollingUpdate.maxUnavailable) "0 1" -}}
+    {{- fail (printf "with %s.hosts above 1, rollingUpdate must be {maxSurge: 0, maxUnavailable: 1}: a StatefulSet stops a worker before it starts the new one" .role) -}}
+  {{- end -}}
+  {{- if and $own.disruptionBudget.enabled (kindIs "string" $own.disruptionBudget.maxUnavailable) -}}
+    {{- fail (printf "with %s.hosts above 1, disruptionBudget.maxUnavailable must be a number: a share of the pods may be a larger share of the workers" .role) -}}
+  {{- end -}}
+  {{- /* The label controller-revision-hash is the name and 11 more characters. */ -}}
+  {{- if gt (len (printf "%s-%s" (include "baton.name" .root) .role)) 52 -}}
+    {{- fail (printf "with %s.hosts above 1, the name is too long for a StatefulSet: set a fullnameOverride of at most 44 characters" .role) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "baton.groupCommand" -}}
+{{- $hosts := include "baton.hosts" . -}}
+{{- $name := printf "%s-%s" (include "baton.name" .root) .role -}}
+- sh
+- -ec
+- |
+  ordinal=${POD_NAME##*-}
+  leader=$((ordinal / {{ $hosts }} * {{ $hosts }} + {{ sub $hosts 1 }}))
+  rank=$(((leader - ordinal) * {{ include "baton.ranksInPod" . }}))
+  sum=$(echo "${POD_REVISION:?}" | cksum)
+  port=$((10000 + ${sum% *} % 20000))
+  exec "$0" "$@" "--tp-rank=$rank" "--tp-leader={{ $name }}-$leader.{{ $name }}:$port"
+- baton-{{ .role }}
+{{- end -}}
+
+{{- define "baton.groupReadiness" -}}
+exec:
+  command:
+    - sh
+    - -ec
+    - |
+      if [ $((${POD_NAME##*-} % {{ include "baton.hosts" . }})) = 0 ]; then path=ready; else path=health; fi
+      exec curl -fsS --noproxy '*' "http://{{ ternary "[::1]" "127.0.0.1" (eq .root.Values.ipFamily "IPv6") }}:8001/$path"
+{{- end -}}
