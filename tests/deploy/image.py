@@ -172,6 +172,7 @@ def check_contents(image: Image, folder: Path, target: str) -> None:
     assert not shell(r"find / -xdev \( -name 'python[0-9]*' -o -name 'libpython*' \) -type f 2>/dev/null || true")
     if target == "cuda":
         assert "not found" not in shell("ldd /usr/lib/baton/baton-cuda.so /opt/gpu/lib/libnccl.so.2")
+        assert "not found" not in shell("ldd /opt/gpu/lib/libcudnn.so.9 /opt/gpu/lib/libnvrtc.so.*")
         assert "/opt/gpu/lib/libucp" in shell("ldd /usr/bin/baton-decode")
         assert "not found" not in shell(
             "cd /opt/gpu/lib/ucx && ldd libuct_ib.so.0 libuct_cuda.so.0 | grep -v -e libcuda.so -e libnvidia-ml"
