@@ -27,6 +27,18 @@ int step_images_find(const step *s, bool drafting, image_slice_vec *slices)
     return slices->count ? n_features : 0;
 }
 
+int64_t step_images_count_whole(const step *s)
+{
+    int64_t n_tokens = 0;
+    for (size_t i = 0; i < s->chunks.count; i++) {
+        for (size_t index = 0; index < s->chunks.items[i].seq->images.count; index++) {
+            image_slice slice = slice_of(&s->chunks.items[i], index, true, 0);
+            n_tokens += slice.n_tokens ? prompt_image_tokens(slice.image) : 0;
+        }
+    }
+    return n_tokens;
+}
+
 static void fill_slice(const step_inputs *in, const step_chunk *chunk, int first_row,
                        const image_slice *slice)
 {

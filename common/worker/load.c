@@ -1,6 +1,7 @@
 #include "worker/load.h"
 
 #include "base/macros.h"
+#include "image/encoding_work.h"
 
 void worker_load_measure(worker_load *load, const role *r)
 {
@@ -17,9 +18,11 @@ void worker_load_measure(worker_load *load, const role *r)
         if (seq->imported)
             continue;
         int n_computed = MIN(seq->n_computed, seq->n_prompt), n_cached = MIN(seq->n_cached, n_computed);
-        link->queued = prompt_work_plus(link->queued, prompt_work_between(n_computed, seq->n_prompt));
+        prompt_work left = prompt_work_left(&seq->images, n_computed, seq->n_prompt);
+        link->queued = prompt_work_plus(link->queued, left);
         if (seq->tokens.count == (size_t)seq->n_prompt)
-            link->done = prompt_work_plus(link->done, prompt_work_between(n_cached, n_computed));
+            link->done = prompt_work_plus(
+                link->done, prompt_work_minus(prompt_work_left(&seq->images, n_cached, seq->n_prompt), left));
     }
 }
 

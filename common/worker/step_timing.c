@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "cache/prompt_work.h"
+#include "engine/step_images.h"
 
 enum { MIN_STEPS = 4, SWEEPS_PER_STEP = 8 };
 
@@ -51,6 +52,8 @@ void step_timing_observe(step_timing *timing, const step *s, double elapsed_ms)
 {
     if (s->starting)
         return; /* it runs only the head */
+    if (step_images_count_whole(s))
+        return; /* the encoder's time would pass for that of text */
     double terms[N_STEP_TERMS];
     step_timing_terms(s, terms);
     /* Errors count relative to the step's time, so a stall or a graph's capture hardly moves the fit. */

@@ -16,7 +16,7 @@ void vitals_rest(vitals *v, int64_t now_ms)
 {
     /* A turn that ran over is no measure of a real one. */
     if (!v->limit_is_fixed && v->deadline_ms && now_ms <= v->deadline_ms)
-        v->limit_ms = MAX(v->limit_ms, TIMES_THE_LONGEST_TURN * (now_ms - v->began_ms));
+        v->limit_ms = MAX(v->limit_ms, TIMES_THE_LONGEST_TURN * (now_ms - v->began_ms) / v->n_steps);
     v->deadline_ms = 0;
 }
 
@@ -24,7 +24,14 @@ void vitals_work(vitals *v, int64_t now_ms)
 {
     vitals_rest(v, now_ms);
     v->began_ms = now_ms;
+    v->n_steps = 1;
     v->deadline_ms = now_ms + v->limit_ms;
+}
+
+void vitals_extend(vitals *v, int64_t n_steps)
+{
+    v->n_steps += n_steps;
+    v->deadline_ms += n_steps * v->limit_ms;
 }
 
 vitals_state vitals_get(const vitals *v, int64_t now_ms)

@@ -15,6 +15,7 @@ typedef struct {
 
     /* The engine thread's. */
     int64_t began_ms, limit_ms;
+    int64_t n_steps; /* that the work in hand is worth */
     bool limit_is_fixed;
 } vitals;
 
@@ -25,5 +26,8 @@ void vitals_start(vitals *v, int timeout_s, bool is_gpu);
 /* The engine begins a turn, which also ends the one before; or it has nothing to do. */
 void vitals_work(vitals *v, int64_t now_ms);
 void vitals_rest(vitals *v, int64_t now_ms);
+
+/* The turn in hand has the work of this many further steps, and gets their time. */
+void vitals_extend(vitals *v, int64_t n_steps);
 
 vitals_state vitals_get(const vitals *v, int64_t now_ms);

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "engine/step_images.h"
 #include "worker/layout.h"
 #include "worker/probe.h"
 #include "worker/prompt_marks.h"
@@ -247,6 +248,8 @@ static void wait_for_events(const worker *w)
 static bool run_step(worker *w, error *err)
 {
     prompt_marks_before_step(&w->role->setup.io, &w->step);
+    /* An image is encoded whole, however small the chunks are. */
+    vitals_extend(&engine_vitals, step_images_count_whole(&w->step) / w->engine.limits.max_prompt_tokens);
     int64_t start_us = clock_us();
     if (!runner_run(w->engine.runner, &w->step, err))
         return false;

@@ -42,7 +42,7 @@ double cost_queue_ms(const worker *w, int64_t now_ms)
 
 double cost_compute_ms(const worker *w, const cost_request *r, int64_t n_cached)
 {
-    return work_ms(w, prompt_work_between(n_cached, r->n_prompt)) +
+    return work_ms(w, prompt_work_left(r->images, n_cached, r->n_prompt)) +
            w->rates.ms[RATE_PREFIX] * (double)n_cached;
 }
 

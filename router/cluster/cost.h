@@ -1,6 +1,7 @@
 /* What a request would cost on a worker, in estimated milliseconds: its own wait, and the delay to others. */
 #pragma once
 
+#include "image/encoding_work.h"
 #include "router/cluster/worker.h"
 
 enum { COST_RAMP_MS = 10000 }; /* for which a worker that joins a running cluster seems fuller than it is */
@@ -8,7 +9,8 @@ enum { COST_RAMP_MS = 10000 }; /* for which a worker that joins a running cluste
 typedef struct {
     int64_t now_ms;
     int64_t n_prompt;
-    double n_reply; /* expected */
+    const prompt_image_vec *images; /* may be NULL */
+    double n_reply;                 /* expected */
 
     /* The longest prefix that any worker holds, and how many requests have found just that one lately. */
     int64_t n_known;

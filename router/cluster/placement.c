@@ -103,8 +103,10 @@ static void begin(placement *p, const worker_vec *workers, const placement_need 
         n_reply = MIN(n_reply, (double)(need->max_tokens - need->n_generated));
     p->workers = workers;
     p->need = need;
-    p->request = (cost_request){
-        .now_ms = need->now_ms, .n_prompt = (int64_t)need->keys->prompt->count, .n_reply = n_reply};
+    p->request = (cost_request){.now_ms = need->now_ms,
+                                .n_prompt = (int64_t)need->keys->prompt->count,
+                                .images = need->keys->images,
+                                .n_reply = n_reply};
     p->partners.count = p->searches.count = 0;
     for (size_t i = 0; i < workers->count; i++)
         vec_push(&p->searches, search_in(p, workers->items[i], ""));
@@ -192,7 +194,18 @@ static int64_t held_for_transfer(placement *p, const route *r)
     return search.n_held * PAGE_TOKENS;
 }
 
-static bool goes_remote(const placement *p, const route *r, bool remote_is_cheaper)
+/* Where a decode worker's work on the prompt starts in effect. One whose pages end inside an image was
+ * probably sent them, so unlike a prefill worker it has no features, and would encode all of that image. */
+static int64_t local_start(const placement *p, const candidate *decode)
+{
+    const prompt_image_vec *images = p->request.images;
+    for (size_t i = 0; images && i < images->count; i++)
+        if (prompt_image_end(&images->items[i]) > decode->n_cached)
+            return MIN(images->items[i].position, decode->n_cached);
+    return decode->n_cached;
+}
+
+static bool goes_remote(const placement *p, const route *r, double remote_ms)
 {
     /* A reply goes on from a prompt with the bits that it began with. */
     const char *prompt_class = p->need->prompt_class;
@@ -204,7 +217,9 @@ static bool goes_remote(const placement *p, const route *r, bool remote_is_cheap
         return n_uncached > AUTO_LOCAL_TOKENS;
     if (n_uncached > AUTO_LOCAL_TOKENS && !r->prefill.backlogged)
         return true;
-    return n_uncached > AUTO_ALWAYS_LOCAL_TOKENS && remote_is_cheaper;
+    int64_t start = local_start(p, &r->decode);
+    return p->request.n_prompt - start > AUTO_ALWAYS_LOCAL_TOKENS &&
+           remote_ms < cost_prefill_ms(r->decode.worker, &p->request, start);
 }
 
 static route route_through(placement *p, candidate decode)
@@ -216,7 +231,7 @@ static route route_through(placement *p, candidate decode)
         int64_t n_held = held_for_transfer(p, &r);
         double remote_ms = cost_prefill_ms(prefill->worker, &p->request, prefill->n_cached) +
                            cost_transfer_ms(prefill->worker, &p->request, n_held);
-        r.remote = goes_remote(p, &r, remote_ms < prompt_ms);
+        r.remote = goes_remote(p, &r, remote_ms);
         if (r.remote) {
             prompt_ms = remote_ms;
             r.decode.n_cached = n_held;
@@ -270,7 +285,7 @@ static claim take(placement *p, const candidate *c, bool computes, const char *f
                    .context_tokens = n_prompt + (int64_t)p->need->n_generated,
                    .arriving_tokens = n_prompt - c->n_cached};
     if (computes)
-        taken.work = prompt_work_between(c->n_cached, n_prompt);
+        taken.work = prompt_work_left(p->request.images, c->n_cached, n_prompt);
     mirror_search search = search_in(p, c->worker, foreign_class);
     if (search.keys) {
         taken.new_keys = search.keys + c->n_cached / PAGE_TOKENS;
@@ -292,6 +307,9 @@ static uint32_t local_limit_of(const placement *p, const route *r)
 {
     /* Pages keyed as another class's must never be computed here. */
     if (r->remote && (r->prefill.foreign || p->split == SPLIT_ALWAYS))
+        return 0;
+    /* The worker counts only tokens, and would not see the image behind them. */
+    if (r->remote && local_start(p, &r->decode) < r->decode.n_cached)
         return 0;
     if (r->remote)
         return p->policy == PLACEMENT_COST ? AUTO_ALWAYS_LOCAL_TOKENS : AUTO_LOCAL_TOKENS;
