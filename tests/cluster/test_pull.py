@@ -83,6 +83,13 @@ def test_it_fetches_every_source_of_a_chat_format(hub, tmp_path):
     assert not huggingface_hub.scan_cache_dir(tmp_path / "hub").warnings
 
 
+def test_it_fetches_the_image_processors_configs(hub):
+    names = ["preprocessor_config.json", "processor_config.json"]
+    hub.files |= {name: name.encode() for name in names}
+    folder = Path(pull(NAME, "--no-weights").stdout.strip())
+    assert [(folder / name).read_text() for name in names] == names
+
+
 def test_a_new_commit_fetches_only_the_files_that_changed(hub):
     old = pulled()
     hub.commit, hub.seen = "b" * 40, []
