@@ -51,6 +51,7 @@ static void destroy(role *r)
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         reply_free(ranked(r, i), r->setup.pool);
     roster_free(&r->requests);
+    pixel_store_free(&r->pixels);
     constraint_pool_free(&self->constraints);
     vec_free(&self->prefilling);
     vec_free(&self->batch);
@@ -135,16 +136,13 @@ static bool is_computed_elsewhere(const role *r, const reply *waiting)
             (uint32_t)(seq->n_prompt - sequence_count_cached(seq, r->setup.pool)) > waiting->local_limit);
 }
 
-static bool begin_prompt(const role *r, reply *admitted)
+static void begin_prompt(const role *r, reply *admitted)
 {
     admitted->state = REPLY_PREFILLING;
     if (admitted->seq.imported)
         handoff_expect(r, admitted);
-    else if (!role_check_pixels(r, &admitted->seq))
-        return false;
     if (!admitted->preempted)
         send_reserved(r, admitted);
-    return true;
 }
 
 static void admit(role *r, int64_t now_ms)
@@ -156,13 +154,11 @@ static void admit(role *r, int64_t now_ms)
             continue;
         waiting->seq.imported = is_computed_elsewhere(r, waiting);
         /* A spare page for each active reply keeps a newcomer from being preempted at once. */
-        if (!sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
-            if (!roster_may_pass(&waiting->seq, &n_refused, now_ms))
-                return;
-        } else if (begin_prompt(r, waiting)) {
+        if (sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
+            begin_prompt(r, waiting);
             n_active++;
-        } else {
-            retire(r, ranked(r, i--));
+        } else if (!roster_may_pass(&waiting->seq, &n_refused, now_ms)) {
+            return;
         }
     }
 }
@@ -223,6 +219,7 @@ static void plan(role *r, step *s, int64_t now_ms)
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         if (ranked(r, i)->state == REPLY_PREFILLING)
             vec_push(&self->prefilling, &ranked(r, i)->seq);
+    role_gather_pixels(r, &self->prefilling);
     chunking_plan(s, &self->prefilling, r->setup.pool, &r->setup.limits);
     prompt_scoring_plan(s);
 }

@@ -43,6 +43,7 @@ static void destroy(role *r)
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         prompt_free(r, (prompt *)r->requests.ranked.items[i]);
     roster_free(&r->requests);
+    pixel_store_free(&r->pixels);
     vec_free(&((scheduler *)r)->computing);
     free(r);
 }
@@ -116,16 +117,12 @@ static void admit(role *r, int64_t now_ms)
         prompt *p = (prompt *)r->requests.ranked.items[i];
         if (p->state != WAITING)
             continue;
-        if (!sequence_admit(&p->seq, r->setup.pool, 0)) {
-            if (!roster_may_pass(&p->seq, &n_refused, now_ms))
-                return;
-        } else if (role_check_pixels(r, &p->seq)) {
+        if (sequence_admit(&p->seq, r->setup.pool, 0)) {
             p->state = COMPUTING;
             r->setup.io.begin(r->setup.io.sender, p->seq.id, p->decode_worker, p->address, p->address_length);
             send_complete_pages(r, p);
-        } else {
-            retire(r, p);
-            i--;
+        } else if (!roster_may_pass(&p->seq, &n_refused, now_ms)) {
+            return;
         }
     }
 }
@@ -138,6 +135,7 @@ static void plan(role *r, step *s, int64_t now_ms)
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         if (((prompt *)r->requests.ranked.items[i])->state == COMPUTING)
             vec_push(computing, r->requests.ranked.items[i]);
+    role_gather_pixels(r, computing);
     chunking_plan(s, computing, r->setup.pool, &r->setup.limits);
 }
 

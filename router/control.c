@@ -68,7 +68,9 @@ static link_state link_probe(void *context)
     worker_link *link = context;
     if (rpc_link_broke(link->rpc))
         return LINK_BROKE;
-    return rpc_link_connected(link->rpc) ? LINK_UP : LINK_CONNECTING;
+    if (!rpc_link_connected(link->rpc))
+        return LINK_CONNECTING;
+    return rpc_link_has_backlog(link->rpc) ? LINK_BACKLOGGED : LINK_UP;
 }
 
 static void wake_at(void *context, int64_t time_ms)

@@ -4,10 +4,6 @@
 #include "router/api/data_url.h"
 #include "router/fetch/fetcher.h"
 #include "router/offload.h"
-#include "rpc/rpc.h"
-
-_Static_assert(RPC_MAX_MESSAGE_BYTES - MAX_PROMPT_PIXEL_BYTES - GRAMMAR_MAX_BYTES >= 6 << 20,
-               "a message with pixels has room for two million tokens");
 
 /* Decoding this many pixels counts as a byte of input, which leaves pictures of over four million pixels, and
  * the memory that they take on the way, to two threads. */

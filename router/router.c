@@ -127,6 +127,7 @@ static bool start(router *r, const options *o, error *err)
                                       .tool_format = o->tool_format,
                                       .allow_control_tokens = o->allow_control_tokens,
                                       .max_images = o->max_images,
+                                      .image_memory_mib = o->image_memory_mib,
                                       .max_image_tokens = o->max_image_tokens};
     s->base = r->base;
     if (!(s->model = served_model_load(&settings, err)) ||

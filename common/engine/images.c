@@ -19,17 +19,7 @@ bool images_check(const prompt_image_vec *images, const image_rules *rules, cons
 
 void images_free(prompt_image_vec *images)
 {
-    for (size_t i = 0; i < images->count; i++)
-        free(images->items[i].pixels);
     vec_free(images);
-}
-
-bool images_have_pixels(const prompt_image_vec *images, int position)
-{
-    for (size_t i = 0; i < images->count; i++)
-        if (!images->items[i].pixels && prompt_image_end(&images->items[i]) > position)
-            return false;
-    return true;
 }
 
 /* An image's tokens all start from the position of its first, and it counts as long as its longer side. */

@@ -16,10 +16,8 @@ typedef struct {
 bool images_check(const prompt_image_vec *images, const image_rules *rules, const int32_t *prompt,
                   int n_prompt, error *err);
 
+/* Their pixels are only lent. */
 void images_free(prompt_image_vec *images);
-
-/* Whether the tokens from `position` on can be computed. */
-bool images_have_pixels(const prompt_image_vec *images, int position);
 
 /* Writes `shifts`, as in rope_angles_op, for `n_tokens` from `position` on. */
 void images_shift_positions(const prompt_image_vec *images, int position, int n_tokens, int32_t *shifts);

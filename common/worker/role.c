@@ -1,14 +1,20 @@
 #include "worker/role.h"
 
+#include "base/macros.h"
+
+enum { STEPS_OF_PIXELS = 4 }; /* enough that the next images arrive while these are computed */
+
 void role_on_message(role *r, const Wire__ToWorker *message, int64_t now_ms)
 {
-    if (message->body_case != WIRE__TO_WORKER__BODY_CANCEL) {
+    if (message->body_case == WIRE__TO_WORKER__BODY_PIXELS) {
+        pixel_store_receive(&r->pixels, message->pixels);
+    } else if (message->body_case == WIRE__TO_WORKER__BODY_CANCEL) {
+        sequence *seq = roster_find(&r->requests, message->cancel->id);
+        if (seq)
+            r->type->cancel(r, seq);
+    } else {
         r->type->request(r, message, now_ms);
-        return;
     }
-    sequence *seq = roster_find(&r->requests, message->cancel->id);
-    if (seq)
-        r->type->cancel(r, seq);
 }
 
 void role_on_router_lost(role *r, uint32_t link)
@@ -46,41 +52,34 @@ bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *cons
         if (!n_tokens || n_tokens > (uint64_t)rules->max_tokens)
             return FAIL(err, "image %zu has %u by %u tokens, and this worker takes 1 to %d", i + 1,
                         in->n_rows, in->n_columns, rules->max_tokens);
-        if (in->position > INT32_MAX || in->content.len != sizeof(digest) ||
-            (in->pixels.len && in->pixels.len != n_tokens * rules->token_bytes))
+        if (in->position > INT32_MAX || in->content.len != sizeof(digest))
             return FAIL(err, "image %zu is malformed", i + 1);
-        prompt_image image = {(int)in->position, (int)in->n_rows, (int)in->n_columns,
-                              .pixels = in->pixels.len ? xmemdup(in->pixels.data, in->pixels.len) : NULL};
+        prompt_image image = {(int)in->position, (int)in->n_rows, (int)in->n_columns, .pixels = NULL};
         memcpy(&image.content, in->content.data, sizeof image.content);
         vec_push(&seq->images, image);
     }
     return true;
 }
 
-static void send_failure(const role *r, const sequence *seq, bool retry, bool needs_pixels, const char *cause)
+void role_gather_pixels(role *r, sequence_vec *prompts)
+{
+    const role_setup *setup = &r->setup;
+    int64_t step_tokens = MAX(setup->rules.images.max_tokens, setup->limits.max_prompt_tokens);
+    pixel_source source = {setup->rules.images.token_bytes, STEPS_OF_PIXELS * step_tokens, setup->io.links,
+                           setup->io.send};
+    pixel_store_gather(&r->pixels, &source, prompts);
+}
+
+void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
 {
     Wire__Failed failed = WIRE__FAILED__INIT;
     failed.id = seq->id;
     failed.retry = retry;
-    failed.needs_pixels = needs_pixels;
     failed.message = (char *)cause;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.body_case = WIRE__TO_ROUTER__BODY_FAILED;
     message.failed = &failed;
     r->setup.io.send(r->setup.io.links, seq->link, &message);
-}
-
-bool role_check_pixels(const role *r, const sequence *seq)
-{
-    bool has_them = images_have_pixels(&seq->images, seq->n_computed);
-    if (!has_them)
-        send_failure(r, seq, true, true, "an image must be encoded here, but came without its pixels");
-    return has_them;
-}
-
-void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
-{
-    send_failure(r, seq, retry, false, cause);
 }
 
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,

@@ -7,6 +7,7 @@
 #include "grammar/token_loader.h"
 #include "options/options.h"
 #include "transfer/transfer.h"
+#include "worker/pixel_store.h"
 
 typedef struct {
     void *links;
@@ -43,6 +44,7 @@ typedef struct {
     const role_type *type;
     role_setup setup;
     roster requests;
+    pixel_store pixels;
     bool draining; /* refuses new requests */
     uint64_t n_preemptions;
 } role;
@@ -77,8 +79,8 @@ bool role_enroll(role *r, sequence *seq, const error *invalid);
 bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count,
                       error *err);
 
-/* For an admitted sequence that is to be computed here. If it lacks pixels for that, its router is told. */
-bool role_check_pixels(const role *r, const sequence *seq);
+/* As pixel_store_gather, before each step's chunks are planned. */
+void role_gather_pixels(role *r, sequence_vec *prompts);
 
 void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause);
 

@@ -99,6 +99,17 @@ static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
     mailbox_post(r->events, &(router_event){message->link, message});
 }
 
+/* Pieces of pixels may come back to back for long, so what the engine has to send gets a turn after each. */
+static void take_messages(routers *r, int64_t now_ms)
+{
+    for (Wire__ToWorker *message; (message = rpc_inbox_take(r->inbox, &wire__to_worker__descriptor));) {
+        bool is_piece = message->body_case == WIRE__TO_WORKER__BODY_PIXELS;
+        receive(r, message, now_ms);
+        if (is_piece)
+            return;
+    }
+}
+
 static void send_status(routers *r, router *peer, int64_t now_ms)
 {
     status_report report;
@@ -290,8 +301,7 @@ static void *serve(void *argument)
             running = obey(r, &next);
         int64_t now_ms = clock_ms();
         check_engine(r, now_ms);
-        for (Wire__ToWorker *message; (message = rpc_inbox_take(r->inbox, &wire__to_worker__descriptor));)
-            receive(r, message, now_ms);
+        take_messages(r, now_ms);
         for (size_t i = 0; i < r->all.count; i++)
             tend(r, &r->all.items[i], now_ms);
         discovery_take(r->discovery, &r->listed);

@@ -139,12 +139,12 @@ static bool measure(const served_model *m, image_source *source, chat_images *im
     source->url = NULL;
     vec_push(&images->placed, image);
     size_t n_bytes = images_pixel_bytes(m, images), cell_bytes = images_cell_bytes(m);
-    return n_bytes <= MAX_PROMPT_PIXEL_BYTES ||
+    size_t most_bytes = (size_t)m->image_memory_mib << 20;
+    return n_bytes <= most_bytes ||
            FAIL(why,
-                "with it the images come to %zu tokens, and a request's may come to %zu. Send fewer or "
-                "smaller "
-                "ones, or have the server scale them down with --max-image-tokens",
-                n_bytes / cell_bytes, MAX_PROMPT_PIXEL_BYTES / cell_bytes);
+                "with it the images come to %zu tokens, and --image-memory-mib has room for %zu. Send fewer "
+                "or smaller ones, or have the server scale them down with --max-image-tokens",
+                n_bytes / cell_bytes, most_bytes / cell_bytes);
 }
 
 static void expand(int32_t placeholder, prompt_image *next, token_vec *tokens)

@@ -4,9 +4,6 @@
 #include "image/image.h"
 #include "router/api/served_model.h"
 
-/* Of one prompt's prepared pixels. They travel in one message, with its tokens and its grammar. */
-enum { MAX_PROMPT_PIXEL_BYTES = 56 << 20 };
-
 typedef struct {
     char name[sizeof(fields){0}.path]; /* the part's path in the request, as the client wrote it */
     json_t *url;

@@ -86,6 +86,7 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
     m->allow_control_tokens = settings->allow_control_tokens;
+    m->image_memory_mib = settings->image_memory_mib;
     m->max_images = settings->max_images;
     m->max_image_tokens = settings->max_image_tokens;
     warn_of_gaps(m);

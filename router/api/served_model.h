@@ -11,8 +11,8 @@ typedef struct {
     tokenizer *tokenizer;         /* NULL without a tokenizer.json */
     chat_template *chat_template; /* NULL without one */
     chat_traits traits;
-    bool allow_control_tokens;        /* in the text of a chat */
-    int max_images, max_image_tokens; /* as in options.h */
+    bool allow_control_tokens;                          /* in the text of a chat */
+    int max_images, max_image_tokens, image_memory_mib; /* as in options.h */
     token_vec end_tokens;
     VEC(char *) names; /* at least one */
     bool any_name;
@@ -23,7 +23,7 @@ typedef struct {
     const char *model, *names, *template_path;
     const char *tool_format; /* NULL or "auto" detects it */
     bool allow_control_tokens;
-    int max_images, max_image_tokens;
+    int max_images, max_image_tokens, image_memory_mib;
 } served_model_settings;
 
 served_model *served_model_load(const served_model_settings *settings, error *err);

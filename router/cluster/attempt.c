@@ -45,22 +45,8 @@ static size_t n_images_of(const generation *g)
     return g->request.images ? g->request.images->count : 0;
 }
 
-static size_t bytes_to_send(const generation *g, const prompt_image *image, size_t first_pixels)
-{
-    return (size_t)prompt_image_end(image) > first_pixels ? prompt_image_tokens(image) * g->request.cell_bytes
-                                                          : 0;
-}
-
-size_t attempt_pixel_bytes(const generation *g, size_t first_pixels)
-{
-    size_t n_bytes = 0;
-    for (size_t i = 0; i < n_images_of(g); i++)
-        n_bytes += bytes_to_send(g, &g->request.images->items[i], first_pixels);
-    return n_bytes;
-}
-
 /* The list and its items are one block, which the caller frees. NULL without images. */
-static Wire__Image **list_images(const generation *g, size_t first_pixels)
+static Wire__Image **list_images(const generation *g)
 {
     size_t count = n_images_of(g);
     if (!count)
@@ -73,7 +59,6 @@ static Wire__Image **list_images(const generation *g, size_t first_pixels)
         item->n_rows = image->n_rows;
         item->n_columns = image->n_columns;
         item->content = (ProtobufCBinaryData){sizeof image->content.bytes, image->content.bytes};
-        item->pixels = (ProtobufCBinaryData){bytes_to_send(g, image, first_pixels), image->pixels};
     }
     return list;
 }
@@ -92,7 +77,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.constraint = g->request.constraint;
     body.score_from = attempt_lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
     body.priority = g->request.priority;
-    body.images = list_images(g, body.moves_in ? SIZE_MAX : g->first_pixels);
+    body.images = list_images(g);
     body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
     message.body_case = WIRE__TO_WORKER__BODY_GENERATE;
@@ -113,7 +98,7 @@ void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
     body.decode_worker = g->decode->id;
     body.transfer_address = g->decode->status->transfer_address;
     body.priority = g->request.priority;
-    body.images = list_images(g, 0);
+    body.images = list_images(g);
     body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
     message.body_case = WIRE__TO_WORKER__BODY_PREFILL;

@@ -1,4 +1,4 @@
-/* A generation's record, and the messages of its attempts. For generation.c and moving.c. */
+/* A generation's record, and the messages of its attempts. For generation.c, moving.c and uploads.c. */
 #pragma once
 
 #include "router/cluster/prompt_scores.h"
@@ -26,10 +26,9 @@ struct generation {
     worker *decode;
     worker *prefill; /* until PREFILLED; in a move, the worker that the reply leaves */
     claim decode_claim, prefill_claim;
-    char *key_class;     /* the foreign class in its page keys */
-    bool was_moved;      /* here from a draining worker */
-    bool has_output;     /* so the decode worker has the KV of all tokens so far */
-    size_t first_pixels; /* the decode worker was sent no pixels of images that end by this position */
+    char *key_class; /* the foreign class in its page keys */
+    bool was_moved;  /* here from a draining worker */
+    bool has_output; /* so the decode worker has the KV of all tokens so far */
     generation_route route;
     char *prefill_class; /* of the prefill worker, if it was used */
 
@@ -45,7 +44,6 @@ struct generation {
     char *decode_class, *prompt_class;
     uint64_t failed_decode, failed_prefill;
     int n_failures, n_failed_transfers;
-    bool needs_pixels; /* a decode worker has lacked some, so the next ones get all */
     char *last_failure;
     bool saw_death; /* the last failure was the loss of a worker */
     int64_t not_before_ms, give_up_ms;
@@ -59,11 +57,7 @@ bool attempt_lacks_scores(const generation *g);
 /* The reply's limit on this worker. */
 uint32_t attempt_max_tokens(const generation *g, const worker *decode);
 
-/* Of the images that end after this position. */
-size_t attempt_pixel_bytes(const generation *g, size_t first_pixels);
-
-/* `body` has what depends on the attempt: its id, and where its KV comes from. A reply that moves in
- * brings its KV, and so no pixels. */
+/* `body` has what depends on the attempt: its id, and where its KV comes from. */
 void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Generate body);
 void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages);
 void attempt_send_cancel(cluster *c, worker *to, uint64_t id);

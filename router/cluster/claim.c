@@ -28,17 +28,8 @@ void claim_end_prompt(claim *c)
         return;
     claim_drop_work(c);
     c->worker->arriving_tokens -= c->arriving_tokens;
-    c->worker->pixel_bytes -= c->pixel_bytes;
     mirror_withdraw_guess(&c->worker->cache, c->new_keys, c->n_new_keys);
     *c = (claim){.worker = c->worker, .context_tokens = c->context_tokens};
-}
-
-void claim_add_pixels(claim *c, size_t n_bytes)
-{
-    if (!c->worker)
-        return;
-    c->pixel_bytes += n_bytes;
-    c->worker->pixel_bytes += n_bytes;
 }
 
 void claim_add_tokens(claim *c, int64_t n_tokens)

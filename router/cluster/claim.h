@@ -12,7 +12,6 @@ typedef struct {
     prompt_work work;        /* that this worker computes */
     const uint64_t *new_keys;
     size_t n_new_keys;
-    size_t pixel_bytes;
 } claim;
 
 void claim_take(const claim *c);
@@ -23,6 +22,5 @@ void claim_drop_work(claim *c);
 /* From here on, only the worker's own events say that it has the prompt's pages. */
 void claim_end_prompt(claim *c);
 
-void claim_add_pixels(claim *c, size_t n_bytes);
 void claim_add_tokens(claim *c, int64_t n_tokens);
 void claim_release(claim *c);

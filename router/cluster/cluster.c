@@ -7,7 +7,7 @@
 #include "base/random.h"
 #include "router/cluster/cost.h"
 #include "router/cluster/rates.h"
-#include "router/cluster/state.h"
+#include "router/cluster/uploads.h"
 #include "rpc/rpc.h"
 
 enum { MAX_WORKERS = 4096, CONNECT_TICK_MS = 10, LAST_WORDS_MS = 200 };
@@ -18,6 +18,7 @@ cluster *cluster_create(const cluster_config *config, const cluster_io *io)
     c->io = *io;
     c->model = config->model;
     c->quiet = config->quiet;
+    c->piece_bytes = config->piece_bytes ? config->piece_bytes : CLUSTER_PIECE_BYTES;
     c->random = config->seed;
     c->placement = placement_create(config->placement, config->split);
     c->next_tick_ms = INT64_MAX;
@@ -48,6 +49,7 @@ void cluster_free(cluster *c)
     while (c->workers.count)
         forget_worker(c, c->workers.count - 1);
     vec_free(&c->workers);
+    vec_free(&c->uploads);
     idmap_free(&c->workers_by_id);
     idmap_free(&c->attempts);
     sha256_free(c->hash);
@@ -267,6 +269,7 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
     if (w->lost || w->refusal)
         return;
     link_state state = c->io.probe(w->link);
+    w->backlogged = state == LINK_BACKLOGGED;
     w->hung_up |= state == LINK_BROKE;
     if (w->hung_up)
         part_with(c, w);
@@ -290,6 +293,7 @@ void cluster_tick(cluster *c, int64_t now_ms)
     forget_lost_workers(c);
     rates_refresh(&c->workers, now_ms);
     generations_tick(c);
+    uploads_tick(c);
     bool busy = c->n_waiting || c->attempts.count;
     cluster_wake_within(c, MIN(c->next_ping_ms - now_ms, busy ? BUSY_TICK_MS : RPC_HEARTBEAT_MS));
 }

@@ -9,12 +9,10 @@
 enum {
     CLUSTER_MAX_ATTEMPTS = 8,       /* in a row without a new token */
     CLUSTER_WORKER_WAIT_MS = 10000, /* for a decode worker, when none will do */
-    /* Sent to one worker for prompts that it has yet to finish. Further images wait in the router: a link's
-     * backlog, at twice this, would take the worker for dead. */
-    CLUSTER_MAX_PIXEL_BYTES = 256 << 20,
+    CLUSTER_PIECE_BYTES = 1 << 20,  /* of pixels, for each tick: about a millisecond of packing and signing */
 };
 
-typedef enum { LINK_CONNECTING, LINK_UP, LINK_BROKE } link_state;
+typedef enum { LINK_CONNECTING, LINK_UP, LINK_BACKLOGGED, LINK_BROKE } link_state;
 
 /* None of these may call back into the cluster. */
 typedef struct {
@@ -31,7 +29,8 @@ typedef struct {
     split_mode split;
     uint64_t seed; /* of request ids and sessions; differs between routers */
     placement_policy placement;
-    bool quiet; /* does not log the workers that join */
+    bool quiet;         /* does not log the workers that join */
+    size_t piece_bytes; /* 0 for CLUSTER_PIECE_BYTES */
 } cluster_config;
 
 typedef struct cluster cluster;
@@ -43,7 +42,7 @@ void cluster_free(cluster *c);
 
 void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms);
 
-/* Notices lost workers, pings the others and retries generations. It may be called early. */
+/* Notices lost workers, pings the others, retries generations and sends pixels. It may be called early. */
 void cluster_tick(cluster *c, int64_t now_ms);
 
 /* Valid until the next call that is given the time. */

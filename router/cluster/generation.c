@@ -5,6 +5,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 #include "router/cluster/moving.h"
+#include "router/cluster/uploads.h"
 
 enum { RETRY_STEP_MS = 50, SUSPECT_FAILURES = CLUSTER_MAX_ATTEMPTS / 2, TRIAL_ODDS = 8 };
 
@@ -122,43 +123,13 @@ static void retry(cluster *c, generation *g, const worker *done, const char *why
     cluster_wake_within(c, 0);
 }
 
-/* The decode worker gets the pixels of the images that it is expected to compute. */
-static size_t first_pixels_of(const generation *g, const placement_choice *choice)
-{
-    if (g->needs_pixels)
-        return 0;
-    return choice->prefill.worker ? SIZE_MAX : g->request.prompt->count - choice->decode.work.tokens;
-}
-
-static bool has_too_many_pixels(const claim *c)
-{
-    return c->pixel_bytes && c->worker->pixel_bytes > CLUSTER_MAX_PIXEL_BYTES;
-}
-
-/* False, with the choice undone, if its workers have enough pixels to go on with. */
-static bool claim_pixels(generation *g, placement_choice *choice)
-{
-    g->first_pixels = first_pixels_of(g, choice);
-    claim_add_pixels(&choice->decode, attempt_pixel_bytes(g, g->first_pixels));
-    claim_add_pixels(&choice->prefill, attempt_pixel_bytes(g, 0));
-    if (!has_too_many_pixels(&choice->decode) && !has_too_many_pixels(&choice->prefill))
-        return true;
-    claim_release(&choice->decode);
-    claim_release(&choice->prefill);
-    return false;
-}
-
-/* False if no decode worker will do, or none just now. */
+/* False if no decode worker will do. */
 static bool start_attempt(cluster *c, generation *g)
 {
     placement_need need = attempt_need(c, g);
     placement_choice choice = placement_choose(c->placement, &c->workers, &need);
     if (!choice.decode.worker)
         return false;
-    if (!claim_pixels(g, &choice)) {
-        g->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
-        return false;
-    }
     stop_waiting(c, g);
     TAILQ_INSERT_TAIL(&c->running, g, entry);
     if (is_suspect(g))
@@ -175,7 +146,7 @@ static bool start_attempt(cluster *c, generation *g)
     replace_text(&g->key_class, choice.foreign_class);
     g->has_output = g->was_moved = false;
     g->max_tokens = attempt_max_tokens(g, g->decode);
-    int64_t n_uncached = choice.decode.work.tokens + choice.prefill.work.tokens;
+    int64_t n_uncached = (g->prefill ? choice.prefill : choice.decode).arriving_tokens;
     report(g, (attempt_event){ATTEMPT_PLACED, .predicted_tokens = g->request.prompt->count - n_uncached});
     Wire__Generate body = WIRE__GENERATE__INIT;
     body.id = g->id;
@@ -210,7 +181,6 @@ static void add_prefill_worker(cluster *c, generation *g)
     placement_need need = attempt_need(c, g);
     claim_drop_work(&g->decode_claim);
     g->prefill_claim = placement_choose_prefill(c->placement, &c->workers, &need, g->decode);
-    claim_add_pixels(&g->prefill_claim, attempt_pixel_bytes(g, 0));
     g->prefill = g->prefill_claim.worker;
 }
 
@@ -326,16 +296,13 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
     }
 }
 
-/* Nothing broke, so it is no failure. It cannot recur, as the next attempt leaves no pixels out. */
-static bool resend_with_pixels(cluster *c, generation *g, const worker *from)
+static void on_want_pixels(cluster *c, worker *from, const Wire__WantPixels *want)
 {
-    if (from != g->decode || attempt_pixel_bytes(g, g->first_pixels) == attempt_pixel_bytes(g, 0))
-        return false;
-    g->needs_pixels = true;
-    end_attempt(c, g, from);
-    start_waiting(c, g, 0);
-    start_attempt(c, g);
-    return true;
+    generation *g = idmap_get(&c->attempts, want->id);
+    if (!g || (g->decode != from && g->prefill != from)) /* It was taken twice, and would wait for ever. */
+        attempt_send_cancel(c, from, want->id);
+    else if (!uploads_start(c, g, from, want))
+        retry(c, g, NULL, "a worker wanted pixels that the request does not have");
 }
 
 static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed)
@@ -344,8 +311,6 @@ static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed
     if (g && moving_awaits(g, from, failed->id))
         moving_call_off(c, g);
     if (!g || (g->decode != from && g->prefill != from))
-        return;
-    if (failed->retry && failed->needs_pixels && resend_with_pixels(c, g, from))
         return;
     log_warn("%s worker %016" PRIx64 " failed a request: %s", worker_role_name(from), from->id,
              failed->message);
@@ -380,6 +345,9 @@ void generations_receive(cluster *c, worker *from, const Wire__ToRouter *message
         break;
     case WIRE__TO_ROUTER__BODY_PROMPT_SCORES:
         on_prompt_scores(c, from, message->prompt_scores);
+        break;
+    case WIRE__TO_ROUTER__BODY_WANT_PIXELS:
+        on_want_pixels(c, from, message->want_pixels);
         break;
     case WIRE__TO_ROUTER__BODY_FAILED:
         on_failed(c, from, message->failed);

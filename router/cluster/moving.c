@@ -90,7 +90,6 @@ void moving_switch(cluster *c, generation *g, uint32_t held_pages)
     g->phase = PREFILLING;
     g->has_output = false;
     g->was_moved = true;
-    g->first_pixels = SIZE_MAX;
     g->next.claim = (claim){0};
 }
 

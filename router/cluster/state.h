@@ -13,6 +13,13 @@ enum { BUSY_TICK_MS = 50 };
 
 TAILQ_HEAD(generation_list, generation);
 
+/* An image on its way to a worker. It may outlive both its attempt and the worker. */
+typedef struct {
+    uint64_t attempt, worker;
+    uint32_t image;
+    size_t n_sent;
+} upload;
+
 struct cluster {
     cluster_io io;
     const char *model;
@@ -31,6 +38,9 @@ struct cluster {
     idmap attempts;             /* running generations, by their attempt's id */
     const generation *on_trial; /* the one running that may be killing workers, or NULL */
     sha256 *hash;
+
+    VEC(upload) uploads; /* oldest first */
+    size_t piece_bytes;
 };
 
 uint64_t cluster_mint_id(cluster *c);

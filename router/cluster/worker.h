@@ -19,8 +19,9 @@ typedef struct {
     void *link;           /* NULL if the worker is refused */
     char *refusal;        /* why, or NULL */
     bool connected;
-    bool hung_up; /* its connection broke, but its last messages may still be unread */
-    bool lost;    /* it is forgotten at the next tick */
+    bool backlogged; /* as of this tick, messages wait for room in its socket */
+    bool hung_up;    /* its connection broke, but its last messages may still be unread */
+    bool lost;       /* it is forgotten at the next tick */
     bool reported_unreachable;
     uint64_t layout_group; /* equal for workers whose layouts are */
     uint64_t kind;         /* equal for those whose numeric classes are too */
@@ -31,8 +32,7 @@ typedef struct {
     uint32_t n_requests;
     int64_t context_tokens, arriving_tokens;
     prompt_work claimed;
-    size_t pixel_bytes; /* sent for prompts that it has yet to finish */
-    int n_moves;        /* replies that are leaving it, as of this tick */
+    int n_moves; /* replies that are leaving it, as of this tick */
 
     /* From the Status, within sane bounds */
     prompt_work done; /* of `claimed` */

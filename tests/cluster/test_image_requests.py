@@ -176,7 +176,9 @@ def test_large_images_are_bounded_together_and_can_be_scaled_down(tmp_path: Path
 
     with lone_router(model=model) as router:
         assert (count(router, image(photo)), count(router, image(photo, detail="low"))) == (126 * 94, 18 * 13)
+        assert count(router, *[image(photo)] * 3) == 3 * 126 * 94
+    with lone_router("--image-memory-mib", 64, model=model) as router:
         error = refusal(router, CHAT, user([image(photo)] * 2))
-        assert error["param"] == "messages[0].content[1]" and "may come to 19114" in error["message"]
+        assert error["param"] == "messages[0].content[1]" and "has room for 21845" in error["message"]
     with lone_router("--max-image-tokens", 2048, model=model) as router:
         assert count(router, *[image(photo)] * 9) == 9 * 52 * 39

@@ -1,12 +1,14 @@
-"""Images through a whole cluster: the three APIs, caching and placement."""
+"""Images through a whole cluster: the three APIs, caching, placement and preemption."""
 
 import base64
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
-from cluster import PAGE, Cluster, start, user
+from cluster import CHAT, PAGE, PLAIN, Cluster, at_once, start, user, wait_for
 from command import baton
 from pictures import LARGE, MODEL, TALL, WIDE, data_url, image
+from scrape import Scrape
 
 SAMPLES = MODEL.parents[1] / "images"
 
@@ -49,3 +51,28 @@ def test_a_follow_up_finds_its_image_and_no_other(cluster: Cluster) -> None:
         again = cluster.ask(chat, max_tokens=2, logprobs=True)
         assert again.decode == first.decode and again.cached >= PAGE
         assert again == cluster.ask(chat, max_tokens=2, logprobs=True, cache_salt="cold")
+
+
+def test_cramped_workers_give_the_same_bits(tmp_path: Path) -> None:
+    """The prompts are nothing but images. Their replies outgrow the pool, so a decode worker that was sent only KV
+    has to encode them after all."""
+    template = tmp_path / "bare.jinja"
+    template.write_text("{% for part in messages[0].content %}<|image_pad|>{% endfor %}")
+    common = {"max_tokens": 200, "ignore_eos": True, "logprobs": True, "temperature": 1, "seed": 1, "n": 3}
+    chats = [user([*map(image, files)], **common) for files in ((LARGE, WIDE), (TALL, LARGE, LARGE), (WIDE,))]
+
+    flags = f"--chat-template {template} --threads 1"
+
+    def choices(of: Cluster) -> list[object]:
+        return at_once(lambda chat: of.json(CHAT, chat)["choices"], chats)
+
+    with start(f"{flags} {PLAIN}", MODEL) as plain:
+        wanted = choices(plain)
+    with start(f"{flags} --split always --prefix-cache off --chunk-tokens 7 --kv-tokens 512", MODEL) as cramped:
+
+        def was_preempted() -> bool:
+            assert choices(cramped) == wanted
+            return Scrape(cramped)("vllm:num_preemptions_total") > 0
+
+        wait_for(was_preempted, "a preemption")
+        assert Scrape(cramped)("baton_failovers_total") == 0

@@ -5,6 +5,7 @@ enum { ARRIVALS_MS = 12000 };
 
 typedef struct {
     token_vec prompt, wanted; /* `wanted` has the prompt, then the right reply */
+    prompt_image_vec images;
     size_t n_received;
     uint32_t max_tokens;
     cluster *cluster;
@@ -36,6 +37,7 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     assert_int_equal(output->finish != WIRE__FINISH__FINISH_NONE, c->n_received == c->max_tokens);
     if (c->n_received == c->max_tokens) {
         seen.answers++;
+        seen.pictured_answers += c->images.count > 0;
         end(c);
     }
 }
@@ -70,6 +72,8 @@ static void arrive(void *context)
 {
     client *c = context;
     generation_request request = {.prompt = &c->prompt,
+                                  .images = &c->images,
+                                  .cell_bytes = 1,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "",
                                   .priority = below(3),
@@ -86,6 +90,30 @@ static void arrive(void *context)
         after(below(below(2) ? 100 : 2000), leave, c);
 }
 
+/* Images have few places and contents, so many prompts differ in nothing else. They may start or end a
+ * prompt, touch each other, and begin at a page's edge. */
+static void add_images(client *c)
+{
+    static const prompt_image PLACES[] = {
+        {.position = 0, .n_rows = 2, .n_columns = 3},
+        {.position = PAGE_TOKENS, .n_rows = TOY_IMAGE_SIDE, .n_columns = TOY_IMAGE_SIDE},
+        {.position = PAGE_TOKENS + TOY_IMAGE_SIDE * TOY_IMAGE_SIDE, .n_rows = 7, .n_columns = 8}};
+    for (size_t i = 0; i < COUNT_OF(PLACES); i++) {
+        prompt_image image = PLACES[i];
+        if (below(2))
+            continue;
+        image.content = (digest){{(uint8_t)i, (uint8_t)below(2)}};
+        image.pixels = xmalloc(prompt_image_tokens(&image));
+        while (c->prompt.count < (size_t)prompt_image_end(&image))
+            vec_push(&c->prompt, 0);
+        for (int cell = 0; cell < prompt_image_tokens(&image); cell++) {
+            c->prompt.items[image.position + cell] = TOY_IMAGE_TOKEN;
+            image.pixels[cell] = (uint8_t)random_at(2 * i + image.content.bytes[1], cell);
+        }
+        vec_push(&c->images, image);
+    }
+}
+
 /* Prompts share a prefix, and part from it at or beside a page edge. */
 static void make_client(client *c, bool deadly)
 {
@@ -95,8 +123,10 @@ static void make_client(client *c, bool deadly)
     vec_push(&c->prompt, deadly ? DEADLY_TOKEN : 0);
     for (uint32_t i = 1, n_prompt = 1 + below(MAX_PROMPT); i < n_prompt; i++)
         vec_push(&c->prompt, (int32_t)(i < fork ? i % TOY_VOCAB : below(TOY_VOCAB)));
+    if (!deadly && below(2))
+        add_images(c);
     vec_append(&c->wanted, c->prompt.items, c->prompt.count);
-    toy_generate(&c->wanted, c - clients, (int)c->max_tokens);
+    toy_generate(&c->wanted, &c->images, c - clients, (int)c->max_tokens);
 }
 
 void clients_start(bool one_is_deadly)
@@ -122,6 +152,9 @@ bool clients_are_done(void)
 void clients_free(void)
 {
     for (int i = 0; i < N_CLIENTS; i++) {
+        for (size_t index = 0; index < clients[i].images.count; index++)
+            free(clients[i].images.items[index].pixels);
+        vec_free(&clients[i].images);
         vec_free(&clients[i].prompt);
         vec_free(&clients[i].wanted);
     }

@@ -1,7 +1,7 @@
 /* Routers, and the connections between them and workers. */
 #include "tests/simulation/world.h"
 
-enum { POLL_MS = 100, LONGEST_RETRANSMISSION_MS = 8000 };
+enum { POLL_MS = 100, LONGEST_RETRANSMISSION_MS = 8000, SOCKET_MESSAGES = 3 };
 
 connection *connection_open(sim_worker *w, int router, bool to_worker)
 {
@@ -83,6 +83,7 @@ static void link_disconnect(void *link)
 
 static bool link_send(void *link, const Wire__ToWorker *message)
 {
+    seen.later_pieces += message->body_case == WIRE__TO_WORKER__BODY_PIXELS && message->pixels->offset;
     connection_send(link, &message->base);
     return true;
 }
@@ -92,7 +93,11 @@ static link_state link_probe(void *link)
     connection *c = link;
     bool broke = c->broke;
     c->broke = false;
-    return broke ? LINK_BROKE : c->worker->alive && !is_cut(c) ? LINK_UP : LINK_CONNECTING;
+    if (broke)
+        return LINK_BROKE;
+    if (!c->worker->alive || is_cut(c))
+        return LINK_CONNECTING;
+    return c->queue.count > SOCKET_MESSAGES ? LINK_BACKLOGGED : LINK_UP;
 }
 
 static void tick(void *context)
@@ -112,9 +117,9 @@ static void wake_at(void *context, int64_t time_ms)
 void network_open(split_mode split, placement_policy placement)
 {
     for (sim_router *r = world.routers; r < world.routers + N_ROUTERS; r++)
-        r->cluster =
-            cluster_create(&(cluster_config){TOY_NAME, split, random_next(&world.random), placement, false},
-                           &(cluster_io){r, link_connect, link_disconnect, link_send, link_probe, wake_at});
+        r->cluster = cluster_create(
+            &(cluster_config){TOY_NAME, split, random_next(&world.random), placement, false, TOY_PIECE_BYTES},
+            &(cluster_io){r, link_connect, link_disconnect, link_send, link_probe, wake_at});
 }
 
 void network_close(void)

@@ -9,16 +9,28 @@ static uint64_t main_row(int position, int32_t token)
     return random_at((uint64_t)token, (uint64_t)position);
 }
 
+static uint64_t prompt_row(const prompt_image_vec *images, int position, int32_t token)
+{
+    for (size_t i = 0; i < images->count; i++) {
+        const prompt_image *image = &images->items[i];
+        if (image->position <= position && position < prompt_image_end(image)) {
+            assert_non_null(image->pixels);
+            return main_row(position, TOY_VOCAB + image->pixels[position - image->position]);
+        }
+    }
+    return main_row(position, token);
+}
+
 static int32_t draw(uint64_t state, uint64_t seed)
 {
     return (int32_t)(random_at(state, seed) % TOY_VOCAB);
 }
 
-void toy_generate(token_vec *tokens, uint64_t seed, int count)
+void toy_generate(token_vec *tokens, const prompt_image_vec *images, uint64_t seed, int count)
 {
     uint64_t state = 0;
     for (size_t position = 0, end = tokens->count + count; tokens->count < end; position++) {
-        state += main_row((int)position, tokens->items[position]);
+        state += prompt_row(images, (int)position, tokens->items[position]);
         if (position + 1 == tokens->count)
             vec_push(tokens, draw(state, seed));
     }
@@ -81,7 +93,7 @@ static void run_chunk(const toy_model *model, const step_chunk *chunk)
     int end = chunk->first_position + chunk->n_tokens;
     copy_pages(model, &seq->state.pages, &seq->state.restored);
     for (int at = chunk->first_position; at < end; at++) {
-        *row_at(model, seq, at) = (toy_row){main_row(at, seq->tokens.items[at]),
+        *row_at(model, seq, at) = (toy_row){prompt_row(&seq->images, at, seq->tokens.items[at]),
                                             at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1, false};
         extend_ring(model, seq, at);
     }

@@ -6,6 +6,9 @@
 
 enum { TOY_VOCAB = 50, TOY_WIDTH = sizeof(uint64_t) / sizeof(bf16) };
 
+/* An image's token has one byte of pixels, on which its row depends. */
+enum { TOY_IMAGE_TOKEN = 1, TOY_IMAGE_SIDE = 9, TOY_PIECE_BYTES = 16 };
+
 typedef struct {
     uint64_t main, draft;
     bool spoilt; /* as by a NaN: whatever reads it draws wrongly, and says so */
@@ -25,4 +28,4 @@ typedef struct {
 void toy_run(toy_model *model, const step_limits *limits, step *s);
 
 /* Appends `count` tokens to a prompt, with no pages, batches or drafts. */
-void toy_generate(token_vec *tokens, uint64_t seed, int count);
+void toy_generate(token_vec *tokens, const prompt_image_vec *images, uint64_t seed, int count);

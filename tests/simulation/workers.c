@@ -1,12 +1,17 @@
 /* A worker's two threads, as appointments: one tends its sessions, and the other runs its role. */
 #include <stdio.h>
 
+#include "decode/reply.h"
 #include "tests/simulation/world.h"
 
 static void send_to_routers(void *links, uint32_t link, Wire__ToRouter *message)
 {
     sim_worker *w = links;
     message->worker = w->id;
+    if (message->body_case == WIRE__TO_ROUTER__BODY_WANT_PIXELS &&
+        w->role->type->wire_role == WIRE__ROLE__ROLE_DECODE)
+        seen.wants_after_preemption +=
+            ((reply *)roster_find(&w->role->requests, message->want_pixels->id))->preempted;
     for (uint32_t router = 0; router < N_ROUTERS; router++)
         if (w->contacts[router].session.id && (link == router || link == EVERY_ROUTER))
             connection_send(w->contacts[router].out, &message->base);
@@ -143,6 +148,7 @@ static void assert_empty(const sim_worker *w)
     assert_int_equal(w->role->requests.ranked.count, 0);
     assert_int_equal(page_pool_counts(w->role->setup.pool).held, 0);
     assert_int_equal(w->sending.count + w->receiving.count, 0);
+    assert_int_equal(w->role->pixels.images.count, 0);
 }
 
 void worker_wake(void *context)
@@ -188,7 +194,8 @@ void worker_start(const role_type *type, char layout)
                                   .vocab = TOY_VOCAB,
                                   .max_context = MAX_PROMPT + MAX_REPLY,
                                   .drafting = world.n_drafts > 0,
-                                  .n_state_pages = world.n_state_pages},
+                                  .n_state_pages = world.n_state_pages,
+                                  .images = {TOY_IMAGE_TOKEN, TOY_IMAGE_SIDE * TOY_IMAGE_SIDE, 1}},
                         .limits = {.drafting = world.n_drafts > 0, .max_drafts = world.n_drafts},
                         .costs = {0.1f, 0.1f}};
     setup.rules.prefix_cache = below(4) > 0;

@@ -70,6 +70,7 @@ typedef struct {
     uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
         snapshots, moves;
     uint64_t late_pages, stale_messages;
+    uint64_t pictured_answers, later_pieces, wants_after_preemption;
 } sightings;
 
 typedef struct {

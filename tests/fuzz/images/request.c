@@ -45,7 +45,8 @@ static void run(text_span input)
 
 static void setup(void)
 {
-    served_model_settings settings = {.model = "tests/data/vision/qwen3-vl", .max_images = 4};
+    served_model_settings settings = {
+        .model = "tests/data/vision/qwen3-vl", .max_images = 4, .image_memory_mib = 1};
     CHECK((model = served_model_load(&settings, &(error){0})));
     fuzz_seed_text("0" CUT "{`messages`:[{`role`:`user`,`content`:[" CHAT_PART ",`<|image_pad|>`]},"
                    "{`role`:`system`,`content`:`s`},{`role`:`assistant`,`content`:[`a`," CHAT_PART "]}],"

@@ -80,6 +80,7 @@ static void on_prompt_scores(void *context, const Wire__PromptScores *scores)
 }
 
 enum { IS_LONG = 1, WANTS_LOGPROBS = 2, WANTS_SCORES = 4 };
+enum { IMAGE_BYTES = 5, PIECE_BYTES = 2 }; /* a long prompt has an image */
 
 static void ask(uint8_t settings)
 {
@@ -87,7 +88,12 @@ static void ask(uint8_t settings)
     *c = (client){.n_top = settings & (WANTS_LOGPROBS | WANTS_SCORES) ? settings >> 7 : -1};
     while (c->prompt.count < (settings & IS_LONG ? LONG_PROMPT : SHORT_PROMPT))
         vec_push(&c->prompt, 0);
+    static uint8_t pixels[IMAGE_BYTES];
+    static prompt_image image = {.n_rows = 1, .n_columns = 1, .pixels = pixels};
+    static const prompt_image_vec images = {.items = &image, .count = 1};
     generation_request request = {.prompt = &c->prompt,
+                                  .images = settings & IS_LONG ? &images : NULL,
+                                  .cell_bytes = IMAGE_BYTES,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "",
                                   .on_output = on_output,
@@ -137,9 +143,13 @@ static void run(text_span input)
 {
     text_span first = fuzz_take_section(&input);
     uint8_t settings = fuzz_take_byte(&first);
-    world.cluster = cluster_create(
-        &(cluster_config){.model = "m", .split = settings % 3, .placement = settings / 3 % 3, .quiet = true},
-        &(cluster_io){&world, link_connect, link_disconnect, link_send, link_probe, wake_at});
+    world.cluster =
+        cluster_create(&(cluster_config){.model = "m",
+                                         .split = settings % 3,
+                                         .placement = settings / 3 % 3,
+                                         .quiet = true,
+                                         .piece_bytes = PIECE_BYTES},
+                       &(cluster_io){&world, link_connect, link_disconnect, link_send, link_probe, wake_at});
     while (input.length) {
         text_span section = fuzz_take_section(&input);
         if (section.length == 1 && world.n_clients < MAX_CLIENTS)
@@ -203,6 +213,11 @@ static void add_reply(buf *input, uint8_t settings)
     outputs.n_outputs = 1;
     buf_format(input, "%c" CUT, settings);
     ADD(input, DECODE_ID, RESERVED, reserved, &reserved);
+    Wire__WantPixels want = WIRE__WANT_PIXELS__INIT;
+    want.id = ID_MARK;
+    want.n_bytes = IMAGE_BYTES;
+    if (settings & IS_LONG)
+        ADD(input, DECODE_ID, WANT_PIXELS, want_pixels, &want);
     ADD(input, PREFILL_ID, PREFILLED, prefilled, &prefilled);
     if (settings & WANTS_SCORES)
         ADD(input, DECODE_ID, PROMPT_SCORES, prompt_scores, &scores);

@@ -4,17 +4,20 @@
 
 #include "base/sha256.h"
 #include "decode/scheduler.h"
+#include "engine/step_images.h"
 #include "grammar/grammar.h"
 #include "prefill/scheduler.h"
 #include "tests/fuzz/wire/protobuf.h"
 
 enum { VOCAB = 300, WIDTH = 4, N_PAGES = 6, N_LINKS = 2, STEPS_PER_SECTION = 4, MAX_GROUPS = 3 };
+enum { IMAGE_TOKEN = 0, MAX_IMAGE_TOKENS = 80, TOKEN_BYTES = 2, N_STATE_PAGES = 2 };
 
 typedef struct {
     role *role;
     step step;
     VEC(uint64_t) transfers; /* those that are open */
     uint64_t random;
+    int n_pages;
 } worker;
 
 static const step_limits LIMITS = {.max_chunks = 2,
@@ -37,10 +40,10 @@ static void on_send(void *links, uint32_t link, Wire__ToRouter *message)
 
 static void on_pages(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
 {
-    (void)t, (void)id;
+    (void)id;
     CHECK(n_pages >= 0);
     for (int i = 0; i < n_pages; i++)
-        CHECK(pages[i] >= 0 && pages[i] < N_PAGES);
+        CHECK(pages[i] >= 0 && pages[i] < ((worker *)t)->n_pages);
 }
 
 static void on_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
@@ -89,6 +92,23 @@ static void check_rows(const sequence *seq, int first_position, int n_rows)
 {
     CHECK(first_position >= 0 && n_rows > 0);
     CHECK((size_t)first_position + n_rows <= seq->pages.count * PAGE_TOKENS);
+    const sequence_state *state = &seq->state;
+    CHECK(state->pages.count == (size_t)state->n_pages);
+    CHECK(!state->restored.count || state->restored.count == state->pages.count);
+    CHECK(!state->saved.count || state->saved.count == state->pages.count);
+}
+
+/* Reads all of each image, as the encoder does, for the sanitizers to watch. */
+static void check_images(const step *s)
+{
+    image_slice_vec slices = {0};
+    CHECK(step_images_find(s, LIMITS.drafting, &slices) <= 1 + step_images_max_tokens(&LIMITS));
+    for (size_t i = 0; i < slices.count; i++) {
+        const prompt_image *image = slices.items[i].image;
+        CHECK(image->pixels && prompt_image_tokens(image) <= MAX_IMAGE_TOKENS);
+        free(xmemdup(image->pixels, (size_t)prompt_image_tokens(image) * TOKEN_BYTES));
+    }
+    vec_free(&slices);
 }
 
 /* In place of the model. From two tokens only, so that drafts are often right. */
@@ -123,6 +143,7 @@ static void run_step(worker *w, int64_t now_ms)
         for (int i = 0; i < chunk->n_tokens; i++)
             CHECK(is_token(chunk->seq->tokens.items[chunk->first_position + i]));
     }
+    check_images(s);
     for (size_t i = 0; i < s->scorings.count; i++)
         s->scorings.items[i].scores = scores;
     for (size_t i = 0; i < s->groups.count; i++) {
@@ -153,10 +174,10 @@ static void take_section(worker *w, text_span section, int64_t now_ms)
         run_step(w, now_ms);
 }
 
-static void play(const role_type *type, text_span input)
+static void play(const role_type *type, int n_state_pages, text_span input)
 {
-    worker w = {0};
-    page_pool *pool = page_pool_create(N_PAGES);
+    worker w = {.n_pages = N_PAGES + 2 * n_state_pages};
+    page_pool *pool = page_pool_create(w.n_pages);
     w.role = type->create(&(role_setup){
         .io = {.send = on_send,
                .receiver = (transfer *)&w,
@@ -171,7 +192,9 @@ static void play(const role_type *type, text_span input)
                   .vocab = VOCAB,
                   .max_context = LIMITS.max_context,
                   .prefix_cache = true,
-                  .drafting = true},
+                  .drafting = true,
+                  .n_state_pages = n_state_pages,
+                  .images = {IMAGE_TOKEN, MAX_IMAGE_TOKENS, TOKEN_BYTES}},
         .limits = LIMITS,
         .tokens = tokens,
     });
@@ -190,8 +213,10 @@ static void play(const role_type *type, text_span input)
 
 static void run(text_span input)
 {
-    play(&PREFILL_ROLE, input);
-    play(&DECODE_ROLE, input);
+    for (int n_state_pages = 0; n_state_pages <= N_STATE_PAGES; n_state_pages += N_STATE_PAGES) {
+        play(&PREFILL_ROLE, n_state_pages, input);
+        play(&DECODE_ROLE, n_state_pages, input);
+    }
 }
 
 #define ADD(input, CASE, member, body)                                                                       \
@@ -201,8 +226,18 @@ static void run(text_span input)
                                            .member = (body)}                                                 \
                               .base)
 
+static void add_pixels(buf *input, uint64_t id, const Wire__Image *image)
+{
+    static uint8_t row[MAX_IMAGE_TOKENS * TOKEN_BYTES];
+    Wire__Pixels piece = WIRE__PIXELS__INIT;
+    piece.id = id;
+    piece.data = (ProtobufCBinaryData){(size_t)image->n_columns * TOKEN_BYTES, row};
+    for (uint32_t i = 0; i < image->n_rows; i++, piece.offset += piece.data.len)
+        ADD(input, PIXELS, pixels, &piece);
+}
+
 /* Two replies, of which the first waits for pages; the prefill of those; moves out and in; a cancellation. */
-static void seed(Wire__Constraint *constraint)
+static void seed(Wire__Constraint *constraint, bool has_image)
 {
     static int32_t prompt[2 * PAGE_TOKENS - 1];
     static uint8_t zeros[sizeof(digest)];
@@ -218,14 +253,23 @@ static void seed(Wire__Constraint *constraint)
     generate.key_root = prefill.key_root = (ProtobufCBinaryData){sizeof zeros, zeros};
     generate.sampling = &sampling;
     generate.constraint = constraint;
+    Wire__Image image = WIRE__IMAGE__INIT, *images = &image;
+    image.position = PAGE_TOKENS / 2;
+    image.n_rows = has_image ? 2 : 0;
+    image.n_columns = MAX_IMAGE_TOKENS / 2;
+    image.content = generate.key_root;
+    generate.images = prefill.images = &images;
+    generate.n_images = prefill.n_images = has_image;
     Wire__Handoff handoff = WIRE__HANDOFF__INIT;
     handoff.hidden = (ProtobufCBinaryData){WIDTH * sizeof(bf16), zeros};
     buf input = {0};
     ADD(&input, GENERATE, generate, &generate);
     ADD(&input, PREFILL, prefill, &prefill);
+    add_pixels(&input, prefill.id, &image);
     protobuf_add_section(&input, &handoff.base);
     generate.id = generate.score_from = 1;
     ADD(&input, GENERATE, generate, &generate);
+    add_pixels(&input, generate.id, &image);
     Wire__Move move = WIRE__MOVE__INIT;
     move.next_id = 2;
     move.n_reserved = move.n_delivered = 1;
@@ -256,8 +300,9 @@ static void setup(void)
     Wire__Constraint constraint = WIRE__CONSTRAINT__INIT;
     constraint.grammar = (ProtobufCBinaryData){grammar.length, (uint8_t *)grammar.data};
     constraint.reasoning = &reasoning;
-    seed(&constraint);
-    seed(NULL);
+    seed(&constraint, false);
+    seed(NULL, false);
+    seed(NULL, true);
     buf_free(&grammar);
 }
 

@@ -35,34 +35,22 @@ void message_queue_clear(message_queue *queue)
                                          .member = (body)}                                                   \
                             .base)
 
-static void tell_failure(fake_worker *fake, uint64_t id, bool retry, bool needs_pixels)
+static void tell_failed(fake_worker *fake, uint64_t id, bool retry)
 {
     Wire__Failed failed = WIRE__FAILED__INIT;
     failed.id = id;
     failed.retry = retry;
-    failed.needs_pixels = needs_pixels;
     failed.message = "as the test wishes";
     TELL(fake, FAILED, failed, &failed);
 }
 
-static void tell_failed(fake_worker *fake, uint64_t id, bool retry)
+void fake_worker_want_pixels(fake_worker *fake, uint32_t image, size_t n_bytes)
 {
-    tell_failure(fake, id, retry, false);
-}
-
-/* Returns where the last image without pixels ends, or 0. */
-static size_t note_images(fake_worker *fake, Wire__Image *const *images, size_t count)
-{
-    size_t end = 0;
-    assert_true(count < sizeof fake->images);
-    memset(fake->images, 0, sizeof fake->images);
-    for (size_t i = 0; i < count; i++) {
-        assert_int_equal(images[i]->content.len, SHA256_BYTES);
-        fake->images[i] = images[i]->pixels.len ? 'P' : '-';
-        if (!images[i]->pixels.len)
-            end = images[i]->position + images[i]->n_rows * images[i]->n_columns;
-    }
-    return end;
+    Wire__WantPixels want = WIRE__WANT_PIXELS__INIT;
+    want.id = fake->request_id;
+    want.image = image;
+    want.n_bytes = n_bytes;
+    TELL(fake, WANT_PIXELS, want_pixels, &want);
 }
 
 static fake_job *find_job(fake_worker *fake, uint64_t id)
@@ -85,10 +73,11 @@ static void remove_job(fake_worker *fake, uint64_t id)
 static bool accepts(fake_worker *fake, uint64_t id, ProtobufCBinaryData key_root)
 {
     fake->n_asked++;
+    fake->request_id = id;
     assert_int_equal(key_root.len, sizeof fake->key_root);
     memcpy(&fake->key_root, key_root.data, key_root.len);
     if (fake->mood != SERVES)
-        tell_failure(fake, id, fake->mood != FAILS_FOR_GOOD, fake->mood == WANTS_PIXELS);
+        tell_failed(fake, id, fake->mood != FAILS_FOR_GOOD);
     return fake->mood == SERVES;
 }
 
@@ -106,10 +95,6 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
     reserved.id = generate->id;
     reserved.local =
         !generate->moves_in && generate->n_prompt <= (uint64_t)generate->local_limit + fake->n_held_tokens;
-    if (note_images(fake, generate->images, generate->n_images) > fake->n_held_tokens && reserved.local) {
-        tell_failure(fake, generate->id, true, true);
-        return;
-    }
     TELL(fake, RESERVED, reserved, &reserved);
     vec_push(&fake->jobs, (fake_job){.id = generate->id,
                                      .seed = sampling->seed,
@@ -120,7 +105,6 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
 
 static void on_prefill(fake_worker *fake, const Wire__Prefill *prefill)
 {
-    note_images(fake, prefill->images, prefill->n_images);
     if (accepts(fake, prefill->id, prefill->key_root))
         vec_push(&fake->jobs, (fake_job){.id = prefill->id, .decode_worker = prefill->decode_worker});
 }
@@ -148,6 +132,10 @@ static void handle(fake_worker *fake, const Wire__ToWorker *message)
         on_move(fake, message->move);
     if (message->body_case == WIRE__TO_WORKER__BODY_PREFILL)
         on_prefill(fake, message->prefill);
+    if (message->body_case == WIRE__TO_WORKER__BODY_PIXELS) {
+        assert_in_range(message->pixels->data.len, 1, CLUSTER_PIECE_BYTES);
+        buf_append(&fake->pixels, message->pixels->data.data, message->pixels->data.len);
+    }
 }
 
 /* These two return true when the job is over. */

@@ -1,12 +1,15 @@
+#include "base/random.h"
 #include "tests/unit/cluster/world.h"
 #include "tests/unit/unit.h"
 
 /* Two pictures, early and late in a prompt that is otherwise the same for everyone. */
-enum { TOPIC = 7, N_PROMPT = 1000, EARLY = 10, LATE = 700, SIDE = 12, CELL_BYTES = 3 };
+enum { TOPIC = 7, N_PROMPT = 1000, EARLY = 10, LATE = 700, SIDE = 12, CELL_BYTES = 3 << 13 };
+enum { IMAGE_BYTES = SIDE * SIDE * CELL_BYTES };
+
+static uint8_t pixels[IMAGE_BYTES];
 
 static prompt_image_vec pictures(uint8_t early, uint8_t late)
 {
-    static uint8_t pixels[SIDE * SIDE * CELL_BYTES];
     prompt_image_vec images = {0};
     vec_push(&images, (prompt_image){EARLY, SIDE, SIDE, {{early}}, pixels});
     vec_push(&images, (prompt_image){LATE, SIDE, SIDE, {{late}}, pixels});
@@ -40,108 +43,111 @@ static world *create(split_mode split, size_t n_prefill, size_t n_decode)
     return w;
 }
 
-static void only_the_worker_that_prefills_gets_pixels(void **state)
-{
-    (void)state;
-    world *w = create(SPLIT_ALWAYS, 1, 1);
-    assert_true(ask(w, 1, 2, 3)->finished);
-    const fake_worker *prefill = w->workers.items[0], *decode = w->workers.items[1];
-    assert_string_equal(prefill->images, "PP");
-    assert_string_equal(decode->images, "--");
-    world_finish(w);
-}
-
-static void a_question_goes_to_the_worker_with_its_images_and_leaves_their_pixels_behind(void **state)
+static void a_question_goes_to_the_worker_with_its_images(void **state)
 {
     (void)state;
     world *w = create(SPLIT_NEVER, 0, 3);
-    for (uint8_t i = 0; i < 3; i++) {
+    for (uint8_t i = 0; i < 3; i++)
         announce(w->workers.items[i], i, 9);
-        w->workers.items[i]->n_held_tokens = N_PROMPT - 1;
-    }
     for (uint8_t i = 3; i-- > 0;) {
-        const fake_worker *holder = w->workers.items[i];
-        assert_int_equal(ask(w, i, 9, 3)->route.decode, holder->id);
-        assert_string_equal(holder->images, "--");
-        assert_int_equal(ask(w, i, 8, 3)->route.decode, holder->id);
-        assert_string_equal(holder->images, "-P");
+        assert_int_equal(ask(w, i, 9, 3)->route.decode, w->workers.items[i]->id);
+        assert_int_equal(ask(w, i, 8, 3)->route.decode, w->workers.items[i]->id);
     }
-    assert_string_equal(w->workers.items[ask(w, 5, 9, 3)->route.decode - 1]->images, "PP");
     world_finish(w);
 }
 
-static void a_worker_that_lacks_pixels_gets_them_at_once_and_is_not_blamed(void **state)
+static void a_prompt_with_images_weighs_more_than_longer_text(void **state)
 {
     (void)state;
     world *w = create(SPLIT_NEVER, 0, 2);
-    fake_worker *forgetful = w->workers.items[1];
-    announce(forgetful, 1, 2);
-    const fake_client *client = ask(w, 1, 2, 3);
-    assert_true(client->finished);
-    assert_int_equal(client->n_broken, 0);
-    assert_int_equal(forgetful->n_asked, 2);
-    assert_string_equal(forgetful->images, "PP");
+    fake_client *pictured = world_add_client(w, TOPIC, N_PROMPT, N_PROMPT);
+    pictured->images = pictures(1, 2);
+    client_ask(pictured, 3);
+    const fake_client *text = world_ask_about(w, 1, 0, N_PROMPT + 100, 3);
+    const fake_client *next = world_ask_about(w, 2, 0, N_PROMPT, 3);
+    world_run(w, 100);
+    assert_int_not_equal(pictured->route.decode, text->route.decode);
+    assert_int_equal(next->route.decode, text->route.decode);
     world_finish(w);
 }
 
-static void a_worker_that_always_wants_pixels_is_given_up_on(void **state)
+static void the_last_tokens_of_an_image_go_to_the_worker_that_encoded_it(void **state)
+{
+    (void)state;
+    enum { N_CACHED = 13 * 64 };
+    world *w = create(SPLIT_AUTO, 1, 1);
+    fake_client *client = world_add_client(w, TOPIC, N_PROMPT, N_CACHED + 60);
+    client->images = pictures(1, 2);
+    for (size_t i = 0; i < 2; i++) {
+        fake_worker_announce_images(w->workers.items[i], TOPIC, N_CACHED, &client->images, true);
+        w->workers.items[i]->n_held_tokens = N_CACHED;
+    }
+    world_run(w, 100);
+    client_ask(client, 3);
+    world_run(w, 100);
+    assert_true(client->finished && client->route.prefill);
+    world_finish(w);
+}
+
+static void wanted_pixels_come_once_in_pieces_and_wait_for_a_full_link(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < IMAGE_BYTES; i++)
+        pixels[i] = (uint8_t)random_mix(i);
+    world *w = create(SPLIT_NEVER, 0, 1);
+    fake_worker *fake = w->workers.items[0];
+    ask(w, 1, 2, 1000);
+    fake->backlogged = true;
+    fake_worker_want_pixels(fake, 1, IMAGE_BYTES);
+    fake_worker_want_pixels(fake, 1, IMAGE_BYTES);
+    world_run(w, 100);
+    assert_int_equal(fake->pixels.length, 0);
+    fake->backlogged = false;
+    world_run(w, 200);
+    assert_int_equal(fake->pixels.length, IMAGE_BYTES);
+    assert_memory_equal(fake->pixels.data, pixels, IMAGE_BYTES);
+    world_finish(w);
+}
+
+static void no_piece_follows_a_cancellation(void **state)
 {
     (void)state;
     world *w = create(SPLIT_NEVER, 0, 1);
-    w->workers.items[0]->mood = WANTS_PIXELS;
-    const fake_client *client = ask(w, 1, 2, 3);
-    world_run(w, 3000);
-    assert_true(client->failed);
-    assert_int_equal(w->workers.items[0]->n_asked, CLUSTER_MAX_ATTEMPTS);
+    fake_worker *fake = w->workers.items[0];
+    fake_client *client = ask(w, 1, 2, 1000);
+    fake_worker_want_pixels(fake, 0, IMAGE_BYTES);
+    while (!fake->pixels.length)
+        world_run(w, STEP_MS);
+    client_leave(client);
+    world_run(w, 200);
+    assert_in_range(fake->pixels.length, 1, IMAGE_BYTES - 1);
     world_finish(w);
 }
 
-static void a_reply_moves_without_pixels_and_fails_over_with_them(void **state)
+static void wanting_what_the_request_lacks_breaks_the_attempt(void **state)
 {
     (void)state;
-    world *w = create(SPLIT_NEVER, 0, 3);
+    world *w = create(SPLIT_NEVER, 0, 1);
+    fake_worker *fake = w->workers.items[0];
     const fake_client *client = ask(w, 1, 2, 1000);
-    fake_worker *first = w->workers.items[client->route.decode - 1];
-    first->status.state = WIRE__WORKER_STATE__WORKER_DRAINING;
-    first->next_status_ms = 0;
-    world_run(w, 300);
-    fake_worker *second = w->workers.items[client->route.decode - 1];
-    assert_ptr_not_equal(second, first);
-    assert_string_equal(second->images, "--");
-    second->dead = true;
-    world_run(w, 300);
-    const fake_worker *third = w->workers.items[client->route.decode - 1];
-    assert_ptr_not_equal(third, second);
-    assert_string_equal(third->images, "PP");
-    world_finish(w);
-}
-
-static void pixels_wait_in_the_router_while_a_worker_has_its_fill(void **state)
-{
-    (void)state;
-    world *w = create(SPLIT_NEVER, 0, 1);
-    worker *known = cluster_workers(w->cluster)->items[0];
-    known->pixel_bytes += CLUSTER_MAX_PIXEL_BYTES;
-    const fake_client *client = ask(w, 1, 2, 3), *text = world_ask(w, 100, 3);
-    world_run(w, 2 * CLUSTER_WORKER_WAIT_MS);
-    assert_true(text->finished);
-    assert_int_equal(client->n_endings, 0);
-    known->pixel_bytes -= CLUSTER_MAX_PIXEL_BYTES;
-    client = ask(w, 3, 4, 1000);
-    assert_true(w->clients.items[0]->finished && client->n_tokens);
-    assert_int_equal(known->pixel_bytes, 0);
+    fake_worker_want_pixels(fake, 2, IMAGE_BYTES);
+    world_run(w, 200);
+    fake_worker_want_pixels(fake, 1, IMAGE_BYTES + 1);
+    world_run(w, 200);
+    assert_int_equal(client->n_broken, 2);
+    assert_int_equal(fake->pixels.length, 0);
     world_finish(w);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(only_the_worker_that_prefills_gets_pixels),
-        cmocka_unit_test(a_question_goes_to_the_worker_with_its_images_and_leaves_their_pixels_behind),
-        cmocka_unit_test(a_worker_that_lacks_pixels_gets_them_at_once_and_is_not_blamed),
-        cmocka_unit_test(a_worker_that_always_wants_pixels_is_given_up_on),
-        cmocka_unit_test(a_reply_moves_without_pixels_and_fails_over_with_them),
-        cmocka_unit_test(pixels_wait_in_the_router_while_a_worker_has_its_fill),
+        cmocka_unit_test(a_question_goes_to_the_worker_with_its_images),
+        cmocka_unit_test(a_prompt_with_images_weighs_more_than_longer_text),
+        cmocka_unit_test(the_last_tokens_of_an_image_go_to_the_worker_that_encoded_it),
+        cmocka_unit_test(wanted_pixels_come_once_in_pieces_and_wait_for_a_full_link),
+        cmocka_unit_test(no_piece_follows_a_cancellation),
+        cmocka_unit_test(wanting_what_the_request_lacks_breaks_the_attempt),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

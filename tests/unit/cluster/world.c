@@ -36,7 +36,10 @@ static bool link_send(void *link, const Wire__ToWorker *message)
 static link_state link_probe(void *link)
 {
     const fake_worker *fake = link;
-    return fake->unreachable ? LINK_CONNECTING : fake->dead ? LINK_BROKE : LINK_UP;
+    return fake->unreachable  ? LINK_CONNECTING
+           : fake->dead       ? LINK_BROKE
+           : fake->backlogged ? LINK_BACKLOGGED
+                              : LINK_UP;
 }
 
 static void wake_at(void *context, int64_t time_ms)
@@ -236,6 +239,7 @@ void world_finish(world *w)
     }
     for (size_t i = 0; i < w->workers.count; i++) {
         vec_free(&w->workers.items[i]->jobs);
+        buf_free(&w->workers.items[i]->pixels);
         free(w->workers.items[i]);
     }
     vec_free(&w->clients);

@@ -2,6 +2,7 @@
  * ticked only when it asks to be. */
 #pragma once
 
+#include "base/buf.h"
 #include "base/sha256.h"
 #include "router/cluster/cluster.h"
 
@@ -30,10 +31,10 @@ typedef struct {
     Wire__Pages pages;
     Wire__Property property, *layout;
     char address[32];
-    bool dead, frozen, unreachable;
+    bool dead, frozen, unreachable, backlogged;
     uint32_t n_held_tokens; /* of any prompt, whatever its events said */
     bool breaks_transfers, drops_next_output;
-    enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD, WANTS_PIXELS } mood;
+    enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD } mood;
 
     message_queue inbox;
     VEC(fake_job) jobs;
@@ -41,7 +42,9 @@ typedef struct {
     int n_asked; /* Generate or Prefill messages; the last of them had: */
     uint32_t local_limit;
     digest key_root;
-    char images[8]; /* for each, P with pixels and - without */
+    uint64_t request_id;
+
+    buf pixels; /* every piece so far */
 } fake_worker;
 
 typedef struct {
@@ -97,6 +100,8 @@ const char *world_state_of(const world *w, const fake_worker *fake);
 int32_t fake_token(uint64_t seed, uint32_t index);
 void fake_worker_step(fake_worker *fake);
 void fake_worker_forget_router(fake_worker *fake);
+/* Of its last request. */
+void fake_worker_want_pixels(fake_worker *fake, uint32_t image, size_t n_bytes);
 void fake_worker_announce(fake_worker *fake, int32_t topic, size_t n_tokens, bool stored);
 void fake_worker_announce_images(fake_worker *fake, int32_t topic, size_t n_tokens,
                                  const prompt_image_vec *images, bool stored);
