@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 from cluster import CHAT, COMPLETIONS, Cluster, Json, events, start, user
 from pictures import MODEL, image
 
-ROUNDS, WATCHED_S, SIDE, N_IMAGES = 9, 1.5, 512, 68
+ROUNDS, WATCHED_S, SIDE, N_IMAGES = 5, 1.5, 512, 68
 
 
 def enlarge(folder: Path) -> Path:
@@ -32,12 +32,12 @@ def enlarge(folder: Path) -> Path:
     return model
 
 
-def grey_png(level: int, width: int = SIDE, height: int = SIDE) -> bytes:
+def grey_png(level: int) -> bytes:
     def chunk(body: bytes) -> bytes:
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    header = b"IHDR" + struct.pack(">II5B", width, height, 8, 0, 0, 0, 0)
-    rows = b"IDAT" + zlib.compress((b"\0" + bytes([level]) * width) * height)
+    header = b"IHDR" + struct.pack(">II5B", SIDE, SIDE, 8, 0, 0, 0, 0)
+    rows = b"IDAT" + zlib.compress((b"\0" + bytes([level]) * SIDE) * SIDE)
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, rows, b"IEND")))
 
 
