@@ -32,7 +32,6 @@ static bool take_prompt(const role *r, reply *received, const Wire__Handoff *han
 static bool take_reply(const role *r, reply *received, const Wire__Handoff *handoff, error *err)
 {
     received->state = REPLY_RUNNING;
-    received->seq.keeps_private = received->doubts_keys = handoff->keeps_private;
     return reply_resume(received, handoff->later_tokens, handoff->n_later_tokens, &r->setup.rules, err);
 }
 
@@ -49,8 +48,6 @@ bool handoff_take(const role *r, reply *received, const transfer_event *event, e
     if (!taken)
         return false;
     sequence_advance(&received->seq, r->setup.pool, n_positions);
-    /* The keys may name another numeric class, so pages computed here after a preemption stay private. */
-    received->seq.keeps_private = true;
     return true;
 }
 
@@ -60,7 +57,7 @@ static bool can_move(const role *r, const reply *leaving, const Wire__Move *move
     if (!r->setup.io.sender)
         return FAIL(err, "this worker cannot send KV");
     if (seq->state.n_pages)
-        return FAIL(err, "the reply's state has gone on since its peer was asked, so it is computed again");
+        return FAIL(err, "a reply with state cannot move");
     if (!move->n_reserved || move->n_reserved > move->n_delivered ||
         move->n_delivered > seq->tokens.count - seq->n_prompt ||
         move->held_pages > page_key_count(seq->n_prompt))
@@ -79,7 +76,6 @@ bool handoff_move_out(role *r, reply *leaving, const Wire__Move *move, error *er
     Wire__Handoff handoff = WIRE__HANDOFF__INIT;
     handoff.later_tokens = seq->tokens.items + n_known;
     handoff.n_later_tokens = move->n_delivered - move->n_reserved;
-    handoff.keeps_private = leaving->doubts_keys;
     leaving->state = REPLY_LEAVING;
     roster_rename(&r->requests, &leaving->seq, move->next_id);
     r->setup.io.begin(r->setup.io.sender, seq->id, move->decode_worker, move->transfer_address.data,

@@ -47,6 +47,7 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
         .seq = {.id = asked->id, .link = link, .priority = asked->priority, .arrival_ms = now_ms},
         .local_limit = asked->local_limit,
         .moves_in = asked->moves_in,
+        .foreign_prompt = asked->foreign_prompt,
     };
     sequence_rules own_rules = *rules;
     own_rules.prefix_cache &= !asked->score_from; /* Cached pages hold no scores. */

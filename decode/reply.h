@@ -25,8 +25,8 @@ typedef struct {
     uint32_t local_limit;
     bool moves_in;  /* from a peer, with the KV of its generated tokens too */
     bool preempted; /* at least once; from then on it computes its own prompt, and tells the router nothing */
-    bool doubts_keys; /* its keys may name another class than the one that computed its prompt's pages */
-    int n_cached;     /* as reported; a preemption does not change it */
+    bool foreign_prompt; /* as in Generate; a preemption then gives the reply back to its router */
+    int n_cached;        /* as reported; a preemption does not change it */
     int32_t drafts[MAX_DRAFTS];
     int n_drafts;
     int rejected_ahead[MAX_GROUP_ROWS]; /* drafts rejected at the next places; counted if the reply gets there

@@ -172,8 +172,11 @@ static bool preempt_below(role *r, size_t index)
             sequence_evict(&victim->seq, r->setup.pool);
             victim->state = REPLY_WAITING;
             victim->preempted = true;
-            victim->doubts_keys = victim->seq.keeps_private;
             r->n_preemptions++;
+            if (victim->foreign_prompt) {
+                role_send_preempted(r, &victim->seq);
+                retire(r, victim);
+            }
             return true;
         }
     }

@@ -144,7 +144,7 @@ int sequence_plan_chunk(sequence *seq, page_pool *pool, int n_tokens)
 {
     sequence_state *state = &seq->state;
     int n_pages = pages_to_next_snapshot(seq), n_before = n_pages * PAGE_TOKENS - seq->n_computed;
-    bool saves = state->n_pages && !seq->keeps_private && n_before > 0 && n_before <= n_tokens &&
+    bool saves = state->n_pages && n_before > 0 && n_before <= n_tokens &&
                  !snapshot_is_cached(pool, &seq->keys[n_pages - 1], state->n_pages) &&
                  page_pool_extend(pool, &state->saved, state->n_pages);
     return saves ? n_before : n_tokens;
@@ -162,7 +162,7 @@ void sequence_advance(sequence *seq, page_pool *pool, int n_computed)
 {
     CHECK(n_computed <= (int)seq->pages.count * PAGE_TOKENS);
     seq->n_computed = n_computed;
-    int n_complete = seq->keeps_private ? 0 : MIN(seq->n_keys, n_computed / PAGE_TOKENS);
+    int n_complete = MIN(seq->n_keys, n_computed / PAGE_TOKENS);
     for (; seq->n_published < n_complete; seq->n_published++)
         page_pool_publish(pool, seq->pages.items[seq->n_published], &seq->keys[seq->n_published]);
     page_pool_release_all(pool, &seq->state.restored);

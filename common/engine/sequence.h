@@ -33,8 +33,7 @@ struct sequence {
 
     digest *keys; /* of the prompt's shareable pages; none with the prefix cache off */
     int n_keys, n_published;
-    bool keeps_private; /* looks pages up, but offers none */
-    bool imported;      /* another worker computes the prompt */
+    bool imported; /* another worker computes the prompt */
 
     bf16 *hidden; /* the last prompt token's final state, once n_computed reaches n_prompt */
 };

@@ -10,7 +10,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 
-enum { MESH_VERSION = 1, GREETING_MS = 5000, REDIAL_MS = 50, QUIET_MS = 5000 };
+enum { MESH_VERSION = 1, GREETING_MS = 5000, REDIAL_MS = 50, SLOW_REDIAL_MS = 1000, QUIET_MS = 5000 };
 
 /* A host that has gone silent is noticed within about eight seconds. */
 enum { KEEP_ALIVE_IDLE_S = 2, KEEP_ALIVE_COUNT = 3 };
@@ -121,7 +121,7 @@ static bool dial_rank(meeting *m, int rank, error *err)
                 log_warn("still waiting for rank 0 at %s: %s", m->config->leader, err->message);
                 warn_ms = INT64_MAX;
             }
-            poll(NULL, 0, REDIAL_MS);
+            poll(NULL, 0, warn_ms == INT64_MAX ? SLOW_REDIAL_MS : REDIAL_MS);
         }
     }
     return true;

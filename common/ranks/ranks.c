@@ -1,5 +1,6 @@
 #include "ranks/ranks.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
@@ -17,6 +18,7 @@ struct ranks {
     pthread_t watcher;
     int stop_fd;
     bool is_quiet;
+    void (*drain)(void);
     int silence_ms; /* that a rank may keep up; a step may take any time */
 
     pthread_mutex_t lock;
@@ -47,26 +49,47 @@ void ranks_fail(const ranks *r, const error *cause)
     _exit(1);
 }
 
+/* A zero on the lifeline asks for that. Anything else is the cause of a failure. */
+void ranks_ask_to_drain(const ranks *r)
+{
+    int saved = errno;
+    send(r->mesh.fds[0][LIFELINE], "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    errno = saved;
+}
+
+static void hear(const ranks *r, int rank)
+{
+    error said = {0};
+    int fd = r->mesh.fds[rank][LIFELINE];
+    bool has_spoken = recv(fd, said.message, 1, MSG_DONTWAIT) > 0;
+    if (has_spoken && !said.message[0]) {
+        r->drain();
+        return;
+    }
+    recv(fd, said.message + 1, sizeof said.message - 2, MSG_DONTWAIT);
+    if (!r->is_quiet)
+        log_error("rank %d%s%s", rank, has_spoken ? ": " : " has gone, so this worker ends", said.message);
+    _exit(1);
+}
+
 /* The leader watches all the others, and they watch it. */
 static void *watch(void *argument)
 {
     const ranks *r = argument;
-    int n_watched = ranks_own(r) ? 1 : ranks_count(r), rank = 0;
-    struct pollfd fds[RANK_LIMIT + 1];
+    int n_watched = ranks_own(r) ? 1 : ranks_count(r);
+    struct pollfd fds[RANK_LIMIT + 1] = {0};
     for (int i = 0; i < n_watched; i++)
         fds[i] = (struct pollfd){.fd = r->mesh.fds[i][LIFELINE], .events = POLLIN};
     fds[n_watched] = (struct pollfd){.fd = r->stop_fd, .events = POLLIN};
-    while (poll(fds, n_watched + 1, -1) <= 0)
-        ;
-    if (fds[n_watched].revents)
-        return NULL;
-    while (!fds[rank].revents)
-        rank++;
-    error said = {0};
-    bool has_cause = recv(fds[rank].fd, said.message, sizeof said.message - 1, MSG_DONTWAIT) > 0;
-    if (!r->is_quiet)
-        log_error("rank %d%s%s", rank, has_cause ? ": " : " has gone, so this worker ends", said.message);
-    _exit(1);
+    for (;;) {
+        if (poll(fds, n_watched + 1, -1) <= 0)
+            continue;
+        if (fds[n_watched].revents)
+            return NULL;
+        for (int rank = 0; rank < n_watched; rank++)
+            if (fds[rank].revents)
+                hear(r, rank);
+    }
 }
 
 ranks *ranks_open(const ranks_config *config, error *err)
@@ -74,6 +97,7 @@ ranks *ranks_open(const ranks_config *config, error *err)
     CHECK(config->n_ranks <= RANK_LIMIT);
     ranks *r = xmalloc(sizeof *r);
     *r = (ranks){.is_quiet = config->is_quiet,
+                 .drain = config->drain,
                  .silence_ms = MESH_NO_LIMIT,
                  .lock = PTHREAD_MUTEX_INITIALIZER,
                  .turn_ended = PTHREAD_COND_INITIALIZER};

@@ -20,8 +20,9 @@ typedef struct {
     int listener;       /* from ranks_listen; it is taken */
     const char *leader; /* HOST:PORT of rank 0's */
     cluster_key key;
-    int patience_ms; /* for the others to start */
-    bool is_quiet;   /* about losing the leader, since it shares another's log */
+    int patience_ms;     /* for the others to start */
+    bool is_quiet;       /* about losing the leader, since it shares another's log */
+    void (*drain)(void); /* called in the leader, on a thread of the group's */
 } ranks_config;
 
 /* A socket, or -1. */
@@ -37,6 +38,9 @@ void ranks_close(ranks *r);
 
 /* Ends all the processes. The leader logs the cause. */
 __attribute__((noreturn)) void ranks_fail(const ranks *r, const error *cause);
+
+/* From another rank, even in a signal handler. */
+void ranks_ask_to_drain(const ranks *r);
 
 /* A NULL group is a leader by itself. */
 int ranks_own(const ranks *r);

@@ -70,16 +70,27 @@ void role_gather_pixels(role *r, sequence_vec *prompts)
     pixel_store_gather(&r->pixels, &source, prompts);
 }
 
-void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
+static void send_failure(const role *r, const sequence *seq, bool retry, bool preempted, const char *cause)
 {
     Wire__Failed failed = WIRE__FAILED__INIT;
     failed.id = seq->id;
     failed.retry = retry;
+    failed.preempted = preempted;
     failed.message = (char *)cause;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.body_case = WIRE__TO_ROUTER__BODY_FAILED;
     message.failed = &failed;
     r->setup.io.send(r->setup.io.links, seq->link, &message);
+}
+
+void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
+{
+    send_failure(r, seq, retry, false, cause);
+}
+
+void role_send_preempted(const role *r, const sequence *seq)
+{
+    send_failure(r, seq, true, true, "the reply was preempted");
 }
 
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,

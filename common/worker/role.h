@@ -83,6 +83,7 @@ bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *cons
 void role_gather_pixels(role *r, sequence_vec *prompts);
 
 void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause);
+void role_send_preempted(const role *r, const sequence *seq);
 
 /* Sends a sequence's last pages, from `first_page` up to `end_page`, its state and the record. */
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,

@@ -119,15 +119,25 @@ bool team_start(team *t, options *flags, char **argv, error *err)
     return true;
 }
 
-bool team_join(team *t, error *err)
+static const ranks *joined;
+
+/* The leader needs the others while it drains, and dismisses them afterwards. */
+static void pass_signal_on(int number)
+{
+    (void)number;
+    ranks_ask_to_drain(joined);
+}
+
+bool team_join(team *t, void (*drain)(void), error *err)
 {
     if (!t->config.n_ranks)
         return true;
-    t->ranks = ranks_open(&t->config, err);
-    /* The leader needs the others while it drains, and dismisses them afterwards. */
+    t->config.drain = drain;
+    joined = t->ranks = ranks_open(&t->config, err);
+    struct sigaction action = {.sa_handler = pass_signal_on, .sa_flags = SA_RESTART};
     if (t->ranks && t->config.rank) {
-        signal(SIGTERM, SIG_IGN);
-        signal(SIGINT, SIG_IGN);
+        sigaction(SIGTERM, &action, NULL);
+        sigaction(SIGINT, &action, NULL);
     }
     return t->ranks != NULL;
 }

@@ -17,8 +17,8 @@ typedef struct {
  * then point into `t`, which is zeroed. `argv` is this program's own. Close it after a failure too. */
 bool team_start(team *t, options *flags, char **argv, error *err);
 
-/* Waits for the other ranks. */
-bool team_join(team *t, error *err);
+/* Waits for the other ranks. From then on their stop signals call `drain` in the leader, on any thread. */
+bool team_join(team *t, void (*drain)(void), error *err);
 
 /* After ranks_close. */
 void team_close(team *t);

@@ -39,19 +39,29 @@ static atomic_int n_stop_signals;
 static vitals engine_vitals;
 static int stop_fd = -1; /* wakes the engine thread, whichever thread takes the signal */
 
-static void on_stop_signal(int number)
+static void begin_draining(void)
 {
-    (void)number;
     uint64_t one = 1;
-    n_stop_signals++;
     engine_vitals.draining = true;
     (void)!write(stop_fd, &one, sizeof one);
 }
 
+static void on_stop_signal(int number)
+{
+    (void)number;
+    n_stop_signals++;
+    begin_draining();
+}
+
+/* Until the worker is loaded it holds nothing. As a container's first process it has no default action. */
+static void on_early_signal(int number)
+{
+    (void)number;
+    _exit(0);
+}
+
 static void catch_stop_signals(void)
 {
-    stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    CHECK(stop_fd >= 0);
     struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
@@ -117,6 +127,7 @@ static void announce(worker *w)
     status.transfer_address.data = (uint8_t *)transfer_address(w->transfer, &status.transfer_address.len);
     status.max_context = e->limits.max_context;
     status.drafting = e->limits.drafting;
+    status.has_state = e->limits.n_state_pages > 0;
     status.prefix_cache = w->role->setup.rules.prefix_cache;
     worker_load load = current_load(w);
     routers_start(w->routers, &status, &load);
@@ -128,7 +139,7 @@ static bool join_team(worker *w, const options *flags, error *err)
     if (flags->probe_port &&
         !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
         return false;
-    bool ok = team_join(&w->team, err);
+    bool ok = team_join(&w->team, begin_draining, err);
     w->engine.ranks = w->team.ranks;
     return ok;
 }
@@ -266,7 +277,7 @@ static bool worker_run(worker *w, error *err)
     role *r = w->role;
     while (n_stop_signals < 2) {
         vitals_work(&engine_vitals, clock_ms());
-        r->draining = n_stop_signals > 0;
+        r->draining = engine_vitals.draining;
         take_events(w);
         step_clear(&w->step);
         r->type->plan(r, &w->step, clock_ms());
@@ -293,6 +304,8 @@ static bool follow(worker *w, const role_type *type, const options *flags, error
     vitals_start(&engine_vitals, 0, false);
     for (bool dismissed = false; ok && !dismissed;)
         ok = runner_follow(w->engine.runner, &dismissed, err);
+    signal(SIGTERM, SIG_IGN); /* There will be no ranks to pass it on to. */
+    signal(SIGINT, SIG_IGN);
     return ok;
 }
 
@@ -302,6 +315,8 @@ int worker_main(const role_type *type, int argc, char **argv)
     error err;
     log_set_name(type->name);
     signal(SIGPIPE, SIG_IGN);
+    if (getpid() == 1)
+        signal(SIGTERM, on_early_signal);
     options_result parsed = options_parse(type->program, argc, argv, &flags, &err);
     if (parsed == OPTIONS_ANSWERED)
         return 0;
@@ -309,6 +324,8 @@ int worker_main(const role_type *type, int argc, char **argv)
         log_error("%s", err.message);
         return 2;
     }
+    stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    CHECK(stop_fd >= 0);
     worker w = {0};
     bool ok = team_start(&w.team, &flags, argv, &err) &&
               (flags.tp_rank ? follow(&w, type, &flags, &err)

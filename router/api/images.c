@@ -10,7 +10,7 @@
 
 enum { LOW_DETAIL_PIXELS = 512 * 512 }; /* as at OpenAI */
 
-void images_free(chat_images *images)
+void chat_images_free(chat_images *images)
 {
     for (size_t i = 0; i < images->sources.count; i++) {
         json_decref(images->sources.items[i].url);

@@ -19,7 +19,7 @@ typedef struct {
     prompt_image_vec placed; /* one for each source, after images_place */
 } chat_images;
 
-void images_free(chat_images *images);
+void chat_images_free(chat_images *images);
 
 /* The `image_url` part that stands for another API's `part`. It takes `url`; the caller owns the result. */
 json_t *images_translate_part(const fields *part, json_t *url);

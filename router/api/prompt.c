@@ -13,7 +13,7 @@
 void prompt_free(api_prompt *prompt)
 {
     vec_free(&prompt->tokens);
-    images_free(&prompt->images);
+    chat_images_free(&prompt->images);
     buf_free(&prompt->text);
 }
 
@@ -90,7 +90,7 @@ static bool render(const served_model *m, const fields *request, bool continues,
 {
     error why, unused;
     for (argument_form form = 0; form < N_ARGUMENT_FORMS; form++) {
-        images_free(images);
+        chat_images_free(images);
         json_t *messages = messages_read(request, form, images);
         if (!messages || !images_check_allowed(m, images, request->err)) {
             json_decref(messages);

@@ -74,6 +74,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.n_generated = g->generated.count;
     body.sampling = &sampling;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
+    body.foreign_prompt = *g->key_class != 0;
     body.constraint = g->request.constraint;
     body.score_from = attempt_lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
     body.priority = g->request.priority;

@@ -123,6 +123,16 @@ static void retry(cluster *c, generation *g, const worker *done, const char *why
     cluster_wake_within(c, 0);
 }
 
+/* Nothing broke, so this costs the request none of its attempts. */
+static void start_again(cluster *c, generation *g, const worker *done)
+{
+    if (g->phase != RESERVING)
+        report(g, (attempt_event){ATTEMPT_BROKE, .cause = RETRY_OTHER});
+    end_attempt(c, g, done);
+    start_waiting(c, g, 0);
+    cluster_wake_within(c, 0);
+}
+
 /* False if no decode worker will do. */
 static bool start_attempt(cluster *c, generation *g)
 {
@@ -312,17 +322,21 @@ static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed
         moving_call_off(c, g);
     if (!g || (g->decode != from && g->prefill != from))
         return;
+    if (failed->preempted) {
+        start_again(c, g, from);
+        return;
+    }
     log_warn("%s worker %016" PRIx64 " failed a request: %s", worker_role_name(from), from->id,
              failed->message);
     if (!failed->retry) {
         fail(c, g, from, GENERATION_REFUSED, failed->message);
         return;
     }
-    if (g->phase == PREFILLING || g->phase == PREFILLED) {
+    if (g->phase != PREFILLING && g->phase != PREFILLED) {
+        g->failed_decode = from->id;
+    } else if (!g->was_moved) { /* A move says nothing about the prefill worker. */
         g->failed_prefill = g->route.prefill;
         g->n_failed_transfers++;
-    } else {
-        g->failed_decode = from->id;
     }
     retry(c, g, from, failed->message);
 }
@@ -395,24 +409,24 @@ static void tick_waiting(cluster *c, generation *g)
     fail(c, g, NULL, GENERATION_UNAVAILABLE, why.message);
 }
 
-/* A request that a draining worker has not begun loses nothing by starting again elsewhere. */
-static void leave_draining_queues(cluster *c)
+/* A request that a draining worker has not begun loses nothing by starting again elsewhere. One with
+ * state has no other way to leave. */
+static void leave_draining_workers(cluster *c)
 {
     for (generation *g = TAILQ_FIRST(&c->running), *next; g; g = next) {
         next = TAILQ_NEXT(g, entry);
-        if (g->phase != RESERVING || !worker_is_draining(g->decode))
+        bool restarts = g->phase == RESERVING || (g->has_output && g->decode->status->has_state);
+        if (!restarts || !worker_is_draining(g->decode))
             continue;
         placement_need need = attempt_need(c, g);
-        if (placement_has_peer(&c->workers, &need, g->decode)) {
-            end_attempt(c, g, NULL);
-            start_waiting(c, g, 0);
-        }
+        if (placement_has_peer(&c->workers, &need, g->decode))
+            start_again(c, g, NULL);
     }
 }
 
 void generations_tick(cluster *c)
 {
-    leave_draining_queues(c);
+    leave_draining_workers(c);
     moving_tick(c);
     /* A failure's callback may cancel any other generation, so the list is rotated instead of walked. */
     for (size_t turns = c->n_waiting; turns && c->n_waiting; turns--) {

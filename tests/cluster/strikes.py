@@ -1,9 +1,9 @@
-"""Signals a worker in the middle of a reply."""
+"""Interrupts replies, by a signal to their worker or by a full pool."""
 
 import os
 import signal
 
-from cluster import Answer, Cluster, Json, wait_for
+from cluster import Answer, Cluster, Json, at_once, wait_for
 from scrape import Scrape
 
 
@@ -25,6 +25,16 @@ def ask_and_signal(cluster: Cluster, request: Json, number: signal.Signals) -> t
 
 def count(cluster: Cluster, metric: str) -> float:
     return Scrape(cluster)(f"baton_{metric}_total")
+
+
+def assert_survives_preemption(cluster: Cluster, requests: list[Json], wanted: list[Answer]) -> None:
+    """The requests must outgrow the pool together, which takes until they happen to run together."""
+
+    def were_preempted() -> float:
+        assert at_once(cluster.ask, requests) == wanted
+        return Scrape(cluster)("vllm:num_preemptions_total")
+
+    wait_for(were_preempted, "a preemption")
 
 
 def assert_survives(cluster: Cluster, request: Json, wanted: Answer, number: signal.Signals = signal.SIGKILL) -> None:

@@ -10,6 +10,7 @@ import pytest
 from cluster import DATA, PATIENCE_S, PLAIN, TINY, at_once, free_port, golden, start, wait_for
 from command import baton
 from references import V4, assert_match, cases_of, request_for, sampled
+from strikes import assert_survives_preemption
 from test_engine import SCORED
 from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_log, wait_for_workers
 
@@ -71,6 +72,12 @@ def test_fp8_rows_are_shared_out_with_their_scales() -> None:
         assert four == pytest.approx(one, abs=0.1)
 
 
+def test_a_preempted_prompt_goes_back_to_the_ranks_that_computed_it() -> None:
+    requests = [sampled(seed, 60, 140) for seed in range(5)]
+    with start("--split always --tp 2 --prefill-tp 1 --kv-tokens 512 --draft-tokens 0") as cluster:
+        assert_survives_preemption(cluster, requests, [cluster.ask(request) for request in requests])
+
+
 def test_a_dead_rank_takes_its_worker_out_and_the_reply_goes_on() -> None:
     request = golden("repeat-5")[0]["request"] | SCORED | {"max_tokens": 400, "ignore_eos": True}
     with start("--tp 2 --prefill 0") as cluster:
@@ -108,8 +115,8 @@ def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
     wait_for(lambda: probe(follower, "/ready") == (200, "ready"), "the second host's probe")
     assert probe(stranger, "/ready")[0] == 503
 
-    leader.process.terminate()
-    assert (leader.process.wait(), follower.process.wait()) == (0, 0)
+    follower.process.terminate()
+    assert (leader.process.wait(PATIENCE_S), follower.process.wait(PATIENCE_S)) == (0, 0)
 
 
 @pytest.mark.parametrize(("own_flags", "cause"), [("--chunk-tokens 99", "chunks 99"), ("--model {}", "theta 777")])

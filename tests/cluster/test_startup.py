@@ -41,7 +41,7 @@ def copy_of_tiny(folder: Path, change: Callable[[Path], None] | None) -> Path:
     [
         (truncate_shard, "", SHARD),
         (edit_config(num_hidden_layers=5), "", "model.layers.4.input_layernorm.weight"),
-        (edit_config(moe_intermediate_size=64), "", "model.layers.1.mlp.experts.0.gate_proj.weight"),
+        (edit_config(moe_intermediate_size=64), "", "model.layers.1.mlp.shared_experts.gate_proj.weight"),
         (edit_config(model_type="mamba"), "", "mamba"),
         (
             edit_config(hidden_size=65536, intermediate_size=1 << 18, first_k_dense_replace=3),

@@ -7,10 +7,9 @@ import statistics
 from pathlib import Path
 
 import pytest
-from cluster import PAGE, PLAIN, at_once, start, wait_for
+from cluster import PAGE, PLAIN, at_once, start
 from references import QWEN3_5, V4, cases_of, request_for, sampled
-from scrape import Scrape
-from strikes import assert_survives
+from strikes import assert_survives, assert_survives_preemption
 
 each_model = pytest.mark.parametrize("model", [V4, QWEN3_5], ids=lambda path: path.name)
 
@@ -35,14 +34,10 @@ def test_preempted_and_drained_replies_are_computed_again_with_the_same_bits(mod
     with start(PLAIN, model=model) as cluster:
         wanted = at_once(cluster.ask, requests)
     with start(f"--prefill 0 --draft-tokens 4 --threads 1 --kv-tokens {8 * PAGE}", model=model) as cluster:
-
-        def were_preempted() -> float:
-            assert at_once(cluster.ask, requests) == wanted
-            return Scrape(cluster)("vllm:num_preemptions_total")
-
-        wait_for(were_preempted, "replies that outgrow the pool together")
-    with start("--prefill 0 --decode 2 --threads 1", model=model) as cluster:
+        assert_survives_preemption(cluster, requests, wanted)
+    with start("--split always --decode 2 --threads 1", model=model) as cluster:
         assert_survives(cluster, requests[0], wanted[0], signal.SIGTERM)
+        assert "failed a request" not in cluster.log
 
 
 def test_v4_in_fp8_stays_near_transformers_with_the_same_bits_when_split() -> None:

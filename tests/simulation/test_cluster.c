@@ -83,6 +83,7 @@ static void begin_seed(uint64_t seed)
     world = (sim_world){.random = seed, .stormy = kind == STORM};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
     world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
+    world.roles_differ = below(4) == 0;
     split_mode split = SPLITS[below(COUNT_OF(SPLITS))];
     network_open(split, POLICIES[below(COUNT_OF(POLICIES))]);
     for (uint32_t n = below(3); n; n--)

@@ -50,6 +50,8 @@ static void send_status(sim_worker *w, const worker_load *load, int router)
     fixed.n_layout = 1;
     fixed.max_context = w->role->setup.rules.max_context;
     fixed.drafting = w->role->setup.rules.drafting;
+    fixed.has_state = world.n_state_pages > 0;
+    fixed.numeric_class = world.roles_differ && fixed.role == WIRE__ROLE__ROLE_PREFILL ? "other" : "usual";
     fixed.prefix_cache = w->role->setup.rules.prefix_cache;
     status_report report;
     worker_load_report(load, &fixed, router, &report);
