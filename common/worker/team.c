@@ -81,7 +81,7 @@ static void narrow(team *t, options *flags, int n_gpus)
 {
     int n_local = flags->tp / flags->tp_hosts, index = flags->tp_rank % n_local, n_sharing = n_local;
     int first = MAX(0, backend_gpu_index(flags->device));
-    if (first < n_gpus) {
+    if (n_gpus > 0 && first < n_gpus) {
         snprintf(t->device, sizeof t->device, "cuda:%d", (first + index) % n_gpus);
         flags->device = t->device;
         flags->shares_gpu |= n_local > n_gpus;

@@ -22,8 +22,6 @@ from namespaces import Host, Network
 
 # As in a container, each program is process 1, and cannot reach another's memory.
 AS_PROCESS_ONE = "unshare --pid --ipc --mount-proc --kill-child".split()
-# Under shareProcessNamespace another program is process 1. This one passes on SIGTERM and the exit status.
-AS_ITS_CHILD = "timeout --foreground --preserve-status 0".split()
 
 
 @dataclass
@@ -139,8 +137,7 @@ class Kubelet:
             env["BATON_PORT"] = "tcp://192.0.2.200:8000"
         env |= {name: expand(value) for name, value in values.items()}
         pod.env = env
-        parent = AS_ITS_CHILD if pod.template["spec"].get("shareProcessNamespace") else []
-        command = [*pod.host.prefix, *AS_PROCESS_ONE, *parent, *map(expand, container["command"] + container["args"])]
+        command = [*pod.host.prefix, *AS_PROCESS_ONE, *map(expand, container["command"] + container["args"])]
         with (pod.folder / "log").open("a") as log:
             process = self.stack.enter_context(subprocess.Popen(command, env=env, stdout=log, stderr=log))
         self.stack.callback(process.kill)

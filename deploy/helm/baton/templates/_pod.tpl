@@ -103,10 +103,6 @@ terminationMessagePolicy: FallbackToLogsOnError
 # A Service called baton would otherwise set BATON_PORT=tcp://..., which is a flag.
 enableServiceLinks: false
 automountServiceAccountToken: false
-{{- if include "baton.hosts" . }}
-# As process 1, a rank that is waiting for the others would not end on SIGTERM.
-shareProcessNamespace: true
-{{- end }}
 {{- include "baton.given" (pick $own "terminationGracePeriodSeconds" "nodeSelector" "affinity" "tolerations"
       "topologySpreadConstraints" "priorityClassName" "runtimeClassName") }}
 {{- include "baton.given" (dict "securityContext" $values.podSecurityContext "serviceAccountName" $values.serviceAccountName) }}
