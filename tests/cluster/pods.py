@@ -166,12 +166,12 @@ class Kubelet:
         assert pod.process.wait(PATIENCE_S) == 0
         pod.process = self.run(pod, pod.container)
 
-    def delete(self, pod: Pod, status: int = 0) -> None:
-        """The pod must end with that status within its grace period."""
+    def delete(self, pod: Pod) -> None:
+        """The pod must end cleanly within its grace period."""
         if hook := pod.container.get("lifecycle", {}).get("preStop"):
             subprocess.run(hook["exec"]["command"], check=True)
         parent = pod.process.pid
         os.kill(int(Path(f"/proc/{parent}/task/{parent}/children").read_text()), signal.SIGTERM)
-        assert pod.process.wait(pod.template["spec"]["terminationGracePeriodSeconds"]) == status
+        assert pod.process.wait(pod.template["spec"]["terminationGracePeriodSeconds"]) == 0
         self.pods.remove(pod)
         self.publish_names()

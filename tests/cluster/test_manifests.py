@@ -1,7 +1,6 @@
 """The rendered manifests' pods, each in a network namespace of its own, form a cluster that gives the golden answers."""
 
 import json
-import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -140,7 +139,7 @@ def test_a_worker_on_two_hosts_serves_and_is_upgraded_in_a_statefulsets_order(tm
         with pytest.raises(TimeoutExpired):
             lowest.process.wait(1)
         assert not lowest.passes("readiness")
-        kubelet.delete(lowest, 128 + signal.SIGTERM)
+        kubelet.delete(lowest)
         kubelet.start("decode", 2).wait_until_ready()
         wait_for_workers([router], 1)
         check_answer(router, CASES[0])
