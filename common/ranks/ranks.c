@@ -92,6 +92,12 @@ static void *watch(void *argument)
     }
 }
 
+static void meet(ranks *r)
+{
+    char present[RANK_LIMIT] = {0};
+    ranks_pool(r, RANK_STEPS, present, 1);
+}
+
 ranks *ranks_open(const ranks_config *config, error *err)
 {
     CHECK(config->n_ranks <= RANK_LIMIT);
@@ -104,8 +110,10 @@ ranks *ranks_open(const ranks_config *config, error *err)
     r->stop_fd = eventfd(0, EFD_CLOEXEC);
     CHECK(r->stop_fd >= 0);
     if (mesh_open(&r->mesh, config, err) &&
-        (!pthread_create(&r->watcher, NULL, watch, r) || FAIL(err, "cannot start a thread")))
+        (!pthread_create(&r->watcher, NULL, watch, r) || FAIL(err, "cannot start a thread"))) {
+        meet(r); /* From here on, every rank can tell the leader why it fails. */
         return r;
+    }
     mesh_close(&r->mesh);
     close(r->stop_fd);
     free(r);
@@ -280,11 +288,10 @@ void ranks_close(ranks *r)
     if (!r)
         return;
     /* Nobody leaves until nobody watches. */
-    char present[RANK_LIMIT] = {0};
     eventfd_write(r->stop_fd, 1);
     pthread_join(r->watcher, NULL);
     r->silence_ms = PARTING_MS;
-    ranks_pool(r, RANK_STEPS, present, 1);
+    meet(r);
     for (int channel = 0; channel < N_RANK_CHANNELS; channel++)
         if (r->comms[channel])
             r->nccl.abort(r->comms[channel]);
