@@ -62,7 +62,7 @@ static bool can_move(const role *r, const reply *leaving, const Wire__Move *move
         move->n_delivered > seq->tokens.count - seq->n_prompt ||
         move->held_pages > page_key_count(seq->n_prompt))
         return FAIL(err, "the move does not fit the reply");
-    return (leaving->state == REPLY_RUNNING &&
+    return (leaving->state == REPLY_RUNNING && !(leaving->foreign_prompt && leaving->preempted) &&
             seq->n_computed >= seq->n_prompt + (int)move->n_reserved - 1) ||
            FAIL(err, "the reply was preempted, so it has no KV to move");
 }

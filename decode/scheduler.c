@@ -173,7 +173,10 @@ static bool preempt_below(role *r, size_t index)
             victim->state = REPLY_WAITING;
             victim->preempted = true;
             r->n_preemptions++;
-            if (victim->foreign_prompt) {
+            if (victim->foreign_prompt && r->draining) {
+                victim->seq.n_keys =
+                    0; /* No other worker may be left. Its own pages do not fit those keys. */
+            } else if (victim->foreign_prompt) {
                 role_send_preempted(r, &victim->seq);
                 retire(r, victim);
             }

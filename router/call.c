@@ -67,9 +67,8 @@ static void end(void *context)
     call *c = context;
     if (c->reading && !offload_cancel(c->service->offload, c)) {
         c->abandoned = true;
-        if (c->images)
-            image_job_cancel(c->images);
-        return;
+        if (!c->images || !image_job_cancel(c->images))
+            return;
     }
     for (size_t i = 0; i < c->n_strands; i++)
         cancel(&c->strands[i]);

@@ -199,11 +199,16 @@ image_job *image_job_start(image_intake *intake, const image_order *order)
     return job;
 }
 
-void image_job_cancel(image_job *job)
+bool image_job_cancel(image_job *job)
 {
     job->cancelled = true;
+    if (offload_cancel(job->intake->threads, job)) {
+        budget_return(&job->intake->memory, &job->file_bytes);
+        return true;
+    }
     if (job->intake->fetcher)
         fetcher_cancel(job->intake->fetcher, &job->fetch);
+    return false;
 }
 
 void image_job_free(image_job *job)

@@ -31,8 +31,9 @@ typedef struct {
  * the order's error set, if a URL is one that may not be fetched. */
 image_job *image_job_start(image_intake *intake, const image_order *order);
 
-/* Makes it fail once its present step ends. */
-void image_job_cancel(image_job *job);
+/* Makes it fail once its present step ends. True if it was only queued: then it is over, and `done` is never
+ * called. */
+bool image_job_cancel(image_job *job);
 
 /* After `done`, and when the pixels are freed: until then they count against the shared memory. */
 void image_job_free(image_job *job);

@@ -19,6 +19,14 @@ static void origin_free(origin *o)
     curl_free(o->port);
 }
 
+/* libcurl would rewrite any other name after it has been checked. */
+static bool is_ascii(const char *host)
+{
+    while (*host > 0 && *host < 0x7f && *host != '%')
+        host++;
+    return !*host;
+}
+
 /* NULL unless it is an https URL without credentials. Free `out` either way. */
 static CURLU *parse_url(const char *text, origin *out)
 {
@@ -26,7 +34,7 @@ static CURLU *parse_url(const char *text, origin *out)
     CHECK(url);
     if (strncasecmp(text, "https://", strlen("https://")) == 0 &&
         !curl_url_set(url, CURLUPART_URL, text, CURLU_DISALLOW_USER | CURLU_ALLOW_SPACE | CURLU_URLENCODE) &&
-        !curl_url_get(url, CURLUPART_HOST, &out->host, 0) &&
+        !curl_url_get(url, CURLUPART_HOST, &out->host, 0) && is_ascii(out->host) &&
         !curl_url_get(url, CURLUPART_PORT, &out->port, CURLU_DEFAULT_PORT))
         return url;
     curl_url_cleanup(url);

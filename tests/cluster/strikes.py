@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Callable
 
 from cluster import Answer, Cluster, Json, at_once, wait_for
 from scrape import Scrape
@@ -11,14 +12,16 @@ def pids_of(cluster: Cluster) -> dict[str, int]:
     return {worker["id"]: worker["pid"] for worker in cluster.workers()}
 
 
-def ask_and_signal(cluster: Cluster, request: Json, number: signal.Signals) -> tuple[Answer, int]:
-    """Signals the reply's decode worker after a few tokens."""
+def ask_and_signal(
+    cluster: Cluster, request: Json, number: signal.Signals, victim: Callable[[int], int] = int
+) -> tuple[Answer, int]:
+    """Signals the reply's decode worker after a few tokens, or the `victim` of its process id."""
     pids, struck = pids_of(cluster), []
 
     def strike(answer: Answer) -> None:
         if len(answer.ids) > 8 and not struck:
             struck.append(pids[answer.decode])
-            os.kill(struck[0], number)
+            os.kill(victim(struck[0]), number)
 
     return cluster.ask(request, strike, stream=True), struck[0]
 
@@ -37,12 +40,18 @@ def assert_survives_preemption(cluster: Cluster, requests: list[Json], wanted: l
     wait_for(were_preempted, "a preemption")
 
 
-def assert_survives(cluster: Cluster, request: Json, wanted: Answer, number: signal.Signals = signal.SIGKILL) -> None:
+def assert_survives(
+    cluster: Cluster,
+    request: Json,
+    wanted: Answer,
+    number: signal.Signals = signal.SIGKILL,
+    victim: Callable[[int], int] = int,
+) -> None:
     """A small model may finish before the signal comes, so this goes on until a reply has had to be resumed."""
     n_workers, n_before = len(cluster.workers()), count(cluster, "failovers")
 
     def was_resumed() -> bool:
-        answer, pid = ask_and_signal(cluster, request, number)
+        answer, pid = ask_and_signal(cluster, request, number, victim)
         assert answer == wanted
         wait_for(lambda: pid not in pids_of(cluster).values() and cluster.is_ready(n_workers), "a new worker")
         return count(cluster, "failovers") > n_before

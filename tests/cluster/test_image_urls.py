@@ -137,7 +137,7 @@ def test_silent_hosts_hold_nobody_up_and_are_left_when_their_clients_leave(site:
 def test_time_and_memory_are_bounded(site: Site) -> None:
     with site.router("--image-timeout", 1) as router:
         assert "--image-timeout" in refusal(router, CHAT, site.request("/silent"))["message"]
-    with site.router("--image-memory-mib", 64, "--max-body-mib", 65) as router:
+    with site.router("--image-memory-mib", 64, "--max-body-mib", 65, "--image-timeout", 600) as router:
         assert refusal(router, CHAT, site.request("/endless"), 503)["code"] == "overloaded"
         assert refusal(router, CHAT, site.request("/wide.png"), 503)["code"] == "no_worker"
 

@@ -15,7 +15,7 @@ SAMPLES = MODEL.parents[1] / "images"
 
 @pytest.fixture(scope="module")
 def cluster() -> Iterator[Cluster]:
-    with start("--decode 2 --threads 1", MODEL) as started:
+    with start("--decode 2 --threads 1 --placement prefix", MODEL) as started:
         yield started
 
 

@@ -134,6 +134,7 @@ def test_a_worker_on_two_hosts_serves_and_is_upgraded_in_a_statefulsets_order(tm
         kubelet.objects = list(yaml.safe_load_all(trial(f"{settings} decode.flags.chunk-tokens=99")))
         kubelet.delete(leader)
         kubelet.restart(lowest)
+        wait_for(lambda: lowest.passes("liveness"), "the restarted pod")
         leader = kubelet.start("decode", 3)
         leader.wait_until_ready()
         with pytest.raises(TimeoutExpired):

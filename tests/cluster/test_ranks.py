@@ -1,16 +1,18 @@
 """--tp: a worker whose model is shared between several processes."""
 
+import functools
 import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 from cluster import DATA, PATIENCE_S, PLAIN, TINY, at_once, free_port, golden, start, wait_for
 from command import baton
 from references import V4, assert_match, cases_of, request_for, sampled
-from strikes import assert_survives_preemption
+from strikes import assert_survives, assert_survives_preemption
 from test_engine import SCORED
 from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_log, wait_for_workers
 
@@ -80,17 +82,31 @@ def test_a_preempted_prompt_goes_back_to_the_ranks_that_computed_it() -> None:
 
 def test_a_dead_rank_takes_its_worker_out_and_the_reply_goes_on() -> None:
     request = golden("repeat-5")[0]["request"] | SCORED | {"max_tokens": 400, "ignore_eos": True}
-    with start("--tp 2 --prefill 0") as cluster:
-        wanted, [leader], struck = cluster.ask(request), [w["pid"] for w in cluster.workers()], []
-
-        def strike(_: object) -> None:
-            if not struck:
-                struck.extend(followers(leader))
-                os.kill(struck[0], signal.SIGKILL)
-
-        assert cluster.ask(request, strike, stream=True) == wanted
-        wait_for(lambda: [w["pid"] for w in cluster.workers()] not in ([], [leader]), "a new worker")
+    with start("--tp 2 --prefill 0 --decode 2") as cluster:
+        assert_survives(cluster, request, cluster.ask(request), victim=lambda leader: followers(leader)[0])
         assert "rank 1 has gone" in cluster.log
+
+
+def test_the_last_worker_finishes_a_preempted_reply_while_it_drains(roles: Roles) -> None:
+    port, begun = free_port(), set()
+    router, flags = roles.router(f"--control-port {port}"), f"--router 127.0.0.1:{port} --draft-tokens 0"
+    roles.worker("prefill", flags)
+    decode = roles.worker("decode", f"{flags} --tp 2 --kv-tokens 1024")
+    wait_for_workers(router, 2)
+    drain = functools.cache(decode.process.terminate)  # once
+
+    def ask(seed: int) -> int:
+        def note(_: object) -> None:
+            with lock:
+                begun.add(seed)
+                if len(begun) == 2:
+                    drain()
+
+        return len(router.ask(sampled(seed, 60, 560), note, stream=True).ids)
+
+    lock = threading.Lock()
+    assert at_once(ask, range(2)) == [560, 560]
+    assert decode.process.wait(PATIENCE_S) == 0
 
 
 @pytest.mark.parametrize(
@@ -106,10 +122,11 @@ def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
     front, first, second = (net.add_host(name) for name in ("front", "first", "second"))
     router = roles.router("--control-host 0.0.0.0", front)
     flags = f"--router {front.address}:8100 --control-host 0.0.0.0 --tp 4 --tp-hosts 2 --tp-leader {first.address}:8300"
-    follower = roles.worker("decode", f"{flags} --tp-rank 2", second)
     stranger = roles.worker("decode", f"{flags} --tp-rank 3", second, OTHER_TOKEN)
     # On Debian, a host's own name is this address to it.
     leader = roles.worker("decode", f"{flags} --tp-leader 127.0.1.1:8300", first)
+    wait_for_log(leader, "as a rank")
+    follower = roles.worker("decode", f"{flags} --tp-rank 2", second)
     wait_for_workers(router, 1)
     assert_golden(router)
     wait_for(lambda: probe(follower, "/ready") == (200, "ready"), "the second host's probe")

@@ -19,6 +19,8 @@ static void only_listed_hosts_and_ports_are_admitted(void **state)
         {"https://sub.img.example/", false},
         {"https://cdn.example/", false},
         {"https://notcdn.example/", false},
+        {"https://unlisted.example\xef\xbc\x8f.cdn.example/",
+         false}, /* a wide slash, which IDNA makes a slash */
         {"https://img.example.test/", false},
         {"https://img.example@unlisted.example/", false},
         {"https://user@img.example/", false},
