@@ -148,7 +148,7 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     size_t index = s - c->strands;
     int64_t now_us = clock_us();
     bool ended = reply_add(c->reply, index, output, data);
-    record_output(c->record, index, output, reply_usage_so_far(c->reply), now_us);
+    record_output(c->record, index, output, route, reply_usage_so_far(c->reply), now_us);
     if (ended) {
         record_finish(c->record, index, reply_cause_of(c->reply, index), now_us);
         cancel(s);

@@ -156,16 +156,17 @@ static void count_tokens(request_record *r, choice_record *c, const reply_usage 
     slot->rejected_drafts += (int64_t)n_rejected;
 }
 
-void record_output(request_record *r, size_t choice, const Wire__Output *output, const reply_usage *usage,
-                   int64_t now_us)
+void record_output(request_record *r, size_t choice, const Wire__Output *output, generation_route route,
+                   const reply_usage *usage, int64_t now_us)
 {
     metrics *m = r->metrics;
     choice_record *c = &r->choices[choice];
     history_slot *slot = history_slot_at(&m->history, now_us);
+    c->course.route = route;
     if (!c->attempt_spoke) {
         c->attempt_spoke = true;
-        c->used_transfer |= c->course.route.prefill != 0;
-        m->n_transfers += c->course.route.prefill != 0;
+        c->used_transfer |= route.prefill != 0;
+        m->n_transfers += route.prefill != 0;
         advance(m, c, STAGE_DECODE, now_us);
     }
     if (c->n_generated) {

@@ -15,10 +15,10 @@ void record_generating(request_record *r, const api_request *request, int64_t no
 
 void record_attempt(request_record *r, size_t choice, const attempt_event *event, int64_t now_us);
 
-/* `usage` is the whole reply's, with this output in it, so that counters agree with what clients are billed.
- */
-void record_output(request_record *r, size_t choice, const Wire__Output *output, const reply_usage *usage,
-                   int64_t now_us);
+/* `route` comes along because an output can overtake every milestone that a prefill worker reports. `usage`
+ * is the whole reply's, with this output in it, so that counters agree with what clients are billed. */
+void record_output(request_record *r, size_t choice, const Wire__Output *output, generation_route route,
+                   const reply_usage *usage, int64_t now_us);
 
 void record_finish(request_record *r, size_t choice, reply_cause cause, int64_t now_us);
 

@@ -17,6 +17,7 @@ typedef struct {
     int64_t now_us;
     request_record *record;
     reply_usage usage;
+    generation_route route;
 } rig;
 
 static int set_up(void **state)
@@ -55,7 +56,8 @@ static void begin(rig *r, int n_choices)
 
 static void reach(rig *r, int64_t ms, attempt_milestone milestone, uint64_t prefill_worker)
 {
-    attempt_event event = {milestone, {DECODE_WORKER, prefill_worker}, .predicted_tokens = 128};
+    r->route = (generation_route){DECODE_WORKER, prefill_worker};
+    attempt_event event = {milestone, r->route, .predicted_tokens = 128};
     record_attempt(r->record, 0, &event, after_ms(r, ms));
 }
 
@@ -65,7 +67,7 @@ static void speak(rig *r, int64_t ms, size_t choice, size_t n_tokens)
     r->usage.cached = output.cached_tokens = 64;
     r->usage.completion += n_tokens;
     r->usage.accepted_drafts += n_tokens - 1;
-    record_output(r->record, choice, &output, &r->usage, after_ms(r, ms));
+    record_output(r->record, choice, &output, r->route, &r->usage, after_ms(r, ms));
 }
 
 static void succeed(rig *r)
@@ -144,6 +146,19 @@ static void milestones_after_an_output_change_nothing(void **state)
     succeed(r);
     assert_logged(r, "\"queue_ms\":2.000,\"prefill_ms\":3.000,\"transfer_ms\":0.000,\"decode_ms\":20.000");
     assert_sample(r, "baton_stage_duration_seconds_count", "stage=\"transfer\"", 0);
+}
+
+static void an_output_that_overtakes_the_prefill_worker_still_names_it(void **state)
+{
+    rig *r = *state;
+    begin(r, 1);
+    reach(r, 0, ATTEMPT_PLACED, 0);
+    r->route.prefill = PREFILL_WORKER;
+    speak(r, 3, 0, 1);
+    succeed(r);
+    assert_logged(r, "\"prefill_worker\":\"000000000000000a\"");
+    assert_sample(r, "baton_transfers_total", "", 1);
+    assert_sample(r, "baton_stage_duration_seconds_count", "stage=\"transfer\"", 1);
 }
 
 static void a_failover_queues_again_and_counts_its_prompt_once(void **state)
@@ -243,6 +258,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIGGED(each_stage_gets_its_own_time),
         RIGGED(milestones_after_an_output_change_nothing),
+        RIGGED(an_output_that_overtakes_the_prefill_worker_still_names_it),
         RIGGED(a_failover_queues_again_and_counts_its_prompt_once),
         RIGGED(every_sequence_ends_once_whatever_befalls_it),
         RIGGED(a_log_that_nobody_reads_drops_whole_lines_and_blocks_nothing),
