@@ -4,10 +4,10 @@ import shlex
 from argparse import Namespace
 
 import table
-from cluster import BIN
+from cluster import BIN, COMPLETIONS, Cluster
 from gpu import against_floor, output_of, reference, serving
 from shapes import SHAPES, Shape, read_shape
-from timing import REPLY_TOKENS, decode_step
+from timing import REPLY_TOKENS, step_of
 
 NEAR, FAR = 8192, 131072
 FLAGS = f"--prefill 0 --kv-dtype fp8 --kv-tokens {12 * FAR} --max-context {FAR + 2 * REPLY_TOKENS}"
@@ -57,13 +57,21 @@ def fitting_shape(memory_bytes: float) -> Shape:
     return whole.changed(f"{layers} layers", num_hidden_layers=layers, num_nextn_predict_layers=0)
 
 
+def step_seconds(cluster: Cluster, shape: Shape, batch: int, length: int) -> float:
+    """Caches the prompts one by one, since a million tokens in one call may outlast the client's patience."""
+    requests = [{"prompt": prompt, "temperature": 0, "ignore_eos": True} for prompt in shape.prompts(batch, length)]
+    for request in requests:
+        cluster.json(COMPLETIONS, request | {"max_tokens": 1})
+    return step_of(cluster, requests).seconds
+
+
 def model(_: Namespace) -> None:
     shape = fitting_shape(reference("ceilings")["memory_bytes"])
     with serving(shape, FLAGS) as cluster:
         against_floor(cluster, shape, 1, 0.4)
         against_floor(cluster, shape, 64, 0.6)
         for batch in 1, 8:
-            near, far = (decode_step(cluster, shape, batch, length).seconds for length in (NEAR, FAR))
+            near, far = (step_seconds(cluster, shape, batch, length) for length in (NEAR, FAR))
             table.speed(f"{shape.name}: decode step, batch {batch}, context {FAR:,}", far, f"{NEAR:,}", near, 1 / 1.3)
 
 
