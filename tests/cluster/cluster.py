@@ -40,11 +40,11 @@ def free_port() -> int:
         return spare.getsockname()[1]
 
 
-def wait_for(condition: Callable[[], Any], what: str) -> Any:
+def wait_for(condition: Callable[[], Any], what: str, pause_s: float = 0.02) -> Any:
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return result
 
 

@@ -15,7 +15,7 @@ from namespaces import KV_OVER_THE_NETWORK, Host, Network, network
 TOKEN, OTHER_TOKEN = "the token of this cluster", "the token of another cluster"
 CASE, CASES = golden("repeat-5")[0], golden("repeat-40", "recall-10-")
 LONG_REPLY = CASE["request"] | {"max_tokens": 1500, "ignore_eos": True, "stream": True}
-PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+PTRACE_CONT, PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 7, 17, 0x4206, 0x4207
 
 
 class Roles(ExitStack):
@@ -176,9 +176,17 @@ def engine_frozen(worker: Cluster) -> Iterator[None]:
     libc, pid = ctypes.CDLL(None, use_errno=True), worker.process.pid
     if libc.ptrace(PTRACE_SEIZE, pid, None, None):
         pytest.skip(f"this machine does not let a test stop one thread: {os.strerror(ctypes.get_errno())}")
-    assert libc.ptrace(PTRACE_INTERRUPT, pid, None, None) == 0
-    os.waitpid(pid, 0)
+
+    def stop_while_computing() -> bool:
+        """In a system call, it may hold a lock that the worker's other threads need."""
+        assert libc.ptrace(PTRACE_INTERRUPT, pid, None, None) == 0
+        os.waitpid(pid, 0)
+        computing = Path(f"/proc/{pid}/syscall").read_text().startswith("-1 ")
+        assert computing or libc.ptrace(PTRACE_CONT, pid, None, None) == 0
+        return computing
+
     try:
+        wait_for(stop_while_computing, "the engine to stop in a step", pause_s=0.001)
         yield
     finally:
         libc.ptrace(PTRACE_DETACH, pid, None, None)
