@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,17 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # One worker with every optimisation off: what all other routes must equal, bit for bit.
 PLAIN = "--prefill 0 --prefix-cache off --graphs off --draft-tokens 0 --threads 1"
 PATIENCE_S = 120
+# Below the ports that Linux hands out, and apart from those of tests in other processes, so none is taken before use.
+FIRST_PORT = 10000 + os.getpid() % 100 * 200
+OWN_PORTS = cycle(range(FIRST_PORT, FIRST_PORT + 200))
 
 Json = dict[str, Any]
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(OWN_PORTS))):
+            return port
 
 
 def wait_for(condition: Callable[[], Any], what: str, pause_s: float = 0.02) -> Any:
