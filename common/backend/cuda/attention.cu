@@ -37,8 +37,8 @@ cuda_attention *cuda_attention_create(const backend_limits *limits, cudaStream_t
         return nullptr;
     auto *attention = static_cast<cuda_attention *>(xcalloc(1, sizeof(cuda_attention)));
     attention->stream = stream;
-    attention->n_processors = device_attribute(cudaDevAttrMultiProcessorCount);
-    attention->processor_shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+    attention->n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
+    attention->processor_shared_bytes = cuda_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     cudaError_t status = cuda_decode_reserve(attention, limits);
     if (status == cudaSuccess && limits->window_dim == 0)
         status = cuda_prefill_reserve(attention, limits);

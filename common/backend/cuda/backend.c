@@ -416,9 +416,11 @@ backend *baton_cuda_open(int index, error *err)
     *g = (gpu){.table = TABLE, .index = index};
     backend *b = &g->table;
     snprintf(b->name, sizeof b->name, "cuda:%d (%.64s)", index, device.name);
+    int major = cuda_attribute(cudaDevAttrComputeCapabilityMajor),
+        minor = cuda_attribute(cudaDevAttrComputeCapabilityMinor);
     snprintf(b->numeric_class, sizeof b->numeric_class, "cuda v%d sm_%d%d toolkit %d cublas %zu",
-             KERNEL_VERSION, device.major, device.minor, CUDART_VERSION, cublasLtGetVersion());
-    b->lacks_fp8 = device.major < 8 || (device.major == 8 && device.minor < 9);
+             KERNEL_VERSION, major, minor, CUDART_VERSION, cublasLtGetVersion());
+    b->lacks_fp8 = major == 8 && minor < 9;
     /* The last step also finds a module that was built for another architecture. */
     if (cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "make a stream", err) &&
         (g->matmul = cuda_matmul_create(g->stream, err)) &&

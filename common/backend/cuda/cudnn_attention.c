@@ -118,9 +118,7 @@ static void close_attention(vision_attention *table)
 /* cuDNN may choose kernels by the count of processors, which differs within an architecture. */
 static void write_name(cudnn_attention *a)
 {
-    int device = 0, n_processors = 0;
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&n_processors, cudaDevAttrMultiProcessorCount, device);
+    int n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
     snprintf(a->table.name, sizeof a->table.name, "%s, %d SMs", a->library.name, n_processors);
 }
 

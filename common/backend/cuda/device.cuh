@@ -5,6 +5,7 @@
 
 extern "C" {
 #include "backend/backend.h"
+#include "backend/cuda/runtime.h"
 #include "base/macros.h"
 }
 
@@ -12,14 +13,6 @@ extern "C" {
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
-
-static inline int device_attribute(cudaDeviceAttr attribute)
-{
-    int device = 0, value = 0;
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&value, attribute, device);
-    return value;
-}
 
 /* Queues a kernel; an empty grid queues nothing. A failure stays in cudaGetLastError for `finish`.
  *
@@ -32,6 +25,9 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
 {
     if (grid.x == 0 || grid.y == 0 || grid.z == 0)
         return;
+    cudaFuncAttributes needs = {};
+    if (POSES_AS_86 && cudaFuncGetAttributes(&needs, kernel) == cudaSuccess)
+        CHECK(needs.sharedSizeBytes + shared_bytes <= ANY_GPU_SHARED_BYTES);
     if (shared_bytes > 32 * 1024) /* With its static part, it may pass the default limit of 48 KB. */
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
     cudaLaunchAttribute overlap = {};
@@ -39,7 +35,7 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
     overlap.val.programmaticStreamSerializationAllowed = 1;
     /* Graphs can record the overlap since CUDA 12.3. */
     unsigned n_attributes =
-        CUDART_VERSION >= 12030 && device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+        CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
     cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, &overlap, n_attributes};
     cudaLaunchKernelEx(&config, kernel, arguments...);
 }

@@ -143,7 +143,7 @@ static void launch_tiles(const product &p, int n_tiles, int n_matrices, cudaStre
     /* Blocks that start early crowd onto the processors that came free first. When there is one for each,
      * asking for over half of its shared memory keeps them apart. */
     bool alone = T::ROWS <= MIN_TILE_ROWS && device_has_warp_groups() &&
-                 (int)(grid.x * grid.y * grid.z) <= device_attribute(cudaDevAttrMultiProcessorCount);
+                 (int)(grid.x * grid.y * grid.z) <= cuda_attribute(cudaDevAttrMultiProcessorCount);
     launch(product_kernel<T>, grid, T::THREADS, alone ? 115 * 1024 : T::BYTES, stream, p);
 }
 

@@ -4,6 +4,20 @@
 
 #include "base/macros.h"
 
+int cuda_attribute(enum cudaDeviceAttr attribute)
+{
+    if (POSES_AS_86 && attribute == cudaDevAttrComputeCapabilityMajor)
+        return 8;
+    if (POSES_AS_86 && attribute == cudaDevAttrComputeCapabilityMinor)
+        return 6;
+    if (POSES_AS_86 && attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor)
+        return ANY_GPU_SHARED_BYTES + 1024;
+    int device = 0, value = 0;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&value, attribute, device);
+    return value;
+}
+
 bool cuda_ok(cudaError_t status, const char *doing, error *err)
 {
     return status == cudaSuccess || FAIL(err, "CUDA could not %s: %s", doing, cudaGetErrorString(status));

@@ -5,6 +5,16 @@
 
 #include "base/error.h"
 
+/* A build for tests, in which a Hopper GPU runs the code of compute capability 8.6 within its limits. */
+#ifndef POSES_AS_86
+#define POSES_AS_86 0
+#endif
+
+/* The most shared memory of a block at compute capability 8.6, which has least. */
+enum { ANY_GPU_SHARED_BYTES = 99 * 1024 };
+
+int cuda_attribute(enum cudaDeviceAttr attribute);
+
 /* If `status` is a failure, describes it as "CUDA could not DOING: cause". */
 bool cuda_ok(cudaError_t status, const char *doing, error *err);
 

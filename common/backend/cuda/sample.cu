@@ -36,7 +36,7 @@ static constexpr size_t shared_bytes(int vocab)
 {
     return sizeof(workspace) + CEIL_DIV(vocab, 32) * sizeof(uint32_t);
 }
-static_assert(shared_bytes(MAX_CUDA_VOCAB) <= 99 * 1024, "the limit of compute capability 8.6");
+static_assert(shared_bytes(MAX_CUDA_VOCAB) <= ANY_GPU_SHARED_BYTES);
 
 /* The tokens still in the running. Every thread holds the same copy, and calls what takes one. */
 struct field {

@@ -16,7 +16,7 @@ constexpr int GROUP_THREADS = 4 * WARP, LINE_ITEMS = 64, LINE_BYTES = 128;
 
 static inline bool device_has_warp_groups()
 {
-    return device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+    return cuda_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 DEVICE uint32_t piece_offset(int line, int piece)
