@@ -325,6 +325,7 @@ static void experts_match_the_twin(void **state)
         {7, 712, 40, 9, 4},
         {60, 72, 136, 6, 3},
         {MAX_ROWS, 136, 72, 7, 2},
+        {MAX_ROWS, 256, 128, 7, 2, .limit = 2, .n_held = 5}, /* whole tiles of channels */
         {70, 40, 24, MAX_EXPERTS, MAX_CHOSEN_EXPERTS},
         {9, 72, 40, 6, 3, .limit = 0.75f},
         {3, 72, 40, 64, 5, .first_expert = 16, .n_held = 32},

@@ -78,6 +78,7 @@ static scene scene_start(void **state, shape sh)
 {
     backend_limits limits = small_model_limits;
     limits.qk_dim = limits.v_dim = 0;
+    limits.max_decode_rows = 16; /* so that scratch memory is short for a prompt */
     limits.n_heads = sh.n_heads;
     limits.window_dim = sh.width;
     limits.max_window_keys = WINDOW + n_compressed_at(&sh, sh.end);
@@ -200,8 +201,9 @@ static void rows_are_attended_to_at_real_sizes(void **state)
 {
     rig_needs_gpu(state);
     for (int in_fp8 = 0; in_fp8 < 2; in_fp8++) {
-        check_attention(state, (shape){512, 64, 4, 512, 4100, 4240, in_fp8});
-        check_attention(state, (shape){512, 16, 4, 0, 9000, 9040, in_fp8});
+        check_attention(state, (shape){512, 64, 4, 512, 4100, 4270, in_fp8});
+        check_attention(state, (shape){512, 16, 4, 0, 9000, 9020, in_fp8});
+        check_attention(state, (shape){512, 20, 4, 0, 9000, 9020, in_fp8});
     }
 }
 

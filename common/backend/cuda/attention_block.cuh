@@ -224,16 +224,21 @@ template <typename Shape, int BANDS> struct decode_block {
             int row = band * MMA_SIDE + half * 8 + lane_row();
             if (token_of(row) < 0)
                 return;
-            size_t first = item_of(row, part) * p.op.v_dim;
+            size_t item = item_of(row, part);
             float inverse = exchange.factors[row].inverse;
-            unrolled<2 * VALUE_STEPS>([&](int j) {
-                int column = warp() * VALUE_STEPS * MMA_SIDE + j * 8 + lane_column();
-                float2 pair = {total_sums[band][j][2 * half], total_sums[band][j][2 * half + 1]};
-                if (column < p.op.v_dim && is_only)
-                    *reinterpret_cast<uint32_t *>(p.op.out + first + column) =
-                        output_pair(pair.x, pair.y, inverse);
-                else if (column < p.op.v_dim)
-                    *reinterpret_cast<float2 *>(p.part_sums + first + column) = pair;
+            unrolled<VALUE_STEPS>([&](int step) {
+                int first = (warp() * VALUE_STEPS + step) * MMA_SIDE;
+                const float *low = &total_sums[band][2 * step][2 * half],
+                            *high = &total_sums[band][2 * step + 1][2 * half];
+                auto *out =
+                    reinterpret_cast<uint32_t *>(p.op.out + item * p.op.v_dim + first + lane_column());
+                if (is_only && first < p.op.v_dim)
+                    out[0] = output_pair(low[0], low[1], inverse);
+                if (is_only && first + 8 < p.op.v_dim)
+                    out[4] = output_pair(high[0], high[1], inverse);
+                if (!is_only && first < p.part_width)
+                    *reinterpret_cast<float4 *>(p.part_sums + item * p.part_width + first +
+                                                lane_part_column()) = {low[0], low[1], high[0], high[1]};
             });
         });
         unrolled<BANDS>([&](int band) {
@@ -264,7 +269,9 @@ static decode_params plan_blocks(const cuda_attention *a, const attention_op *op
     int resident =
         MIN(Shape::blocks(BANDS), a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
     CHECK(resident > 0);
-    decode_params p = plan_decode(a, op, n_kv_heads, BANDS * MMA_SIDE, resident, LOG2_NARROWEST_SPLIT);
+    split_level splits =
+        Shape::LATENT ? first_splits(16, 128) : first_splits(32, 128); /* A latent's parts are large. */
+    decode_params p = plan_decode(a, op, n_kv_heads, BANDS * MMA_SIDE, resident, splits);
     p.n_stages = MIN(MAX_STAGES, (a->processor_shared_bytes / resident - FIXED_BYTES) / Shape::STAGE_BYTES);
     return p;
 }

@@ -1,7 +1,6 @@
 /* Decode attention, for GQA and for MLA in its absorbed form, on any GPU. */
 #include "backend/cuda/attention_block.cuh"
 #include "backend/cuda/attention_fp8.cuh"
-#include "backend/cuda/warp_groups.cuh"
 
 constexpr size_t MAX_PART_BYTES = 256 << 20;
 
@@ -61,29 +60,27 @@ template <typename Shape> struct page_loader {
     }
 };
 
-/* The grid is (group, KV head, tile of rows) by portions. */
 template <typename Shape, int BANDS>
 static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     decode_kernel(const __grid_constant__ decode_params p)
 {
     extern __shared__ __align__(128) char decode_memory[];
-    int group_blocks = p.op.n_heads / p.heads_per_kv * p.n_row_tiles;
-    int group = blockIdx.x / group_blocks, within = blockIdx.x % group_blocks;
+    portion work = plan_portion(p);
+    int within = blockIdx.x % p.portion_blocks;
     decode_block<Shape, BANDS> block = {
         p,
         *reinterpret_cast<decode_exchange<Shape, BANDS> *>(decode_memory + p.n_stages * Shape::STAGE_BYTES),
-        group, within / p.n_row_tiles, within % p.n_row_tiles * BANDS * MMA_SIDE};
+        work.group, within / p.n_row_tiles, within % p.n_row_tiles * BANDS * MMA_SIDE};
     page_loader<Shape> loader = {p, block.kv_head};
 
+    const int32_t *pages = p.op.kv.pages + work.table;
+    int key = split_start(p.first_level, work.first_split), end_key = portion_end_key(p, work);
+    int next_key = key, next_page = key < work.length ? __ldcg(&pages[key / PAGE_TOKENS]) : 0;
     await_inputs();
-    const int32_t *pages = p.op.kv.pages + p.op.kv.tables[group * p.op.group_rows];
-    portion work = plan_portion(p, group, within == 0);
-    if (work.first_split >= work.end_split)
+    if (!begin_portion(p, work))
         return;
 
     /* Page numbers are fetched a tile ahead. */
-    int key = split_start(p.first_level, work.first_split), end_key = portion_end_key(p, work);
-    int next_key = key, next_page = key < work.length ? pages[key / PAGE_TOKENS] : 0;
     auto stage_tile = [&](int stage) {
         return shared_tile<Shape::WIDTH>{decode_memory + stage * Shape::STAGE_BYTES};
     };
@@ -100,9 +97,10 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
         }
         copy_commit();
     };
+    load_next(0);
     block.load_queries();
 #pragma unroll 1
-    for (int stage = 0; stage < p.n_stages; stage++)
+    for (int stage = 1; stage < p.n_stages; stage++)
         load_next(stage);
     block.clear_total();
     unrolled<BANDS>([&](int band) { block.stats[band] = {NO_PEAK, 0}; });
@@ -125,43 +123,6 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
             block.clear_total();
         }
     }
-}
-
-constexpr int MERGE_THREADS = 128, MERGE_BATCH = 16;
-
-/* Each thread folds two columns of one head of one row, with a batch of loads in flight. */
-static __global__ void __launch_bounds__(MERGE_THREADS, 4)
-    merge_kernel(const __grid_constant__ decode_params p)
-{
-    int n_items = p.op.n_rows * p.op.n_heads, item_pairs = p.op.v_dim / 2;
-    int pair = blockIdx.x * MERGE_THREADS + threadIdx.x, item = pair / item_pairs;
-    int group = item / (p.op.n_heads * p.op.group_rows);
-    await_inputs();
-    int n_parts = item < n_items ? p.n_parts[group] : 1;
-    if (n_parts == 1)
-        return;
-    float2 total_stats = {NO_PEAK, 0}, total = {0, 0};
-    for (int first = 0; first < n_parts; first += MERGE_BATCH) {
-        float2 stats[MERGE_BATCH], sums[MERGE_BATCH];
-        unrolled<MERGE_BATCH>([&](int i) {
-            size_t part_item = (size_t)min(first + i, n_parts - 1) * n_items;
-            stats[i] = p.part_stats[part_item + item];
-            sums[i] = reinterpret_cast<const float2 *>(p.part_sums)[part_item * item_pairs + pair];
-        });
-        unrolled<MERGE_BATCH>([&](int i) {
-            fold_step fold = fold_stats(total_stats, first + i < n_parts ? stats[i] : float2{NO_PEAK, 0});
-            total = {fold(total.x, sums[i].x), fold(total.y, sums[i].y)};
-        });
-    }
-    rotate_back(p, item / p.op.n_heads, pair % item_pairs * 2, total.x, total.y);
-    reinterpret_cast<uint32_t *>(p.op.out)[pair] = output_pair(total.x, total.y, inverse_mass(total_stats.y));
-}
-
-void cuda_decode_merge(cuda_attention *a, const decode_params &p)
-{
-    if (p.n_portions > 1)
-        launch(merge_kernel, CEIL_DIV(p.op.n_rows * p.op.n_heads * (p.op.v_dim / 2), MERGE_THREADS),
-               MERGE_THREADS, 0, a->stream, p);
 }
 
 template <typename Shape, int BANDS>
@@ -198,10 +159,7 @@ void cuda_gqa_decode(cuda_attention *attention, const attention_op *op)
 
 void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
 {
-    /* Hopper's kernel pads to 64 heads and the widest latent. The choice changes bits, so only the model's
-     * sizes may make it. */
-    if (device_has_warp_groups() && op->n_heads > MMA_SIDE && op->v_dim > MAX_LATENT_RANK / 2 &&
-        op->n_rows > 0)
+    if (op->n_rows > 0 && cuda_latent_takes(op))
         cuda_latent_decode(attention, op);
     else
         launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention,
@@ -211,13 +169,14 @@ void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
 cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)
 {
     a->max_decode_rows = limits->max_decode_rows;
-    a->part_width = limits->latent_rank > 0 ? limits->latent_rank : limits->v_dim;
+    a->part_width = ROUND_UP(limits->latent_rank > 0 ? limits->latent_rank : limits->v_dim, MMA_SIDE);
     size_t one_part = (size_t)limits->max_decode_rows * limits->n_heads;
-    size_t most = one_part * splits_before({}, limits->max_context);
-    if (limits->window_dim > 0) { /* Only batches that fill at most half the GPU leave parts. */
-        a->part_width = limits->window_dim;
-        one_part = MIN(one_part, (size_t)a->n_processors * MMA_SIDE);
-        most = one_part * splits_before({}, limits->max_window_keys);
+    size_t most = one_part * splits_before(FINEST_SPLITS, limits->max_context);
+    if (limits->window_dim > 0) { /* Only batches that fill at most half the GPU leave several parts. */
+        a->part_width = ROUND_UP(limits->window_dim, MMA_SIDE);
+        most = MIN(one_part, (size_t)a->n_processors * MMA_SIDE) *
+               splits_before(FINEST_SPLITS, limits->max_window_keys);
+        one_part = (size_t)MIN(limits->max_rows, a->n_processors) * limits->n_heads;
     }
     size_t item_bytes = a->part_width * sizeof(float);
     a->part_capacity = MAX(one_part, MIN(most, MAX_PART_BYTES / item_bytes));

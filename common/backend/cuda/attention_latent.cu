@@ -1,35 +1,60 @@
-/* MLA decode on Hopper. A block takes 64 (token, head) rows, and walks its keys a page at a time.
+/* Decode attention on Hopper where all heads share one wide row: MLA, and window attention. A block takes 64
+ * (token, head) rows, and walks its keys 64 at a time.
  *
- * One warp group scores a page and turns the scores into weights, while two others add up the page before,
- * each for half of the latent, and load the pages ahead. Their sums fill the registers, so a total that is
- * being folded waits in its part of the scratch memory.
- *
- * The copy engine brings whole BF16 pages. The adders load the others, which need zeros or decoding. */
-#include "backend/cuda/attention_fp8.cuh"
-#include "backend/cuda/attention_splits.cuh"
-#include "backend/cuda/tensor_copy.cuh"
+ * One warp group scores a tile and turns the scores into weights, while two others add up the tile before,
+ * each for half of the latent, and bring the tiles ahead. Their sums fill the registers, so a total that is
+ * being folded waits in its part of the scratch memory. */
+#include "backend/cuda/attention_latent_feeds.cuh"
+#include "backend/cuda/attention_window.cuh"
 
-constexpr int ROWS = 64, KEYS = PAGE_TOKENS, STAGES = 3;
-constexpr int ADDERS = 2 * GROUP_THREADS, THREADS = GROUP_THREADS + ADDERS;
-constexpr int PANEL_BYTES = KEYS * LINE_BYTES, LATENT_PANELS = MAX_LATENT_RANK / LINE_ITEMS;
-constexpr int LINE_STEPS = LINE_ITEMS / MMA_SIDE, LATENT_STEPS = LATENT_PANELS * LINE_STEPS;
+constexpr int ROWS = 64, LINE_STEPS = LINE_ITEMS / MMA_SIDE, LATENT_STEPS = LATENT_PANELS * LINE_STEPS;
 constexpr int SCORER_REGISTERS = 184, ADDER_REGISTERS = 160;
 
-/* Barriers. The first two have one for each stage. */
-constexpr int LOADED = 1, WEIGHED = LOADED + STAGES, ADDED = WEIGHED + STAGES, SCORED = ADDED + 1;
+/* The kinds of keys. Each is a kernel's parameter. */
+struct whole_pages {
+    using feed = page_feed;
+    static constexpr bool IS_WINDOW = false;
+    CUtensorMap rows;
 
-/* A page: the latent's panels, then one of rotary channels, which its weights replace. */
-struct page_tile {
-    char *base;
-
-    DEVICE int offset(int down, int across)
+    __device__ const CUtensorMap &source() const
     {
-        return down * LINE_BYTES + across / LINE_ITEMS * PANEL_BYTES;
+        return rows;
+    }
+};
+
+struct coded_pages {
+    using row = fixed_row<MAX_LATENT_RANK, FP8_LATENT_GROUP, MAX_LATENT_ROPE>;
+    using feed = row_feed<row, coded_pages>;
+    static constexpr bool IS_WINDOW = false;
+
+    __device__ const coded_pages &source() const
+    {
+        return *this;
     }
 
-    __device__ char *at(int row, int column) const
+    __device__ const char *address(const decode_params &p, int group, int key) const
     {
-        return base + column / LINE_ITEMS * PANEL_BYTES + piece_offset(row, column % LINE_ITEMS / 8);
+        const paged_kv &kv = p.op.kv;
+        int page = kv.pages[kv.tables[group * p.op.group_rows] + (unsigned)key / PAGE_TOKENS];
+        return reinterpret_cast<const char *>(page_rows(kv, kv_row_bytes(&kv) / 2, page, key));
+    }
+};
+
+template <int N_PLAIN> struct listed_rows {
+    using row = fixed_row<MAX_LATENT_RANK - N_PLAIN, WINDOW_FP8_GROUP, N_PLAIN>;
+    using feed = row_feed<row, listed_rows>;
+    static constexpr bool IS_WINDOW = true;
+    window_attention_op op;
+    int first_row;
+
+    __device__ const listed_rows &source() const
+    {
+        return *this;
+    }
+
+    __device__ const char *address(const decode_params &, int group, int key) const
+    {
+        return window_key(&op, first_row + group, key);
     }
 };
 
@@ -39,390 +64,485 @@ struct split_factors {
 };
 
 /* Registers are short, so whatever the loops can do without waits here. */
-struct latent_memory {
-    char pages[STAGES][(LATENT_PANELS + 1) * PANEL_BYTES];
-    char rotary_queries[ROWS * LINE_BYTES];
-    float rescales[STAGES][ROWS];
+template <typename Keys> struct latent_memory {
+    char rotary_queries[Keys::IS_WINDOW ? 1024 : ROWS * LINE_BYTES];
+    typename Keys::feed::memory feed;
+    float rescales[Keys::feed::STAGES][ROWS];
     split_factors factors[2][ROWS]; /* of even and odd splits */
     float2 total_stats[ROWS];
-    arrival arrivals[STAGES];
-    portion work;
-    int first_key, end_key, table;
-    int end_copied_key; /* The copy engine brings the pages before it. */
+    key_range range;
+    int first_item, n_items; /* the block's, among the batch's (token, head) pairs */
 };
-static_assert(sizeof(latent_memory) <= 227 * 1024);
-
-/* Read anew each time, or the compiler would keep every address that follows from it in a register. */
-DEVICE int thread_now()
-{
-    int index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return index;
-}
 
 /* What all three warp groups know. A thread has two rows, eight apart. */
-struct latent_block {
+template <typename Keys> struct latent_block {
+    static constexpr int STAGES = Keys::feed::STAGES;
+
     const decode_params &p;
-    const CUtensorMap &rows;
-    latent_memory &shared;
+    const Keys &keys;
+    latent_memory<Keys> &shared;
+
+    DEVICE int first_row()
+    {
+        return thread_now() % GROUP_THREADS / WARP * MMA_SIDE;
+    }
 
     DEVICE int row_of(int half)
     {
-        unsigned thread = thread_now();
-        return thread % GROUP_THREADS / WARP * MMA_SIDE + half * 8 + thread % WARP / 4;
+        return first_row() + half * 8 + thread_now() % WARP / 4;
     }
 
-    /* Counts (token, head) pairs over the batch; -1 past the group's end. */
-    __device__ int item_of(int half) const
+    /* -1 past the group's end. */
+    __device__ int item_of(int row) const
     {
-        int n_items = p.op.group_rows * p.op.n_heads, item = blockIdx.x % p.n_row_tiles * ROWS + row_of(half);
-        return item < n_items ? (int)blockIdx.x / p.n_row_tiles * n_items + item : -1;
+        return row < shared.n_items ? shared.first_item + row : -1;
     }
 
     __device__ size_t part_item(int split, int item) const
     {
-        return (size_t)max(split + 1 - shared.work.n_folded, 0) * p.op.n_rows * p.op.n_heads + item;
+        return (size_t)max(split + 1 - shared.range.work.n_folded, 0) * p.op.n_rows * p.op.n_heads + item;
     }
 
-    __device__ int split_end(int split) const
+    __device__ char *tile(unsigned index) const
     {
-        return min(split_start(p.first_level, split + 1), shared.end_key);
+        return shared.feed.tiles[index % STAGES];
     }
-};
 
-/* The pair at `column`, or zeros from `width` on. Written out, since the compiler would spill addresses. */
-DEVICE uint32_t load_below(const uint32_t *pairs, int column, int width)
-{
-    uint32_t pair = 0;
-    asm volatile("{.reg .pred inside; setp.lt.s32 inside, %2, %3; @inside ld.global.b32 %0, [%1];}"
-                 : "+r"(pair)
-                 : "l"(pairs + column / 2), "r"(column), "r"(width)
-                 : "memory");
-    return pair;
-}
-
-struct scorer {
-    const latent_block &b;
-    uint32_t q[LATENT_STEPS][4];
-    int position[2]; /* less this thread's first column */
-    float2 stats[2]; /* The mass in `stats` is that of this thread's keys alone. */
-
-    __device__ __forceinline__ void load_queries(int half)
+    /* Counted from the block's first. */
+    __device__ int end_tile(int split) const
     {
-        const attention_op &op = b.p.op;
-        int item = b.item_of(half), head = max(item, 0) % op.n_heads; /* An absent row sees no key. */
-        int64_t token = max(item, 0) / op.n_heads;
-        auto *latent =
-            reinterpret_cast<const uint32_t *>(op.q + token * op.q_stride + head * op.v_dim + lane_column());
-        auto *rotary = reinterpret_cast<const uint32_t *>(op.q_rope + token * op.q_rope_stride +
-                                                          head * op.q_rope_step + lane_column());
-        unrolled<MAX_LATENT_ROPE / 8>([&](int piece) {
-            store_pair(own_pairs(b.shared.rotary_queries, half), piece,
-                       load_below(rotary, piece * 8, op.rope_dim));
-        });
-        unrolled<MAX_LATENT_RANK / 8>(
-            [&](int piece) { q[piece / 2][piece % 2 * 2 + half] = load_below(latent, piece * 8, op.v_dim); });
-        position[half] = item >= 0 ? op.kv.positions[token] - lane_column() : NO_POSITION;
-        stats[half] = {NO_PEAK, 0};
-        if (threadIdx.x % 4 == 0)
-            b.shared.total_stats[b.row_of(half)] = stats[half];
+        return CEIL_DIV(
+            min(split_start(p.first_level, split + 1), shared.range.end_key) - shared.range.first_key, KEYS);
     }
 
     /* This thread's place in the first piece of one of its rows. */
     DEVICE uint32_t own_pairs(char *panel, int half)
     {
-        return shared_address(panel) + piece_offset(latent_block::row_of(half), 0) + thread_now() % 4 * 4;
+        return shared_address(panel) + piece_offset(row_of(half), 0) + thread_now() % 4 * 4;
     }
 
     DEVICE void store_pair(uint32_t pairs, int piece, uint32_t pair)
     {
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(pairs ^ piece * 16), "r"(pair) : "memory");
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"((pairs ^ piece % 8 * 16) + piece / 8 * PANEL_BYTES),
+                     "r"(pair)
+                     : "memory");
+    }
+};
+
+template <typename Keys> struct scorer {
+    const latent_block<Keys> &b;
+    uint32_t q[LATENT_STEPS][4];
+    int last_key[2]; /* counted from the block's first */
+    float2 stats[2]; /* The mass in `stats` is that of this thread's keys alone. */
+
+    /* Each warp's own 16 rows, through the last stage, so that they come in whole lines. */
+    __device__ __forceinline__ void copy_queries(key_tile staging) const
+    {
+        const attention_op &op = b.p.op;
+        int lane = thread_now() % WARP, row = b.first_row() + lane % MMA_SIDE, item = b.item_of(row);
+        int64_t token = max(item, 0) / op.n_heads, head = max(item, 0) % op.n_heads;
+        auto *own = item < 0
+                        ? nullptr
+                        : reinterpret_cast<const char *>(op.q + token * op.q_stride + head * MAX_LATENT_RANK);
+#pragma unroll 4
+        for (int i = 0; i < MMA_SIDE; i++) {
+            const char *from = address_in_lane(own, i);
+            for (int column = lane * 8; column < MAX_LATENT_RANK; column += WARP * 8)
+                copy_async(shared_address(staging.at(b.first_row() + i, column)),
+                           from + column * sizeof(bf16), from);
+        }
+        if constexpr (!Keys::IS_WINDOW)
+            for (int piece = lane / MMA_SIDE; piece < MAX_LATENT_ROPE / 8; piece += 2)
+                copy_async(shared_address(b.shared.rotary_queries) + piece_offset(row, piece),
+                           op.q_rope + token * op.q_rope_stride + head * op.q_rope_step + piece * 8,
+                           item >= 0);
+        copy_commit();
+    }
+
+    __device__ __forceinline__ void start_row(int half)
+    {
+        const key_range &range = b.shared.range;
+        int row = b.row_of(half), item = b.item_of(row), last = NO_POSITION; /* An absent row sees no key. */
+        float2 total = stats[half] = {NO_PEAK, 0};
+        if constexpr (Keys::IS_WINDOW) {
+            last = item < 0 ? last : range.work.length - 1;
+            total = window_first_stats(b.keys.op, range.work, max(item, 0) % b.p.op.n_heads);
+        } else if (item >= 0) {
+            last = b.p.op.kv.positions[item / b.p.op.n_heads];
+        }
+        last_key[half] = last - range.first_key;
+        if (thread_now() % 4 == 0)
+            b.shared.total_stats[row] = total;
+    }
+
+    __device__ __forceinline__ void start()
+    {
+        key_tile staging = {b.tile(b.STAGES - 1)};
+        copy_queries(staging);
+        unrolled<2>([&](int half) { start_row(half); });
+        copy_wait<0>();
+        publish_to_groups();
+        meet(SCORED, GROUP_THREADS);
+        uint32_t first = shared_address(
+            staging.at(b.first_row() + thread_now() % MMA_SIDE, thread_now() % WARP / MMA_SIDE * 8));
+        unrolled<LATENT_STEPS>([&](int step) {
+            load_tiles(q[step], (first ^ step % LINE_STEPS * 32) + step / LINE_STEPS * PANEL_BYTES);
+        });
+        pin(q);
+        publish_to_groups();
+        arrive(QUERIES_READ, THREADS);
     }
 
     /* Operands cannot be in the lowest 24 registers, which leaves room for all steps but one. So the first
      * and the last wait down there, and take turns. */
+    template <bool ADDS>
     DEVICE void begin_with_copy(float (&scores)[KEYS / 8][4], const uint32_t (&step)[4], uint64_t keys)
     {
         uint32_t copy[4];
         unrolled<4>([&](int i) { copy[i] = __shfl_sync(ALL_LANES, step[i], thread_now()); });
         pin(scores);
         group_begin();
-        group_mma(scores, copy, keys);
+        group_mma<false, ADDS>(scores, copy, keys);
     }
 
-    __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], int stage)
+    DEVICE void pass_weights(unsigned tile)
     {
-        uint64_t keys = describe_lines(shared_address(b.shared.pages[stage]));
+        arrive(WEIGHED + tile % Keys::feed::STAGES, THREADS);
+    }
+
+    __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], unsigned tile, bool holds_weights)
+    {
+        /* A reduction lands in a uniform register. Otherwise all steps' operands are worked out first, and
+         * spill. */
+        uint64_t keys = describe_lines(__reduce_max_sync(ALL_LANES, shared_address(b.tile(tile))));
         uint64_t rotary = describe_lines(shared_address(b.shared.rotary_queries));
         auto bytes = [](int panel, int step) { return (panel * PANEL_BYTES + step * MMA_SIDE * 2) >> 4; };
         auto of_step = [&](int step) { return keys + bytes(step / LINE_STEPS, step % LINE_STEPS); };
-        begin_with_copy(scores, q[0], of_step(0));
+        begin_with_copy<false>(scores, q[0], of_step(0));
         unrolled<LATENT_STEPS - 2>([&](int i) { group_mma(scores, q[i + 1], of_step(i + 1)); });
         group_finish();
-        begin_with_copy(scores, q[LATENT_STEPS - 1], of_step(LATENT_STEPS - 1));
-        unrolled<LINE_STEPS>(
-            [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
+        if (holds_weights)
+            pass_weights(tile - 1);
+        begin_with_copy<true>(scores, q[LATENT_STEPS - 1], of_step(LATENT_STEPS - 1));
+        if constexpr (!Keys::IS_WINDOW)
+            unrolled<LINE_STEPS>(
+                [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
         group_finish();
         pin(scores);
     }
 
-    __device__ __forceinline__ void weigh(float (&scores)[KEYS / 8][4], int stage, int first_key, int half)
+    __device__ __forceinline__ void weigh(float (&scores)[KEYS / 8][4], unsigned tile, int half)
     {
-        float scale = b.p.op.scale * LOG2_E, top = -INFINITY;
-        int last = position[half] - first_key;
-        unrolled<KEYS / 8, 2>([&](int piece, int i) {
-            float &score = scores[piece][2 * half + i];
-            score = piece * 8 + i <= last ? score : -INFINITY;
-            top = fmaxf(top, score);
-        });
-        float peak = fmaxf(stats[half].x, __fmul_rn(warp_max<4>(top), scale));
+        float scale = b.p.op.scale * LOG2_E;
+        float peak = slack_peak(stats[half].x, __fmul_rn(warp_max<4>(best_score(scores, half)), scale));
         float rescale = power_of_two(stats[half].x - peak), mass = __fmul_rn(stats[half].y, rescale);
-        uint32_t pairs = own_pairs(b.shared.pages[stage] + LATENT_PANELS * PANEL_BYTES, half);
+        uint32_t pairs = b.own_pairs(b.tile(tile) + LATENT_PANELS * PANEL_BYTES, half);
         unrolled<KEYS / 8>([&](int piece) {
             float low = key_weight(scores[piece][2 * half], scale, peak),
                   high = key_weight(scores[piece][2 * half + 1], scale, peak);
             mass += low + high;
-            store_pair(pairs, piece, pack_bf16(low, high));
+            b.store_pair(pairs, piece, pack_bf16(low, high));
         });
         stats[half] = {peak, mass};
         if (thread_now() % 4 == 0)
-            b.shared.rescales[stage][b.row_of(half)] = rescale;
+            b.shared.rescales[tile % b.STAGES][b.row_of(half)] = rescale;
     }
 
     __device__ __forceinline__ void end_split(int split, int half)
     {
         float2 part = {stats[half].x, warp_sum<4>(stats[half].y)};
-        int row = b.row_of(half), item = b.item_of(half);
+        int row = b.row_of(half), item = b.item_of(row);
         stats[half] = {NO_PEAK, 0};
-        if (thread_now() % 4 || item < 0)
+        if (thread_now() % 4)
             return;
         float2 total = b.shared.total_stats[row];
         fold_step fold = fold_stats(total, part);
         b.shared.factors[split % 2][row] = {fold, inverse_mass(total.y)};
-        b.p.part_stats[b.part_item(split, item)] = total;
-        b.shared.total_stats[row] = split + 1 < b.shared.work.n_folded ? total : stats[half];
+        b.shared.total_stats[row] = split + 1 < b.shared.range.work.n_folded ? total : stats[half];
+        if (item >= 0 && b.p.n_spares > 0)
+            b.p.part_stats[b.part_item(split, item)] = total;
     }
 
     __device__ __forceinline__ void run()
     {
-        unrolled<2>([&](int half) { load_queries(half); });
-        pin(q);
-        publish_to_groups();
-        for (int split = b.shared.work.first_split, key = b.shared.first_key, stage = 0;
-             split < b.shared.work.end_split; split++) {
-            for (int end = b.split_end(split); key < end; key += KEYS, stage = (stage + 1) % STAGES) {
-                float scores[KEYS / 8][4] = {};
-                if (key < b.shared.end_copied_key)
-                    b.shared.arrivals[stage].await((key - b.shared.first_key) / (KEYS * STAGES));
-                else
-                    meet(LOADED + stage, THREADS);
-                score(scores, stage);
-                meet(SCORED, GROUP_THREADS);
-                unrolled<2>([&](int half) { weigh(scores, stage, key, half); });
-                if (key + KEYS >= end)
+        const key_range &range = b.shared.range;
+        start();
+        int tile = 0;
+        for (int split = agreed(range.work.first_split); split < (int)agreed(range.work.end_split); split++) {
+            for (int end = agreed(b.end_tile(split)); tile < end; tile++) {
+                /* If it can, it scores first, so that the tensor cores add while it weighs. */
+                bool holds_weights = tile > 0 && Keys::feed::is_ready(b.shared.feed, tile);
+                if (tile > 0 && !holds_weights)
+                    pass_weights(tile - 1);
+                float scores[KEYS / 8][4];
+                Keys::feed::await(b.shared.feed, tile);
+                score(scores, tile, holds_weights);
+                if constexpr (!Keys::IS_WINDOW)
+                    meet(SCORED, GROUP_THREADS);
+                if (__any_sync(ALL_LANES, min(last_key[0], last_key[1]) < (tile + 1) * KEYS - 1)) {
+                    unrolled<2>([&](int half) { hide_keys(scores, half, last_key[half] - tile * KEYS); });
+                    Keys::feed::clear_tail(b.tile(tile), range.n_keys() - tile * KEYS);
+                }
+                unrolled<2>([&](int half) { weigh(scores, tile, half); });
+                if (tile + 1 == end)
                     unrolled<2>([&](int half) { end_split(split, half); });
                 publish_to_groups();
-                arrive(WEIGHED + stage, THREADS);
             }
         }
+        pass_weights(tile - 1);
     }
 };
 
-template <bool FP8> struct adder {
-    using coded = coded_part<KEYS, MAX_LATENT_RANK, ADDERS>;
-    static constexpr int PARTS = 2, PART_COLUMNS = MAX_LATENT_RANK / 2 / PARTS, PIECES = PART_COLUMNS / 8;
+template <typename Keys> struct adder {
+    static constexpr int COLUMNS = MAX_LATENT_RANK / 2, PARTS = 2, PART_COLUMNS = COLUMNS / PARTS,
+                         PIECES = PART_COLUMNS / 8;
+    static constexpr int STEPS = COLUMNS / MMA_SIDE, HALF_APART = 8 * MAX_LATENT_RANK / 4;
 
-    const latent_block &b;
+    const latent_block<Keys> &b;
     float sums[PARTS][PIECES][4];
-    int next_key, next_page; /* The page's number is fetched a page ahead. */
 
-    __device__ __forceinline__ void fetch_page_number()
+    DEVICE int first_column()
     {
-        bool exists = next_key < min(b.shared.end_key, b.shared.work.length);
-        next_page = exists ? b.p.op.kv.pages[b.shared.table + next_key / PAGE_TOKENS] : 0;
+        return thread_now() / GROUP_THREADS * COLUMNS;
     }
 
-    __device__ __forceinline__ void load_page(page_tile to) const
+    __device__ float *sums_of(int piece, int half)
     {
-        const attention_op &op = b.p.op;
-        int stride = kv_row_bytes(&op.kv) / 2, n_keys = b.shared.work.length - next_key,
-            column = thread_now() % 8 * 8;
-        const bf16 *rows = page_rows(op.kv, stride, next_page, 0);
-        if constexpr (FP8)
-            coded::fill(to, 0, op.kv.fp8, coded_columns::latent(op.kv.fp8, 0), rows, n_keys);
-#pragma unroll 1
-        for (int row = thread_now() / 8; row < KEYS; row += ADDERS / 8) {
-            const bf16 *from = rows + (row * stride + column);
-            uint32_t line = shared_address(to.at(row, column));
-            if constexpr (!FP8)
-                unrolled<LATENT_PANELS>([&](int panel) {
-                    copy_async(line + panel * PANEL_BYTES, from + panel * LINE_ITEMS,
-                               row < n_keys && panel * LINE_ITEMS + column < op.v_dim);
-                });
-            copy_async(line + LATENT_PANELS * PANEL_BYTES, from + (FP8 ? op.kv.fp8.plain_at / 2 : op.v_dim),
-                       row < n_keys && column < op.rope_dim);
-        }
+        return &sums[piece / PIECES][piece % PIECES][2 * half];
     }
 
-    __device__ __forceinline__ void copy_page(int stage) const
+    __device__ __forceinline__ void add(unsigned tile)
     {
-        arrival &page = b.shared.arrivals[stage];
-        page.expect(sizeof b.shared.pages[stage]);
-#pragma unroll 1
-        for (int panel = 0; panel <= LATENT_PANELS; panel++)
-            page.copy_panel(b.shared.pages[stage] + panel * PANEL_BYTES, b.rows, next_page * PAGE_TOKENS,
-                            panel * LINE_ITEMS);
-    }
-
-    __device__ __forceinline__ void load_next(int stage)
-    {
-        bool is_copied = next_key < b.shared.end_copied_key;
-        if (is_copied && thread_now() == 0)
-            copy_page(stage);
-        else if (!is_copied && next_key < b.shared.end_key)
-            load_page({b.shared.pages[stage]});
-        copy_commit();
-        next_key += KEYS;
-        fetch_page_number();
-    }
-
-    template <int PENDING> __device__ __forceinline__ void hand_over(int stage, int key) const
-    {
-        if (key < b.shared.end_copied_key || key >= b.shared.end_key)
-            return;
-        copy_wait<PENDING>();
-        if constexpr (FP8)
-            coded::decode(page_tile{b.shared.pages[stage]}, 0, coded_columns::latent(b.p.op.kv.fp8, 0));
-        publish_to_groups();
-        arrive(LOADED + stage, THREADS);
-    }
-
-    DEVICE int first_column(int part)
-    {
-        return (thread_now() / GROUP_THREADS * PARTS + part) * PART_COLUMNS;
-    }
-
-    __device__ __forceinline__ void add(int stage)
-    {
-        unrolled<2>([&](int half) {
-            float rescale = b.shared.rescales[stage][b.row_of(half)];
-            unrolled<PARTS * PIECES, 2>(
-                [&](int j, int i) { sums[j / PIECES][j % PIECES][2 * half + i] *= rescale; });
-        });
-        uint32_t page = shared_address(b.shared.pages[stage]);
-        uint64_t weights = describe_lines(page + LATENT_PANELS * PANEL_BYTES);
-        uint64_t values = describe_lines(page + page_tile::offset(0, first_column(0)), PANEL_BYTES);
+        float rescale[2];
+        unrolled<2>([&](int half) { rescale[half] = b.shared.rescales[tile % b.STAGES][b.row_of(half)]; });
+        if (__any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
+            unrolled<PARTS * PIECES, 4>(
+                [&](int piece, int i) { sums_of(piece, i / 2)[i % 2] *= rescale[i / 2]; });
+        uint32_t keys = agreed(shared_address(b.tile(tile)));
+        uint64_t weights = describe_lines(keys + LATENT_PANELS * PANEL_BYTES);
+        uint64_t values = describe_lines(keys + agreed(key_tile::offset(0, first_column())), PANEL_BYTES);
         unrolled<PARTS>([&](int part) { pin(sums[part]); });
         group_begin();
         unrolled<KEYS / MMA_SIDE, PARTS>([&](int step, int part) {
             group_mma<true>(sums[part], weights + (step * MMA_SIDE * 2 >> 4),
-                            values + (page_tile::offset(step * MMA_SIDE, part * PART_COLUMNS) >> 4));
+                            values + (key_tile::offset(step * MMA_SIDE, part * PART_COLUMNS) >> 4));
         });
         group_finish();
         unrolled<PARTS>([&](int part) { pin(sums[part]); });
     }
 
-    /* Folds some of a row's sums into their part, or into the output if that part is the only one and whole.
-     */
-    template <int HALF, int FIRST, int COUNT> __device__ __forceinline__ void fold_pieces(int split) const
+    __device__ bool adds_to_total(int split) const
     {
-        const portion &work = b.shared.work;
-        split_factors factors = b.shared.factors[split % 2][b.row_of(HALF)];
-        int item = b.item_of(HALF), width = b.p.op.v_dim, first = first_column(0) + FIRST * 8;
-        int n_pieces = item < 0 ? 0 : (width - first) / 8;
-        bool has_total = split > 0 && split < work.n_folded;
-        bool is_last = split + 1 == work.n_splits && work.n_folded == work.n_splits;
-        float *total = b.p.part_sums + b.part_item(split, item) * width + first + lane_column();
-        bf16 *out = b.p.op.out + (int64_t)item * width + first + lane_column();
-        float2 before[COUNT];
-        unrolled<COUNT>([&](int i) {
-            before[i] = has_total && i < n_pieces ? *reinterpret_cast<float2 *>(total + i * 8) : float2{0, 0};
+        return split > 0 && split < b.shared.range.work.n_folded;
+    }
+
+    /* This thread's place in a step of 16 columns. */
+    __device__ float4 *total_of(int split, int item, int step) const
+    {
+        return reinterpret_cast<float4 *>(b.p.part_sums +
+                                          (b.part_item(split, item) * MAX_LATENT_RANK +
+                                           (first_column() + step * MMA_SIDE + thread_now() % 4 * 4)));
+    }
+
+    /* The usual fold, in which no peak has moved, need not wait for memory. With many rows that gains
+     * nothing. */
+    __device__ __forceinline__ bool fold_in_cache(int split)
+    {
+        fold_step folds[2];
+        unrolled<2>([&](int half) { folds[half] = b.shared.factors[split % 2][b.row_of(half)].fold; });
+        if (!adds_to_total(split) || b.shared.n_items > ROWS / 2 ||
+            __any_sync(ALL_LANES, folds[0].keep != 1 || folds[1].keep != 1))
+            return false;
+        unrolled<2>([&](int half) {
+            int item = b.item_of(b.row_of(half));
+            if (item < 0)
+                return;
+            float4 *total = total_of(split, item, 0);
+            unrolled<STEPS>([&](int step) {
+                const float *low = sums_of(2 * step, half), *high = sums_of(2 * step + 1, half);
+                asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(total + 4 * step),
+                             "f"(folds[half].addend(low[0])), "f"(folds[half].addend(low[1])),
+                             "f"(folds[half].addend(high[0])), "f"(folds[half].addend(high[1]))
+                             : "memory");
+            });
         });
-        unrolled<COUNT>([&](int i) {
-            const float *own = &sums[(FIRST + i) / PIECES][(FIRST + i) % PIECES][2 * HALF];
-            float2 pair = {factors.fold(before[i].x, own[0]), factors.fold(before[i].y, own[1])};
-            if (i < n_pieces && is_last)
-                *reinterpret_cast<uint32_t *>(out + i * 8) = output_pair(pair.x, pair.y, factors.inverse);
-            else if (i < n_pieces)
-                *reinterpret_cast<float2 *>(total + i * 8) = pair;
+        return true;
+    }
+
+    /* Folds COUNT steps of 16 columns into their part, or for the output into the first stage. */
+    template <bool IS_OUTPUT, int FIRST, int COUNT> __device__ __forceinline__ void fold_steps(int split)
+    {
+        int item = b.item_of(b.row_of(0));
+        if (item < 0)
+            return;
+        bool has_row[] = {true, b.item_of(b.row_of(1)) >= 0}, has_total = adds_to_total(split);
+        float4 *total = total_of(split, item, FIRST);
+        float4 before[COUNT][2];
+        unrolled<COUNT, 2>([&](int i, int half) {
+            before[i][half] =
+                has_total && has_row[half] ? __ldcg(&total[half * HALF_APART + 4 * i]) : float4{};
+        });
+        unrolled<2>([&](int half) {
+            split_factors factors = b.shared.factors[split % 2][b.row_of(half)];
+            unrolled<COUNT>([&](int i) {
+                int piece = 2 * (FIRST + i);
+                const float *low = sums_of(piece, half), *high = sums_of(piece + 1, half);
+                float4 &sum = before[i][half];
+                sum = {factors.fold(sum.x, low[0]), factors.fold(sum.y, low[1]), factors.fold(sum.z, high[0]),
+                       factors.fold(sum.w, high[1])};
+                if constexpr (IS_OUTPUT) {
+                    stage_output(half, piece, sum.x, sum.y, factors.inverse);
+                    stage_output(half, piece + 1, sum.z, sum.w, factors.inverse);
+                } else if (has_row[half]) {
+                    total[half * HALF_APART + 4 * i] = sum;
+                }
+            });
         });
     }
 
-    /* Each round waits for memory once, and frees the registers for a larger one. */
-    __device__ __forceinline__ void end_split(int split)
+    __device__ __forceinline__ void stage_output(int half, int piece, float low, float high,
+                                                 float inverse) const
     {
-        fold_pieces<0, 0, 6>(split);
-        fold_pieces<0, 6, 10>(split);
-        fold_pieces<0, 16, 16>(split);
-        fold_pieces<1, 0, 32>(split);
-        unrolled<PARTS * PIECES, 4>([&](int j, int i) { sums[j / PIECES][j % PIECES][i] = 0; });
+        if (Keys::IS_WINDOW && piece * 8 >= COLUMNS - LINE_ITEMS)
+            rotate_back(b.p, b.shared.range.work.group, first_column() + piece * 8 + thread_now() % 4 * 2,
+                        low, high);
+        b.store_pair(b.own_pairs(b.tile(0) + key_tile::offset(0, first_column()), half), piece,
+                     output_pair(low, high, inverse));
+    }
+
+    /* Each round waits for memory once, and frees the registers for a larger one. */
+    template <bool IS_OUTPUT> __device__ __forceinline__ void fold(int split)
+    {
+        fold_steps<IS_OUTPUT, 0, 1>(split);
+        fold_steps<IS_OUTPUT, 1, 3>(split);
+        fold_steps<IS_OUTPUT, 4, 5>(split);
+        fold_steps<IS_OUTPUT, 9, 7>(split);
+    }
+
+    __device__ __forceinline__ void write_output() const
+    {
+        int column = first_column() + thread_now() % WARP * 8,
+            end = min(b.first_row() + MMA_SIDE, b.shared.n_items);
+        __syncwarp();
+#pragma unroll 4
+        for (int row = b.first_row(); row < end; row++)
+            *reinterpret_cast<uint4 *>(b.p.op.out + (size_t)(b.shared.first_item + row) * MAX_LATENT_RANK +
+                                       column) =
+                *reinterpret_cast<const uint4 *>(key_tile{b.tile(0)}.at(row, column));
     }
 
     __device__ __forceinline__ void run()
     {
-        next_key = b.shared.first_key;
-        fetch_page_number();
-#pragma unroll 1
-        for (int stage = 0; stage < STAGES; stage++)
-            load_next(stage);
-        hand_over<STAGES - 1>(0, b.shared.first_key);
-        for (int split = b.shared.work.first_split, key = b.shared.first_key, stage = 0;
-             split < b.shared.work.end_split; split++) {
-            for (int end = b.split_end(split); key < end; key += KEYS, stage = (stage + 1) % STAGES) {
-                hand_over<STAGES - 2>((stage + 1) % STAGES, key + KEYS);
-                meet(WEIGHED + stage, THREADS);
-                add(stage);
-                meet(ADDED, ADDERS);
-                load_next(stage);
+        const portion &work = b.shared.range.work;
+        typename Keys::feed feed = {b.p, b.keys.source(), b.shared.range, b.shared.feed};
+        feed.start();
+        meet(QUERIES_READ, THREADS);
+        feed.fill_last_stage();
+        for (int split = work.first_split, tile = 0; split < work.end_split; split++) {
+            unrolled<PARTS * PIECES, 4>([&](int piece, int i) { sums_of(piece, i / 2)[i % 2] = 0; });
+            int end = b.end_tile(split);
+            do {
+                meet(WEIGHED + (unsigned)tile % b.STAGES, THREADS);
+                add(tile);
+                feed.refill(tile);
+            } while (++tile < end);
+            if (split + 1 == work.n_splits && work.n_folded == work.n_splits) {
+                fold<true>(split);
+                write_output();
+                return;
             }
-            end_split(split);
+            if (!fold_in_cache(split))
+                fold<false>(split);
         }
     }
 };
 
-/* The grid is (group, tile of rows) by portions. */
-template <bool FP8>
+template <typename Keys>
 static __global__ void __launch_bounds__(THREADS, 1)
-    latent_kernel(const __grid_constant__ decode_params p, const __grid_constant__ CUtensorMap rows,
-                  bool has_rows)
+    latent_kernel(const __grid_constant__ decode_params p, const __grid_constant__ Keys keys)
 {
     if constexpr (HAS_WARP_GROUPS) {
         extern __shared__ __align__(1024) char latent_bytes[];
-        int group = blockIdx.x / p.n_row_tiles;
-        await_inputs();
-        portion work = plan_portion(p, group, blockIdx.x % p.n_row_tiles == 0);
-        if (work.first_split >= work.end_split)
-            return;
-        latent_block block = {p, rows, *reinterpret_cast<latent_memory *>(latent_bytes)};
+        latent_block<Keys> block = {p, keys, *reinterpret_cast<latent_memory<Keys> *>(latent_bytes)};
+        portion work;
+        if constexpr (Keys::IS_WINDOW) {
+            await_inputs();
+            work = window_portion(p, keys.op, keys.first_row);
+        } else {
+            work = plan_portion(p);
+        }
         if (threadIdx.x == 0) {
-            block.shared.work = work;
-            block.shared.first_key = split_start(p.first_level, work.first_split);
-            block.shared.end_key = portion_end_key(p, work);
-            block.shared.end_copied_key =
-                has_rows ? min(portion_end_key(p, work), work.length) / KEYS * KEYS : 0;
-            unrolled<STAGES>([&](int stage) { block.shared.arrivals[stage].open(); });
-            block.shared.table = p.op.kv.tables[group * p.op.group_rows];
+            int n_items = p.op.group_rows * p.op.n_heads, first = blockIdx.x % p.n_row_tiles * ROWS;
+            block.shared.range = {work, split_start(p.first_level, work.first_split),
+                                  portion_end_key(p, work)};
+            block.shared.first_item = work.group * n_items + first;
+            block.shared.n_items = n_items - first;
+            block.shared.feed.open();
         }
         __syncthreads();
+        await_inputs();
+        if (!begin_portion(p, work))
+            return;
         if (warp_index() < ADDERS / WARP) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(ADDER_REGISTERS));
-            adder<FP8>{block}.run();
+            use_registers<ADDER_REGISTERS>();
+            adder<Keys>{block}.run();
         } else {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(SCORER_REGISTERS));
-            scorer{block}.run();
+            use_registers<SCORER_REGISTERS>();
+            scorer<Keys>{block}.run();
         }
     }
+}
+
+template <typename Keys>
+static void launch_latent(cuda_attention *a, const decode_params &p, const Keys &keys)
+{
+    static_assert(sizeof(latent_memory<Keys>) <= 227 * 1024);
+    launch(latent_kernel<Keys>, decode_grid(p), THREADS, sizeof(latent_memory<Keys>), a->stream, p, keys);
+    cuda_decode_merge(a, p);
+}
+
+bool cuda_latent_takes(const attention_op *op)
+{
+    return device_has_warp_groups() && op->n_heads >= MMA_SIDE && op->v_dim == MAX_LATENT_RANK &&
+           op->rope_dim == MAX_LATENT_ROPE;
 }
 
 void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
 {
     CHECK(op->n_rows <= attention->max_decode_rows); /* Even a group's only part takes scratch memory. */
     /* A fold costs more the more heads there are, and they also give more blocks to share out. */
-    decode_params p = plan_decode(attention, op, 1, ROWS, 1, op->n_heads > ROWS / 2 ? 9 : 8);
-    CUtensorMap rows = {};
-    bool has_rows = !kv_is_fp8(&op->kv) && op->kv.row_width == MAX_LATENT_RANK + MAX_LATENT_ROPE &&
-                    describe_rows(&rows, op->kv.cache, op->kv.row_width, KEYS);
-    launch(kv_is_fp8(&op->kv) ? latent_kernel<true> : latent_kernel<false>, decode_grid(p), THREADS,
-           sizeof(latent_memory), attention->stream, p, rows, has_rows);
-    cuda_decode_merge(attention, p);
+    split_level splits = op->n_heads > ROWS / 2 ? first_splits(16, 1024) : first_splits(8, 256);
+    decode_params p = plan_decode(attention, op, 1, ROWS, 1, splits);
+    if (kv_is_fp8(&op->kv)) {
+        CHECK(coded_pages::row::describes(op->kv));
+        return launch_latent(attention, p, coded_pages{});
+    }
+    launch_latent(attention, p,
+                  whole_pages{describe_rows(op->kv.cache, op->kv.row_width, KEYS, LATENT_PANELS + 1)});
+}
+
+using coded_list = listed_rows<LINE_ITEMS>;
+using plain_list = listed_rows<MAX_LATENT_RANK>;
+
+bool cuda_latent_takes(const window_attention_op *op)
+{
+    return device_has_warp_groups() && op->n_heads > MMA_SIDE && 2 * op->n_pairs <= LINE_ITEMS &&
+           (coded_list::row::describes(op->compressed) || plain_list::row::describes(op->compressed));
+}
+
+void cuda_latent_window(cuda_attention *attention, const window_attention_op *op)
+{
+    /* A launch takes the rows whose totals fit in scratch memory, in whole waves if it can. */
+    int most = (int)(attention->part_capacity / op->n_heads);
+    if (most < op->at.n_rows && most > attention->n_processors)
+        most -= most % attention->n_processors;
+    for (int first = 0; first < op->at.n_rows; first += most) {
+        attention_op dense = as_decode(op, first, MIN(most, op->at.n_rows - first));
+        decode_params p = plan_decode(attention, &dense, 1, ROWS, 1, first_splits(16, 192));
+        plan_window(p, op, first);
+        if (kv_is_fp8(&op->compressed))
+            launch_latent(attention, p, coded_list{*op, first});
+        else
+            launch_latent(attention, p, plain_list{*op, first});
+    }
 }

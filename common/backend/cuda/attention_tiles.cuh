@@ -8,7 +8,7 @@
 #pragma once
 
 #include "backend/cuda/attention.h"
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/warp_groups.cuh"
 
 struct cuda_attention {
     cudaStream_t stream;
@@ -37,6 +37,15 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 /* The peak of a row that has seen no key. It is finite, so that subtracting it never makes NaN. */
 constexpr float NO_PEAK = -1e30f;
+
+/* In some kernels a row's peak moves only when a score passes it by this much, so sums are seldom rescaled.
+ */
+constexpr float PEAK_SLACK = 8;
+
+DEVICE float slack_peak(float peak, float best)
+{
+    return best > peak + PEAK_SLACK ? best : peak;
+}
 
 /* Exactly 1 at 0, and exactly 0 far below. */
 DEVICE float power_of_two(float exponent)
@@ -81,22 +90,39 @@ struct column_source {
     int stride, n_rows;
 };
 
-/* BF16 rows in shared memory, which start on 128 bytes. Each 16 bytes are swizzled by their row, so that
- * eight rows of one column lie in different banks. */
+/* BF16 rows in shared memory. Each eight are a run of panels as in warp_groups.cuh, eight lines high. Warp
+ * groups need the tile to start on 1,024 bytes, and others on 128. */
 template <int WIDTH> struct shared_tile {
-    static_assert(WIDTH % 64 == 0);
+    static_assert(WIDTH % LINE_ITEMS == 0);
     static constexpr int ROW_BYTES = WIDTH * sizeof(bf16);
     char *base;
 
     __device__ char *at(unsigned row, unsigned column) const
     {
-        return base + row * ROW_BYTES + ((column * 2) ^ (row % 8 * 16));
+        return base + offset(row / 8 * 8, column / LINE_ITEMS * LINE_ITEMS) + row % 8 * LINE_BYTES +
+               (column % LINE_ITEMS * 2 ^ row % 8 * 16);
     }
 
     /* From one place to another, a multiple of 8 rows down and of 64 columns across. */
     DEVICE int offset(int down, int across)
     {
-        return down * ROW_BYTES + across * 2;
+        return down * ROW_BYTES + across * 2 * 8;
+    }
+
+    __device__ shared_tile from_row(int row) const
+    {
+        return {base + offset(row, 0)};
+    }
+
+    /* For group_mma. Adding `described_step` moves it by whole steps of 16 rows and 16 columns. */
+    __device__ uint64_t described() const
+    {
+        return describe_lines(shared_address(base), offset(0, LINE_ITEMS), offset(8, 0));
+    }
+
+    DEVICE int described_step(int down, int across)
+    {
+        return (offset(down * MMA_SIDE, across / 4 * LINE_ITEMS) + across % 4 * 32) >> 4;
     }
 
     /* This lane's address for `load_tiles` of 16 rows as a left operand, or for `load_tiles_transposed`. */
@@ -115,7 +141,7 @@ template <int WIDTH> struct shared_tile {
     /* Moves such an address by whole steps of 16 rows and 16 columns. */
     DEVICE uint32_t step(uint32_t address, unsigned down, unsigned across)
     {
-        return (address ^ (across % 4 * 32)) + across / 4 * 128 + down * MMA_SIDE * ROW_BYTES;
+        return (address ^ (across % 4 * 32)) + offset(down * MMA_SIDE, across / 4 * LINE_ITEMS);
     }
 
     /* The whole block starts copying; `source(row, column)` gives a tile_source. */
@@ -131,7 +157,7 @@ template <int WIDTH> struct shared_tile {
 #pragma unroll
             for (int across = 0; across < WIDTH; across += 64) {
                 tile_source items = source(row + down, column + across);
-                copy_async(to + down * ROW_BYTES + across * 2, items.from, items.present);
+                copy_async(to + offset(down, across), items.from, items.present);
             }
     }
 
@@ -166,4 +192,23 @@ DEVICE int lane_row()
 DEVICE int lane_column()
 {
     return threadIdx.x % 4 * 2;
+}
+
+/* Masks one of this lane's rows, from the column after `last` on. */
+template <int PIECES> DEVICE void hide_keys(float (&scores)[PIECES][4], int half, int last)
+{
+    last -= lane_column();
+    unrolled<PIECES, 2>([&](int piece, int i) {
+        float &score = scores[piece][2 * half + i];
+        score = piece * 8 + i <= last ? score : -INFINITY;
+    });
+}
+
+/* The largest in one of this lane's rows, among its own columns. */
+template <int PIECES> DEVICE float best_score(const float (&scores)[PIECES][4], int half)
+{
+    float best[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
+    unrolled<PIECES - 1, 2>(
+        [&](int piece, int i) { best[i] = fmaxf(best[i], scores[piece + 1][2 * half + i]); });
+    return fmaxf(best[0], best[1]);
 }

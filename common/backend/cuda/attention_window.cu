@@ -1,8 +1,7 @@
-/* Attention over a window and compressed rows. Each row of the batch is a group of decode attention whose
- * positions are the places in its list of keys. Prompt rows have lists of their own too, so they go the same
- * way. The sink is the state from which the fold starts. */
+/* Attention over a window and compressed rows, on any GPU. */
 #include "backend/cuda/attention_block.cuh"
 #include "backend/cuda/attention_fp8.cuh"
+#include "backend/cuda/attention_window.cuh"
 
 template <bool FP8> using window_shape = decode_shape<MAX_LATENT_RANK, MAX_LATENT_RANK, 32, 4, 1, FP8>;
 
@@ -95,15 +94,14 @@ template <typename Shape> struct key_gatherer {
 };
 
 template <typename Shape, int BANDS>
-DEVICE void start_rows(decode_block<Shape, BANDS> &block, const float *sinks, const portion &work)
+DEVICE void start_rows(decode_block<Shape, BANDS> &block, const window_attention_op &op, const portion &work)
 {
     block.clear_total();
     unrolled<BANDS>([&](int band) {
         int head = block.head_of(band * MMA_SIDE + threadIdx.x / block.ROW_THREADS);
         block.position[band] = work.length - 1;
         block.stats[band] = {NO_PEAK, 0};
-        if (work.first_split == 0 && work.length > 0)
-            block.total_stats[band] = {sinks[head] * LOG2_E, 1};
+        block.total_stats[band] = window_first_stats(op, work, head);
     });
 }
 
@@ -117,14 +115,14 @@ template <typename Shape, int BANDS> DEVICE void rotate_totals(decode_block<Shap
     });
 }
 
-/* The grid is (row, tile of heads) by portions. A stage is loaded again once the next one's first barrier
+/* A stage is loaded again once the next one's first barrier
  * shows it to be free, so some warps widen codes while others still multiply. */
 template <typename Shape, int BANDS>
 static __global__ void __launch_bounds__(Shape::THREADS, 1)
     window_kernel(const __grid_constant__ decode_params p, const __grid_constant__ window_attention_op op)
 {
     extern __shared__ __align__(128) char window_memory[];
-    int row = blockIdx.x / p.n_row_tiles, first_head = blockIdx.x % p.n_row_tiles * BANDS * MMA_SIDE;
+    int row = window_group(p), first_head = blockIdx.x % p.n_row_tiles * BANDS * MMA_SIDE;
     decode_block<Shape, BANDS> block = {
         p,
         *reinterpret_cast<decode_exchange<Shape, BANDS> *>(window_memory + p.n_stages * Shape::STAGE_BYTES),
@@ -134,8 +132,8 @@ static __global__ void __launch_bounds__(Shape::THREADS, 1)
     };
 
     await_inputs();
-    portion work = cut_portion(p, row, window_n_keys(&op, row), 0, first_head == 0);
-    if (work.first_split >= work.end_split)
+    portion work = window_portion(p, op, 0);
+    if (!begin_portion(p, work))
         return;
     int key = split_start(p.first_level, work.first_split), end_key = portion_end_key(p, work);
     key_gatherer<Shape> gatherer = {op, row, key, min(end_key, work.length)};
@@ -144,7 +142,7 @@ static __global__ void __launch_bounds__(Shape::THREADS, 1)
 #pragma unroll 1
     for (int stage = 0; stage + 1 < p.n_stages; stage++)
         gatherer.load_next(stage_tile(stage));
-    start_rows(block, op.sinks, work);
+    start_rows(block, op, work);
     bool leaves_parts = BANDS == 1 && work.n_folded < work.n_splits;
 
     for (int split = work.first_split, stage = 0, idle = p.n_stages - 1; split < work.end_split; split++) {
@@ -174,25 +172,10 @@ static __global__ void __launch_bounds__(Shape::THREADS, 1)
 template <typename Shape, int BANDS>
 static void launch_window(cuda_attention *a, const window_attention_op *op)
 {
-    attention_op dense = {};
-    dense.kv.row_width = dense.qk_dim = dense.v_dim = op->compressed.row_width;
-    dense.kv.positions = op->at.positions;
-    dense.q = dense.q_rope = op->q;
-    dense.out = op->out;
-    dense.n_rows = op->at.n_rows;
-    dense.q_stride = op->q_stride;
-    dense.n_heads = op->n_heads;
-    dense.scale = op->scale;
-    dense.group_rows = 1;
+    attention_op dense = as_decode(op, 0, op->at.n_rows);
     decode_params p = plan_blocks<Shape, BANDS>(a, &dense, 1);
-    p.angles = op->angles;
-    p.n_pairs = op->n_pairs;
-
-    /* Lists are short, so parts pay only while processors would stand idle, which is with one band. */
-    bool is_bounded = op->chosen || !op->compressed.ratio;
-    int n_splits = is_bounded ? splits_before(p.first_level, op->window + op->max_chosen) : p.max_parts;
-    int room = BANDS > 1 ? 1 : p.n_resident_blocks / (int)decode_grid(p).x;
-    p.n_portions = MAX(1, MIN(MIN(room, n_splits), p.max_parts));
+    p.max_parts = BANDS > 1 ? 1 : p.max_parts; /* One band is chosen while processors would stand idle. */
+    plan_window(p, op, 0);
     launch(window_kernel<Shape, BANDS>, decode_grid(p), Shape::THREADS, block_bytes<Shape, BANDS>(p),
            a->stream, p, *op);
     cuda_decode_merge(a, p);
@@ -211,8 +194,12 @@ void cuda_window_attention(cuda_attention *attention, const window_attention_op 
 {
     const fp8_row &f = op->compressed.fp8;
     CHECK(f.n_coded % WINDOW_FP8_GROUP == 0 && (f.n_coded == 0 || f.group_width == WINDOW_FP8_GROUP));
-    if (op->at.n_rows > 0 && kv_is_fp8(&op->compressed))
+    if (op->at.n_rows == 0)
+        return;
+    if (cuda_latent_takes(op))
+        cuda_latent_window(attention, op);
+    else if (kv_is_fp8(&op->compressed))
         launch_bands<window_shape<true>>(attention, op);
-    else if (op->at.n_rows > 0)
+    else
         launch_bands<window_shape<false>>(attention, op);
 }

@@ -14,7 +14,7 @@
 #include "base/alloc.h"
 
 /* Raise it with any change to a kernel's bits. */
-enum { KERNEL_VERSION = 1 };
+enum { KERNEL_VERSION = 2 };
 
 typedef struct {
     backend table;

@@ -34,8 +34,7 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
     /* Graphs can record the overlap since CUDA 12.3. */
-    unsigned n_attributes =
-        CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    unsigned n_attributes = CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
     cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, &overlap, n_attributes};
     cudaLaunchKernelEx(&config, kernel, arguments...);
 }
@@ -48,10 +47,15 @@ DEVICE void await_inputs()
 #endif
 }
 
-/* In a form that tells the compiler that a warp agrees on it. */
+/* Tells the compiler that a warp agrees on a value. */
+DEVICE uint32_t agreed(uint32_t value)
+{
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 DEVICE int warp_index()
 {
-    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    return agreed(threadIdx.x / WARP);
 }
 
 /* Barrier `id` opens when `n_threads`, in whole warps, have either met or only arrived at it. */
@@ -112,17 +116,23 @@ DEVICE float block_sum(float value, float (&warp_totals)[WARP])
     return warp_sum(lane < blockDim.x / WARP ? warp_totals[lane] : 0.0f);
 }
 
+/* The sum over this lane and those before it. */
+template <typename T> DEVICE T warp_sum_through(T value)
+{
+#pragma unroll
+    for (unsigned distance = 1; distance < WARP; distance *= 2) {
+        T below = __shfl_up_sync(ALL_LANES, value, distance);
+        value += threadIdx.x % WARP >= distance ? below : 0;
+    }
+    return value;
+}
+
 /* The sum of `value` over the threads before this one, in a block of whole warps that all take part.
  * `warp_totals` is shared memory, which may be written again after the next barrier. */
 template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &total)
 {
     unsigned lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    T through = value;
-#pragma unroll
-    for (unsigned distance = 1; distance < WARP; distance *= 2) {
-        T below = __shfl_up_sync(ALL_LANES, through, distance);
-        through += lane >= distance ? below : 0;
-    }
+    T through = warp_sum_through(value);
     if (lane == WARP - 1)
         warp_totals[warp] = through;
     __syncthreads();

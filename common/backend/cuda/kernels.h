@@ -27,7 +27,7 @@ void cuda_rope_angles(const rope_angles_op *op, cudaStream_t stream);
 void cuda_kv_write(const kv_write_op *op, cudaStream_t stream);
 
 /* product.cu */
-enum { MIN_TILE_ROWS = 16 };
+enum { MIN_TILE_ROWS = 16, TALL_TILE_ROWS = 128 };
 
 /* Entries [first, first + n_rows) of a list of rows, which all meet one matrix. */
 typedef struct {
@@ -52,6 +52,10 @@ int cuda_tile_rows(int rows_per_matrix);
 bool cuda_product_is_fastest(const matmul_op *op);
 void cuda_product(const matmul_op *op, cudaStream_t stream);
 void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
+
+/* product_wide.cu, which gives the same bits */
+bool cuda_wide_product_takes(const matmul_op *op, const row_groups *groups);
+void cuda_wide_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream);
 
 /* compress.cu */
 void cuda_compress(const compress_op *op, cudaStream_t stream);

@@ -94,38 +94,33 @@ template <typename T>
 static __global__ void __launch_bounds__(T::THREADS, T::RESIDENT)
     product_kernel(const __grid_constant__ product p)
 {
-    if constexpr (T::FITS_ANY_GPU || HAS_WARP_GROUPS) {
-        extern __shared__ __align__(1024) float stages[];
-        if (p.groups.just_listed)
-            await_inputs();
-        row_tile tile = find_tile(p, T::ROWS);
-        if (tile.n_rows == 0)
-            await_inputs();
-        else if (warp_index() >= T::WARPS)
-            load_stages<T>(p, tile, shared_address(stages));
-        else
-            multiply_stages<T>(p, tile, stages);
-    }
+    extern __shared__ __align__(1024) float stages[];
+    if (p.groups.just_listed)
+        await_inputs();
+    row_tile tile = find_tile(p, T::ROWS);
+    if (tile.n_rows == 0)
+        await_inputs();
+    else if (warp_index() >= T::WARPS)
+        load_stages<T>(p, tile, shared_address(stages));
+    else
+        multiply_stages<T>(p, tile, stages);
 }
 
-constexpr int SLIM_ROWS = 8, MIDDLE_ROWS = 64, TALL_ROWS = 128;
+constexpr int SLIM_ROWS = 8, MIDDLE_ROWS = 64;
 
 /* With few rows, stages are deep, so that barriers are rare. */
 struct bf16_tiles {
     using slim = tile_shape<SLIM_ROWS, 32, 256, 4, 2, 1>;
     using low = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 2>;
     using middle = tile_shape<MIDDLE_ROWS, 64, 64, 6, 4, 2>;
-    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 2>;
+    using tall = tile_shape<TALL_TILE_ROWS, 128, 64, 3, 8, 2>;
 };
-
-/* Hopper's. Every tile reads the input again, and with narrower ones the L2 cache is the limit. */
-using wide_tall_tile = tile_shape<TALL_ROWS, 256, 64, 4, 16, 1>;
 
 struct e4m3_tiles {
     using slim = tile_shape<SLIM_ROWS, 32, 256, 4, 4, 1, DTYPE_E4M3>;
     using low = tile_shape<MIN_TILE_ROWS, 32, 256, 4, 4, 1, DTYPE_E4M3>;
     using middle = tile_shape<MIDDLE_ROWS, 64, 128, 3, 4, 1, DTYPE_E4M3>;
-    using tall = tile_shape<TALL_ROWS, 128, 64, 3, 8, 1, DTYPE_E4M3>;
+    using tall = tile_shape<TALL_TILE_ROWS, 128, 64, 3, 8, 1, DTYPE_E4M3>;
 };
 
 /* Twice the weights arrive in the same time, so no instruction can be left half empty. */
@@ -133,7 +128,7 @@ struct e2m1_tiles {
     using slim = tile_shape<SLIM_ROWS, 64, 256, 4, 4, 1, DTYPE_E2M1>;
     using low = tile_shape<MIN_TILE_ROWS, 64, 256, 4, 4, 1, DTYPE_E2M1>;
     using middle = tile_shape<MIDDLE_ROWS, 64, 128, 4, 4, 1, DTYPE_E2M1>;
-    using tall = tile_shape<TALL_ROWS, 128, 64, 4, 8, 1, DTYPE_E2M1>;
+    using tall = tile_shape<TALL_TILE_ROWS, 128, 64, 4, 8, 1, DTYPE_E2M1>;
 };
 
 template <typename T>
@@ -159,21 +154,20 @@ static auto choose_tile(const matrix &m, int tile_rows)
 {
     if (matrix_type_is_coded(m.type))
         return m.type == DTYPE_E4M3 ? tile_among<e4m3_tiles>(tile_rows) : tile_among<e2m1_tiles>(tile_rows);
-    bool wide = tile_rows == TALL_ROWS && device_has_warp_groups() && m.n_out >= 4 * wide_tall_tile::CHANNELS;
-    return wide ? launch_tiles<wide_tall_tile> : tile_among<bf16_tiles>(tile_rows);
+    return tile_among<bf16_tiles>(tile_rows);
 }
 
 int cuda_tile_rows(int rows_per_matrix)
 {
     return rows_per_matrix <= MIN_TILE_ROWS ? MIN_TILE_ROWS
            : rows_per_matrix <= MIDDLE_ROWS ? MIDDLE_ROWS
-                                            : TALL_ROWS;
+                                            : TALL_TILE_ROWS;
 }
 
 bool cuda_product_is_fastest(const matmul_op *op)
 {
     if (matrix_type_is_coded(op->weights->type))
-        return op->n_rows <= TALL_ROWS;
+        return op->n_rows <= TALL_TILE_ROWS;
     return op->n_rows <= MIN_TILE_ROWS && device_has_warp_groups();
 }
 
@@ -187,6 +181,8 @@ void cuda_product(const matmul_op *op, cudaStream_t stream)
 void cuda_grouped_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream)
 {
     const matrix &m = *op->weights;
+    if (cuda_wide_product_takes(op, groups))
+        return cuda_wide_product(op, groups, stream);
     choose_tile(m, groups->matrices ? SLIM_ROWS : groups->tile_rows)({m, *op, *groups}, groups->n_tiles, 1,
                                                                      stream);
 }

@@ -28,7 +28,7 @@ struct tile_shape {
     static constexpr int PANEL_BYTES = INPUTS_AT + ROWS * LINE_BYTES, SCALES_AT = PANELS * PANEL_BYTES;
     static constexpr int STAGE_BYTES = SCALES_AT + (CODED ? 1024 : 0);
     static constexpr int BYTES = STAGES * STAGE_BYTES, SUM_STRIDE = CHANNELS + 4;
-    static constexpr bool FITS_ANY_GPU = BYTES <= ANY_GPU_SHARED_BYTES;
+    static_assert(BYTES <= ANY_GPU_SHARED_BYTES);
     /* The blocks that a processor's registers must hold. */
     static constexpr int RESIDENT = ROWS > 64 ? 1 : ROWS < 64 && TYPE == DTYPE_E2M1 ? 3 : 2;
     static_assert(!CODED || SCALES_AT + PANELS * GROUPS * share::SCALE_BYTES <= STAGE_BYTES);

@@ -150,8 +150,11 @@ static __global__ void choose_kernel(moe_route_op op, const float *logits)
 
 void cuda_moe_route(const moe_route_op *op, float *logits, cudaStream_t stream)
 {
-    if (op->n_rows <= 128)
+    int n_logits = op->n_rows * op->n_experts;
+    if (n_logits <= 2048)
         launch_gate<1, 1, 8>(op, logits, stream);
+    else if (n_logits <= 32768)
+        launch_gate<4, 2, 4>(op, logits, stream);
     else
         launch_gate<8, 4, 1>(op, logits, stream);
     launch(choose_kernel, op->n_rows, WARP, 0, stream, *op, logits);

@@ -1,6 +1,7 @@
 /* The table of the image encoder's operations, and the choice of its attention. */
 #include "backend/cuda/vision.h"
 
+#include "backend/cuda/runtime.h"
 #include "base/alloc.h"
 #include "base/log.h"
 
@@ -26,6 +27,9 @@ static void close_native(vision_attention *a)
 static vision_attention *attention_open(backend *b, vision_attention_kind kind,
                                         const vision_attention_spec *spec, error *err)
 {
+    /* On Hopper ours is the faster. */
+    if (kind == VISION_ATTENTION_AUTO && cuda_attribute(cudaDevAttrComputeCapabilityMajor) == 9)
+        kind = VISION_ATTENTION_NATIVE;
     if (kind != VISION_ATTENTION_NATIVE) {
         vision_attention *library = cudnn_attention_open(spec, cuda_stream_of(b), err);
         if (library || kind == VISION_ATTENTION_CUDNN)

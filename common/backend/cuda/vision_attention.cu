@@ -1,22 +1,123 @@
-/* Our own attention within images. A block keeps a tile of one head's queries in registers, and walks over
- * its image's keys. Tiles count from the image's first row, so its place in the pack changes no bit. */
-#include "backend/cuda/attention_tiles.cuh"
+/* Our own attention within images. Tiles count from an image's first row, so its place in the pack changes no
+ * bit. */
+#include <algorithm>
+
+#include "backend/cuda/attention_pipeline.cuh"
 #include "backend/cuda/vision.h"
 
 constexpr int THREADS = 128, TILE_KEYS = 64;
 
+struct packed_image {
+    int start, length, first_job;
+};
+
 struct image_params {
     vision_attention_spec spec;
-    image_rows images;
-    int first_blocks[MAX_PACKED_IMAGES + 1];
-    float scale; /* in base 2 */
+    packed_image images[MAX_PACKED_IMAGES + 1]; /* the largest first */
+    float scale;                                /* in base 2 */
+};
+
+template <int DIM, int ROWS_, int KEYS_> struct image_shape {
+    static constexpr int QK = ROUND_UP(DIM, MMA_SIDE), V = DIM, ROWS = ROWS_, KEYS = KEYS_;
+    static constexpr bool LATENT = false, FP8 = false;
+};
+
+/* A tile of one head's queries, as a job of attention_pipeline.cuh. Jobs come by image, then head, then tile,
+ * so that those which run together share keys. */
+template <typename Shape> struct image_job {
+    using tile = shared_tile<ROUND_UP(Shape::QK, LINE_ITEMS)>;
+    static constexpr int first_key = 0;
+
+    const image_params &p;
+    int start, end_key, first_row, first_column;
+
+    __device__ image_job(const image_params &params, int index) : p(params)
+    {
+        const packed_image *image = p.images;
+        while (image[1].first_job <= index)
+            image++;
+        int n_tiles = CEIL_DIV(image->length, Shape::ROWS);
+        index -= image->first_job;
+        start = image->start, end_key = image->length;
+        first_row = index % n_tiles * Shape::ROWS, first_column = index / n_tiles * p.spec.head_dim;
+    }
+
+    __device__ int width() const
+    {
+        return p.spec.n_heads * p.spec.head_dim;
+    }
+
+    template <int ROWS, int COLUMNS>
+    __device__ __forceinline__ void load_columns(tile to, const bf16 *from, int n_rows, int first) const
+    {
+        constexpr int ROW_THREADS = COLUMNS / 8, PASS = THREADS / ROW_THREADS;
+        int row = threadIdx.x / ROW_THREADS, column = first + threadIdx.x % ROW_THREADS * 8,
+            stride = 3 * width();
+        uint32_t address = shared_address(to.at(row, column));
+        from += row * stride + column;
+        n_rows = column < p.spec.head_dim ? n_rows - row : 0;
+        unrolled<ROWS / PASS>([&](int pass) {
+            copy_async(address + tile::offset(pass * PASS, 0), from, pass * PASS < n_rows);
+            from += PASS * stride;
+        });
+    }
+
+    /* `part` counts queries, keys and values. Rows past the image's end become zeros: they may hold NaN. */
+    template <int ROWS> __device__ __forceinline__ void load(tile to, int first, int part) const
+    {
+        constexpr int WHOLE = Shape::QK / LINE_ITEMS * LINE_ITEMS;
+        const bf16 *from =
+            p.spec.qkv + (size_t)(start + first) * 3 * width() + (part * width() + first_column);
+        unrolled<WHOLE / LINE_ITEMS>(
+            [&](int line) { load_columns<ROWS, LINE_ITEMS>(to, from, end_key - first, line * LINE_ITEMS); });
+        if constexpr (WHOLE < Shape::QK)
+            load_columns<ROWS, Shape::QK - WHOLE>(to, from, end_key - first, WHOLE);
+    }
+
+    __device__ void load_queries(tile to) const
+    {
+        load<Shape::ROWS>(to, first_row, 0);
+    }
+
+    __device__ void load_keys(tile to, int key) const
+    {
+        load<Shape::KEYS>(to, key, 1);
+    }
+
+    __device__ void load_values(tile to, int key) const
+    {
+        load<Shape::KEYS>(to, key, 2);
+    }
+
+    __device__ float scale() const
+    {
+        return p.scale;
+    }
+
+    __device__ int last_key(int) const
+    {
+        return end_key - 1;
+    }
+
+    __device__ int output_width() const
+    {
+        return p.spec.head_dim;
+    }
+
+    __device__ bf16 *output_of(int row) const
+    {
+        return first_row + row < end_key
+                   ? p.spec.out + (size_t)(start + first_row + row) * width() + first_column
+                   : nullptr;
+    }
 };
 
 /* Heads are padded with zeros up to DIM. A warp has BANDS × 16 queries. Heads of 72 take five steps for their
  * scores and nine for their values, however wide their rows are in shared memory. */
 template <int DIM, int BANDS> struct warp_queries {
     static constexpr int STEPS = CEIL_DIV(DIM, MMA_SIDE), BLOCK_ROWS = THREADS / WARP * BANDS * MMA_SIDE;
-    using tile = shared_tile<ROUND_UP(DIM, 64)>;
+    using job = image_job<image_shape<DIM, BLOCK_ROWS, TILE_KEYS>>;
+    using tile = typename job::tile;
     using tile_scores = float[BANDS][TILE_KEYS / 8][4];
     static_assert(BLOCK_ROWS <= 2 * TILE_KEYS, "queries pass through the tiles of keys and values");
 
@@ -27,21 +128,6 @@ template <int DIM, int BANDS> struct warp_queries {
     DEVICE int first_row()
     {
         return threadIdx.x / WARP * BANDS * MMA_SIDE;
-    }
-
-    /* The whole block starts copying. Rows past the image's end become zeros: they may hold NaN. */
-    template <int ROWS> DEVICE void fetch(tile to, const bf16 *from, int stride, int n_rows, int head_dim)
-    {
-        constexpr unsigned PIECES = 2 * STEPS;
-        static_assert(ROWS * PIECES % THREADS == 0);
-        unrolled<ROWS * PIECES / THREADS>([&](int i) {
-            unsigned piece = i * THREADS + threadIdx.x;
-            int row = piece / PIECES, column = piece % PIECES * 8;
-            bool present = row < n_rows && column < head_dim;
-            copy_async(shared_address(to.at(row, column)), from + (present ? row * stride + column : 0),
-                       present);
-        });
-        copy_commit();
     }
 
     __device__ __forceinline__ void start(tile from)
@@ -61,20 +147,15 @@ template <int DIM, int BANDS> struct warp_queries {
             unrolled<BANDS>([&](int band) { mma_wide(&scores[band][2 * j], queries[band][step], k); });
         });
         if (n_keys < TILE_KEYS)
-            unrolled<TILE_KEYS / 8, 4>([&](int j, int i) {
-                if (j * 8 + lane_column() + i % 2 >= n_keys)
-                    unrolled<BANDS>([&](int band) { scores[band][j][i] = -INFINITY; });
-            });
+            unrolled<BANDS, 2>([&](int band, int half) { hide_keys(scores[band], half, n_keys - 1); });
     }
 
     /* Turns scores into weights, and brings what has been summed so far to the same scale. */
     __device__ __forceinline__ void weigh(tile_scores &scores, float scale)
     {
         unrolled<BANDS, 2>([&](int band, int half) {
-            float best = -INFINITY, total = 0;
-            unrolled<TILE_KEYS / 8, 2>(
-                [&](int j, int i) { best = fmaxf(best, scores[band][j][2 * half + i]); });
-            best = fmaxf(peak[band][half], warp_max<4>(best) * scale);
+            float best = fmaxf(peak[band][half], warp_max<4>(best_score(scores[band], half)) * scale),
+                  total = 0;
             unrolled<TILE_KEYS / 8, 2>([&](int j, int i) {
                 float &item = scores[band][j][2 * half + i];
                 total += item = key_weight(item, scale, best);
@@ -104,14 +185,14 @@ template <int DIM, int BANDS> struct warp_queries {
         });
     }
 
-    __device__ __forceinline__ void write(bf16 *out, int stride, int n_rows, int head_dim) const
+    __device__ __forceinline__ void write(const job &to) const
     {
         unrolled<BANDS, 2>([&](int band, int half) {
-            int row = first_row() + band * MMA_SIDE + half * 8 + lane_row();
+            bf16 *out = to.output_of(first_row() + band * MMA_SIDE + half * 8 + lane_row());
             float inverse = inverse_mass(warp_sum<4>(mass[band][half]));
             unrolled<DIM / 8>([&](int j) {
-                if (row < n_rows && j * 8 < head_dim)
-                    *reinterpret_cast<uint32_t *>(out + row * stride + j * 8 + lane_column()) =
+                if (out && j * 8 < to.output_width())
+                    *reinterpret_cast<uint32_t *>(out + j * 8 + lane_column()) =
                         output_pair(sums[band][j][2 * half], sums[band][j][2 * half + 1], inverse);
             });
         });
@@ -120,67 +201,69 @@ template <int DIM, int BANDS> struct warp_queries {
 
 DEVICE void await_tile()
 {
+    copy_commit();
     copy_wait<0>();
     __syncthreads();
 }
 
-/* Blocks come by image, then head, then tile of queries, so that those which run together share keys. */
+/* Without warp groups, a block keeps one job's queries in registers. */
 template <typename Warp>
 static __global__ void __launch_bounds__(THREADS, 2) image_kernel(const __grid_constant__ image_params p)
 {
-    using tile = typename Warp::tile;
-    __shared__ __align__(128) char memory[2 * TILE_KEYS * tile::ROW_BYTES];
-    tile keys = {memory}, values = {memory + TILE_KEYS * tile::ROW_BYTES};
-    int image = 0;
-    while (p.first_blocks[image + 1] <= (int)blockIdx.x)
-        image++;
-    int start = p.images.starts[image], length = p.images.starts[image + 1] - start;
-    int block = blockIdx.x - p.first_blocks[image], n_tiles = CEIL_DIV(length, Warp::BLOCK_ROWS);
-    int first = block % n_tiles * Warp::BLOCK_ROWS, dim = p.spec.head_dim, column = block / n_tiles * dim;
-    int width = p.spec.n_heads * dim, stride = 3 * width;
-    auto row_at = [&](int row) { return p.spec.qkv + (size_t)(start + row) * stride + column; };
-    auto fetch = [&](tile to, int key, int part) {
-        Warp::template fetch<TILE_KEYS>(to, row_at(key) + part * width, stride, length - key, dim);
-    };
-
-    await_inputs();
-    Warp warp = {};
-    Warp::template fetch<Warp::BLOCK_ROWS>(keys, row_at(first), stride, length - first, dim);
-    await_tile();
-    warp.start(keys);
-    __syncthreads();
-    fetch(keys, 0, 1);
-    for (int key = 0; key < length; key += TILE_KEYS) {
-        typename Warp::tile_scores scores = {};
+    if constexpr (!HAS_WARP_GROUPS) {
+        using tile = typename Warp::tile;
+        __shared__ __align__(128) char memory[2 * TILE_KEYS * tile::ROW_BYTES];
+        tile keys = {memory}, values = keys.from_row(TILE_KEYS);
+        typename Warp::job job(p, blockIdx.x);
+        await_inputs();
+        Warp warp = {};
+        job.load_queries(keys);
         await_tile();
-        fetch(values, key, 2);
-        warp.score(scores, keys, length - key);
-        await_tile();
-        if (key + TILE_KEYS < length)
-            fetch(keys, key + TILE_KEYS, 1);
-        warp.weigh(scores, p.scale);
-        warp.mix(scores, values);
+        warp.start(keys);
+        __syncthreads();
+        job.load_keys(keys, 0);
+        for (int key = 0; key < job.end_key; key += TILE_KEYS) {
+            typename Warp::tile_scores scores = {};
+            await_tile();
+            job.load_values(values, key);
+            warp.score(scores, keys, job.end_key - key);
+            await_tile();
+            if (key + TILE_KEYS < job.end_key)
+                job.load_keys(keys, key + TILE_KEYS);
+            warp.weigh(scores, p.scale);
+            warp.mix(scores, values);
+        }
+        warp.write(job);
     }
-    warp.write(p.spec.out + (size_t)(start + first) * width + column, width, length - first, dim);
 }
 
-template <typename Warp> static void launch_images(image_params &p, cudaStream_t stream)
+template <int DIM, int BANDS> static void launch_images(image_params &p, int n_images, cudaStream_t stream)
 {
-    for (int i = 0; i < p.images.n_images; i++) {
-        int n_tiles = CEIL_DIV(p.images.starts[i + 1] - p.images.starts[i], Warp::BLOCK_ROWS);
-        p.first_blocks[i + 1] = p.first_blocks[i] + n_tiles * p.spec.n_heads;
-    }
-    launch(image_kernel<Warp>, p.first_blocks[p.images.n_images], THREADS, 0, stream, p);
+    using warp = warp_queries<DIM, BANDS>;
+    using by_groups = image_shape<DIM, PIPELINE_ROWS, 2 * TILE_KEYS>;
+    int tile_rows = device_has_warp_groups() ? PIPELINE_ROWS : warp::BLOCK_ROWS;
+    for (packed_image *image = p.images; image < p.images + n_images; image++)
+        image[1].first_job = image->first_job + CEIL_DIV(image->length, tile_rows) * p.spec.n_heads;
+    int n_jobs = p.images[n_images].first_job;
+    if (device_has_warp_groups())
+        launch_pipeline<by_groups, image_job<by_groups>>(p, n_jobs, stream);
+    else
+        launch(image_kernel<warp>, n_jobs, THREADS, 0, stream, p);
 }
 
 void cuda_attend_images(const vision_attention_spec *spec, const image_rows *images, cudaStream_t stream)
 {
-    CHECK(spec->head_dim <= MAX_VISION_HEAD_DIM && images->n_images <= MAX_PACKED_IMAGES);
-    image_params p = {*spec, *images, {}, LOG2_E / sqrtf((float)spec->head_dim)};
+    int n_images = images->n_images;
+    CHECK(spec->head_dim <= MAX_VISION_HEAD_DIM && n_images <= MAX_PACKED_IMAGES);
+    image_params p = {*spec, {}, LOG2_E / sqrtf((float)spec->head_dim)};
+    for (int i = 0; i < n_images; i++)
+        p.images[i] = {images->starts[i], images->starts[i + 1] - images->starts[i], 0};
+    std::sort(p.images, p.images + n_images,
+              [](const packed_image &x, const packed_image &y) { return x.length > y.length; });
     if (spec->head_dim <= 64)
-        launch_images<warp_queries<64, 2>>(p, stream);
+        launch_images<64, 2>(p, n_images, stream);
     else if (spec->head_dim <= 72)
-        launch_images<warp_queries<72, 2>>(p, stream);
+        launch_images<72, 2>(p, n_images, stream);
     else
-        launch_images<warp_queries<MAX_VISION_HEAD_DIM, 1>>(p, stream);
+        launch_images<MAX_VISION_HEAD_DIM, 1>(p, n_images, stream);
 }
