@@ -16,7 +16,7 @@
 #include "transfer/station.h"
 #include "transfer/ucx_context.h"
 
-enum { DEFAULT_MESSAGE_BYTES = 64 << 20, DEFAULT_STALL_MS = 10000 };
+enum { DEFAULT_MESSAGE_BYTES = 128 << 20, DEFAULT_STALL_MS = 10000 };
 
 struct transfer {
     station st;

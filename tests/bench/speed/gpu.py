@@ -133,8 +133,8 @@ def drafts(_: Namespace) -> None:
     def times(setting: str) -> tuple[float, float]:
         with start(f"--device cuda --prefill 0 --draft-tokens {setting}") as cluster:
             return (
-                median_seconds(lambda: lambda: [cluster.ask(request) for request in repeats], 3),
-                median_seconds(lambda: lambda: at_once(cluster.ask, stories), 3),
+                median_seconds(lambda: lambda: [cluster.ask(request) for request in repeats], 7),
+                median_seconds(lambda: lambda: at_once(cluster.ask, stories), 9),
             )
 
     none, three, auto = times("0"), times("3"), times("auto")

@@ -70,7 +70,7 @@ def model(_: Namespace) -> None:
     with serving(shape, FLAGS) as cluster:
         against_floor(cluster, shape, 1, 0.4)
         against_floor(cluster, shape, 64, 0.6)
-        for batch in 1, 8:
+        for batch in 1, 4:
             near, far = (step_seconds(cluster, shape, batch, length) for length in (NEAR, FAR))
             table.speed(f"{shape.name}: decode step, batch {batch}, context {FAR:,}", far, f"{NEAR:,}", near, 1 / 1.3)
 

@@ -13,7 +13,7 @@ BATCHES = [SIZES[:1], SIZES, SIZES * 4]
 
 
 def encoder(_: Namespace) -> None:
-    for kind in ("native", "auto"):
+    for kind in ("auto", "cudnn"):
         for cells, theirs in zip(BATCHES, reference("vision"), strict=True):
             sizes = [f"{n_rows}x{n_columns}" for n_rows, n_columns in cells]
             ours = output_of(BIN.parent / "tests/bench_vision", FOLDER, "cuda", kind, *sizes)
