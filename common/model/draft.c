@@ -9,6 +9,7 @@ static void load_for_streams(const workspace *ws, draft_module *d, const char *p
     workspace by_stream = *ws;
     by_stream.max_rows *= STREAM_ROWS;
     bf16 *seeds = workspace_rows(ws, "seeds", by_stream.max_rows, width.count);
+    d->chosen_seeds = workspace_rows(ws, "chosen seeds", ws->max_decode_rows, STREAM_ROWS * width.count);
     d->embedding_norm.out = ws->in;
     d->hidden_norm.out = workspace_rows(ws, "joined", by_stream.max_rows, width.count);
     d->project = linear_load(ws, (linear_part[]){{project, width}, {0}}, width, ws->in, 0, ws->out);
@@ -33,8 +34,7 @@ draft_module draft_load(const workspace *ws, bf16 *hidden, int hidden_width)
     draft_names names = family_draft_names(ws->config);
     norm_op norm = {
         .in = ws->out, .width = width, .in_stride = width, .out_stride = width, .eps = ws->config->norm_eps};
-    draft_module d = {norm, norm,
-                      .chosen = workspace_rows(ws, "chosen hidden", ws->max_decode_rows, hidden_width)};
+    draft_module d = {norm, norm, .chosen = workspace_rows(ws, "chosen", ws->max_decode_rows, width)};
     weights_enter(ws->weights, "%s", names.prefix);
     d.embedding_norm.weight = workspace_norm(ws, names.embedding_norm, width);
     d.hidden_norm.weight = workspace_norm(ws, names.hidden_norm, width);
@@ -56,4 +56,19 @@ const bf16 *draft_join(const draft_module *d, const workspace *ws, const bf16 *h
     if (has_streams)
         linear_run(ws, &d->project_streams, of_hidden.n_rows);
     return d->project_streams.product.out;
+}
+
+const bf16 *draft_choose(const draft_module *d, const workspace *ws, const int32_t *rows, int n_rows)
+{
+    int row_bytes = ws->config->width * (int)sizeof(bf16);
+    copy_rows_op copy = {
+        .in = ws->out, .out = d->chosen, .from = rows, .n_rows = n_rows, .row_bytes = row_bytes};
+    ws->backend->copy_rows(ws->backend, &copy);
+    if (d->chosen_seeds) {
+        copy.in = d->project_streams.product.out;
+        copy.out = d->chosen_seeds;
+        copy.row_bytes *= STREAM_ROWS;
+        ws->backend->copy_rows(ws->backend, &copy);
+    }
+    return d->chosen_seeds;
 }

@@ -216,8 +216,7 @@ static void take_features(const model *m, const batch *rows, int plane, const in
                                     NULL, batch_rows(rows), m->config.width * (int)sizeof(bf16)});
 }
 
-/* Leaves the embeddings there. */
-static void begin_pass(model *m, const batch *rows, const int32_t *tokens, const int32_t *feature_rows)
+static void begin_pass(model *m, const batch *rows, const int32_t *tokens)
 {
     backend *b = m->ws.backend;
     for (size_t i = 0; i < COUNT_OF(m->rotations) && m->rotations[i].n_pairs; i++) {
@@ -228,7 +227,13 @@ static void begin_pass(model *m, const batch *rows, const int32_t *tokens, const
         b->rope_angles(b, &op);
     }
     m->ws.tokens = tokens;
-    b->embed(b, &(embed_op){m->embeddings, tokens, m->ws.out, batch_rows(rows)});
+}
+
+/* Into the output rows. */
+static void embed_tokens(model *m, const batch *rows, const int32_t *feature_rows)
+{
+    m->ws.backend->embed(m->ws.backend,
+                         &(embed_op){m->embeddings, m->ws.tokens, m->ws.out, batch_rows(rows)});
     if (rows->images.features)
         take_features(m, rows, 0, feature_rows);
 }
@@ -240,8 +245,8 @@ static void sum_ranks(const model *m, const batch *rows)
                   m->partial_sums);
 }
 
-/* `seeds` is for the first layer of a pass. Unless `whole`, it only writes what later tokens read. */
-static void run_layer(const model *m, int index, const batch *rows, const bf16 *seeds, bool whole)
+/* After the layer's first joint. Unless `whole`, it only writes what later tokens read. */
+static void run_layer(const model *m, int index, const batch *rows, bool whole)
 {
     const workspace *ws = &m->ws;
     workspace heads = family_attention_workspace(ws);
@@ -252,7 +257,6 @@ static void run_layer(const model *m, int index, const batch *rows, const bf16 *
     kv.positions = rows->positions;
     kv.tables = rows->tables;
     kv.pages = rows->pages;
-    joint_run(&l->before_attention, ws, index == 0 || index == m->config.n_layers, seeds, batch_rows(rows));
     a->store(a, &heads, rows, &kv);
     if (whole)
         a->attend(a, &heads, rows, &kv);
@@ -276,9 +280,11 @@ static void add_deep_features(const model *m, int index, const batch *rows)
 
 void model_forward(model *m, const batch *rows, const int32_t *tokens)
 {
-    begin_pass(m, rows, tokens, rows->images.own);
+    begin_pass(m, rows, tokens);
+    embed_tokens(m, rows, rows->images.own);
     for (int i = 0; i < m->config.n_layers; i++) {
-        run_layer(m, i, rows, NULL, true);
+        joint_run(&m->layers[i].before_attention, &m->ws, i == 0, NULL, batch_rows(rows));
+        run_layer(m, i, rows, true);
         if (rows->images.features && i < m->config.vision.n_deepstack)
             add_deep_features(m, i, rows);
     }
@@ -292,28 +298,37 @@ void model_head(model *m, int first_row, int n_rows)
     linear_run(&m->ws, &head, n_rows);
 }
 
-static void run_draft_layer(model *m, const batch *rows, const int32_t *next_tokens, const bf16 *hidden,
-                            bool whole)
+static void enter_draft_layer(model *m, const batch *rows)
 {
-    CHECK(m->n_layers > m->config.n_layers);
-    begin_pass(m, rows, next_tokens, rows->images.next);
-    run_layer(m, m->config.n_layers, rows, draft_join(&m->draft, &m->ws, hidden, batch_rows(rows)), whole);
+    embed_tokens(m, rows, rows->images.next);
+    const bf16 *seeds = draft_join(&m->draft, &m->ws, m->hidden, batch_rows(rows));
+    joint_run(&m->layers[m->config.n_layers].before_attention, &m->ws, true, seeds, batch_rows(rows));
+}
+
+/* The pass that stored these rows' KV has left their joined inputs. */
+static void reenter_draft_layer(model *m, int n_rows, const int32_t *stored_rows)
+{
+    joint entry = m->layers[m->config.n_layers].before_attention;
+    entry.plain.in = entry.streams.in = m->draft.chosen;
+    joint_run(&entry, &m->ws, true, draft_choose(&m->draft, &m->ws, stored_rows, n_rows), n_rows);
 }
 
 void model_store_draft_kv(model *m, const batch *rows, const int32_t *next_tokens)
 {
-    run_draft_layer(m, rows, next_tokens, m->hidden, false);
+    CHECK(m->n_layers > m->config.n_layers);
+    begin_pass(m, rows, next_tokens);
+    enter_draft_layer(m, rows);
+    run_layer(m, m->config.n_layers, rows, false);
 }
 
-void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *hidden_rows)
+void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *stored_rows)
 {
-    backend *b = m->ws.backend;
-    if (hidden_rows)
-        b->copy_rows(b, &(copy_rows_op){.in = m->hidden,
-                                        .out = m->draft.chosen,
-                                        .from = hidden_rows,
-                                        .n_rows = batch_rows(rows),
-                                        .row_bytes = m->hidden_width * (int)sizeof(bf16)});
-    run_draft_layer(m, rows, next_tokens, hidden_rows ? m->draft.chosen : m->hidden, true);
+    CHECK(m->n_layers > m->config.n_layers);
+    begin_pass(m, rows, next_tokens);
+    if (stored_rows)
+        reenter_draft_layer(m, batch_rows(rows), stored_rows);
+    else
+        enter_draft_layer(m, rows);
+    run_layer(m, m->config.n_layers, rows, true);
     joint_run(&m->draft.last, &m->ws, false, NULL, batch_rows(rows));
 }

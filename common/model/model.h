@@ -79,5 +79,6 @@ void model_head(model *m, int first_row, int n_rows);
  * the layer's KV, from model_hidden, which it leaves alone: nothing else of those rows is ever used. */
 void model_store_draft_kv(model *m, const batch *rows, const int32_t *next_tokens);
 
-/* Takes row i's state from row `hidden_rows[i]` of model_hidden, or with NULL from row i. */
-void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *hidden_rows);
+/* Takes row i's state from row i of model_hidden. Straight after model_store_draft_kv, it may instead be that
+ * call's row `stored_rows[i]` again. */
+void model_draft(model *m, const batch *rows, const int32_t *next_tokens, const int32_t *stored_rows);

@@ -31,7 +31,7 @@ static const int32_t *counting(bench *t, int count, int first, int apart)
 }
 
 /* Runs the main model over a prompt and the MTP layer over each of its slots. */
-static void draft_over(bench *t, model_size size, const int32_t *tokens, int n_slots)
+static void draft_over(bench *t, model_size size, const int32_t *tokens, int n_slots, bool stores_first)
 {
     size.pages.n_pages = size.n_state_pages + N_TOKEN_PAGES;
     size.pages.base = upload(t, NULL, size.pages.layer_page_bytes * size.pages.n_layers * size.pages.n_pages);
@@ -46,7 +46,9 @@ static void draft_over(bench *t, model_size size, const int32_t *tokens, int n_s
                   .host_chunks = &chunk};
     const int32_t *on_device = upload(t, tokens, (n_slots + 1) * sizeof *tokens);
     model_forward(t->model, &rows, on_device);
-    model_draft(t->model, &rows, on_device + 1, NULL);
+    if (stores_first)
+        model_store_draft_kv(t->model, &rows, on_device + 1);
+    model_draft(t->model, &rows, on_device + 1, stores_first ? rows.positions : NULL);
     model_head(t->model, 0, n_slots);
 }
 
@@ -82,11 +84,16 @@ static void drafts_match(void **state)
     model_spec spec = {&config, files, true, true, false, MAX_TOKENS, MAX_TOKENS, MAX_TOKENS};
     assert_ok(files && model_measure(&spec, &size, &err) && (t.model = model_open(t.backend, &spec, &err)),
               err);
-    draft_over(&t, size, tokens, n_slots);
     const float *on_device = model_logits(t.model, &stride);
-    float *logits = xcalloc((size_t)n_slots * stride, sizeof *logits);
-    t.backend->download(t.backend, logits, on_device, sizeof *logits * n_slots * stride);
+    size_t n_logits = (size_t)n_slots * stride;
+    float *logits = xcalloc(2 * n_logits, sizeof *logits);
+    for (int stores_first = 0; stores_first < 2; stores_first++) {
+        draft_over(&t, size, tokens, n_slots, stores_first);
+        t.backend->download(t.backend, logits + stores_first * n_logits, on_device,
+                            sizeof *logits * n_logits);
+    }
     assert_ok(t.backend->finish(t.backend, &err), err);
+    assert_memory_equal(logits, logits + n_logits, sizeof *logits * n_logits);
 
     double sum = 0;
     for (int slot = 0; slot < n_slots; slot++)
