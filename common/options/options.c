@@ -128,7 +128,7 @@ static const flag FLAGS[] = {
     {"tp-leader", "HOST:PORT", FLAG_TEXT, AT(tp_leader), .audiences = WORKERS,
      .help = "Where rank 0 listens for the others; needed with several hosts"},
     {"vision-attention", "auto|cudnn|native", FLAG_CHOICE, AT(vision_attention), "auto", .audiences = COMPUTING,
-     .help = "The image encoder's attention on a GPU; auto is cuDNN where it is installed"},
+     .help = "The image encoder's attention on a GPU; auto is native on Hopper, else cuDNN if installed"},
     {"memory-share", "auto|X", FLAG_REAL, AT(memory_share), "auto", .min = 0.001, .max = 1, .audiences = COMPUTING,
      .help = "The part of a device's memory to fill: 0.9, or 0.5 for a CPU under baton up, which divides it "
              "among the device's workers"},
