@@ -10,8 +10,8 @@ typedef struct {
     size_t overhead_bytes;
 } device_defaults;
 
-static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)384 << 20};
-static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)2 << 30};
+static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)640 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)2304 << 20};
 
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
 {

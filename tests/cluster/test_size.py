@@ -21,7 +21,7 @@ def test_weights_and_kv_fill_the_share(model, parameters, token_bytes):
     found = size(model, "--gpu-gib 80 --memory-share 0.75")
     assert (found["gpus"], found["kv_bytes_per_token"]) == (1, token_bytes)
     assert 2 * parameters < found["model_bytes"] < 2 * parameters + GIB
-    unused = 60 * GIB - 2 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
+    unused = 60 * GIB - 2.25 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
     assert 0 <= unused < PAGE * token_bytes
 
 
