@@ -51,19 +51,37 @@ bool handoff_take(const role *r, reply *received, const transfer_event *event, e
     return true;
 }
 
+static bool has_own_kv(const reply *r)
+{
+    return (r->state == REPLY_RUNNING || r->state == REPLY_PAUSED) && !(r->foreign_prompt && r->preempted);
+}
+
+bool handoff_pause(const role *r, reply *leaving)
+{
+    if (!has_own_kv(leaving) || leaving->seq.n_computed != (int)leaving->seq.tokens.count - 1)
+        return false;
+    leaving->state = REPLY_PAUSED;
+    Wire__Pause paused = WIRE__PAUSE__INIT;
+    paused.id = leaving->seq.id;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_PAUSED;
+    message.paused = &paused;
+    r->setup.io.send(r->setup.io.links, leaving->seq.link, &message);
+    return true;
+}
+
 static bool can_move(const role *r, const reply *leaving, const Wire__Move *move, error *err)
 {
     const sequence *seq = &leaving->seq;
     if (!r->setup.io.sender)
         return FAIL(err, "this worker cannot send KV");
-    if (seq->state.n_pages)
-        return FAIL(err, "a reply with state cannot move");
+    if (seq->state.n_pages && (int64_t)seq->n_computed != (int64_t)seq->n_prompt + move->n_reserved - 1)
+        return FAIL(err, "the reply's state is not at the token from which it is to move");
     if (!move->n_reserved || move->n_reserved > move->n_delivered ||
         move->n_delivered > seq->tokens.count - seq->n_prompt ||
         move->held_pages > page_key_count(seq->n_prompt))
         return FAIL(err, "the move does not fit the reply");
-    return (leaving->state == REPLY_RUNNING && !(leaving->foreign_prompt && leaving->preempted) &&
-            seq->n_computed >= seq->n_prompt + (int)move->n_reserved - 1) ||
+    return (has_own_kv(leaving) && seq->n_computed >= seq->n_prompt + (int)move->n_reserved - 1) ||
            FAIL(err, "the reply was preempted, so it has no KV to move");
 }
 

@@ -10,5 +10,8 @@ void handoff_expect(const role *r, reply *admitted);
 /* After that transfer has ended. The reply is ready for its next step, unless this fails. */
 bool handoff_take(const role *r, reply *received, const transfer_event *event, error *err);
 
+/* Stops a reply where it is, and tells its router. False if its KV is not all here. */
+bool handoff_pause(const role *r, reply *leaving);
+
 /* Gives a reply its next id, and starts to send it. Fails if its KV is not here. */
 bool handoff_move_out(role *r, reply *leaving, const Wire__Move *move, error *err);

@@ -9,6 +9,7 @@
 typedef enum {
     REPLY_WAITING,    /* for pages: new or preempted */
     REPLY_RECEIVING,  /* KV from another worker */
+    REPLY_PAUSED,     /* until it is told where to move */
     REPLY_LEAVING,    /* its KV is on its way to a peer */
     REPLY_CANCELLING, /* until the transfer lets go of the pages */
     REPLY_PREFILLING,

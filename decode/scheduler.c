@@ -94,10 +94,21 @@ static void on_move(role *r, const Wire__Move *move, uint32_t link)
         cancel(r, seq);
 }
 
+static void on_pause(role *r, const Wire__Pause *pause)
+{
+    sequence *seq = roster_find(&r->requests, pause->id);
+    if (!seq || handoff_pause(r, (reply *)seq))
+        return;
+    role_send_preempted(r, seq);
+    cancel(r, seq);
+}
+
 static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
 {
     if (message->body_case == WIRE__TO_WORKER__BODY_GENERATE)
         on_generate(r, message->generate, message->link, now_ms);
+    else if (message->body_case == WIRE__TO_WORKER__BODY_PAUSE)
+        on_pause(r, message->pause);
     else if (message->body_case == WIRE__TO_WORKER__BODY_MOVE)
         on_move(r, message->move, message->link);
 }

@@ -26,9 +26,10 @@ struct generation {
     worker *decode;
     worker *prefill; /* until PREFILLED; in a move, the worker that the reply leaves */
     claim decode_claim, prefill_claim;
-    char *key_class; /* the foreign class in its page keys */
-    bool was_moved;  /* here from a draining worker */
-    bool has_output; /* so the decode worker has the KV of all tokens so far */
+    char *key_class;                          /* the foreign class in its page keys */
+    bool was_moved;                           /* here from a draining worker */
+    bool has_output;                          /* so the decode worker has the KV of all tokens so far */
+    enum { UNPAUSED, PAUSING, PAUSED } pause; /* before a move with state */
     generation_route route;
     char *prefill_class; /* of the prefill worker, if it was used */
 

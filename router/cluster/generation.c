@@ -74,6 +74,7 @@ static void end_attempt(cluster *c, generation *g, const worker *done)
     start_decoding(g);
     claim_release(&g->decode_claim);
     g->decode = NULL;
+    g->pause = UNPAUSED;
     idmap_remove(&c->attempts, g->id);
     TAILQ_REMOVE(&c->running, g, entry);
 }
@@ -363,6 +364,9 @@ void generations_receive(cluster *c, worker *from, const Wire__ToRouter *message
     case WIRE__TO_ROUTER__BODY_WANT_PIXELS:
         on_want_pixels(c, from, message->want_pixels);
         break;
+    case WIRE__TO_ROUTER__BODY_PAUSED:
+        moving_on_paused(c, from, message->paused->id);
+        break;
     case WIRE__TO_ROUTER__BODY_FAILED:
         on_failed(c, from, message->failed);
         break;
@@ -409,17 +413,21 @@ static void tick_waiting(cluster *c, generation *g)
     fail(c, g, NULL, GENERATION_UNAVAILABLE, why.message);
 }
 
-/* A request that a draining worker has not begun loses nothing by starting again elsewhere. One with
- * state has no other way to leave. */
+/* A request that a draining worker has not begun loses nothing by starting again elsewhere. One that has
+ * paused for a move that was called off has no other way. */
+static bool must_start_again(cluster *c, generation *g)
+{
+    if (g->phase != RESERVING || !worker_is_draining(g->decode))
+        return g->pause == PAUSED && !g->next.claim.worker;
+    placement_need need = attempt_need(c, g);
+    return placement_has_peer(&c->workers, &need, g->decode);
+}
+
 static void leave_draining_workers(cluster *c)
 {
     for (generation *g = TAILQ_FIRST(&c->running), *next; g; g = next) {
         next = TAILQ_NEXT(g, entry);
-        bool restarts = g->phase == RESERVING || (g->has_output && g->decode->status->has_state);
-        if (!restarts || !worker_is_draining(g->decode))
-            continue;
-        placement_need need = attempt_need(c, g);
-        if (placement_has_peer(&c->workers, &need, g->decode))
+        if (must_start_again(c, g))
             start_again(c, g, NULL);
     }
 }

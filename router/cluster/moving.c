@@ -5,16 +5,31 @@ enum {
     ASK_AGAIN_MS = 500,
 };
 
-static void ask_peer(cluster *c, generation *g)
+static void send_pause(cluster *c, generation *g)
+{
+    g->pause = PAUSING;
+    Wire__Pause body = WIRE__PAUSE__INIT;
+    body.id = g->id;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_PAUSE;
+    message.pause = &body;
+    cluster_send(c, g->decode, &message);
+}
+
+static void begin_move(cluster *c, generation *g)
 {
     placement_need need = attempt_need(c, g);
     if (!placement_has_peer(&c->workers, &need, g->decode))
         return;
+    g->decode->n_moves += g->pause == UNPAUSED;
+    if (g->decode->status->has_state && g->pause == UNPAUSED) {
+        send_pause(c, g);
+        return;
+    }
     g->next.claim = placement_choose_peer(c->placement, &c->workers, &need, g->decode, g->key_class);
     g->next.id = cluster_mint_id(c);
     g->next.n_tokens = (uint32_t)g->generated.count;
     g->next.max_tokens = attempt_max_tokens(g, g->next.claim.worker);
-    g->decode->n_moves++;
     idmap_put(&c->attempts, g->next.id, g);
     Wire__Generate body = WIRE__GENERATE__INIT;
     body.id = g->next.id;
@@ -27,7 +42,7 @@ static void count_moves(cluster *c)
     for (size_t i = 0; i < c->workers.count; i++)
         c->workers.items[i]->n_moves = 0;
     for (const generation *g = TAILQ_FIRST(&c->running); g; g = TAILQ_NEXT(g, entry)) {
-        if (g->next.claim.worker)
+        if (g->next.claim.worker || g->pause != UNPAUSED)
             g->decode->n_moves++;
         else if (g->prefill && worker_decodes(g->prefill))
             g->prefill->n_moves++;
@@ -41,10 +56,19 @@ void moving_tick(cluster *c)
         const worker *peer = g->next.claim.worker;
         if (peer && !worker_is_ready(peer))
             moving_call_off(c, g);
-        else if (!peer && g->has_output && worker_is_draining(g->decode) &&
+        else if (!peer && g->has_output && g->pause == UNPAUSED && worker_is_draining(g->decode) &&
                  g->decode->n_moves < MOVES_AT_ONCE && c->now_ms >= g->next.not_before_ms)
-            ask_peer(c, g);
+            begin_move(c, g);
     }
+}
+
+void moving_on_paused(cluster *c, const worker *from, uint64_t id)
+{
+    generation *g = idmap_get(&c->attempts, id);
+    if (!g || g->decode != from || g->pause != PAUSING)
+        return;
+    g->pause = PAUSED;
+    begin_move(c, g);
 }
 
 bool moving_awaits(const generation *g, const worker *from, uint64_t id)
@@ -89,6 +113,7 @@ void moving_switch(cluster *c, generation *g, uint32_t held_pages)
     g->route.decode = g->decode->id;
     g->phase = PREFILLING;
     g->has_output = false;
+    g->pause = UNPAUSED;
     g->was_moved = true;
     g->next.claim = (claim){0};
 }

@@ -2,6 +2,8 @@
  *
  * A reply goes on where it is while the peer reserves pages, and stays there if that fails. Then the peer's
  * attempt replaces the old one, with the draining worker as its prefill worker, and breaks as any other does.
+ * State cannot be taken back to an earlier token, so a reply that has some is paused before the peer is
+ * asked.
  */
 #pragma once
 
@@ -9,6 +11,8 @@
 
 /* Asks peers to reserve pages for the replies whose turn it is. */
 void moving_tick(cluster *c);
+
+void moving_on_paused(cluster *c, const worker *from, uint64_t id);
 
 /* Whether a message is the answer of the peer that was asked. */
 bool moving_awaits(const generation *g, const worker *from, uint64_t id);

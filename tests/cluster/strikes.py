@@ -46,14 +46,15 @@ def assert_survives(
     wanted: Answer,
     number: signal.Signals = signal.SIGKILL,
     victim: Callable[[int], int] = int,
+    metric: str = "failovers",
 ) -> None:
     """A small model may finish before the signal comes, so this goes on until a reply has had to be resumed."""
-    n_workers, n_before = len(cluster.workers()), count(cluster, "failovers")
+    n_workers, n_before = len(cluster.workers()), count(cluster, metric)
 
     def was_resumed() -> bool:
         answer, pid = ask_and_signal(cluster, request, number, victim)
         assert answer == wanted
         wait_for(lambda: pid not in pids_of(cluster).values() and cluster.is_ready(n_workers), "a new worker")
-        return count(cluster, "failovers") > n_before
+        return count(cluster, metric) > n_before
 
-    wait_for(was_resumed, "a failover")
+    wait_for(was_resumed, metric)

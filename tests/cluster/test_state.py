@@ -29,14 +29,14 @@ def test_a_hit_is_cut_back_to_a_snapshot_and_a_branch_gets_one(model: Path) -> N
 
 
 @each_model
-def test_preempted_and_drained_replies_are_computed_again_with_the_same_bits(model: Path) -> None:
+def test_preempted_replies_are_computed_again_and_drained_ones_move_with_the_same_bits(model: Path) -> None:
     requests = [sampled(seed, 60, 140) for seed in range(4)]
     with start(PLAIN, model=model) as cluster:
         wanted = at_once(cluster.ask, requests)
     with start(f"--prefill 0 --draft-tokens 4 --threads 1 --kv-tokens {8 * PAGE}", model=model) as cluster:
         assert_survives_preemption(cluster, requests, wanted)
-    with start("--split always --decode 2 --threads 1", model=model) as cluster:
-        assert_survives(cluster, requests[0], wanted[0], signal.SIGTERM)
+    with start("--split always --decode 2 --draft-tokens 3 --threads 1", model=model) as cluster:
+        assert_survives(cluster, requests[0], wanted[0], signal.SIGTERM, metric="moved_replies")
         assert "failed a request" not in cluster.log
 
 

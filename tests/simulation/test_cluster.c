@@ -127,7 +127,7 @@ static void every_request_ends_once_and_rightly_whatever_breaks(void **state)
 {
     (void)state;
     run_seeds(STORM);
-    assert_true(seen.moves && seen.late_pages && seen.stale_messages);
+    assert_true(seen.moves && seen.moves_with_state && seen.late_pages && seen.stale_messages);
     assert_true(seen.errors * 10 < seen.answers);
 }
 
@@ -135,7 +135,7 @@ static void a_rolling_upgrade_fails_no_request(void **state)
 {
     (void)state;
     run_seeds(UPGRADE);
-    assert_true(seen.moves);
+    assert_true(seen.moves && seen.moves_with_state);
 }
 
 static void a_request_that_kills_workers_fails_alone_on_its_router(void **state)

@@ -68,7 +68,7 @@ typedef struct {
 /* How often things happened, over all seeds, to show that the test reaches them. */
 typedef struct {
     uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
-        snapshots, moves;
+        snapshots, moves, moves_with_state;
     uint64_t late_pages, stale_messages;
     uint64_t pictured_answers, later_pieces, wants_after_preemption;
 } sightings;
