@@ -77,7 +77,8 @@ void status_write_cluster(const service *s, buf *out)
     write_text_member(out, "model", s->model->names.items[0]);
     write_text_member(out, "model_description", s->model->description);
     write_text_member(out, "control_address", control_address(s->control));
-    buf_append_text(out, ",\"workers\":[");
+    buf_format(out, ",\"departed_workers\":%" PRIu64 ",\"workers\":[",
+               cluster_get_totals(control_cluster(s->control))->n_departed_workers);
     for (size_t i = 0; i < workers->count; i++) {
         json_out_separator(out, i);
         write_worker(workers->items[i], out);

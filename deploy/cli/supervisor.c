@@ -28,7 +28,8 @@ typedef struct {
     int signal_fd;
     struct pollfd *polled; /* the children's outputs, then the signals */
     phase phase;
-    int64_t deadline_ms; /* of the next probe, or of this phase of stopping */
+    int64_t deadline_ms;            /* of the next probe, or of this phase of stopping */
+    json_int_t n_departed, n_exits; /* workers that have left the router, and exits that account for them */
     bool failed;
     error *err;
 } supervisor;
@@ -97,6 +98,7 @@ static bool probe(supervisor *s)
     error not_yet;
     json_t *cluster = api_call(s->router, "/cluster", NULL, &not_yet);
     const json_t *workers = json_object_get(cluster, "workers");
+    s->n_departed = json_integer_value(json_object_get(cluster, "departed_workers"));
     size_t n_ready = 0;
     for (size_t i = 0; i < json_array_size(workers) && !s->failed; i++) {
         const json_t *worker = json_array_get(workers, i);
@@ -141,7 +143,9 @@ static error describe_exit(const child *c, int status)
 static void on_exit_of(supervisor *s, child *c, int status)
 {
     if (s->phase == STARTING && !c->has_joined)
-        probe(s); /* It may have joined, and even served, since the last one. */
+        probe(s); /* It may have joined, served and even been forgotten since the last one. */
+    bool had_joined = c != s->children && (c->has_joined || s->n_departed > s->n_exits);
+    s->n_exits += had_joined;
     error why = describe_exit(c, status);
     child_close(c);
     if (s->failed)
@@ -149,7 +153,7 @@ static void on_exit_of(supervisor *s, child *c, int status)
     child_relay(c, true);
     bool explained = c->output.length && WIFEXITED(status);
     child_relay(c, false);
-    if (s->phase == STARTING && !c->has_joined) {
+    if (s->phase == STARTING && !had_joined) {
         bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
         if (!explained)
             error_set(s->err, "%s while starting%s", why.message, killed ? "; memory may have run out" : "");

@@ -51,7 +51,8 @@ const worker_vec *cluster_workers(const cluster *c);
 /* What workers have done, for any router, while this one knew them. Each only grows. */
 typedef struct {
     uint64_t n_preemptions, transferred_bytes, transfer_us;
-    uint64_t n_lost_workers; /* without draining first */
+    uint64_t n_departed_workers;
+    uint64_t n_lost_workers; /* of those, without draining first */
     uint64_t n_moves;        /* of this router's replies, which went on from a draining worker's KV */
 } cluster_totals;
 

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from cluster import BIN, COMPLETIONS, ROOT, TINY, events, golden, launch, start, wait_for
+from cluster import BIN, COMPLETIONS, ROOT, TINY, events, free_port, golden, launch, start, wait_for
 from command import baton
 
 # Answers for the NVIDIA driver, as a machine with two GPUs.
@@ -156,6 +156,19 @@ def test_a_child_that_exits_is_restarted():
         os.kill(old_router, signal.SIGKILL)
         wait_for(lambda: not is_running(old_router) and cluster.is_ready(2), "a new router")
         assert cluster.ask(case["request"]).text == case["content"]
+
+
+def test_a_worker_that_came_and_went_unseen_is_restarted(stand_ins, tmp_path):
+    freeze_once = f"mkdir {tmp_path}/once 2>/dev/null && kill -STOP $PPID"
+    folder = stand_ins(router=f'exec {BIN}/baton-router "$@"', decode=f'{freeze_once}; exec {BIN}/baton-decode "$@"')
+    port = free_port()
+    flags = ("--model", TINY, "--port", port, "--prefill", 0, "--kv-tokens", 4096)
+    with launch(folder / "baton", "up", *flags, port=port) as cluster:
+        wait_for(lambda: cluster.is_ready(1), "the worker")
+        os.kill(cluster.workers()[0]["pid"], signal.SIGKILL)
+        wait_for(lambda: not cluster.json("/cluster")["workers"], "the router to forget it")
+        cluster.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: cluster.is_ready(1), "a new worker")
 
 
 def test_ctrl_c_lets_an_open_reply_finish():
