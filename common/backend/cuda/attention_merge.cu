@@ -2,6 +2,7 @@
 #include "backend/cuda/attention_splits.cuh"
 
 constexpr int SLAB_COLUMNS = 2 * WARP, MERGE_BLOCKS = 1024;
+constexpr int RESIDENT_BLOCKS = HAS_WARP_GROUPS ? 8 : 6; /* Some GPUs' processors hold only 1,536 threads. */
 
 /* A warp folds a slab of one head of one row, a pair of columns in each lane, BATCH parts at a time. */
 template <int BATCH> struct slab_fold {
@@ -91,7 +92,8 @@ template <int BATCH> struct slab_fold {
 /* The grid is groups by shares of their slabs. It is small, since most groups of a large batch have one part.
  */
 template <int BATCH, int WARPS>
-static __global__ void __launch_bounds__(WARPS *WARP, 8) merge_kernel(const __grid_constant__ decode_params p)
+static __global__ void __launch_bounds__(WARPS *WARP, RESIDENT_BLOCKS)
+    merge_kernel(const __grid_constant__ decode_params p)
 {
     __shared__ typename slab_fold<BATCH>::memory shared[WARPS];
     int n_items = p.op.group_rows * p.op.n_heads, item_slabs = CEIL_DIV(p.part_width, SLAB_COLUMNS);
