@@ -7,6 +7,7 @@
 #include "transfer/wire.h"
 
 enum {
+    STAGING_DEFAULT_BYTES = 128 << 20, /* of a buffer, and so of a message */
     STAGING_BUFFERS = 4,
     STAGING_MAX_BUFFERS = 16,
     STAGING_PARCELS_PER_LINK = 3, /* one each being gathered, on the wire and being scattered */

@@ -16,7 +16,7 @@
 #include "transfer/station.h"
 #include "transfer/ucx_context.h"
 
-enum { DEFAULT_MESSAGE_BYTES = 128 << 20, DEFAULT_STALL_MS = 10000 };
+enum { DEFAULT_STALL_MS = 10000 };
 
 struct transfer {
     station st;
@@ -157,7 +157,7 @@ transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config
     st->config.stall_ms = config->stall_ms ? config->stall_ms : DEFAULT_STALL_MS;
     st->page_bytes = config->store.n_layers * config->store.layer_page_bytes;
     CHECK(st->page_bytes > 0);
-    size_t message_bytes = config->message_bytes ? config->message_bytes : DEFAULT_MESSAGE_BYTES;
+    size_t message_bytes = config->message_bytes ? config->message_bytes : STAGING_DEFAULT_BYTES;
     st->pages_per_message = MAX(1, message_bytes / st->page_bytes);
     st->events = mailbox_create(sizeof(transfer_event));
     t->commands = mailbox_create(sizeof(command));

@@ -2,16 +2,17 @@
 
 #include "base/macros.h"
 #include "engine/step_images.h"
+#include "transfer/staging.h"
 
 enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21, MAX_IMAGE_ASPECT = 200 };
 
 typedef struct {
     int chunk_tokens, max_batch;
-    size_t overhead_bytes;
+    size_t overhead_bytes; /* without staging */
 } device_defaults;
 
-static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)640 << 20};
-static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)2304 << 20};
+static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)128 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)1792 << 20};
 
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
 {
@@ -46,7 +47,8 @@ bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error 
                              .fp8_kv = c->fp8_kv,
                              .rank = flags->tp_rank,
                              .n_ranks = flags->tp},
-                    .overhead_bytes = defaults->overhead_bytes};
+                    .overhead_bytes =
+                        defaults->overhead_bytes + (size_t)STAGING_BUFFERS * STAGING_DEFAULT_BYTES};
     runner_size_model(&out->limits, &out->spec);
     if (!model_measure(&out->spec, &out->model, err))
         return false;

@@ -16,17 +16,9 @@ static void send_pause(cluster *c, generation *g)
     cluster_send(c, g->decode, &message);
 }
 
-static void begin_move(cluster *c, generation *g)
+static void ask_peer(cluster *c, generation *g, const placement_need *need)
 {
-    placement_need need = attempt_need(c, g);
-    if (!placement_has_peer(&c->workers, &need, g->decode))
-        return;
-    g->decode->n_moves += g->pause == UNPAUSED;
-    if (g->decode->status->has_state && g->pause == UNPAUSED) {
-        send_pause(c, g);
-        return;
-    }
-    g->next.claim = placement_choose_peer(c->placement, &c->workers, &need, g->decode, g->key_class);
+    g->next.claim = placement_choose_peer(c->placement, &c->workers, need, g->decode, g->key_class);
     g->next.id = cluster_mint_id(c);
     g->next.n_tokens = (uint32_t)g->generated.count;
     g->next.max_tokens = attempt_max_tokens(g, g->next.claim.worker);
@@ -35,6 +27,18 @@ static void begin_move(cluster *c, generation *g)
     body.id = g->next.id;
     body.moves_in = true;
     attempt_send_generate(c, g, g->next.claim.worker, body);
+}
+
+static void begin_move(cluster *c, generation *g)
+{
+    placement_need need = attempt_need(c, g);
+    if (!placement_has_peer(&c->workers, &need, g->decode))
+        return;
+    g->decode->n_moves++;
+    if (g->decode->status->has_state)
+        send_pause(c, g);
+    else
+        ask_peer(c, g, &need);
 }
 
 static void count_moves(cluster *c)
@@ -68,7 +72,9 @@ void moving_on_paused(cluster *c, const worker *from, uint64_t id)
     if (!g || g->decode != from || g->pause != PAUSING)
         return;
     g->pause = PAUSED;
-    begin_move(c, g);
+    placement_need need = attempt_need(c, g);
+    if (placement_has_peer(&c->workers, &need, g->decode))
+        ask_peer(c, g, &need);
 }
 
 bool moving_awaits(const generation *g, const worker *from, uint64_t id)

@@ -270,7 +270,7 @@ static decode_params plan_blocks(const cuda_attention *a, const attention_op *op
         MIN(Shape::blocks(BANDS), a->processor_shared_bytes / (2 * Shape::STAGE_BYTES + FIXED_BYTES));
     CHECK(resident > 0);
     split_level splits =
-        Shape::LATENT ? first_splits(16, 128) : first_splits(32, 128); /* A latent's parts are large. */
+        Shape::LATENT ? first_splits(16, 128) : FINEST_SPLITS; /* A latent's parts are large. */
     decode_params p = plan_decode(a, op, n_kv_heads, BANDS * MMA_SIDE, resident, splits);
     p.n_stages = MIN(MAX_STAGES, (a->processor_shared_bytes / resident - FIXED_BYTES) / Shape::STAGE_BYTES);
     return p;
