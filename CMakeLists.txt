@@ -15,7 +15,7 @@ add_subdirectory(common)
 add_subdirectory(router)
 add_subdirectory(prefill)
 add_subdirectory(decode)
-add_subdirectory(deploy)
+add_subdirectory(deploy/baton)
 include(cmake/Install.cmake)
 
 if(BATON_TESTS)

@@ -5,7 +5,7 @@
 #include <time.h>
 
 #include "base/macros.h"
-#include "deploy/trace/summary.h"
+#include "deploy/baton/trace/summary.h"
 #include "router/cluster/cluster.h"
 #include "router/index/prompt_keys.h"
 #include "rpc/rpc.h"

@@ -5,7 +5,7 @@
 
 #include "base/buf.h"
 #include "base/macros.h"
-#include "deploy/sim/agenda.h"
+#include "deploy/baton/sim/agenda.h"
 #include "router/cluster/cluster.h"
 #include "tests/simulation/toy_model.h"
 #include "tests/unit/unit.h"

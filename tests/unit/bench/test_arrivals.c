@@ -1,7 +1,7 @@
 #include "tests/unit/unit.h"
 
-#include "deploy/bench/arrivals.h"
-#include "deploy/trace/summary.h"
+#include "deploy/baton/bench/arrivals.h"
+#include "deploy/baton/trace/summary.h"
 
 /* An exponential distribution's median is ln 2 times its mean, and its 90th percentile ln 10 times. */
 static void gaps_at_a_rate_are_exponential(void **state)

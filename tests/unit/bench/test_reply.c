@@ -2,7 +2,7 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "deploy/bench/reply.h"
+#include "deploy/baton/bench/reply.h"
 
 #define EVENT(json) "data: " json "\n\n"
 #define TEXT(words) EVENT("{'choices':[{'text':'" words "','finish_reason':null}],'usage':null}")

@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "deploy/bench/report.h"
+#include "deploy/baton/bench/report.h"
 
 static void succeed(tally *t, int64_t due_ms, int64_t first_ms, int64_t last_ms, int n_output)
 {

@@ -1,7 +1,7 @@
 #include "tests/unit/unit.h"
 
 #include "base/random.h"
-#include "deploy/cli/plan.h"
+#include "deploy/baton/cli/plan.h"
 
 static options cluster_of(int n_prefill, int n_decode, const char *device)
 {

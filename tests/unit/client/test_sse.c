@@ -2,7 +2,7 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "deploy/client/sse.h"
+#include "deploy/baton/client/sse.h"
 
 static bool collect(void *context, const char *data, size_t length, error *err)
 {

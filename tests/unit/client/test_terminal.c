@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "deploy/client/terminal.h"
+#include "deploy/baton/client/terminal.h"
 
 static void control_characters_are_spelled_out_and_other_text_is_kept(void **state)
 {

@@ -1,6 +1,6 @@
 /* The simulator against cases that can be worked out by hand, and the policies against each other. */
 #include "base/random.h"
-#include "deploy/sim/sim.h"
+#include "deploy/baton/sim/sim.h"
 #include "tests/unit/unit.h"
 
 enum { BLOCK = 128 };

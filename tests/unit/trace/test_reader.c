@@ -1,7 +1,7 @@
 #include "tests/unit/scratch.h"
 
 #include "base/macros.h"
-#include "deploy/trace/trace.h"
+#include "deploy/baton/trace/trace.h"
 
 #define LINE(timestamp, input, output, ids)                                                                  \
     "{'timestamp': " #timestamp ", 'input_length': " #input ", 'output_length': " #output                    \

@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "deploy/trace/summary.h"
+#include "deploy/baton/trace/summary.h"
 
 /* The values are numpy.percentile([8, 1, 100, 4, 2, 16], [50, 90, 99]). */
 static void percentiles_match_numpy(void **state)

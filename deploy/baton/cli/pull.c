@@ -1,0 +1,158 @@
+#include "deploy/baton/cli/pull.h"
+
+#include "base/file.h"
+#include "base/macros.h"
+#include "checkpoint/config.h"
+#include "deploy/baton/cli/commands.h"
+#include "deploy/baton/cli/store.h"
+#include "options/flags.h"
+#include "options/options.h"
+
+typedef VEC(const remote_file *) file_vec;
+
+typedef struct {
+    const char *name;
+    bool verify, no_weights;
+} pull_settings;
+
+static const flag FLAGS[] = {
+    {"verify", NULL, FLAG_SWITCH, offsetof(pull_settings, verify),
+     .help = "Also check files that are already there, and replace damaged ones"},
+    {"no-weights", NULL, FLAG_SWITCH, offsetof(pull_settings, no_weights),
+     .help = "Fetch only the configuration and tokenizer, which is all that a router needs"},
+};
+
+static const command PULL = {
+    .name = "baton pull",
+    .summary =
+        "Downloads a model into the standard Hugging Face cache, and prints its folder. Run it again to\n"
+        "resume or to update. The default is " DEFAULT_MODEL ".\n"
+        "It honours HF_TOKEN, HF_ENDPOINT, HF_HUB_CACHE, HF_HOME and HF_HUB_OFFLINE.\n",
+    .flags = FLAGS,
+    .n_flags = COUNT_OF(FLAGS),
+    .operand = "[OWNER/NAME]",
+    .operand_offset = offsetof(pull_settings, name),
+};
+
+static bool add_descriptions(store *s, error *err)
+{
+    static const char *const names[] = {
+        "config.json",
+        "generation_config.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+        "encoding/encoding_dsv32.py",
+        "encoding/encoding_dsv4.py",
+    };
+    if (!remote_find(s->remote, "config.json"))
+        return FAIL(err, "it has no config.json, so it is not a transformers checkpoint");
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const remote_file *file = remote_find(s->remote, names[i]);
+        if (!(file ? store_add(s, &file, 1, err) : store_mark_absent(s, names[i], err)))
+            return false;
+    }
+    return true;
+}
+
+static bool list_shards(store *s, const remote_file *index, file_vec *shards, error *err)
+{
+    char *path = xformat("%s/%s", s->snapshot, index->name);
+    json_t *names = store_add(s, &index, 1, err) ? hub_read_shard_names(path, err) : NULL;
+    bool ok = names != NULL;
+    for (void *at = json_object_iter(names); ok && at; at = json_object_iter_next(names, at)) {
+        const remote_file *shard = remote_find(s->remote, json_object_iter_key(at));
+        ok = shard || FAIL(err, "its index names %s, which it does not have", json_object_iter_key(at));
+        vec_push(shards, shard);
+    }
+    json_decref(names);
+    free(path);
+    return ok;
+}
+
+static bool add_weights(store *s, error *err)
+{
+    /* Better to refuse an architecture before its gigabytes than after them. */
+    model_config config;
+    if (!model_config_load(s->snapshot, &config, err))
+        return false;
+    const remote_file *whole = remote_find(s->remote, "model.safetensors");
+    const remote_file *index = remote_find(s->remote, "model.safetensors.index.json");
+    if (whole)
+        return store_add(s, &whole, 1, err);
+    if (!index)
+        return FAIL(err, "it has no weights in the safetensors format");
+    file_vec shards = {0};
+    bool ok = list_shards(s, index, &shards, err) && store_add(s, shards.items, shards.count, err);
+    vec_free(&shards);
+    return ok;
+}
+
+static char *download_model(const char *name, hub_parts parts, bool verify, error *err)
+{
+    remote r = {0};
+    store s = {0};
+    bool ok = remote_open(&r, name, err) && store_open(&s, &r, verify, err);
+    if (ok)
+        fprintf(stderr, "Pulling %s at commit %.12s\n", name, r.commit);
+    ok = ok && add_descriptions(&s, err) && (parts == HUB_WITHOUT_WEIGHTS || add_weights(&s, err)) &&
+         store_publish(&s, err);
+    char *folder = ok ? xstrdup(s.snapshot) : NULL;
+    if (!ok)
+        error_prefix(err, "cannot pull %s", name);
+    store_close(&s);
+    remote_close(&r);
+    return folder;
+}
+
+static bool is_offline(void)
+{
+    static const char *const words_for_yes[] = {"1", "on", "yes", "true"};
+    const char *value = getenv("HF_HUB_OFFLINE");
+    for (size_t i = 0; value && i < COUNT_OF(words_for_yes); i++) {
+        if (strcasecmp(value, words_for_yes[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+char *pull_if_missing(const char *model, hub_parts parts, error *err)
+{
+    char *folder = hub_locate_parts(model, parts, err);
+    if (folder || !hub_is_name(model) || file_exists(model))
+        return folder;
+    if (!is_offline())
+        return download_model(model, parts, false, err);
+    error_prefix(err, "HF_HUB_OFFLINE is set");
+    return NULL;
+}
+
+int pull_command(int argc, char **argv, error *err)
+{
+    pull_settings s = {0};
+    flags_result parsed = flags_parse(&PULL, argc, argv, &s, err);
+    if (parsed != FLAGS_RUN)
+        return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
+    const char *name = s.name ? s.name : DEFAULT_MODEL;
+    if (!hub_is_name(name)) {
+        error_set(err, "\"%s\" is not a hub name such as " DEFAULT_MODEL, name);
+        return STATUS_USAGE;
+    }
+    if (s.verify && is_offline()) {
+        error_set(err, "--verify needs the hub's checksums, but HF_HUB_OFFLINE is set");
+        return STATUS_FAILED;
+    }
+    hub_parts parts = s.no_weights ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL;
+    char *folder =
+        is_offline() ? pull_if_missing(name, parts, err) : download_model(name, parts, s.verify, err);
+    if (!folder)
+        return STATUS_FAILED;
+    puts(folder);
+    free(folder);
+    return STATUS_OK;
+}

@@ -1,0 +1,122 @@
+/* `baton size`: what a model takes of a GPU, and how much KV is left, from its config alone. */
+#include <jansson.h>
+
+#include "base/macros.h"
+#include "deploy/baton/cli/commands.h"
+#include "deploy/baton/cli/pull.h"
+#include "deploy/baton/client/terminal.h"
+#include "options/flags.h"
+#include "worker/sizing.h"
+
+typedef struct {
+    options worker;
+    double gpu_gib;
+    bool json;
+} size_flags;
+
+#define AT(field) offsetof(size_flags, field)
+
+/* clang-format off */
+static const flag FLAGS[] = {
+    {"model", "DIR|OWNER/NAME", FLAG_TEXT, AT(worker.model), DEFAULT_MODEL,
+     .help = "A folder with a config.json, or a name on the hub; no weights are fetched"},
+    {"gpu-gib", "X", FLAG_REAL, AT(gpu_gib), "80", .min = 1, .max = 1e5, .help = "One GPU's memory, in GiB"},
+    {"tp", "N", FLAG_INT, AT(worker.tp), .min = 1, .max = MAX_RANKS, .help = "GPUs in a worker; by default, the fewest that hold the model"},
+    {"memory-share", "auto|X", FLAG_REAL, AT(worker.memory_share), "auto", .min = 0.001, .max = 1,
+     .help = "The part of it that a worker fills; auto is 0.9"},
+    {"kv-dtype", "auto|bf16|fp8", FLAG_CHOICE, AT(worker.kv_dtype), "auto", .help = "As for a worker"},
+    {"draft-tokens", "auto|K", FLAG_INT, AT(worker.draft_tokens), "auto", .max = 4, .help = "As for a worker"},
+    {"max-context", "N", FLAG_INT, AT(worker.max_context), .max = 1 << 24, .help = "As for a worker"},
+    {"chunk-tokens", "N", FLAG_INT, AT(worker.chunk_tokens), .max = 1 << 20, .help = "As for a worker"},
+    {"max-batch", "N", FLAG_INT, AT(worker.max_batch), .max = 4096, .help = "As for a worker"},
+    {"json", NULL, FLAG_SWITCH, AT(json), .help = "Print the figures as JSON"},
+};
+/* clang-format on */
+
+static const command SIZE = {
+    .name = "baton size",
+    .summary = "Says how many GPUs a decode worker needs for a model, and how much KV is left.\n",
+    .flags = FLAGS,
+    .n_flags = COUNT_OF(FLAGS),
+};
+
+typedef struct {
+    size_t model_bytes, token_bytes, state_bytes; /* on the fullest GPU */
+    int n_gpus, kv_tokens;
+} estimate;
+
+static bool estimate_for(const size_flags *f, const model_config *config, int n_gpus, estimate *out,
+                         error *err)
+{
+    options flags = f->worker;
+    flags.tp = n_gpus;
+    sizing plan;
+    sizing_case worker = {config, .on_gpu = true, .samples = true,
+                          .fp8_kv = sizing_wants_fp8(config, &flags, true)};
+    if (!sizing_plan(&worker, &flags, &plan, err))
+        return false;
+    double share = flags.memory_share < 0 ? DEFAULT_MEMORY_SHARE : flags.memory_share;
+    size_t share_bytes = (size_t)(share * f->gpu_gib * (1 << 30)), page_bytes = sizing_page_bytes(&plan);
+    int n_pages = sizing_pool_pages(&plan, share_bytes, SIZE_MAX) - plan.model.n_state_pages;
+    *out = (estimate){sizing_fixed_bytes(&plan), page_bytes / PAGE_TOKENS,
+                      page_bytes * plan.model.n_state_pages, n_gpus, MAX(0, n_pages) * PAGE_TOKENS};
+    return true;
+}
+
+static bool make_estimate(const size_flags *f, const model_config *config, estimate *out, error *err)
+{
+    if (!estimate_for(f, config, MAX(1, f->worker.tp), out, err))
+        return false;
+    for (int n_gpus = 2; n_gpus <= MAX_RANKS && !f->worker.tp && !out->kv_tokens; n_gpus++)
+        if (model_check_ranks(config, n_gpus, err) && !estimate_for(f, config, n_gpus, out, err))
+            return false;
+    return out->kv_tokens || FAIL(err,
+                                  "with --tp %d, each GPU needs %.1f GB and room for KV; --gpu-gib times "
+                                  "--memory-share is too little",
+                                  out->n_gpus, gigabytes(out->model_bytes));
+}
+
+static void print_json(const estimate *e)
+{
+    json_t *object = json_pack("{s:I, s:I, s:I, s:i, s:i}", "model_bytes", (json_int_t)e->model_bytes,
+                               "kv_bytes_per_token", (json_int_t)e->token_bytes, "state_bytes_per_sequence",
+                               (json_int_t)e->state_bytes, "gpus", e->n_gpus, "kv_tokens", e->kv_tokens);
+    json_dumpf(object, stdout, JSON_INDENT(2));
+    putchar('\n');
+    json_decref(object);
+}
+
+static void print_table(const size_flags *f, const model_config *config, const estimate *e)
+{
+    char description[128];
+    const char *each = e->n_gpus > 1 ? ", on each GPU" : "";
+    model_config_describe(config, description, sizeof description);
+    printf("Model                   %s\n", description);
+    printf("Weights and workspace   %.1f GB%s\n", gigabytes(e->model_bytes), each);
+    printf("KV                      %.1f kB a token%s\n", (double)e->token_bytes / 1e3, each);
+    if (e->state_bytes)
+        printf("State                   %.1f MB a sequence%s\n", (double)e->state_bytes / 1e6, each);
+    if (e->n_gpus == 1)
+        printf("\nOne GPU of %g GiB holds it, with KV for %d tokens.\n", f->gpu_gib, e->kv_tokens);
+    else
+        printf("\n%d GPUs of %g GiB hold it (--tp %d), with KV for %d tokens.\n", e->n_gpus, f->gpu_gib,
+               e->n_gpus, e->kv_tokens);
+}
+
+int size_command(int argc, char **argv, error *err)
+{
+    size_flags f = {0};
+    flags_result parsed = flags_parse(&SIZE, argc, argv, &f, err);
+    if (parsed != FLAGS_RUN)
+        return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
+    model_config config;
+    estimate e;
+    char *folder = pull_if_missing(f.worker.model, HUB_WITHOUT_WEIGHTS, err);
+    bool ok = folder && model_config_load(folder, &config, err) && make_estimate(&f, &config, &e, err);
+    free(folder);
+    if (ok && f.json)
+        print_json(&e);
+    else if (ok)
+        print_table(&f, &config, &e);
+    return ok && terminal_flush(err) ? STATUS_OK : STATUS_FAILED;
+}

@@ -1,0 +1,290 @@
+#include "deploy/baton/cli/supervisor.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "options/options.h"
+
+enum { PROBE_PERIOD_MS = 20, HOLD_COMPLAINT_MS = 3000 };
+enum { FIRST_BACKOFF_MS = 200, MAX_BACKOFF_MS = 3200, HEALTHY_LIFE_MS = 10000 };
+enum { EXIT_MS = 500, WORKER_STOP_MS = 5000 };
+
+#define NEVER INT64_MAX
+
+/* In the order in which they happen. */
+typedef enum { STARTING, RUNNING, STOPPING_ROUTER, STOPPING_WORKERS, KILLING } phase;
+
+typedef struct {
+    child *children;
+    size_t n_children;
+    api_client *router;
+    void (*on_ready)(api_client *router);
+    int signal_fd;
+    struct pollfd *polled; /* the children's outputs, then the signals */
+    phase phase;
+    int64_t deadline_ms;            /* of the next probe, or of this phase of stopping */
+    json_int_t n_departed, n_exits; /* workers that have left the router, and exits that account for them */
+    bool failed;
+    error *err;
+} supervisor;
+
+static bool is_ignored(int number)
+{
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+static int open_signals(void)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGCHLD);
+    sigaddset(&set, SIGINT);
+    sigaddset(&set, SIGTERM);
+    if (!is_ignored(SIGHUP)) /* as under nohup */
+        sigaddset(&set, SIGHUP);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    return signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+}
+
+static void signal_all(const supervisor *s, int number)
+{
+    for (size_t i = 0; i < s->n_children; i++)
+        child_signal(&s->children[i], number);
+}
+
+static bool any_running(const supervisor *s)
+{
+    for (size_t i = 0; i < s->n_children; i++) {
+        if (s->children[i].pid)
+            return true;
+    }
+    return false;
+}
+
+/* The router stops first, so that the workers are there to finish its open replies. */
+static void enter(supervisor *s, phase next)
+{
+    s->phase = next;
+    s->deadline_ms = NEVER;
+    if (next == STOPPING_ROUTER) {
+        signal_all(s, SIGCONT);
+        child_signal(&s->children[0], SIGTERM);
+        s->deadline_ms = clock_ms() + ROUTER_STOP_MS + EXIT_MS;
+    } else if (next == STOPPING_WORKERS) {
+        signal_all(s, SIGTERM); /* The router's second, if it is still there, ends it at once. */
+        s->deadline_ms = clock_ms() + WORKER_STOP_MS;
+    } else if (next == KILLING) {
+        signal_all(s, SIGKILL);
+    }
+}
+
+static void fail(supervisor *s)
+{
+    s->failed = true;
+    enter(s, KILLING);
+}
+
+/* Notes which children the router knows. True if all are ready; one that it refused never will be. */
+static bool probe(supervisor *s)
+{
+    error not_yet;
+    json_t *cluster = api_call(s->router, "/cluster", NULL, &not_yet);
+    const json_t *workers = json_object_get(cluster, "workers");
+    s->n_departed = json_integer_value(json_object_get(cluster, "departed_workers"));
+    size_t n_ready = 0;
+    for (size_t i = 0; i < json_array_size(workers) && !s->failed; i++) {
+        const json_t *worker = json_array_get(workers, i);
+        const char *state = json_string_value(json_object_get(worker, "state"));
+        const char *refusal = json_string_value(json_object_get(worker, "reason"));
+        for (child *c = s->children + 1; c < s->children + s->n_children; c++) {
+            if (!c->pid || c->pid != json_integer_value(json_object_get(worker, "pid")))
+                continue;
+            c->has_joined = true;
+            n_ready += state && strcmp(state, "ready") == 0;
+            if (refusal) {
+                error_set(s->err, "the router refused %s: %s", c->name, refusal);
+                fail(s);
+            }
+        }
+    }
+    json_decref(cluster);
+    return n_ready >= s->n_children - 1 && api_is_ok(s->router, "/ready");
+}
+
+static void schedule_restart(child *c, const error *why)
+{
+    int64_t now_ms = clock_ms();
+    if (now_ms - c->started_ms >= HEALTHY_LIFE_MS)
+        c->backoff_ms = 0;
+    log_warn("%s; restarting it in %d ms", why->message, c->backoff_ms);
+    c->restart_ms = now_ms + c->backoff_ms;
+    c->backoff_ms = MIN(MAX(2 * c->backoff_ms, FIRST_BACKOFF_MS), MAX_BACKOFF_MS);
+}
+
+static error describe_exit(const child *c, int status)
+{
+    error why;
+    if (WIFSIGNALED(status))
+        error_set(&why, "%s (pid %d) was ended by signal %d (%s)", c->name, (int)c->pid, WTERMSIG(status),
+                  strsignal(WTERMSIG(status)));
+    else
+        error_set(&why, "%s (pid %d) exited with status %d", c->name, (int)c->pid, WEXITSTATUS(status));
+    return why;
+}
+
+static void on_exit_of(supervisor *s, child *c, int status)
+{
+    if (s->phase == STARTING && !c->has_joined)
+        probe(s); /* It may have joined, served and even been forgotten since the last one. */
+    bool had_joined = c != s->children && (c->has_joined || s->n_departed > s->n_exits);
+    s->n_exits += had_joined;
+    error why = describe_exit(c, status);
+    child_close(c);
+    if (s->failed)
+        return;
+    child_relay(c, true);
+    bool explained = c->output.length && WIFEXITED(status);
+    child_relay(c, false);
+    if (s->phase == STARTING && !had_joined) {
+        bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+        if (!explained)
+            error_set(s->err, "%s while starting%s", why.message, killed ? "; memory may have run out" : "");
+        fail(s);
+    } else if (s->phase <= RUNNING) {
+        schedule_restart(c, &why);
+    } else if (WIFSIGNALED(status) ? WTERMSIG(status) != SIGTERM : WEXITSTATUS(status) != 0) {
+        log_warn("%s", why.message);
+    }
+}
+
+static void reap(supervisor *s)
+{
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+        for (size_t i = 0; i < s->n_children; i++) {
+            if (s->children[i].pid == pid)
+                on_exit_of(s, &s->children[i], status);
+        }
+    }
+}
+
+static void read_signals(supervisor *s)
+{
+    struct signalfd_siginfo info;
+    while (read(s->signal_fd, &info, sizeof info) == sizeof info) {
+        if (info.ssi_signo == SIGCHLD)
+            continue;
+        if (s->phase <= RUNNING) {
+            log_info("stopping once open replies end; Ctrl-C stops at once");
+            enter(s, STOPPING_ROUTER);
+        } else if (info.ssi_signo == SIGINT) {
+            enter(s, KILLING);
+        }
+    }
+    reap(s);
+}
+
+static void start_due_children(supervisor *s)
+{
+    for (child *c = s->children; c < s->children + s->n_children && s->phase <= RUNNING; c++) {
+        if (c->pid || c->restart_ms > clock_ms())
+            continue;
+        c->started_ms = clock_ms();
+        error why;
+        if (child_start(c, &why))
+            continue;
+        if (s->phase == RUNNING) {
+            schedule_restart(c, &why);
+        } else {
+            *s->err = why;
+            fail(s);
+        }
+    }
+}
+
+static void advance(supervisor *s)
+{
+    bool due = clock_ms() >= s->deadline_ms;
+    if (s->phase == STARTING && due) {
+        if (probe(s)) {
+            enter(s, RUNNING);
+            s->on_ready(s->router);
+        } else if (!s->failed) {
+            s->deadline_ms = clock_ms() + PROBE_PERIOD_MS;
+        }
+    } else if (s->phase == STOPPING_ROUTER && (due || !s->children[0].pid)) {
+        enter(s, STOPPING_WORKERS);
+    } else if (s->phase == STOPPING_WORKERS && due) {
+        enter(s, KILLING);
+    }
+}
+
+static int timeout_ms(const supervisor *s)
+{
+    int64_t next_ms = s->deadline_ms;
+    for (size_t i = 0; i < s->n_children && s->phase <= RUNNING; i++) {
+        if (!s->children[i].pid)
+            next_ms = MIN(next_ms, s->children[i].restart_ms);
+    }
+    int64_t left_ms = next_ms - clock_ms();
+    return next_ms == NEVER ? -1 : (int)MAX(left_ms, 0);
+}
+
+/* Children that cannot start tend to fail alike. So during start-up a child's complaint waits for its exit,
+ * and only the first to exit is heard. */
+static void relay(const supervisor *s, child *c)
+{
+    if (s->failed)
+        buf_truncate(&c->output, 0);
+    else
+        child_relay(c, s->phase == STARTING && clock_ms() - c->output_ms < HOLD_COMPLAINT_MS);
+}
+
+static void wait_for_events(supervisor *s)
+{
+    for (size_t i = 0; i < s->n_children; i++) {
+        relay(s, &s->children[i]);
+        s->polled[i] = (struct pollfd){.fd = s->children[i].output_fd, .events = POLLIN};
+    }
+    s->polled[s->n_children] = (struct pollfd){.fd = s->signal_fd, .events = POLLIN};
+    if (poll(s->polled, s->n_children + 1, timeout_ms(s)) <= 0)
+        return;
+    for (size_t i = 0; i < s->n_children; i++) {
+        if (s->polled[i].revents)
+            child_read(&s->children[i]);
+    }
+    if (s->polled[s->n_children].revents)
+        read_signals(s);
+}
+
+bool supervise(child *children, size_t n_children, api_client *router, void (*on_ready)(api_client *router),
+               error *err)
+{
+    supervisor s = {.children = children,
+                    .n_children = n_children,
+                    .router = router,
+                    .on_ready = on_ready,
+                    .signal_fd = open_signals(),
+                    .err = err};
+    if (s.signal_fd < 0)
+        return FAIL(err, "cannot watch for signals: %s", strerror(errno));
+    *err = (error){0};
+    s.polled = xcalloc(n_children + 1, sizeof *s.polled);
+    start_due_children(&s);
+    while (s.phase <= RUNNING || any_running(&s)) {
+        wait_for_events(&s);
+        start_due_children(&s);
+        advance(&s);
+    }
+    free(s.polled);
+    close(s.signal_fd);
+    return !s.failed;
+}

@@ -1,0 +1,135 @@
+#include "deploy/baton/sim/node.h"
+
+#include <stdio.h>
+
+#include "base/macros.h"
+#include "rpc/rpc.h"
+
+void node_send(void *sender, uint32_t link, Wire__ToRouter *message)
+{
+    (void)link;
+    const node *n = sender;
+    message->worker = n->id;
+    cluster_receive(n->world->cluster, message, (int64_t)n->world->agenda.now_ms);
+}
+
+static void send_status(void *context)
+{
+    node *n = context;
+    n->report_due = false;
+    n->reported_ms = n->world->agenda.now_ms;
+    status_report report;
+    n->type->report(n, &report);
+    report.status.n_cache_events = n->feed.n_events;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_STATUS;
+    message.status = &report.status;
+    node_send(n, 0, &message);
+}
+
+void node_changed(node *n)
+{
+    cache_feed_flush(&n->feed);
+    if (!n->report_due)
+        agenda_add(&n->world->agenda, n->reported_ms + REPORT_INTERVAL_MS, send_status, n);
+    n->report_due = true;
+}
+
+static void beat(void *context)
+{
+    node *n = context;
+    agenda *a = &n->world->agenda;
+    node_changed(n);
+    if (!n->world->over)
+        agenda_add(a, a->now_ms + RPC_HEARTBEAT_MS, beat, n);
+}
+
+void node_open(node *n, const node_type *type, sim_world *w, Wire__Role wire_role)
+{
+    vec_push(&w->nodes, n);
+    int n_pages = CEIL_DIV(w->settings->kv_tokens, PAGE_TOKENS);
+    *n = (node){.type = type,
+                .world = w,
+                .id = w->nodes.count,
+                .status = WIRE__STATUS__INIT,
+                .pool = page_pool_create(n_pages),
+                .reported_ms = -REPORT_INTERVAL_MS};
+    snprintf(n->address, sizeof n->address, "%zu", w->nodes.count);
+    n->status.protocol = RPC_PROTOCOL;
+    n->status.role = wire_role;
+    n->status.address = n->address;
+    n->status.model = SIM_MODEL;
+    n->status.max_context = n_pages * PAGE_TOKENS;
+    n->status.drafting = w->settings->n_decode && w->settings->draft_tokens;
+    n->status.prefix_cache = true;
+    n->feed = (cache_feed){
+        .pool = n->pool, .links = n, .send = node_send, .keys_per_message = CACHE_FEED_KEYS_PER_MESSAGE};
+    cache_feed_start(&n->feed);
+    agenda_add(&w->agenda, 0, beat, n);
+}
+
+void node_free(node *n)
+{
+    CHECK(!n->mail.count);
+    n->type->free(n);
+    vec_free(&n->mail);
+    cache_feed_free(&n->feed);
+    page_pool_free(n->pool);
+    free(n);
+}
+
+sequence_rules node_rules(const node *n)
+{
+    return (sequence_rules){.width = 1,
+                            .vocab = SIM_VOCAB,
+                            .max_context = (int)n->status.max_context,
+                            .prefix_cache = true,
+                            .drafting = n->status.drafting};
+}
+
+static letter *copy_request(const Wire__ToWorker *message)
+{
+    letter *l = xmalloc(sizeof *l);
+    ProtobufCBinaryData *root;
+    l->message = *message;
+    if (message->body_case == WIRE__TO_WORKER__BODY_GENERATE) {
+        l->generate = *message->generate;
+        l->sampling = *l->generate.sampling;
+        l->generate.sampling = &l->sampling;
+        l->message.generate = &l->generate;
+        root = &l->generate.key_root;
+    } else {
+        l->prefill = *message->prefill;
+        l->message.prefill = &l->prefill;
+        root = &l->prefill.key_root;
+    }
+    root->data = memcpy(l->key_root.bytes, root->data, sizeof l->key_root);
+    return l;
+}
+
+static void wake(void *context)
+{
+    node *n = context;
+    n->type->wake(n);
+}
+
+/* No message is lost and no client leaves, so only requests need an answer. */
+bool node_deliver(void *link, const Wire__ToWorker *message)
+{
+    node *n = link;
+    if (message->body_case == WIRE__TO_WORKER__BODY_GENERATE ||
+        message->body_case == WIRE__TO_WORKER__BODY_PREFILL) {
+        vec_push(&n->mail, copy_request(message));
+        agenda_add(&n->world->agenda, 0, wake, n);
+    }
+    return true;
+}
+
+void node_read_mail(node *n, void (*handle)(node *n, const Wire__ToWorker *message))
+{
+    for (size_t i = 0; i < n->mail.count; i++) {
+        handle(n, &n->mail.items[i]->message);
+        free(n->mail.items[i]);
+    }
+    n->mail.count = 0;
+}

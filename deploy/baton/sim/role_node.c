@@ -1,0 +1,195 @@
+/* A worker that runs the scheduler that ships. Only the model and the transport are replaced, by the time
+ * that they would take. */
+#include "base/macros.h"
+#include "base/random.h"
+#include "deploy/baton/sim/node.h"
+
+/* A step that draws first tokens runs only the head. */
+static const double HEAD_SHARE = 0.1;
+
+typedef struct {
+    node node;
+    role *role;
+    step step;
+    bool stepping;
+    double step_ms;
+    step_timing timing;
+    uint64_t n_steps, random;
+
+    VEC(transfer_event) ended; /* and not yet given to the role */
+    idmap receivers;           /* of the transfers that it is sending */
+    double link_free_ms;       /* it sends one message at a time */
+    uint64_t n_pages_sent;
+} role_node;
+
+typedef struct {
+    role_node *sender, *receiver;
+    transfer_event event;
+} shipment;
+
+static void work(node *n);
+
+static void expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+{
+    (void)t, (void)id, (void)pages, (void)n_pages;
+}
+
+static void begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length)
+{
+    (void)address, (void)address_length;
+    role_node *self = (role_node *)t;
+    idmap_put(&self->receivers, id, self->node.world->nodes.items[peer - 1]);
+}
+
+static void send_pages(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+{
+    (void)id, (void)pages;
+    role_node *self = (role_node *)t;
+    sim_world *w = self->node.world;
+    self->link_free_ms = MAX(self->link_free_ms, w->agenda.now_ms) + n_pages * w->settings->page_ms;
+    self->n_pages_sent += n_pages;
+    w->result.n_transferred_pages += n_pages;
+}
+
+static void arrive(void *context)
+{
+    shipment *s = context;
+    vec_push(&s->sender->ended, (transfer_event){.id = s->event.id, .outcome = TRANSFER_DONE});
+    vec_push(&s->receiver->ended, s->event);
+    work(&s->sender->node);
+    work(&s->receiver->node);
+    free(s);
+}
+
+static void send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
+                      size_t record_bytes)
+{
+    role_node *self = (role_node *)t;
+    send_pages(t, id, pages, n_pages);
+    shipment *s = xmalloc(sizeof *s);
+    *s = (shipment){self,
+                    idmap_remove(&self->receivers, id),
+                    {.id = id,
+                     .outcome = TRANSFER_DONE,
+                     .record = xmemdup(record, record_bytes),
+                     .record_bytes = record_bytes}};
+    agenda_add(&self->node.world->agenda, self->link_free_ms, arrive, s);
+}
+
+static double step_time_ms(const sim_settings *settings, const step *s)
+{
+    if (s->starting)
+        return HEAD_SHARE * settings->step_ms;
+    double terms[N_STEP_TERMS];
+    step_timing_terms(s, terms);
+    return settings->step_ms + terms[TERM_TOKEN] * 1000 / settings->prefill_rate +
+           terms[TERM_ATTENDED] * settings->attended_ms + terms[TERM_STREAM] * settings->stream_ms +
+           terms[TERM_CONTEXT] * settings->context_ms;
+}
+
+/* The model always draws token 0, so a draft of 0 is accepted. */
+static void draw(role_node *self, step_group *group)
+{
+    static const int32_t ZEROS[MAX_GROUP_ROWS];
+    static token_scores scores[MAX_GROUP_ROWS];
+    for (int row = 0; row < group->n_rows; row++)
+        scores[row].finite = true;
+    group->sampled = ZEROS;
+    group->scores = scores;
+    for (int i = 0; i < self->step.n_drafts; i++)
+        group->drafts[i] = random_unit(random_next(&self->random)) > self->node.world->settings->acceptance;
+}
+
+static void end_step(void *context)
+{
+    role_node *self = context;
+    for (size_t i = 0; i < self->step.groups.count; i++)
+        draw(self, &self->step.groups.items[i]);
+    step_timing_observe(&self->timing, &self->step, self->step_ms);
+    self->role->type->commit(self->role, &self->step);
+    cache_feed_flush(&self->node.feed);
+    self->n_steps++;
+    self->stepping = false;
+    work(&self->node);
+}
+
+static void take_message(node *n, const Wire__ToWorker *message)
+{
+    role_on_message(((role_node *)n)->role, message, (int64_t)n->world->agenda.now_ms);
+}
+
+/* One turn of a worker's loop. What comes during a step waits for its end. */
+static void work(node *n)
+{
+    role_node *self = (role_node *)n;
+    agenda *a = &n->world->agenda;
+    if (self->stepping)
+        return;
+    node_read_mail(n, take_message);
+    for (size_t i = 0; i < self->ended.count; i++) {
+        role_on_transfer(self->role, &self->ended.items[i]);
+        free(self->ended.items[i].record);
+    }
+    self->ended.count = 0;
+    step_clear(&self->step);
+    self->role->type->plan(self->role, &self->step, (int64_t)a->now_ms);
+    node_changed(n);
+    if (step_is_empty(&self->step))
+        return;
+    self->stepping = true;
+    self->step_ms = step_time_ms(n->world->settings, &self->step);
+    n->busy_ms += self->step_ms;
+    agenda_add(a, a->now_ms + self->step_ms, end_step, self);
+}
+
+static void report(node *n, status_report *out)
+{
+    const role_node *self = (role_node *)n;
+    worker_load load;
+    worker_load_measure(&load, self->role);
+    load.n_steps = self->n_steps;
+    load.timing = self->timing;
+    load.page_bytes = 1;
+    load.transferred_bytes = self->n_pages_sent;
+    load.transfer_us = (uint64_t)((double)self->n_pages_sent * n->world->settings->page_ms * 1000);
+    worker_load_report(&load, &n->status, 0, out);
+}
+
+static void destroy(node *n)
+{
+    role_node *self = (role_node *)n;
+    n->world->result.n_preemptions += (int64_t)self->role->n_preemptions;
+    self->role->type->free(self->role);
+    step_free(&self->step);
+    vec_free(&self->ended);
+    idmap_free(&self->receivers);
+}
+
+void role_node_create(sim_world *w, const role_type *type)
+{
+    static const node_type ROLE_NODE = {work, report, destroy};
+    const sim_settings *settings = w->settings;
+    role_node *self = xcalloc(1, sizeof *self);
+    node *n = &self->node;
+    node_open(n, &ROLE_NODE, w, type->wire_role);
+    self->random = random_mix(n->id);
+    self->role = type->create(&(role_setup){
+        .io = {.links = n,
+               .send = node_send,
+               .receiver = (transfer *)self,
+               .sender = (transfer *)self,
+               .expect = expect,
+               .begin = begin,
+               .send_pages = send_pages,
+               .send_last = send_last},
+        .pool = n->pool,
+        .rules = node_rules(n),
+        .limits = {.max_chunks = MIN(settings->chunk_tokens, 256),
+                   .max_prompt_tokens = settings->chunk_tokens,
+                   .max_groups = settings->max_batch,
+                   .max_context = (int)n->status.max_context,
+                   .drafting = n->status.drafting,
+                   .min_drafts = settings->draft_tokens,
+                   .max_drafts = settings->draft_tokens},
+    });
+}

@@ -1,0 +1,33 @@
+/* Replays a trace through the router's own cluster code, against workers whose work takes modelled time. The
+ * same settings and trace always give the same result. */
+#pragma once
+
+#include "deploy/baton/trace/summary.h"
+#include "deploy/baton/trace/trace.h"
+#include "options/options.h"
+
+typedef struct {
+    int n_prefill;
+    int n_decode; /* 0 for the plain queue model, which reads only kv_tokens and prefill_rate below */
+    placement_policy placement;
+    split_mode split;
+    double time_scale; /* multiplies the times of arrival */
+
+    int kv_tokens, chunk_tokens, max_batch, draft_tokens;
+    double acceptance;   /* of a draft whose predecessors were accepted */
+    double prefill_rate; /* tokens a second */
+    double attended_ms, step_ms, stream_ms, context_ms, page_ms; /* as in Rates */
+} sim_settings;
+
+typedef struct {
+    int64_t n_served, n_too_long;
+    int64_t n_local; /* served without a prefill worker */
+    int64_t n_prompt_tokens, n_cached_tokens, n_output_tokens;
+    int64_t n_transferred_pages, n_preemptions;
+    double duration_s;
+    summary ttft_s, tpot_s;
+    double prefill_busy, decode_busy; /* the share of time that the mean worker of a role computes */
+} sim_result;
+
+/* Fails only if the cluster gives up on a request that fits. */
+bool sim_run(const sim_settings *settings, const trace *t, sim_result *out, error *err);
