@@ -17,7 +17,7 @@
 #include "backend/matrix.h"
 #include "base/dtype.h"
 #include "base/random.h"
-#include "cache/page.h"
+#include "kv/page.h"
 
 enum {
     NO_POSITION = -1,   /* marks a padding row */

@@ -3,7 +3,7 @@
 
 #include "backend/ops.h"
 #include "base/error.h"
-#include "cache/prompt_image.h"
+#include "kv/prompt_image.h"
 
 /* All zeros in a text model. */
 typedef struct {

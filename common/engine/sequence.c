@@ -1,7 +1,7 @@
 #include "engine/sequence.h"
 
 #include "base/macros.h"
-#include "cache/snapshot.h"
+#include "kv/snapshot.h"
 
 /* Along a prompt, snapshots are at least so many pages apart, and take at most a quarter as many. */
 enum { MIN_SNAPSHOT_PERIOD = 32, PAGES_PER_SNAPSHOT_PAGE = 4 };

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/error.h"
-#include "cache/page_key.h"
-#include "cache/page_pool.h"
 #include "engine/images.h"
 #include "engine/step.h"
+#include "kv/page_key.h"
+#include "kv/page_pool.h"
 
 /* What some models carry from token to token besides KV rows, in pages of the same pool. It is overwritten as
  * the sequence grows, so a prefix hit needs a snapshot of it too. */

@@ -1,8 +1,8 @@
 /* What the image encoder adds to a prompt's work, as routers charge it and workers report it. */
 #pragma once
 
-#include "cache/prompt_image.h"
-#include "cache/prompt_work.h"
+#include "kv/prompt_image.h"
+#include "kv/prompt_work.h"
 
 /* Of the images that begin at `position` or later; `images` may be NULL. Each counts as a prompt of its own
  * length, which by arithmetic is within a factor of three for Qwen3-VL-8B, from 1,000 tokens up. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "cache/prompt_image.h"
+#include "kv/prompt_image.h"
 
 enum { IMAGE_CHANNELS = 3, IMAGE_MAX_PIXELS = 1 << 26, IMAGE_MAX_ASPECT = 200 };
 

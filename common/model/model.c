@@ -2,9 +2,9 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
+#include "group/sum.h"
 #include "model/draft.h"
 #include "model/indexer.h"
-#include "ranks/sum.h"
 
 struct model {
     model_config config;

@@ -5,7 +5,7 @@
 #include "backend/backend.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
-#include "ranks/shared_pages.h"
+#include "group/shared_pages.h"
 
 typedef struct model model;
 

@@ -4,9 +4,9 @@
 #pragma once
 
 #include "backend/ops_vision.h"
-#include "cache/prompt_image.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "kv/prompt_image.h"
 
 typedef struct tower tower;
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "baton.pb-c.h"
-#include "cache/page_pool.h"
+#include "kv/page_pool.h"
 
 /* As a link: every router that knows this worker. */
 #define EVERY_ROUTER UINT32_MAX

@@ -1,7 +1,7 @@
 /* The part of a worker's Status that changes, as plain data that may cross threads. */
 #pragma once
 
-#include "cache/prompt_work.h"
+#include "kv/prompt_work.h"
 #include "worker/role.h"
 #include "worker/step_timing.h"
 

@@ -1,8 +1,8 @@
 #include "worker/step_timing.h"
 
 #include "base/macros.h"
-#include "cache/prompt_work.h"
 #include "engine/step_images.h"
+#include "kv/prompt_work.h"
 
 enum { MIN_STEPS = 4, SWEEPS_PER_STEP = 8 };
 

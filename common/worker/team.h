@@ -3,8 +3,8 @@
 
 #include <sys/types.h>
 
+#include "group/ranks.h"
 #include "options/options.h"
-#include "ranks/ranks.h"
 
 typedef struct {
     ranks *ranks; /* NULL with one rank */

@@ -1,7 +1,7 @@
 #include "router/cluster/attempt.h"
 
 #include "base/macros.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 
 enum { MAX_FAILED_TRANSFERS = 2 };
 

@@ -2,7 +2,7 @@
  * the time, and acts through `cluster_io`. It opens no socket and reads no clock. One thread only. */
 #pragma once
 
-#include "cache/prompt_image.h"
+#include "kv/prompt_image.h"
 #include "options/options.h"
 #include "router/cluster/worker.h"
 

@@ -1,7 +1,7 @@
 #include "router/cluster/cost.h"
 
 #include "base/macros.h"
-#include "cache/page.h"
+#include "kv/page.h"
 
 /* Work delays not only its own request but those that queue behind it, and its pages push others out. */
 static const double COMPUTE_WEIGHT = 4;

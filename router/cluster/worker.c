@@ -1,7 +1,7 @@
 #include "router/cluster/worker.h"
 
 #include "base/macros.h"
-#include "cache/page.h"
+#include "kv/page.h"
 #include "rpc/rpc.h"
 
 worker *worker_create(uint64_t id, const Wire__Status *status)

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "base/vec.h"
-#include "cache/prompt_work.h"
+#include "kv/prompt_work.h"
 #include "router/index/mirror.h"
 
 enum { RATE_TOKEN, RATE_ATTENDED, RATE_PREFIX, RATE_STEP, RATE_STREAM, RATE_CONTEXT, RATE_PAGE, N_RATES };

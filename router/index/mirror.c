@@ -1,7 +1,7 @@
 #include "router/index/mirror.h"
 
 #include "base/macros.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 
 enum { SEARCHES_AT_ONCE = 32 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/vec.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 
 typedef struct {
     bool drafting;

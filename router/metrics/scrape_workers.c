@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "cache/page.h"
+#include "kv/page.h"
 #include "router/metrics/state.h"
 
 enum { PAGES_FREE, PAGES_CACHED, PAGES_HELD, N_PAGE_STATES };

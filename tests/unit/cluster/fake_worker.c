@@ -1,7 +1,7 @@
 /* A worker that follows baton.proto, and whose tokens depend only on the seed and their place. */
 #include "base/macros.h"
 #include "base/random.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 #include "router/index/prompt_keys.h"
 #include "rpc/rpc.h"
 #include "tests/unit/cluster/world.h"

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 #include "router/cluster/cluster.h"
 #include "rpc/rpc.h"
 #include "tests/unit/unit.h"

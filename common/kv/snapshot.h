@@ -2,7 +2,7 @@
  * prefix cache like any pages, under keys that follow from that page's. Scheduler thread only. */
 #pragma once
 
-#include "cache/page_pool.h"
+#include "kv/page_pool.h"
 
 /* Whether all `n_pages` of it are there. */
 bool snapshot_is_cached(const page_pool *pool, const digest *page_key, int n_pages);

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/sha256.h"
-#include "cache/page.h"
-#include "cache/prompt_image.h"
+#include "kv/page.h"
+#include "kv/prompt_image.h"
 
 /* The pages of a prompt that may be shared. The one with the last token never is: its hidden state must be
  * computed, and its draft row depends on a generated token. */

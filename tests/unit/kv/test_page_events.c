@@ -1,5 +1,5 @@
-#include "cache/page_key.h"
-#include "cache/page_pool.h"
+#include "kv/page_key.h"
+#include "kv/page_pool.h"
 #include "tests/unit/unit.h"
 
 static void a_pool_records_each_key_that_comes_or_goes_and_lists_those_it_has(void **state)

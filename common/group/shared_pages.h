@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "ranks/ranks.h"
+#include "group/ranks.h"
 #include "transfer/transfer.h"
 
 enum { MAX_ROW_PARTS = 4 };

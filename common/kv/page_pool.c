@@ -1,4 +1,4 @@
-#include "cache/page_pool.h"
+#include "kv/page_pool.h"
 
 #include <string.h>
 #include <sys/queue.h>
@@ -6,7 +6,7 @@
 #include "base/alloc.h"
 #include "base/error.h"
 #include "base/idmap.h"
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 
 typedef struct page_state {
     TAILQ_ENTRY(page_state) by_age; /* while cached */

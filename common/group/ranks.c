@@ -1,4 +1,4 @@
-#include "ranks/ranks.h"
+#include "group/ranks.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "ranks/mesh.h"
+#include "group/mesh.h"
 #include "transfer/nccl_library.h"
 
 enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000 };

@@ -1,7 +1,7 @@
 /* Adds up the ranks' partial results, in the order of the ranks, which NCCL's own sums do not promise. */
 #pragma once
 
-#include "ranks/ranks.h"
+#include "group/ranks.h"
 
 size_t ranks_sum_scratch_items(int n_ranks, size_t max_items);
 

@@ -1,4 +1,4 @@
-#include "cache/page_key.h"
+#include "kv/page_key.h"
 
 #include <string.h>
 

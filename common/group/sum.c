@@ -1,4 +1,4 @@
-#include "ranks/sum.h"
+#include "group/sum.h"
 
 #include "base/macros.h"
 

@@ -1,7 +1,7 @@
 /* TCP connections between every two ranks of a worker. Private to this folder. */
 #pragma once
 
-#include "ranks/ranks.h"
+#include "group/ranks.h"
 
 /* One more than the channels: the lifeline carries only a rank's wish to stop, or its last words. */
 enum { LIFELINE = N_RANK_CHANNELS, N_MESH_LINES };

@@ -1,4 +1,4 @@
-#include "ranks/mesh.h"
+#include "group/mesh.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>

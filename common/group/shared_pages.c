@@ -1,4 +1,4 @@
-#include "ranks/shared_pages.h"
+#include "group/shared_pages.h"
 
 #include <pthread.h>
 

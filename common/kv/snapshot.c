@@ -1,4 +1,4 @@
-#include "cache/snapshot.h"
+#include "kv/snapshot.h"
 
 #include "base/random.h"
 
