@@ -2,7 +2,7 @@
  * how often drafts have been accepted lately. */
 #pragma once
 
-#include "worker/role.h"
+#include "schedule/role.h"
 
 typedef struct {
     int min_drafts, max_drafts;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decode/reply.h"
-#include "worker/role.h"
+#include "schedule/role.h"
 
 /* Offers the transfer those of an admitted reply's pages that the cache did not fill. */
 void handoff_expect(const role *r, reply *admitted);

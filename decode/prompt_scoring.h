@@ -1,7 +1,7 @@
 /* Log-probabilities of prompt tokens, which come from the chunks that a decode worker prefills by itself. */
 #pragma once
 
-#include "worker/role.h"
+#include "schedule/role.h"
 
 /* Adds scorings for the step's chunks, which are of replies, and shortens or drops chunks to keep within
  * MAX_SCORED_ROWS. */

@@ -1,7 +1,7 @@
 #include "decode/reply.h"
 
 #include "base/macros.h"
-#include "worker/role.h"
+#include "schedule/role.h"
 
 static int n_generated(const reply *r)
 {

@@ -4,7 +4,7 @@
 #include "decode/draft_policy.h"
 #include "decode/handoff.h"
 #include "decode/prompt_scoring.h"
-#include "engine/chunking.h"
+#include "schedule/chunking.h"
 
 typedef struct {
     role role;

@@ -6,6 +6,6 @@
  */
 #pragma once
 
-#include "worker/role.h"
+#include "schedule/role.h"
 
 extern const role_type DECODE_ROLE;

@@ -1,6 +1,6 @@
 #include "prefill/scheduler.h"
 
-#include "engine/chunking.h"
+#include "schedule/chunking.h"
 
 /* A prompt takes all its pages at once, and the decode worker has reserved its own before, so a prompt that
  * has begun never waits for memory. */

@@ -2,6 +2,6 @@
  * one computes. It never samples. */
 #pragma once
 
-#include "worker/role.h"
+#include "schedule/role.h"
 
 extern const role_type PREFILL_ROLE;

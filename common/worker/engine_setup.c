@@ -6,9 +6,9 @@
 #include "base/buf.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "engine/sizing.h"
 #include "hub/hub.h"
 #include "worker/layout.h"
-#include "worker/sizing.h"
 
 /* --kv-tokens is room for tokens, so a model with state gets room for so many of those on top. */
 enum { SPARE_STATES = 4 };

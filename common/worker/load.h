@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kv/prompt_work.h"
-#include "worker/role.h"
+#include "schedule/role.h"
 #include "worker/step_timing.h"
 
 enum {

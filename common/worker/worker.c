@@ -11,9 +11,9 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/step_images.h"
+#include "schedule/prompt_marks.h"
 #include "worker/layout.h"
 #include "worker/probe.h"
-#include "worker/prompt_marks.h"
 #include "worker/routers.h"
 #include "worker/team.h"
 

@@ -20,4 +20,4 @@ planted_bug(forgotten_cancel router/cluster/generation.c "attempt_send_cancel(c,
 planted_bug(stale_session common/worker/session.c "s->ended[i] == id" "s->ended[i] == ~id")
 planted_bug(bad_pages_stay_cached decode/scheduler.c "sequence_withdraw(group->seq, r->setup.pool)" "(void)0")
 planted_bug(key_without_images common/engine/sequence.c "&seq->images, rules->drafting" "NULL, rules->drafting")
-planted_bug(asker_is_gone common/worker/pixel_store.c "held->asker == seq->id" "true")
+planted_bug(asker_is_gone common/schedule/pixel_store.c "held->asker == seq->id" "true")

@@ -5,8 +5,8 @@
 #include "deploy/baton/cli/commands.h"
 #include "deploy/baton/cli/pull.h"
 #include "deploy/baton/client/terminal.h"
+#include "engine/sizing.h"
 #include "options/flags.h"
-#include "worker/sizing.h"
 
 typedef struct {
     options worker;

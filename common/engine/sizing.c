@@ -1,4 +1,4 @@
-#include "worker/sizing.h"
+#include "engine/sizing.h"
 
 #include "base/macros.h"
 #include "engine/step_images.h"

@@ -1,4 +1,4 @@
-#include "worker/prompt_marks.h"
+#include "schedule/prompt_marks.h"
 
 static void send_mark(const role_io *io, const sequence *seq, bool computed)
 {

@@ -1,4 +1,4 @@
-#include "engine/roster.h"
+#include "schedule/roster.h"
 
 enum {
     MAX_SEQUENCES = 1 << 16,

@@ -1,4 +1,4 @@
-#include "engine/chunking.h"
+#include "schedule/chunking.h"
 
 #include "base/macros.h"
 

@@ -1,5 +1,5 @@
+#include "schedule/pixel_store.h"
 #include "tests/unit/unit.h"
-#include "worker/pixel_store.h"
 
 /* Images of two tokens, and room for two of them. */
 enum { N_PROMPTS = 3, IMAGE_TOKENS = 2, TOKEN_BYTES = 2 };

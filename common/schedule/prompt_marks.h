@@ -2,7 +2,7 @@
  * Engine thread only. */
 #pragma once
 
-#include "worker/role.h"
+#include "schedule/role.h"
 
 void prompt_marks_before_step(const role_io *io, const step *s);
 

@@ -1,4 +1,4 @@
-#include "worker/pixel_store.h"
+#include "schedule/pixel_store.h"
 
 typedef struct held_image {
     digest content;

@@ -1,4 +1,4 @@
-#include "worker/role.h"
+#include "schedule/role.h"
 
 #include "base/macros.h"
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "baton.pb-c.h"
-#include "engine/roster.h"
+#include "schedule/roster.h"
 
 typedef struct {
     size_t token_bytes;

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "baton.pb-c.h"
-#include "engine/roster.h"
 #include "grammar/token_loader.h"
 #include "options/options.h"
+#include "schedule/pixel_store.h"
+#include "schedule/roster.h"
 #include "transfer/transfer.h"
-#include "worker/pixel_store.h"
 
 typedef struct {
     void *links;
