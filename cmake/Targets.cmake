@@ -1,6 +1,7 @@
-# baton_library(NAME FOLDER LIBRARIES...): the static library baton_NAME, from FOLDER's C files but main.c.
-function(baton_library name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+# baton_library(NAME FOLDERS LIBRARIES...): the static library baton_NAME, from the FOLDERS' C files but main.c.
+function(baton_library name folders)
+  list(TRANSFORM folders APPEND /*.c)
+  file(GLOB sources CONFIGURE_DEPENDS ${folders})
   list(FILTER sources EXCLUDE REGEX "/main\\.c$")
   add_library(baton_${name} STATIC ${sources})
   target_link_libraries(baton_${name} PUBLIC ${ARGN})

@@ -11,7 +11,7 @@ baton_library(image image baton_base PkgConfig::jpeg PkgConfig::spng PkgConfig::
 add_subdirectory(backend)
 baton_library(transfer transfer baton_backend PkgConfig::ucx)
 baton_library(group group baton_transfer)
-baton_library(model model baton_group baton_checkpoint)
+baton_library(model "model;model/blocks;model/drafters" baton_group baton_checkpoint)
 baton_library(vision vision baton_model)
 baton_library(engine engine baton_vision baton_kv baton_options)
 baton_library(schedule schedule baton_engine baton_grammar baton_rpc)

@@ -1,7 +1,7 @@
 /* Which blocks make up a layer in each family, and what their tensors are called. */
 #pragma once
 
-#include "model/joint.h"
+#include "model/blocks/joint.h"
 
 typedef struct {
     joint before_attention, before_feed_forward;

@@ -3,8 +3,8 @@
 #include "base/alloc.h"
 #include "base/macros.h"
 #include "group/sum.h"
-#include "model/draft.h"
-#include "model/indexer.h"
+#include "model/blocks/indexer.h"
+#include "model/drafters/draft.h"
 
 struct model {
     model_config config;

@@ -1,7 +1,7 @@
 /* DeepSeek V4's attention. One row is key and value for all heads. The latest tokens' rows are a ring in the
  * sequence's state; only compressed rows go to its pages, where all layers lie side by side. */
 #include "base/macros.h"
-#include "model/compressor.h"
+#include "model/blocks/compressor.h"
 
 enum { MIN_PAGE_BYTES = 1 << 14 }; /* so that the state's slots fit even if few layers compress */
 

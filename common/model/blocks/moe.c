@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct {
     feed_forward base;

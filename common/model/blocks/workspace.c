@@ -1,5 +1,5 @@
 #include "base/macros.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width)
 {

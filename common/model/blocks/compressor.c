@@ -1,4 +1,4 @@
-#include "model/compressor.h"
+#include "model/blocks/compressor.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* Qwen3.5's gated linear attention. It has no KV, only state. */
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct {
     attention base;

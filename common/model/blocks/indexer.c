@@ -1,4 +1,4 @@
-#include "model/indexer.h"
+#include "model/blocks/indexer.h"
 
 #include "base/alloc.h"
 #include "base/macros.h"

@@ -1,7 +1,7 @@
 /* What lies between two blocks: it adds one's output to the residual, and gives the next its input. */
 #pragma once
 
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct {
     norm_op plain;

@@ -1,6 +1,6 @@
 /* Grouped-query attention. A cache row is [K heads | V heads]. */
 #include "base/alloc.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct {
     attention base;

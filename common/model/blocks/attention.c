@@ -1,5 +1,5 @@
 /* What every kind of attention shares. */
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op)
 {

@@ -1,4 +1,4 @@
-#include "model/joint.h"
+#include "model/blocks/joint.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* DeepSeek V4's compressed rows, and the indexer that chooses among those of a ratio of 4. */
 #pragma once
 
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct compressor compressor;
 

@@ -2,7 +2,7 @@
  * follows that token's cache row, so pools and transfers see only a wider row. */
 #pragma once
 
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 /* The most rows that choose at once. Each takes a copy of what it chose. */
 enum { INDEXER_ROWS = 64 };

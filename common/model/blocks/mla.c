@@ -3,7 +3,7 @@
  * an indexer all rows absorb it, since no two attend to the same keys. */
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/indexer.h"
+#include "model/blocks/indexer.h"
 
 static const float LATENT_NORM_EPS = 1e-6f; /* whatever the config says, as in the reference */
 

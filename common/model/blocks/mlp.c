@@ -1,7 +1,7 @@
 /* The dense SwiGLU block. */
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 typedef struct {
     feed_forward base;

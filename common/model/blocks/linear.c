@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/block.h"
+#include "model/blocks/block.h"
 
 enum { NAME_SIZE = 96 };
 

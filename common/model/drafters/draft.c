@@ -1,4 +1,4 @@
-#include "model/draft.h"
+#include "model/drafters/draft.h"
 
 enum { STREAM_ROWS = 1 + N_STREAMS }; /* a hidden row, taken as rows of the model's width */
 
