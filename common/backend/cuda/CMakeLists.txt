@@ -40,7 +40,7 @@ else()
   set(architectures ${BATON_CUDA_ARCH}-real)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.cu)
 add_library(baton-cuda MODULE ${sources})
 set_target_properties(baton-cuda PROPERTIES
   PREFIX ""

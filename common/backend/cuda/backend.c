@@ -4,13 +4,13 @@
 #include <cublasLt.h>
 #include <stdio.h>
 
-#include "backend/cuda/attention.h"
+#include "backend/cuda/attention/attention.h"
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/loader.h"
-#include "backend/cuda/matmul.h"
-#include "backend/cuda/mover.h"
-#include "backend/cuda/runtime.h"
-#include "backend/cuda/vision.h"
+#include "backend/cuda/product/matmul.h"
+#include "backend/cuda/runtime/loader.h"
+#include "backend/cuda/runtime/mover.h"
+#include "backend/cuda/runtime/runtime.h"
+#include "backend/cuda/vision/vision.h"
 #include "base/alloc.h"
 
 /* Raise it with any change to a kernel's bits. */

@@ -1,0 +1,548 @@
+/* Decode attention on Hopper where all heads share one wide row: MLA, and window attention. A block takes 64
+ * (token, head) rows, and walks its keys 64 at a time.
+ *
+ * One warp group scores a tile and turns the scores into weights, while two others add up the tile before,
+ * each for half of the latent, and bring the tiles ahead. Their sums fill the registers, so a total that is
+ * being folded waits in its part of the scratch memory. */
+#include "backend/cuda/attention/latent_feeds.cuh"
+#include "backend/cuda/attention/window.cuh"
+
+constexpr int ROWS = 64, LINE_STEPS = LINE_ITEMS / MMA_SIDE, LATENT_STEPS = LATENT_PANELS * LINE_STEPS;
+constexpr int SCORER_REGISTERS = 184, ADDER_REGISTERS = 160;
+
+/* The kinds of keys. Each is a kernel's parameter. */
+struct whole_pages {
+    using feed = page_feed;
+    static constexpr bool IS_WINDOW = false;
+    CUtensorMap rows;
+
+    __device__ const CUtensorMap &source() const
+    {
+        return rows;
+    }
+};
+
+struct coded_pages {
+    using row = fixed_row<MAX_LATENT_RANK, FP8_LATENT_GROUP, MAX_LATENT_ROPE>;
+    using feed = row_feed<row, coded_pages>;
+    static constexpr bool IS_WINDOW = false;
+
+    __device__ const coded_pages &source() const
+    {
+        return *this;
+    }
+
+    __device__ const char *address(const decode_params &p, int group, int key) const
+    {
+        const paged_kv &kv = p.op.kv;
+        int page = kv.pages[kv.tables[group * p.op.group_rows] + (unsigned)key / PAGE_TOKENS];
+        return reinterpret_cast<const char *>(page_rows(kv, kv_row_bytes(&kv) / 2, page, key));
+    }
+};
+
+template <int N_PLAIN> struct listed_rows {
+    using row = fixed_row<MAX_LATENT_RANK - N_PLAIN, WINDOW_FP8_GROUP, N_PLAIN>;
+    using feed = row_feed<row, listed_rows>;
+    static constexpr bool IS_WINDOW = true;
+    window_attention_op op;
+    int first_row;
+
+    __device__ const listed_rows &source() const
+    {
+        return *this;
+    }
+
+    __device__ const char *address(const decode_params &, int group, int key) const
+    {
+        return window_key(&op, first_row + group, key);
+    }
+};
+
+struct split_factors {
+    fold_step fold;
+    float inverse;
+};
+
+/* Registers are short, so whatever the loops can do without waits here. */
+template <typename Keys> struct latent_memory {
+    char rotary_queries[Keys::IS_WINDOW ? 1024 : ROWS * LINE_BYTES];
+    typename Keys::feed::memory feed;
+    float rescales[Keys::feed::STAGES][ROWS];
+    split_factors factors[2][ROWS]; /* of even and odd splits */
+    float2 total_stats[ROWS];
+    key_range range;
+    int first_item, n_items; /* the block's, among the batch's (token, head) pairs */
+};
+
+/* What all three warp groups know. A thread has two rows, eight apart. */
+template <typename Keys> struct latent_block {
+    static constexpr int STAGES = Keys::feed::STAGES;
+
+    const decode_params &p;
+    const Keys &keys;
+    latent_memory<Keys> &shared;
+
+    DEVICE int first_row()
+    {
+        return thread_now() % GROUP_THREADS / WARP * MMA_SIDE;
+    }
+
+    DEVICE int row_of(int half)
+    {
+        return first_row() + half * 8 + thread_now() % WARP / 4;
+    }
+
+    /* -1 past the group's end. */
+    __device__ int item_of(int row) const
+    {
+        return row < shared.n_items ? shared.first_item + row : -1;
+    }
+
+    __device__ size_t part_item(int split, int item) const
+    {
+        return (size_t)max(split + 1 - shared.range.work.n_folded, 0) * p.op.n_rows * p.op.n_heads + item;
+    }
+
+    __device__ char *tile(unsigned index) const
+    {
+        return shared.feed.tiles[index % STAGES];
+    }
+
+    /* Counted from the block's first. */
+    __device__ int end_tile(int split) const
+    {
+        return CEIL_DIV(
+            min(split_start(p.first_level, split + 1), shared.range.end_key) - shared.range.first_key, KEYS);
+    }
+
+    /* This thread's place in the first piece of one of its rows. */
+    DEVICE uint32_t own_pairs(char *panel, int half)
+    {
+        return shared_address(panel) + piece_offset(row_of(half), 0) + thread_now() % 4 * 4;
+    }
+
+    DEVICE void store_pair(uint32_t pairs, int piece, uint32_t pair)
+    {
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"((pairs ^ piece % 8 * 16) + piece / 8 * PANEL_BYTES),
+                     "r"(pair)
+                     : "memory");
+    }
+};
+
+template <typename Keys> struct scorer {
+    const latent_block<Keys> &b;
+    uint32_t q[LATENT_STEPS][4];
+    int last_key[2]; /* counted from the block's first */
+    float2 stats[2]; /* The mass in `stats` is that of this thread's keys alone. */
+
+    /* Each warp's own 16 rows, through the last stage, so that they come in whole lines. */
+    __device__ __forceinline__ void copy_queries(key_tile staging) const
+    {
+        const attention_op &op = b.p.op;
+        int lane = thread_now() % WARP, row = b.first_row() + lane % MMA_SIDE, item = b.item_of(row);
+        int64_t token = max(item, 0) / op.n_heads, head = max(item, 0) % op.n_heads;
+        auto *own = item < 0
+                        ? nullptr
+                        : reinterpret_cast<const char *>(op.q + token * op.q_stride + head * MAX_LATENT_RANK);
+#pragma unroll 4
+        for (int i = 0; i < MMA_SIDE; i++) {
+            const char *from = address_in_lane(own, i);
+            for (int column = lane * 8; column < MAX_LATENT_RANK; column += WARP * 8)
+                copy_async(shared_address(staging.at(b.first_row() + i, column)),
+                           from + column * sizeof(bf16), from);
+        }
+        if constexpr (!Keys::IS_WINDOW)
+            for (int piece = lane / MMA_SIDE; piece < MAX_LATENT_ROPE / 8; piece += 2)
+                copy_async(shared_address(b.shared.rotary_queries) + piece_offset(row, piece),
+                           op.q_rope + token * op.q_rope_stride + head * op.q_rope_step + piece * 8,
+                           item >= 0);
+        copy_commit();
+    }
+
+    __device__ __forceinline__ void start_row(int half)
+    {
+        const key_range &range = b.shared.range;
+        int row = b.row_of(half), item = b.item_of(row), last = NO_POSITION; /* An absent row sees no key. */
+        float2 total = stats[half] = {NO_PEAK, 0};
+        if constexpr (Keys::IS_WINDOW) {
+            last = item < 0 ? last : range.work.length - 1;
+            total = window_first_stats(b.keys.op, range.work, max(item, 0) % b.p.op.n_heads);
+        } else if (item >= 0) {
+            last = b.p.op.kv.positions[item / b.p.op.n_heads];
+        }
+        last_key[half] = last - range.first_key;
+        if (thread_now() % 4 == 0)
+            b.shared.total_stats[row] = total;
+    }
+
+    __device__ __forceinline__ void start()
+    {
+        key_tile staging = {b.tile(b.STAGES - 1)};
+        copy_queries(staging);
+        unrolled<2>([&](int half) { start_row(half); });
+        copy_wait<0>();
+        publish_to_groups();
+        meet(SCORED, GROUP_THREADS);
+        uint32_t first = shared_address(
+            staging.at(b.first_row() + thread_now() % MMA_SIDE, thread_now() % WARP / MMA_SIDE * 8));
+        unrolled<LATENT_STEPS>([&](int step) {
+            load_tiles(q[step], (first ^ step % LINE_STEPS * 32) + step / LINE_STEPS * PANEL_BYTES);
+        });
+        pin(q);
+        publish_to_groups();
+        arrive(QUERIES_READ, THREADS);
+    }
+
+    /* Operands cannot be in the lowest 24 registers, which leaves room for all steps but one. So the first
+     * and the last wait down there, and take turns. */
+    template <bool ADDS>
+    DEVICE void begin_with_copy(float (&scores)[KEYS / 8][4], const uint32_t (&step)[4], uint64_t keys)
+    {
+        uint32_t copy[4];
+        unrolled<4>([&](int i) { copy[i] = __shfl_sync(ALL_LANES, step[i], thread_now()); });
+        pin(scores);
+        group_begin();
+        group_mma<false, ADDS>(scores, copy, keys);
+    }
+
+    DEVICE void pass_weights(unsigned tile)
+    {
+        arrive(WEIGHED + tile % Keys::feed::STAGES, THREADS);
+    }
+
+    __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], unsigned tile, bool holds_weights)
+    {
+        /* A reduction lands in a uniform register. Otherwise all steps' operands are worked out first, and
+         * spill. */
+        uint64_t keys = describe_lines(__reduce_max_sync(ALL_LANES, shared_address(b.tile(tile))));
+        uint64_t rotary = describe_lines(shared_address(b.shared.rotary_queries));
+        auto bytes = [](int panel, int step) { return (panel * PANEL_BYTES + step * MMA_SIDE * 2) >> 4; };
+        auto of_step = [&](int step) { return keys + bytes(step / LINE_STEPS, step % LINE_STEPS); };
+        begin_with_copy<false>(scores, q[0], of_step(0));
+        unrolled<LATENT_STEPS - 2>([&](int i) { group_mma(scores, q[i + 1], of_step(i + 1)); });
+        group_finish();
+        if (holds_weights)
+            pass_weights(tile - 1);
+        begin_with_copy<true>(scores, q[LATENT_STEPS - 1], of_step(LATENT_STEPS - 1));
+        if constexpr (!Keys::IS_WINDOW)
+            unrolled<LINE_STEPS>(
+                [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
+        group_finish();
+        pin(scores);
+    }
+
+    __device__ __forceinline__ void weigh(float (&scores)[KEYS / 8][4], unsigned tile, int half)
+    {
+        float scale = b.p.op.scale * LOG2_E;
+        float peak = slack_peak(stats[half].x, __fmul_rn(warp_max<4>(best_score(scores, half)), scale));
+        float rescale = power_of_two(stats[half].x - peak), mass = __fmul_rn(stats[half].y, rescale);
+        uint32_t pairs = b.own_pairs(b.tile(tile) + LATENT_PANELS * PANEL_BYTES, half);
+        unrolled<KEYS / 8>([&](int piece) {
+            float low = key_weight(scores[piece][2 * half], scale, peak),
+                  high = key_weight(scores[piece][2 * half + 1], scale, peak);
+            mass += low + high;
+            b.store_pair(pairs, piece, pack_bf16(low, high));
+        });
+        stats[half] = {peak, mass};
+        if (thread_now() % 4 == 0)
+            b.shared.rescales[tile % b.STAGES][b.row_of(half)] = rescale;
+    }
+
+    __device__ __forceinline__ void end_split(int split, int half)
+    {
+        float2 part = {stats[half].x, warp_sum<4>(stats[half].y)};
+        int row = b.row_of(half), item = b.item_of(row);
+        stats[half] = {NO_PEAK, 0};
+        if (thread_now() % 4)
+            return;
+        float2 total = b.shared.total_stats[row];
+        fold_step fold = fold_stats(total, part);
+        b.shared.factors[split % 2][row] = {fold, inverse_mass(total.y)};
+        b.shared.total_stats[row] = split + 1 < b.shared.range.work.n_folded ? total : stats[half];
+        if (item >= 0 && b.p.n_spares > 0)
+            b.p.part_stats[b.part_item(split, item)] = total;
+    }
+
+    __device__ __forceinline__ void run()
+    {
+        const key_range &range = b.shared.range;
+        start();
+        int tile = 0;
+        for (int split = agreed(range.work.first_split); split < (int)agreed(range.work.end_split); split++) {
+            for (int end = agreed(b.end_tile(split)); tile < end; tile++) {
+                /* If it can, it scores first, so that the tensor cores add while it weighs. */
+                bool holds_weights = tile > 0 && Keys::feed::is_ready(b.shared.feed, tile);
+                if (tile > 0 && !holds_weights)
+                    pass_weights(tile - 1);
+                float scores[KEYS / 8][4];
+                Keys::feed::await(b.shared.feed, tile);
+                score(scores, tile, holds_weights);
+                if constexpr (!Keys::IS_WINDOW)
+                    meet(SCORED, GROUP_THREADS);
+                if (__any_sync(ALL_LANES, min(last_key[0], last_key[1]) < (tile + 1) * KEYS - 1)) {
+                    unrolled<2>([&](int half) { hide_keys(scores, half, last_key[half] - tile * KEYS); });
+                    Keys::feed::clear_tail(b.tile(tile), range.n_keys() - tile * KEYS);
+                }
+                unrolled<2>([&](int half) { weigh(scores, tile, half); });
+                if (tile + 1 == end)
+                    unrolled<2>([&](int half) { end_split(split, half); });
+                publish_to_groups();
+            }
+        }
+        pass_weights(tile - 1);
+    }
+};
+
+template <typename Keys> struct adder {
+    static constexpr int COLUMNS = MAX_LATENT_RANK / 2, PARTS = 2, PART_COLUMNS = COLUMNS / PARTS,
+                         PIECES = PART_COLUMNS / 8;
+    static constexpr int STEPS = COLUMNS / MMA_SIDE, HALF_APART = 8 * MAX_LATENT_RANK / 4;
+
+    const latent_block<Keys> &b;
+    float sums[PARTS][PIECES][4];
+
+    DEVICE int first_column()
+    {
+        return thread_now() / GROUP_THREADS * COLUMNS;
+    }
+
+    __device__ float *sums_of(int piece, int half)
+    {
+        return &sums[piece / PIECES][piece % PIECES][2 * half];
+    }
+
+    __device__ __forceinline__ void add(unsigned tile)
+    {
+        float rescale[2];
+        unrolled<2>([&](int half) { rescale[half] = b.shared.rescales[tile % b.STAGES][b.row_of(half)]; });
+        if (__any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
+            unrolled<PARTS * PIECES, 4>(
+                [&](int piece, int i) { sums_of(piece, i / 2)[i % 2] *= rescale[i / 2]; });
+        uint32_t keys = agreed(shared_address(b.tile(tile)));
+        uint64_t weights = describe_lines(keys + LATENT_PANELS * PANEL_BYTES);
+        uint64_t values = describe_lines(keys + agreed(key_tile::offset(0, first_column())), PANEL_BYTES);
+        unrolled<PARTS>([&](int part) { pin(sums[part]); });
+        group_begin();
+        unrolled<KEYS / MMA_SIDE, PARTS>([&](int step, int part) {
+            group_mma<true>(sums[part], weights + (step * MMA_SIDE * 2 >> 4),
+                            values + (key_tile::offset(step * MMA_SIDE, part * PART_COLUMNS) >> 4));
+        });
+        group_finish();
+        unrolled<PARTS>([&](int part) { pin(sums[part]); });
+    }
+
+    __device__ bool adds_to_total(int split) const
+    {
+        return split > 0 && split < b.shared.range.work.n_folded;
+    }
+
+    /* This thread's place in a step of 16 columns. */
+    __device__ float4 *total_of(int split, int item, int step) const
+    {
+        return reinterpret_cast<float4 *>(b.p.part_sums +
+                                          (b.part_item(split, item) * MAX_LATENT_RANK +
+                                           (first_column() + step * MMA_SIDE + thread_now() % 4 * 4)));
+    }
+
+    /* The usual fold, in which no peak has moved, need not wait for memory. With many rows that gains
+     * nothing. */
+    __device__ __forceinline__ bool fold_in_cache(int split)
+    {
+        fold_step folds[2];
+        unrolled<2>([&](int half) { folds[half] = b.shared.factors[split % 2][b.row_of(half)].fold; });
+        if (!adds_to_total(split) || b.shared.n_items > ROWS / 2 ||
+            __any_sync(ALL_LANES, folds[0].keep != 1 || folds[1].keep != 1))
+            return false;
+        unrolled<2>([&](int half) {
+            int item = b.item_of(b.row_of(half));
+            if (item < 0)
+                return;
+            float4 *total = total_of(split, item, 0);
+            unrolled<STEPS>([&](int step) {
+                const float *low = sums_of(2 * step, half), *high = sums_of(2 * step + 1, half);
+                asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(total + 4 * step),
+                             "f"(folds[half].addend(low[0])), "f"(folds[half].addend(low[1])),
+                             "f"(folds[half].addend(high[0])), "f"(folds[half].addend(high[1]))
+                             : "memory");
+            });
+        });
+        return true;
+    }
+
+    /* Folds COUNT steps of 16 columns into their part, or for the output into the first stage. */
+    template <bool IS_OUTPUT, int FIRST, int COUNT> __device__ __forceinline__ void fold_steps(int split)
+    {
+        int item = b.item_of(b.row_of(0));
+        if (item < 0)
+            return;
+        bool has_row[] = {true, b.item_of(b.row_of(1)) >= 0}, has_total = adds_to_total(split);
+        float4 *total = total_of(split, item, FIRST);
+        float4 before[COUNT][2];
+        unrolled<COUNT, 2>([&](int i, int half) {
+            before[i][half] =
+                has_total && has_row[half] ? __ldcg(&total[half * HALF_APART + 4 * i]) : float4{};
+        });
+        unrolled<2>([&](int half) {
+            split_factors factors = b.shared.factors[split % 2][b.row_of(half)];
+            unrolled<COUNT>([&](int i) {
+                int piece = 2 * (FIRST + i);
+                const float *low = sums_of(piece, half), *high = sums_of(piece + 1, half);
+                float4 &sum = before[i][half];
+                sum = {factors.fold(sum.x, low[0]), factors.fold(sum.y, low[1]), factors.fold(sum.z, high[0]),
+                       factors.fold(sum.w, high[1])};
+                if constexpr (IS_OUTPUT) {
+                    stage_output(half, piece, sum.x, sum.y, factors.inverse);
+                    stage_output(half, piece + 1, sum.z, sum.w, factors.inverse);
+                } else if (has_row[half]) {
+                    total[half * HALF_APART + 4 * i] = sum;
+                }
+            });
+        });
+    }
+
+    __device__ __forceinline__ void stage_output(int half, int piece, float low, float high,
+                                                 float inverse) const
+    {
+        if (Keys::IS_WINDOW && piece * 8 >= COLUMNS - LINE_ITEMS)
+            rotate_back(b.p, b.shared.range.work.group, first_column() + piece * 8 + thread_now() % 4 * 2,
+                        low, high);
+        b.store_pair(b.own_pairs(b.tile(0) + key_tile::offset(0, first_column()), half), piece,
+                     output_pair(low, high, inverse));
+    }
+
+    /* Each round waits for memory once, and frees the registers for a larger one. */
+    template <bool IS_OUTPUT> __device__ __forceinline__ void fold(int split)
+    {
+        fold_steps<IS_OUTPUT, 0, 1>(split);
+        fold_steps<IS_OUTPUT, 1, 3>(split);
+        fold_steps<IS_OUTPUT, 4, 5>(split);
+        fold_steps<IS_OUTPUT, 9, 7>(split);
+    }
+
+    __device__ __forceinline__ void write_output() const
+    {
+        int column = first_column() + thread_now() % WARP * 8,
+            end = min(b.first_row() + MMA_SIDE, b.shared.n_items);
+        __syncwarp();
+#pragma unroll 4
+        for (int row = b.first_row(); row < end; row++)
+            *reinterpret_cast<uint4 *>(b.p.op.out + (size_t)(b.shared.first_item + row) * MAX_LATENT_RANK +
+                                       column) =
+                *reinterpret_cast<const uint4 *>(key_tile{b.tile(0)}.at(row, column));
+    }
+
+    __device__ __forceinline__ void run()
+    {
+        const portion &work = b.shared.range.work;
+        typename Keys::feed feed = {b.p, b.keys.source(), b.shared.range, b.shared.feed};
+        feed.start();
+        meet(QUERIES_READ, THREADS);
+        feed.fill_last_stage();
+        for (int split = work.first_split, tile = 0; split < work.end_split; split++) {
+            unrolled<PARTS * PIECES, 4>([&](int piece, int i) { sums_of(piece, i / 2)[i % 2] = 0; });
+            int end = b.end_tile(split);
+            do {
+                meet(WEIGHED + (unsigned)tile % b.STAGES, THREADS);
+                add(tile);
+                feed.refill(tile);
+            } while (++tile < end);
+            if (split + 1 == work.n_splits && work.n_folded == work.n_splits) {
+                fold<true>(split);
+                write_output();
+                return;
+            }
+            if (!fold_in_cache(split))
+                fold<false>(split);
+        }
+    }
+};
+
+template <typename Keys>
+static __global__ void __launch_bounds__(THREADS, 1)
+    latent_kernel(const __grid_constant__ decode_params p, const __grid_constant__ Keys keys)
+{
+    if constexpr (HAS_WARP_GROUPS) {
+        extern __shared__ __align__(1024) char latent_bytes[];
+        latent_block<Keys> block = {p, keys, *reinterpret_cast<latent_memory<Keys> *>(latent_bytes)};
+        portion work;
+        if constexpr (Keys::IS_WINDOW) {
+            await_inputs();
+            work = window_portion(p, keys.op, keys.first_row);
+        } else {
+            work = plan_portion(p);
+        }
+        if (threadIdx.x == 0) {
+            int n_items = p.op.group_rows * p.op.n_heads, first = blockIdx.x % p.n_row_tiles * ROWS;
+            block.shared.range = {work, split_start(p.first_level, work.first_split),
+                                  portion_end_key(p, work)};
+            block.shared.first_item = work.group * n_items + first;
+            block.shared.n_items = n_items - first;
+            block.shared.feed.open();
+        }
+        __syncthreads();
+        await_inputs();
+        if (!begin_portion(p, work))
+            return;
+        if (warp_index() < ADDERS / WARP) {
+            use_registers<ADDER_REGISTERS>();
+            adder<Keys>{block}.run();
+        } else {
+            use_registers<SCORER_REGISTERS>();
+            scorer<Keys>{block}.run();
+        }
+    }
+}
+
+template <typename Keys>
+static void launch_latent(cuda_attention *a, const decode_params &p, const Keys &keys)
+{
+    static_assert(sizeof(latent_memory<Keys>) <= 227 * 1024);
+    launch(latent_kernel<Keys>, decode_grid(p), THREADS, sizeof(latent_memory<Keys>), a->stream, p, keys);
+    cuda_decode_merge(a, p);
+}
+
+bool cuda_latent_takes(const attention_op *op)
+{
+    return device_has_warp_groups() && op->n_heads >= MMA_SIDE && op->v_dim == MAX_LATENT_RANK &&
+           op->rope_dim == MAX_LATENT_ROPE;
+}
+
+void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
+{
+    CHECK(op->n_rows <= attention->max_decode_rows); /* Even a group's only part takes scratch memory. */
+    /* A fold costs more the more heads there are, and they also give more blocks to share out. */
+    split_level splits = op->n_heads > ROWS / 2 ? first_splits(16, 1024) : first_splits(8, 256);
+    decode_params p = plan_decode(attention, op, 1, ROWS, 1, splits);
+    if (kv_is_fp8(&op->kv)) {
+        CHECK(coded_pages::row::describes(op->kv));
+        return launch_latent(attention, p, coded_pages{});
+    }
+    launch_latent(attention, p,
+                  whole_pages{describe_rows(op->kv.cache, op->kv.row_width, KEYS, LATENT_PANELS + 1)});
+}
+
+using coded_list = listed_rows<LINE_ITEMS>;
+using plain_list = listed_rows<MAX_LATENT_RANK>;
+
+bool cuda_latent_takes(const window_attention_op *op)
+{
+    return device_has_warp_groups() && op->n_heads > MMA_SIDE && 2 * op->n_pairs <= LINE_ITEMS &&
+           (coded_list::row::describes(op->compressed) || plain_list::row::describes(op->compressed));
+}
+
+void cuda_latent_window(cuda_attention *attention, const window_attention_op *op)
+{
+    /* A launch takes the rows whose totals fit in scratch memory, in whole waves if it can. */
+    int most = (int)(attention->part_capacity / op->n_heads);
+    if (most < op->at.n_rows && most > attention->n_processors)
+        most -= most % attention->n_processors;
+    for (int first = 0; first < op->at.n_rows; first += most) {
+        attention_op dense = as_decode(op, first, MIN(most, op->at.n_rows - first));
+        decode_params p = plan_decode(attention, &dense, 1, ROWS, 1, first_splits(16, 192));
+        plan_window(p, op, first);
+        if (kv_is_fp8(&op->compressed))
+            launch_latent(attention, p, coded_list{*op, first});
+        else
+            launch_latent(attention, p, plain_list{*op, first});
+    }
+}

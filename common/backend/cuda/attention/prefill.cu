@@ -1,0 +1,285 @@
+/* Prefill attention. A block takes a tile of one chunk's (token, head) rows, and walks over the pages.
+ *
+ * MLA works in rounds: one kernel expands as many latent rows as fit in scratch memory, and the next attends
+ * to them. A row whose keys go on in the next round leaves its softmax state, unrounded, in `carry`. */
+#include <algorithm>
+#include <type_traits>
+
+#include "backend/cuda/attention/pipeline.cuh"
+#include "backend/cuda/attention/prefill.cuh"
+#include "backend/cuda/attention/warps.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+
+constexpr int EXPAND_SIDE = 2 * PAGE_TOKENS, EXPAND_DEPTH = 64, EXPAND_STAGES = 3;
+constexpr int EXPAND_STAGE_BYTES = 2 * EXPAND_SIDE * EXPAND_DEPTH * sizeof(bf16);
+constexpr size_t MAX_EXPANDED_BYTES = 128 << 20;
+constexpr int CARRY_HEADS = 16; /* that fit in `carry` at the most rows; more take several passes */
+
+/* expanded = latent rows · weightsᵀ. The grid is tiles of columns by tiles of slots. */
+template <bool FP8>
+static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_constant__ prefill_params p)
+{
+    using coded = coded_part<PAGE_TOKENS, EXPAND_DEPTH, THREADS>;
+    extern __shared__ __align__(1024) char prefill_memory[];
+    const paged_kv &kv = p.op.kv;
+    int slot = blockIdx.y * EXPAND_SIDE, first_column = blockIdx.x * EXPAND_SIDE;
+    const segment &s = find_segment<&segment::first_slot>(p, slot);
+    int key = s.first_key + slot - s.first_slot, n_keys = s.end_key - key;
+    int rank = kv.row_width - p.op.rope_dim, n_columns = p.expanded_width - first_column;
+
+    await_inputs();
+    const int32_t *pages = kv.pages + s.chunk.table + key / PAGE_TOKENS;
+    const bf16 *first_page = page_rows(kv, p.cache_stride, pages[0], 0),
+               *second_page = page_rows(kv, p.cache_stride, pages[n_keys > PAGE_TOKENS], 0);
+    const bf16 *weights = p.expand_weights + (size_t)first_column * rank;
+    auto operand = [&](int step, int side) {
+        return shared_tile<EXPAND_DEPTH>{prefill_memory + step % EXPAND_STAGES * EXPAND_STAGE_BYTES +
+                                         side * EXPAND_STAGE_BYTES / 2};
+    };
+    auto page_tile = [&](int step, int page) { return operand(step, 0).from_row(page * PAGE_TOKENS); };
+    auto load = [&](int step) {
+        int depth = step * EXPAND_DEPTH;
+        if (depth < rank) {
+            if (FP8)
+                unrolled<2>([&](int page) {
+                    coded::fill(page_tile(step, page), 0, kv.fp8, coded_columns::latent(kv.fp8, depth),
+                                page ? second_page : first_page, n_keys - page * PAGE_TOKENS);
+                });
+            else
+                operand(step, 0).template fill<EXPAND_SIDE, THREADS>([&](int row, int column) {
+                    const bf16 *page = row < PAGE_TOKENS ? first_page : second_page;
+                    return tile_source{page + row % PAGE_TOKENS * p.cache_stride + depth + column,
+                                       row < n_keys && depth + column < rank};
+                });
+            operand(step, 1).template fill_columns<EXPAND_SIDE, THREADS>([&](int column) {
+                return column_source{weights + depth + column, rank, depth + column < rank ? n_columns : 0};
+            });
+        }
+        copy_commit();
+    };
+    unrolled<EXPAND_STAGES - 1>(load);
+    warp_product<EXPAND_SIDE / WARPS / MMA_SIDE, EXPAND_SIDE> product = {};
+    for (int step = 0; step * EXPAND_DEPTH < rank; step++) {
+        copy_wait<EXPAND_STAGES - 2>();
+        if (FP8)
+            unrolled<2>([&](int page) {
+                coded::decode(page_tile(step, page), 0, coded_columns::latent(kv.fp8, step * EXPAND_DEPTH));
+            });
+        __syncthreads();
+        load(step + EXPAND_STAGES - 1);
+        product.add(operand(step, 0), operand(step, 1));
+    }
+    __syncthreads();
+    product.write({{1, 1}, {1, 1}}, shared_tile<EXPAND_SIDE>{prefill_memory}, n_columns, [&](int row) {
+        return row < n_keys ? p.expanded + (size_t)(slot + row) * p.expanded_width + first_column : nullptr;
+    });
+}
+
+/* Sizes are padded up to a shape's. Only GQA meets FP8 here. */
+template <int QK_, int V_, bool LATENT_, bool FP8_ = false, bool BY_GROUPS = false> struct prefill_shape {
+    using by_groups = prefill_shape<QK_, V_, LATENT_, FP8_, true>;
+    static constexpr bool LATENT = LATENT_, FP8 = FP8_;
+    static constexpr int QK = QK_, V = V_, BANDS = V > 128 ? 1 : 2; /* of 16 rows, in a single warp */
+    static constexpr int ROWS = BY_GROUPS ? PIPELINE_ROWS : WARPS * BANDS * MMA_SIDE;
+    static constexpr int KEYS = BY_GROUPS && V <= 128 ? 2 * PAGE_TOKENS : PAGE_TOKENS;
+    static_assert(EXPAND_SIDE % KEYS == 0, "rounds must not move the tiles");
+};
+
+template <typename Shape> struct warps_memory {
+    bf16 queries[Shape::ROWS * Shape::QK], keys[Shape::KEYS * Shape::QK], values[Shape::KEYS * Shape::V];
+};
+
+template <typename Shape>
+DEVICE void attend_by_warps(const prefill_job<Shape> &job, warps_memory<Shape> &shared)
+{
+    shared_tile<Shape::QK> queries = {(char *)shared.queries}, keys = {(char *)shared.keys};
+    shared_tile<Shape::V> values = {(char *)shared.values};
+    warp_softmax<Shape::BANDS, Shape::V> softmax = {};
+    auto each_row = [&](auto visit) {
+        unrolled<Shape::BANDS, 2>(
+            [&](int band, int half) { visit(band, half, softmax.sums.row_of(band, half)); });
+    };
+    auto carry = [&](auto stores) {
+        each_row([&](int band, int half, int row) {
+            job.template carry<stores.value>(
+                row, softmax.peak[band][half], softmax.mass[band][half],
+                [&](int piece) { return &softmax.sums.items[band][piece][2 * half]; });
+        });
+    };
+    auto await_tile = [&](char *tile, bool has_values) {
+        copy_commit();
+        copy_wait<0>();
+        job.widen(tile, has_values);
+        __syncthreads();
+    };
+
+    job.load_queries(queries);
+    job.load_keys(keys, job.first_key);
+    each_row([&](int band, int half, int) { softmax.peak[band][half] = NO_PEAK; });
+    if (job.resumes())
+        carry(std::false_type());
+    int last_common_key = job.last_key(0);
+    for (int key = job.first_key; key < job.end_key; key += PAGE_TOKENS) {
+        await_tile(keys.base, false);
+        job.load_values(values, key);
+        warp_product<Shape::BANDS, PAGE_TOKENS> scores = {};
+        scores.add(queries, keys);
+        await_tile(values.base, true);
+        if (key + PAGE_TOKENS < job.end_key)
+            job.load_keys(keys, key + PAGE_TOKENS);
+        if (key + PAGE_TOKENS - 1 > last_common_key)
+            each_row([&](int band, int half, int row) {
+                hide_keys(scores.items[band], half, job.last_key(row) - key);
+            });
+        softmax.raise_peaks(scores, job.scale());
+        softmax.accumulate(scores, job.scale(), values);
+    }
+    if (job.pauses())
+        return carry(std::true_type());
+    float inverse[Shape::BANDS][2];
+    each_row([&](int band, int half, int) {
+        inverse[band][half] = inverse_mass(warp_sum<4>(softmax.mass[band][half]));
+    });
+    softmax.sums.write(inverse, queries, job.output_width(), [&](int row) { return job.output_of(row); });
+}
+
+/* A block for each job. */
+template <typename Shape>
+static __global__ void __launch_bounds__(THREADS, 2) prefill_kernel(const __grid_constant__ prefill_params p)
+{
+    if constexpr (!HAS_WARP_GROUPS) {
+        extern __shared__ __align__(1024) char prefill_memory[];
+        prefill_job<Shape> job(p, blockIdx.x);
+        await_inputs();
+        if (job.first_key < job.end_key)
+            attend_by_warps(job, *reinterpret_cast<warps_memory<Shape> *>(prefill_memory));
+    }
+}
+
+template <typename Shape> static void launch_jobs(cuda_attention *a, const prefill_params &p)
+{
+    using by_groups = typename Shape::by_groups;
+    int n_jobs = p.n_tiles * p.n_kv_heads;
+    if (device_has_warp_groups())
+        launch_pipeline<by_groups, prefill_job<by_groups>>(p, n_jobs, a->stream);
+    else
+        launch(prefill_kernel<Shape>, n_jobs, THREADS, sizeof(warps_memory<Shape>), a->stream, p);
+}
+
+static int slots_for(int n_keys)
+{
+    return ROUND_UP(n_keys, EXPAND_SIDE);
+}
+
+/* Runs the segments that have gathered in `p`, longest first, and forgets them. */
+template <typename Shape> static void launch_round(cuda_attention *a, prefill_params &p)
+{
+    std::sort(p.segments, p.segments + p.n_segments, [](const segment &x, const segment &y) {
+        return x.end_key - x.first_key > y.end_key - y.first_key;
+    });
+    int tile_rows = device_has_warp_groups() ? PIPELINE_ROWS : Shape::ROWS, n_slots = 0;
+    p.n_tiles = 0;
+    for (segment *s = p.segments; s < p.segments + p.n_segments; s++) {
+        s->first_tile = p.n_tiles;
+        s->first_slot = n_slots;
+        p.n_tiles += CEIL_DIV(s->chunk.n_rows * p.heads_per_kv, tile_rows);
+        n_slots += slots_for(s->end_key - s->first_key);
+    }
+    if (Shape::LATENT)
+        launch(kv_is_fp8(&p.op.kv) ? expand_kernel<true> : expand_kernel<false>,
+               dim3(CEIL_DIV(p.expanded_width, EXPAND_SIDE), n_slots / EXPAND_SIDE), THREADS,
+               EXPAND_STAGES * EXPAND_STAGE_BYTES, a->stream, p);
+    launch_jobs<Shape>(a, p);
+    p.n_segments = 0;
+}
+
+/* Packs the chunks' keys into rounds of at most `max_slots`, which is a multiple of EXPAND_SIDE. */
+template <typename Shape> static void launch_rounds(cuda_attention *a, prefill_params &p, int64_t max_slots)
+{
+    CHECK(p.op.scale > 0 && max_slots > 0);
+    p.cache_stride = kv_row_bytes(&p.op.kv) / sizeof(bf16);
+    int64_t room = max_slots;
+    for (int i = 0; i < p.op.n_chunks; i++) {
+        const prompt_chunk &chunk = p.op.host_chunks[i];
+        int length = chunk.n_rows > 0 ? chunk.first_position + chunk.n_rows : 0;
+        for (int key = 0; key < length;) {
+            int n_keys = (int)MIN(length - key, room);
+            p.segments[p.n_segments++] = {chunk, key, key + n_keys, 0, 0};
+            key += n_keys;
+            room -= slots_for(n_keys);
+            if (room == 0 || p.n_segments == MAX_SEGMENTS) {
+                launch_round<Shape>(a, p);
+                room = max_slots;
+            }
+        }
+    }
+    launch_round<Shape>(a, p);
+}
+
+template <int WIDTH> static void launch_gqa(cuda_attention *a, const attention_op *op)
+{
+    prefill_params p = {};
+    p.op = *op;
+    p.heads_per_kv = op->n_heads / op->n_kv_heads;
+    p.n_kv_heads = op->n_kv_heads;
+    constexpr int64_t UNBOUNDED = int64_t{EXPAND_SIDE} << 40;
+    if (kv_is_fp8(&op->kv))
+        launch_rounds<prefill_shape<WIDTH, WIDTH, false, true>>(a, p, UNBOUNDED);
+    else
+        launch_rounds<prefill_shape<WIDTH, WIDTH, false>>(a, p, UNBOUNDED);
+}
+
+void cuda_gqa_prefill(cuda_attention *attention, const attention_op *op)
+{
+    if (op->qk_dim <= 64)
+        launch_gqa<64>(attention, op);
+    else if (op->qk_dim <= 128)
+        launch_gqa<128>(attention, op);
+    else
+        launch_gqa<256>(attention, op);
+}
+
+void cuda_mla_prefill(cuda_attention *attention, const attention_op *op)
+{
+    if (op->n_rows == 0)
+        return;
+    prefill_params p = {};
+    p.op = *op;
+    p.heads_per_kv = 1;
+    p.nope_dim = op->qk_dim - op->rope_dim;
+    p.expanded = attention->expanded;
+    p.carry = attention->carry;
+    int head_width = p.nope_dim + op->v_dim;
+    CHECK(head_width <= attention->expanded_head_width && (size_t)op->n_rows <= attention->carry_capacity);
+
+    int max_heads = (int)MIN(attention->carry_capacity / op->n_rows, (size_t)op->n_heads);
+    int n_passes = CEIL_DIV(op->n_heads, max_heads);
+    for (; p.first_kv_head < op->n_heads; p.first_kv_head += p.n_kv_heads) {
+        p.n_kv_heads = MIN(CEIL_DIV(op->n_heads, n_passes), op->n_heads - p.first_kv_head);
+        p.expanded_width = p.n_kv_heads * head_width;
+        p.expand_weights = static_cast<const bf16 *>(op->expand->data) +
+                           (size_t)p.first_kv_head * head_width * op->expand->n_in;
+        int64_t max_slots = attention->expanded_capacity / p.n_kv_heads / EXPAND_SIDE * EXPAND_SIDE;
+        if (op->qk_dim <= 192 && op->v_dim <= 128)
+            launch_rounds<prefill_shape<192, 128, true>>(attention, p, max_slots);
+        else
+            launch_rounds<prefill_shape<256, 256, true>>(attention, p, max_slots);
+    }
+}
+
+cudaError_t cuda_prefill_reserve(cuda_attention *a, const backend_limits *limits)
+{
+    if (limits->latent_rank == 0)
+        return cudaSuccess;
+    a->expanded_head_width = limits->qk_dim - limits->rope_dim + limits->v_dim;
+    size_t head_bytes = a->expanded_head_width * sizeof(bf16), n_heads = limits->n_heads;
+    size_t n_slots = MIN((size_t)slots_for(limits->max_context + limits->max_rows),
+                         MAX_EXPANDED_BYTES / head_bytes / n_heads);
+    a->expanded_capacity = MAX(n_slots, EXPAND_SIDE) * n_heads;
+    a->carry_capacity = limits->max_rows * MIN(n_heads, CARRY_HEADS);
+    cudaError_t status = cudaMalloc(&a->expanded, a->expanded_capacity * head_bytes);
+    if (status == cudaSuccess)
+        status = cudaMalloc(&a->carry, a->carry_capacity * (CARRY_STATS + limits->v_dim) * sizeof(float));
+    return status;
+}

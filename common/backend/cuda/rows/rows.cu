@@ -1,0 +1,180 @@
+/* Operations on single rows. A thread takes eight items at a time, and blockIdx.x is the row. */
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/runtime/device.cuh"
+
+constexpr int ROW_THREADS = 256, MAX_NORM_THREADS = 1024;
+
+static dim3 row_grid(int n_rows, int n_threads)
+{
+    return dim3(n_rows, CEIL_DIV(n_threads, ROW_THREADS));
+}
+
+DEVICE int thread_in_row()
+{
+    return blockIdx.y * ROW_THREADS + threadIdx.x;
+}
+
+/* Reads x at `column`, updates the residual, and returns the sum of squares. */
+DEVICE float norm_read(const norm_op &op, int64_t row, int column, float (&x)[8])
+{
+    load8(x, op.in + row * op.in_stride + column);
+    if (op.residual) {
+        float *residual = op.residual + row * op.width + column, before[8] = {};
+        if (!op.first)
+            load8(before, residual);
+        for (int i = 0; i < 8; i++)
+            x[i] += before[i];
+        store8(residual, x);
+    }
+    float squares = 0;
+    for (int i = 0; i < 8; i++)
+        squares = fmaf(x[i], x[i], squares);
+    return squares;
+}
+
+static __global__ void __launch_bounds__(MAX_NORM_THREADS) norm_kernel(norm_op op)
+{
+    __shared__ float warp_squares[WARP];
+    int64_t row = blockIdx.x;
+    int first = threadIdx.x * 8, step = blockDim.x * 8;
+    float weight[8] = {}, x[8] = {}, squares = 0;
+    if (first < op.width)
+        load8(weight, op.weight + first);
+    await_inputs();
+
+    /* Backwards, so that the first piece is still in registers. Up to 8,192 columns it is the only one. */
+    for (int column = first + (op.width - 1) / step * step; column >= 0; column -= step)
+        if (column < op.width)
+            squares += norm_read(op, row, column, x);
+    float scale = rsqrtf(block_sum(squares, warp_squares) / op.width + op.eps);
+
+    for (int column = first; column < op.width; column += step) {
+        if (column != first) {
+            load8(weight, op.weight + column);
+            if (op.residual)
+                load8(x, op.residual + row * op.width + column);
+            else
+                load8(x, op.in + row * op.in_stride + column);
+        }
+        for (int i = 0; i < 8; i++)
+            x[i] = weight[i] * (x[i] * scale);
+        store8(op.out + row * op.out_stride + column, x);
+    }
+}
+
+void cuda_norm(const norm_op *op, cudaStream_t stream)
+{
+    launch(norm_kernel, op->n_rows, MIN(ROUND_UP(op->width / 8, WARP), MAX_NORM_THREADS), 0, stream, *op);
+}
+
+static __global__ void add_bias_kernel(bias_op op)
+{
+    await_inputs();
+    int column = thread_in_row() * 8;
+    if (column >= op.width)
+        return;
+    bf16 *items = op.rows + (int64_t)blockIdx.x * op.stride + column;
+    float x[8], bias[8];
+    load8(x, items);
+    load8(bias, op.bias + column);
+    for (int i = 0; i < 8; i++)
+        x[i] += bias[i];
+    store8(items, x);
+}
+
+void cuda_add_bias(const bias_op *op, cudaStream_t stream)
+{
+    launch(add_bias_kernel, row_grid(op->n_rows, op->width / 8), ROW_THREADS, 0, stream, *op);
+}
+
+static __global__ void swiglu_kernel(swiglu_op op)
+{
+    await_inputs();
+    int column = thread_in_row() * 8;
+    if (column >= op.width)
+        return;
+    int64_t start = (int64_t)blockIdx.x * op.width;
+    float gate[8], up[8];
+    load8(gate, op.gate_up + 2 * start + column);
+    load8(up, op.gate_up + 2 * start + op.width + column);
+    for (int i = 0; i < 8; i++)
+        gate[i] = swiglu(gate[i], up[i], op.limit);
+    store8(op.out + start + column, gate);
+}
+
+void cuda_swiglu(const swiglu_op *op, cudaStream_t stream)
+{
+    launch(swiglu_kernel, row_grid(op->n_rows, op->width / 8), ROW_THREADS, 0, stream, *op);
+}
+
+template <typename Word> static __global__ void copy_rows_kernel(copy_rows_op op)
+{
+    await_inputs();
+    int i = blockIdx.x, word = thread_in_row(), n_words = op.row_bytes / sizeof(Word);
+    int64_t from = op.from ? op.from[i] : i, to = op.to ? op.to[i] : i;
+    if (from >= 0 && to >= 0 && word < n_words)
+        ((Word *)op.out)[to * n_words + word] = ((const Word *)op.in)[from * n_words + word];
+}
+
+void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream)
+{
+    bool wide = ((uintptr_t)op->in | (uintptr_t)op->out | op->row_bytes) % 16 == 0;
+    launch(wide ? copy_rows_kernel<uint4> : copy_rows_kernel<uint32_t>,
+           row_grid(op->n_rows, op->row_bytes / (wide ? 16 : 4)), ROW_THREADS, 0, stream, *op);
+}
+
+static __global__ void ring_write_kernel(const __grid_constant__ ring_write_op op)
+{
+    await_inputs();
+    int row = blockIdx.x, word = thread_in_row();
+    if (word < op.ring.slots.slot_bytes / (int)sizeof(uint4) && ring_keeps(&op, row))
+        reinterpret_cast<uint4 *>(ring_slot(&op.at, &op.ring, row, op.at.positions[row]))[word] =
+            reinterpret_cast<const uint4 *>(op.ring.fresh + (int64_t)row * op.ring.fresh_bytes)[word];
+}
+
+void cuda_ring_write(const ring_write_op *op, cudaStream_t stream)
+{
+    launch(ring_write_kernel, row_grid(op->at.n_rows, op->ring.slots.slot_bytes / 16), ROW_THREADS, 0, stream,
+           *op);
+}
+
+static __global__ void gate_kernel(gate_op op)
+{
+    await_inputs();
+    int column = thread_in_row() * 8;
+    if (column >= op.width)
+        return;
+    bf16 *items = op.rows + (int64_t)blockIdx.x * op.width + column;
+    const bf16 *gates = op.gates + (int64_t)blockIdx.x * op.gate_stride;
+    float x[8];
+    load8(x, items);
+    for (int i = 0; i < 8; i++)
+        x[i] *= sigmoid(bf16_to_float(gates[op.one_gate ? 0 : column + i]));
+    store8(items, x);
+}
+
+void cuda_gate(const gate_op *op, cudaStream_t stream)
+{
+    launch(gate_kernel, row_grid(op->n_rows, op->width / 8), ROW_THREADS, 0, stream, *op);
+}
+
+static __global__ void sum_parts_kernel(const __grid_constant__ sum_parts_op op)
+{
+    await_inputs();
+    int64_t first = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) * 8;
+    if (first >= op.n_items)
+        return;
+    float sums[8], part[8];
+    load8(sums, sum_part(&op, 0) + first);
+    for (int index = 1; index < op.n_parts; index++) {
+        load8(part, sum_part(&op, index) + first);
+        for (int i = 0; i < 8; i++)
+            sums[i] += part[i];
+    }
+    store8(op.out + first, sums);
+}
+
+void cuda_sum_parts(const sum_parts_op *op, cudaStream_t stream)
+{
+    launch(sum_parts_kernel, CEIL_DIV(op->n_items / 8, ROW_THREADS), ROW_THREADS, 0, stream, *op);
+}
