@@ -9,6 +9,7 @@ set(BATON_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/KernelVersion.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

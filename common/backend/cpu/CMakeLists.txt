@@ -1,4 +1,5 @@
 baton_library(cpu . baton_base)
+baton_kernel_version(baton_cpu)
 
 # Only these two files may use wider instructions, and they run only where the processor has them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

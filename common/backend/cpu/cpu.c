@@ -3,9 +3,7 @@
 #include <stdio.h>
 
 #include "backend/cpu/vision.h"
-
-/* Goes up with any change to the bits that an operation gives. */
-enum { KERNEL_VERSION = 1 };
+#include "kernel_version.h"
 
 typedef struct {
     cpu_worker *workers;
@@ -182,6 +180,6 @@ backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err)
     backend *b = &cpu->table;
     snprintf(b->name, sizeof b->name, "cpu (%s, %d thread%s)", kernels->name, n_threads,
              n_threads == 1 ? "" : "s");
-    snprintf(b->numeric_class, sizeof b->numeric_class, "cpu-%s-v%d", kernels->name, KERNEL_VERSION);
+    snprintf(b->numeric_class, sizeof b->numeric_class, "cpu %s kernels %s", kernels->name, KERNEL_VERSION);
     return b;
 }

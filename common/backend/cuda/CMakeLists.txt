@@ -42,6 +42,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.cu)
 add_library(baton-cuda MODULE ${sources})
+baton_kernel_version(baton-cuda)
 set_target_properties(baton-cuda PROPERTIES
   PREFIX ""
   C_VISIBILITY_PRESET hidden

@@ -12,9 +12,7 @@
 #include "backend/cuda/runtime/runtime.h"
 #include "backend/cuda/vision/vision.h"
 #include "base/alloc.h"
-
-/* Raise it with any change to a kernel's bits. */
-enum { KERNEL_VERSION = 2 };
+#include "kernel_version.h"
 
 typedef struct {
     backend table;
@@ -418,8 +416,8 @@ backend *baton_cuda_open(int index, error *err)
     snprintf(b->name, sizeof b->name, "cuda:%d (%.64s)", index, device.name);
     int major = cuda_attribute(cudaDevAttrComputeCapabilityMajor),
         minor = cuda_attribute(cudaDevAttrComputeCapabilityMinor);
-    snprintf(b->numeric_class, sizeof b->numeric_class, "cuda v%d sm_%d%d toolkit %d cublas %zu",
-             KERNEL_VERSION, major, minor, CUDART_VERSION, cublasLtGetVersion());
+    snprintf(b->numeric_class, sizeof b->numeric_class, "cuda sm_%d%d kernels %s toolkit %d cublas %zu",
+             major, minor, KERNEL_VERSION, CUDART_VERSION, cublasLtGetVersion());
     b->lacks_fp8 = major == 8 && minor < 9;
     /* The last step also finds a module that was built for another architecture. */
     if (cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "make a stream", err) &&
