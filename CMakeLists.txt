@@ -4,10 +4,12 @@ project(baton VERSION 0.1.0 LANGUAGES C)
 option(BATON_TESTS "Build the tests" ON)
 set(BATON_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO (if a toolkit is found), ON or OFF")
 set(BATON_CUDA_ARCH "" CACHE STRING "One compute capability, such as 90, for a quick build; empty for all")
+set(BATON_UCX "" CACHE PATH "The prefix of a UCX, 1.22 or later, to use instead of the one that is downloaded")
 set(BATON_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Ucx.cmake)
 include(cmake/Targets.cmake)
 include(cmake/KernelVersion.cmake)
 

@@ -1,10 +1,20 @@
 # What `cmake --install` and `cpack` lay out. Folders are not configurable: the programs find each other side by side,
-# and the CUDA module at ../lib/baton.
+# and the CUDA module and UCX at ../lib/baton.
 install(TARGETS baton baton-router baton-prefill baton-decode RUNTIME DESTINATION bin)
 install(DIRECTORY deploy/systemd/ DESTINATION lib/systemd/system FILES_MATCHING PATTERN "*.service")
 install(DIRECTORY docs/ DESTINATION share/doc/baton)
 install(FILES deploy/systemd/baton.env DESTINATION share/doc/baton/examples)
 install(FILES deploy/monitoring/alerts.yaml deploy/monitoring/dashboard.json DESTINATION share/baton)
+
+if(BATON_UCX)
+  set(installed_ucx ${BATON_UCX})
+else()
+  set(installed_ucx $ORIGIN/../lib/baton/ucx)
+  install(DIRECTORY ${ucx_prefix}/lib ${ucx_prefix}/etc DESTINATION lib/baton/ucx)
+  install(FILES ${ucx_prefix}/LICENSE DESTINATION lib/baton/ucx)
+endif()
+set_target_properties(baton baton-prefill baton-decode PROPERTIES INSTALL_RPATH ${installed_ucx}/lib
+                      BUILD_WITH_INSTALL_RPATH ON)
 
 if(TARGET baton-cuda)
   # It looks for cuBLASLt in the toolkit that it was built with, then wherever the loader would.

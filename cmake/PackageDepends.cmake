@@ -4,7 +4,8 @@ file(GLOB programs ${CPACK_TEMPORARY_DIRECTORY}${CPACK_PACKAGING_INSTALL_PREFIX}
 # dpkg-shlibdeps expects a source package's layout.
 file(WRITE ${CPACK_TOPLEVEL_DIRECTORY}/debian/control "")
 file(MAKE_DIRECTORY ${CPACK_TEMPORARY_DIRECTORY}/DEBIAN)
-execute_process(COMMAND dpkg-shlibdeps -O ${programs} WORKING_DIRECTORY ${CPACK_TOPLEVEL_DIRECTORY}
+execute_process(COMMAND dpkg-shlibdeps -O --ignore-missing-info ${programs} # No package owns UCX.
+                WORKING_DIRECTORY ${CPACK_TOPLEVEL_DIRECTORY}
                 OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 string(REPLACE "shlibs:Depends=" "" found "${found}")
 string(JOIN ", " CPACK_DEBIAN_PACKAGE_DEPENDS "${found}" ${CPACK_DEBIAN_PACKAGE_DEPENDS})

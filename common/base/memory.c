@@ -3,7 +3,10 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 
+#include "base/error.h"
 #include "base/file.h"
 #include "base/macros.h"
 
@@ -30,4 +33,17 @@ size_t memory_available(void)
     /* File pages can be dropped, so only anonymous memory counts as taken. */
     size_t taken = read_number("/sys/fs/cgroup/memory.stat", "anon ", 0);
     return MIN(machine, limit - MIN(limit, taken));
+}
+
+bool memory_allow_locking(size_t bytes)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+    limit.rlim_cur = limit.rlim_max;
+    CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+    if (limit.rlim_cur >= bytes)
+        return true;
+    /* CAP_IPC_LOCK overrides the limit, so ask the kernel. A mapping without access takes no memory. */
+    void *trial = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    return trial != MAP_FAILED && munmap(trial, bytes) == 0;
 }

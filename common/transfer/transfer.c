@@ -182,7 +182,8 @@ transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config
 bool transfer_prepare(const transfer_config *config, char name[TRANSFER_NAME_SIZE], error *err)
 {
     nccl_library library;
-    ucx_prefer_family_of(config->host);
+    if (!ucx_prepare(config->host, err))
+        return false;
     if (config->over_nccl) {
         nccl_set_defaults(config);
         if (!nccl_library_load(&library, "--transport nccl", err))

@@ -16,7 +16,9 @@
 #include "base/buf.h"
 #include "base/log.h"
 #include "base/macros.h"
-#include "base/net.h"
+#include "base/memory.h"
+#include "transfer/staging.h"
+#include "transfer/ucx_interface.h"
 
 static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function,
                                      ucs_log_level_t level, const ucs_log_component_config_t *component,
@@ -38,6 +40,7 @@ __attribute__((constructor)) static void set_process_defaults(void)
     setenv("UCX_TCP_TX_SEG_SIZE", "256k", 0);
     setenv("UCX_TCP_RX_SEG_SIZE", "256k", 0);
     setenv("UCX_TCP_CONN_NB", "y", 0); /* or a silent host would hold up the thread */
+    setenv("UCX_TCP_BRIDGE_ENABLE", "y", 0);
 
     /* Lets cross-memory attach serve endpoints that handle errors. We never count on invalidation. */
     setenv("UCX_CMA_MEMORY_INVALIDATE", "y", 0);
@@ -50,13 +53,6 @@ __attribute__((constructor)) static void set_process_defaults(void)
         for (size_t i = 0; i < COUNT_OF(signals); i++)
             ucs_debug_disable_signal(signals[i]);
     }
-}
-
-void ucx_prefer_family_of(const char *host)
-{
-    net_address address;
-    if (net_resolve_local(host, 0, &address, &(error){0}) && address.any.sa_family == AF_INET6)
-        setenv("UCX_TCP_AF_PRIO", "inet6,inet", 0);
 }
 
 static void add_rdma_ports(buf *devices)
@@ -81,11 +77,10 @@ static bool choose_devices(const char *host, buf *devices, error *err)
         buf_append_text(devices, "all");
         return true;
     }
-    char *interface = net_interface_of(&address);
+    const char *interface = ucx_interface_choose(&address);
     if (!interface)
         return FAIL(err, "no network interface has the address %s; name one in UCX_NET_DEVICES", host);
     buf_append_text(devices, interface);
-    free(interface);
     if (!net_is_loopback(&address))
         add_rdma_ports(devices);
     return true;
@@ -116,17 +111,17 @@ static bool set_default(ucp_config_t *settings, const char *variable, const char
     return status == UCS_OK || FAIL(err, "UCX refuses %s=%s: %s", variable, value, ucs_status_string(status));
 }
 
-static bool set_defaults(ucp_config_t *settings, const transfer_config *config, error *err)
+static bool set_defaults(ucp_config_t *settings, const char *host, bool is_gpu, error *err)
 {
+    ucx_interface_choose(NULL);
     /* Not the shared-memory queues (mm): all senders share a receiver's one queue, and one that is killed or
      * frozen between claiming an entry and filling it blocks the rest. Cross-memory attach has no such state.
      */
-    bool is_gpu = config->backend->is_gpu;
     char transports[32];
     snprintf(transports, sizeof transports, "^mm%s%s", is_gpu ? "" : ",cuda",
              cross_memory_attach_works() ? "" : ",cma");
     buf devices = {0};
-    bool ok = (getenv("UCX_NET_DEVICES") || choose_devices(config->host, &devices, err)) &&
+    bool ok = (getenv("UCX_NET_DEVICES") || choose_devices(host, &devices, err)) &&
               set_default(settings, "UCX_NET_DEVICES", buf_text(&devices), err) &&
               set_default(settings, "UCX_TLS", transports, err) &&
               /* Between GPU buffers, a get is hundreds of times slower than a put. */
@@ -136,7 +131,7 @@ static bool set_defaults(ucp_config_t *settings, const transfer_config *config, 
 }
 
 /* UCX names the transports that it opened only in this report, at the ends of lines about resources. */
-static void list_routes(ucp_context_h context, carrier *c)
+static void list_routes(ucp_context_h context, buf *routes)
 {
     char *report = NULL, *rest = NULL;
     size_t length;
@@ -144,17 +139,14 @@ static void list_routes(ucp_context_h context, carrier *c)
     CHECK(stream);
     ucp_context_print_info(context, stream);
     fclose(stream);
-    buf routes = {0};
     for (char *line = strtok_r(report, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
         if (strstr(line, " resource ") && !strstr(line, " self/"))
-            buf_append_text(&routes, strrchr(line, ' ') + !routes.length);
+            buf_append_text(routes, strrchr(line, ' ') + !routes->length);
     }
-    snprintf(c->routes, sizeof c->routes, "%s", buf_text(&routes));
-    buf_free(&routes);
     free(report);
 }
 
-ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err)
+static ucp_context_h start(const char *host, bool is_gpu, error *err)
 {
     ucp_config_t *settings;
     ucs_status_t status = ucp_config_read(NULL, NULL, &settings);
@@ -165,9 +157,53 @@ ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error 
     ucp_context_h context = NULL;
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
-    if (set_defaults(settings, config, err) && (status = ucp_init(&params, settings, &context)) != UCS_OK)
+    if (set_defaults(settings, host, is_gpu, err) &&
+        (status = ucp_init(&params, settings, &context)) != UCS_OK)
         error_set(err, "cannot start UCX: %s (see UCX_TLS and UCX_NET_DEVICES)", ucs_status_string(status));
     ucp_config_release(settings);
+    return context;
+}
+
+/* RDMA locks staging buffers, of which a decode worker has two sets. UCX would fail only once the model is
+ * loaded. */
+static bool check_rdma(const char *host, error *err)
+{
+    ucp_context_h trial = start(host, false, err);
+    if (!trial)
+        return false;
+    buf routes = {0};
+    list_routes(trial, &routes);
+    ucp_cleanup(trial);
+    bool uses_rdma = strchr(buf_text(&routes), ':'); /* as in rc_mlx5/mlx5_0:1 */
+    buf_free(&routes);
+    if (!uses_rdma && !getenv("UCX_NET_DEVICES") && !getenv("UCX_TLS"))
+        log_warn("KV will not use this host's RDMA ports: that needs a UCX with RDMA modules, access to "
+                 "/dev/infiniband and an unlimited memlock (see transfer.md)");
+    size_t bytes = (size_t)2 * STAGING_MAX_BUFFERS * STAGING_DEFAULT_BYTES;
+    return !uses_rdma || memory_allow_locking(bytes) ||
+           FAIL(err,
+                "RDMA may lock %zu MiB, which the memlock limit forbids: lift it (ulimit -l unlimited, or "
+                "LimitMEMLOCK=infinity), or keep to TCP by naming an interface in UCX_NET_DEVICES",
+                bytes >> 20);
+}
+
+bool ucx_prepare(const char *host, error *err)
+{
+    net_address address;
+    if (!net_resolve_local(host, 0, &address, &(error){0}))
+        return true; /* Whoever binds it says why. */
+    if (address.any.sa_family == AF_INET6)
+        setenv("UCX_TCP_AF_PRIO", "inet6,inet", 0);
+    buf ports = {0};
+    add_rdma_ports(&ports);
+    bool may_use_rdma = ports.length && !net_is_loopback(&address);
+    buf_free(&ports);
+    return !may_use_rdma || check_rdma(host, err);
+}
+
+ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err)
+{
+    ucp_context_h context = start(config->host, config->backend->is_gpu, err);
     if (!context)
         return NULL;
 
@@ -175,6 +211,9 @@ ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error 
     c->moves_device = config->backend->is_gpu && ucp_context_query(context, &attributes) == UCS_OK &&
                       attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
     snprintf(c->name, sizeof c->name, "ucx %s", ucp_get_version_string());
-    list_routes(context, c);
+    buf routes = {0};
+    list_routes(context, &routes);
+    snprintf(c->routes, sizeof c->routes, "%s", buf_text(&routes));
+    buf_free(&routes);
     return context;
 }

@@ -8,5 +8,5 @@
 /* Also fills in the carrier's `name`, `routes` and `moves_device`. */
 ucp_context_h ucx_context_open(const transfer_config *config, carrier *c, error *err);
 
-/* Before the process has other threads. */
-void ucx_prefer_family_of(const char *host);
+/* Before the process has other threads. Fails if RDMA would be used, and could not lock its memory. */
+bool ucx_prepare(const char *host, error *err);

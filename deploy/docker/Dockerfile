@@ -36,8 +36,8 @@ FROM cpu AS cuda
 COPY --from=cuda-toolchain /opt/gpu /opt/gpu
 COPY --from=cuda-module /out/baton-cuda.so /usr/lib/baton/
 USER 0:0
-# The name sorts first, so this UCX comes before Debian's, which has no CUDA module.
-RUN echo /opt/gpu/lib >/etc/ld.so.conf.d/00-gpu.conf && ldconfig
+# The UCX in /opt/gpu takes the place of the package's, which has no RDMA.
+RUN rm -r /usr/lib/baton/ucx && echo /opt/gpu/lib >/etc/ld.so.conf.d/00-gpu.conf && ldconfig
 USER 10001:10001
 # Where there is no NVIDIA container toolkit, as on GKE, the driver is mounted at /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import PATIENCE_S, TINY, Answer, Cluster, at_once, free_port, golden, launch, start, wait_for
-from namespaces import KV_OVER_THE_NETWORK, Host, Network, network
+from namespaces import KV_OVER_THE_NETWORK, Host, Network, ip, network
 
 TOKEN, OTHER_TOKEN = "the token of this cluster", "the token of another cluster"
 CASE, CASES = golden("repeat-5")[0], golden("repeat-40", "recall-10-")
@@ -253,6 +253,31 @@ def test_two_routers_behind_one_name_serve_from_workers_on_other_hosts(net: Netw
         return sum(worker["transferred_bytes"] for worker in routers[0].workers("decode"))
 
     assert sum(hosts[label].received_bytes() for label in labels[4:]) > wait_for(kv_bytes, "KV to be counted")
+
+
+# What gives a host an address on 198.51.100.0/24. Its first one, on eth0, is then of no use between workers.
+PLACES = {
+    "bridge": ["link add br0 up type bridge", "link set eth0 master br0", "address add {own}/24 dev br0"],
+    "alias": ["address add {own}/24 dev eth0 label eth0:1"],
+    "second address": ["address add {own}/24 dev eth0"],
+    "lo": ["address add {own}/32 dev lo", "route add 198.51.100.0/24 dev eth0 src {own}"],
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_kv_moves_wherever_a_worker_has_its_address(net: Network, roles: Roles, place: str) -> None:
+    hosts = {role: net.add_host(role) for role in ("router", "prefill", "decode")}
+    for number, (role, host) in enumerate(hosts.items(), 1):
+        own = f"198.51.100.{number}"
+        for words in ["address flush dev eth0", f"address add 203.0.113.{number}/32 dev eth0", *PLACES[place]]:
+            ip(f"-n {host.namespace} {words.format(own=own)}")
+        if role == "router":
+            router = roles.router(f"--control-host {own}", host)
+        else:
+            roles.worker(role, f"--router 198.51.100.1:8100 --control-host {own if number == 2 else '0.0.0.0'}", host)
+    wait_for_workers(router, 2)
+    assert assert_golden(router).prefill
+    assert "warn" not in router.log
 
 
 def test_an_insecure_cluster_runs_when_asked_for(net: Network, roles: Roles) -> None:

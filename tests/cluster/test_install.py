@@ -74,6 +74,8 @@ def test_the_command_of_baton_service_serves(origin: str, request: pytest.Fixtur
             cluster, case = Cluster(port, process, log), golden("recall")[0]
             wait_for(lambda: cluster.is_ready(2), "the cluster")
             assert {Path(os.readlink(f"/proc/{w['pid']}/exe")).parent for w in cluster.workers()} == {prefix / "bin"}
+            for worker in cluster.workers():
+                assert f"{prefix}/lib/baton/ucx/lib/ucx/libuct_cma" in Path(f"/proc/{worker['pid']}/maps").read_text()
             answer = cluster.ask(case["request"])
             assert answer.ids == case["reply_ids"] and answer.prefill
         finally:
@@ -84,8 +86,8 @@ def test_the_command_of_baton_service_serves(origin: str, request: pytest.Fixtur
 
 def test_the_package_depends_on_the_libraries_of_the_programs_and_on_nothing_of_cuda(package: Path) -> None:
     depends = output("dpkg-deb", "--field", package, "Depends")
-    assert all(f"lib{name}" in depends for name in ("c6", "curl", "event", "jansson", "nanomsg", "ssl", "ucx"))
-    assert not any(name in depends for name in ("cublas", "cuda", "nccl", "nvidia", "python"))
+    assert all(f"lib{name}" in depends for name in ("c6", "curl", "event", "jansson", "nanomsg", "ssl"))
+    assert not any(name in depends for name in ("cublas", "cuda", "nccl", "nvidia", "python", "ucx"))
 
 
 def test_the_cuda_module_lies_where_the_programs_look(installed: Path, unpacked: Path) -> None:
@@ -93,6 +95,14 @@ def test_the_cuda_module_lies_where_the_programs_look(installed: Path, unpacked:
         pytest.skip("this build has no CUDA backend")
     for prefix in installed, unpacked:
         assert "not found" not in output("ldd", prefix / "bin/../lib/baton/baton-cuda.so")
+
+
+def test_the_installed_ucx_has_a_cuda_module_that_needs_only_the_driver(installed: Path, unpacked: Path) -> None:
+    for prefix in installed, unpacked:
+        folder = prefix / "lib/baton/ucx/lib"
+        found = output("ldd", folder / "ucx/libuct_cuda.so.0", env=os.environ | {"LD_LIBRARY_PATH": str(folder)})
+        missing = {line.split()[0] for line in found.splitlines() if "not found" in line}
+        assert "libcuda.so.1" in found and missing <= {"libcuda.so.1", "libnvidia-ml.so.1"}
 
 
 def test_systemd_finds_no_fault_in_the_units(unpacked: Path) -> None:

@@ -126,7 +126,7 @@ class Builder:
             return self.micromamba()
         text = (ROOT / "deploy/docker/Dockerfile").read_text()
         base, body = re.search(rf"^FROM (\S+) AS {name}\n(.*?)(?=^FROM|\Z)", text, re.MULTILINE | re.DOTALL).groups()
-        image, arguments = self.stage(base), {"MAMBA_SSL_VERIFY": "/run/authorities"}
+        image, arguments = self.stage(base), dict.fromkeys(["MAMBA_SSL_VERIFY", "PIP_CERT"], "/run/authorities")
         for instruction, rest in re.findall(r"^([^#\s]+) (.*)", body, re.MULTILINE):
             print(f"== {name}: {instruction} {rest}", flush=True)
             match instruction:
@@ -177,6 +177,8 @@ def check_contents(image: Image, folder: Path, target: str) -> None:
         assert "not found" not in shell(
             "cd /opt/gpu/lib/ucx && ldd libuct_ib.so.0 libuct_cuda.so.0 | grep -v -e libcuda.so -e libnvidia-ml"
         )
+    else:
+        assert "/lib/baton/ucx/lib/libucp" in shell("ldd /usr/bin/baton-decode")
     print("Package:", shell("dpkg-query -W -f '${Installed-Size}' baton"), "KiB")
     print("Image:", shell("du -smx / 2>/dev/null | cut -f1").strip(), "MiB")
 

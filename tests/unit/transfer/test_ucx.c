@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include "tests/unit/transfer/scenarios.h"
 
@@ -74,6 +75,36 @@ static void only_a_sender_with_the_same_token_is_heard(void **state)
     close_quiet(to);
 }
 
+/* While the two are still introducing themselves, which is when UCX 1.13 aborted the other. */
+static void a_peer_that_dies_at_first_contact_harms_nobody(void **state)
+{
+    (void)state;
+    for (int receiver_dies = 0; receiver_dies < 2; receiver_dies++) {
+        rig *survivor = rig_open(usual(!receiver_dies));
+        for (int life = 0; life < 40; life++) {
+            rig *victim = rig_open(usual(receiver_dies));
+            rig *from = receiver_dies ? survivor : victim, *to = receiver_dies ? victim : survivor;
+            rig_expect(to, life, LOW);
+            /* On odd lives the receiver finds the call, and its caller's death, waiting together. */
+            if (life % 2)
+                rig_signal(to, SIGSTOP);
+            rig_begin(from, life, to);
+            rig_send_last(from, life, LOW, 100);
+            usleep(life * 50);
+            rig_signal(victim, SIGKILL);
+            rig_signal(survivor, SIGCONT);
+            rig_cancel(survivor, life);
+            assert_true(rig_next_event(survivor, PATIENCE_MS).came);
+            rig_close(victim);
+        }
+        rig *successor = rig_open(usual(receiver_dies));
+        assert_moves(receiver_dies ? survivor : successor, receiver_dies ? successor : survivor, 100, HIGH,
+                     100);
+        close_quiet(successor);
+        close_quiet(survivor);
+    }
+}
+
 static void ucx_keeps_no_signal_handler(void **state)
 {
     (void)state;
@@ -104,6 +135,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(either_end_may_stage_in_host_memory),
         cmocka_unit_test(a_bad_host_or_address_is_an_error),
         cmocka_unit_test(only_a_sender_with_the_same_token_is_heard),
+        cmocka_unit_test(a_peer_that_dies_at_first_contact_harms_nobody),
         cmocka_unit_test(ucx_keeps_no_signal_handler),
         cmocka_unit_test(a_sandbox_that_refuses_cross_memory_attach_still_works),
     };
