@@ -1,7 +1,7 @@
 # One library a folder. Each depends only on those above it.
 baton_library(base base PkgConfig::jansson PkgConfig::crypto Threads::Threads m)
-baton_library(options options baton_base)
 baton_library(hub hub baton_base)
+baton_library(options options baton_hub)
 baton_library(checkpoint checkpoint baton_base)
 baton_library(tokenizer tokenizer baton_base PkgConfig::pcre2 PkgConfig::utf8proc)
 baton_library(grammar grammar baton_tokenizer)

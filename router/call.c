@@ -45,6 +45,7 @@ struct call {
     strand *strands;
     size_t n_strands;
     bool named_workers;
+    char fingerprint[48];     /* from the first output on */
     struct event *keep_alive; /* of a stream */
     bool wrote_lately;
 };
@@ -143,6 +144,9 @@ static void on_output(void *context, const Wire__Output *output, generation_rout
     if (output->finish != WIRE__FINISH__FINISH_NONE)
         s->generation = NULL;
     name_workers(c, route);
+    if (!*c->fingerprint)
+        snprintf(c->fingerprint, sizeof c->fingerprint, "fp_%s_%08" PRIx32, cluster_weights(cluster_of(c)),
+                 route.class_digest);
     buf *data = &c->service->scratch;
     buf_truncate(data, 0);
     size_t index = s - c->strands;
@@ -210,7 +214,7 @@ static void start_keep_alive(call *c)
 static void generate(call *c, uint32_t max_context)
 {
     const api_request *request = c->read.request;
-    reply_origin origin = {request, c->service->model->tokenizer, random_id(), time(NULL)};
+    reply_origin origin = {request, c->service->model->tokenizer, random_id(), time(NULL), c->fingerprint};
     c->reply = reply_create(c->endpoint->format, &origin);
     if (request->stream && c->service->options->stream_keep_alive_s)
         start_keep_alive(c);

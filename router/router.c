@@ -122,6 +122,8 @@ static bool start(router *r, const options *o, error *err)
 {
     service *s = &r->service;
     served_model_settings settings = {.model = o->model,
+                                      .revision = o->revision,
+                                      .random_weights = o->load_format == LOAD_RANDOM,
                                       .names = o->served_model_name,
                                       .template_path = o->chat_template,
                                       .tool_format = o->tool_format,
@@ -133,8 +135,12 @@ static bool start(router *r, const options *o, error *err)
     if (!(s->model = served_model_load(&settings, err)) ||
         !(s->images = image_intake_create(r->base, o, s->model, err)) || !open_to_clients(r, o, err))
         return false;
-    cluster_config config = {
-        .model = s->model->description, .split = o->split, .placement = o->placement, .seed = random_id()};
+    cluster_config config = {.model = s->model->description,
+                             .weights = s->model->weights.text,
+                             .commit = s->model->commit.text,
+                             .split = o->split,
+                             .placement = o->placement,
+                             .seed = random_id()};
     if (!(s->control = control_open(r->base, o, &config, err)))
         return false;
     s->offload = offload_create(r->base);

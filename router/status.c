@@ -61,6 +61,8 @@ static void write_worker(const worker *w, buf *out)
     write_placement(w, out);
     write_text_member(out, "address", status->address);
     write_text_member(out, "model", status->model);
+    write_text_member(out, "weights", status->weights);
+    write_text_member(out, "commit", status->commit);
     write_text_member(out, "device", status->device);
     write_text_member(out, "numeric_class", status->numeric_class);
     write_text_member(out, "transport", status->transport);
@@ -76,6 +78,8 @@ void status_write_cluster(const service *s, buf *out)
     buf_format(out, "{\"version\":\"%s\",\"requests\":%d", BATON_VERSION, s->n_calls);
     write_text_member(out, "model", s->model->names.items[0]);
     write_text_member(out, "model_description", s->model->description);
+    write_text_member(out, "weights", cluster_weights(control_cluster(s->control)));
+    write_text_member(out, "commit", s->model->commit.text);
     write_text_member(out, "control_address", control_address(s->control));
     buf_format(out, ",\"departed_workers\":%" PRIu64 ",\"workers\":[",
                cluster_get_totals(control_cluster(s->control))->n_departed_workers);

@@ -10,37 +10,15 @@
 #include "base/file.h"
 #include "base/json_field.h"
 #include "base/macros.h"
-#include "base/vec.h"
+#include "checkpoint/safetensors_state.h"
 
 enum {
     LENGTH_BYTES = 8, /* a file starts with its header's length */
     MAX_HEADER_BYTES = 100000000,
     MAX_SHARDS = 10000,
-    MAX_RANK = 8,
-    SAMPLE_BYTES = 128,
 };
 
-typedef struct {
-    char *name;
-    char *data;
-    size_t size;
-} shard;
-
-typedef struct {
-    char *name;
-    char type_name[16];
-    int rank;
-    int64_t shape[MAX_RANK];
-    const char *data;
-    size_t size;
-} entry;
-
-struct safetensors {
-    VEC(shard) shards;
-    VEC(entry) entries; /* sorted by name */
-};
-
-static bool entry_type(const entry *e, dtype *type)
+static bool entry_type(const tensor_entry *e, dtype *type)
 {
     static const char *const names[] = {
         [DTYPE_BF16] = "BF16",    [DTYPE_F16] = "F16",      [DTYPE_F32] = "F32",
@@ -65,7 +43,7 @@ static bool read_sizes(const json_t *list, size_t max_count, int64_t *out)
 }
 
 /* Tensors of other types are never read, so their sizes do not matter. */
-static bool size_fits_shape(const entry *e)
+static bool size_fits_shape(const tensor_entry *e)
 {
     dtype type;
     if (!entry_type(e, &type))
@@ -77,14 +55,14 @@ static bool size_fits_shape(const entry *e)
     return size == e->size;
 }
 
-static bool read_entry(const json_t *json, const shard *s, size_t data_start, entry *e, error *err)
+static bool read_entry(const json_t *json, const shard *s, size_t data_start, tensor_entry *e, error *err)
 {
     const char *type_name = NULL;
     if (!json_field_text(json, "dtype", &type_name, err))
         return false;
     snprintf(e->type_name, sizeof e->type_name, "%s", type_name);
-    if (!read_sizes(json_field(json, "shape"), MAX_RANK, e->shape))
-        return FAIL(err, "shape must be a list of at most %d sizes", MAX_RANK);
+    if (!read_sizes(json_field(json, "shape"), MAX_TENSOR_RANK, e->shape))
+        return FAIL(err, "shape must be a list of at most %d sizes", MAX_TENSOR_RANK);
     e->rank = (int)json_array_size(json_field(json, "shape"));
 
     int64_t offsets[2] = {0, -1};
@@ -140,7 +118,7 @@ static bool add_entries(safetensors *files, const shard *s, const json_t *weight
         const char *owner = json_string_value(json_object_get(weight_map, name));
         if (strcmp(name, "__metadata__") == 0 || (owner && strcmp(owner, s->name) != 0))
             continue;
-        entry e = {0};
+        tensor_entry e = {0};
         if (!(ok = read_entry(json, s, data_start, &e, err))) {
             error_prefix(err, "tensor %s", name);
             break;
@@ -244,12 +222,12 @@ static bool add_all_shards(safetensors *files, const char *model_dir, error *err
 
 static int compare_entries(const void *a, const void *b)
 {
-    return strcmp(((const entry *)a)->name, ((const entry *)b)->name);
+    return strcmp(((const tensor_entry *)a)->name, ((const tensor_entry *)b)->name);
 }
 
 static bool sort_entries(safetensors *files, const char *model_dir, error *err)
 {
-    entry *entries = files->entries.items;
+    tensor_entry *entries = files->entries.items;
     if (!entries)
         return FAIL(err, "the checkpoint in %s holds no tensors", model_dir);
     qsort(entries, files->entries.count, sizeof *entries, compare_entries);
@@ -283,15 +261,22 @@ void safetensors_close(safetensors *files)
     free(files);
 }
 
-static const entry *find_entry(const safetensors *files, const char *name)
+static const tensor_entry *find_entry(const safetensors *files, const char *name)
 {
-    entry key = {.name = (char *)name};
+    tensor_entry key = {.name = (char *)name};
     return bsearch(&key, files->entries.items, files->entries.count, sizeof key, compare_entries);
 }
 
 bool safetensors_has(const safetensors *files, const char *name)
 {
     return find_entry(files, name) != NULL;
+}
+
+bool safetensors_equal(const safetensors *files, const char *name, const char *other_name)
+{
+    const tensor_entry *a = find_entry(files, name), *b = find_entry(files, other_name);
+    return a && b && !strcmp(a->type_name, b->type_name) && !memcmp(a->shape, b->shape, sizeof a->shape) &&
+           a->size == b->size && !memcmp(a->data, b->data, a->size);
 }
 
 static void append_shape(buf *text, const int64_t *shape, int rank)
@@ -303,7 +288,7 @@ static void append_shape(buf *text, const int64_t *shape, int rank)
 }
 
 /* The tensor's size fits its file, so no product overflows unless a side is 0. */
-static bool flattens_to(const entry *e, int64_t n_rows, int64_t n_cols)
+static bool flattens_to(const tensor_entry *e, int64_t n_rows, int64_t n_cols)
 {
     uint64_t leading = 1, whole = 1;
     for (int i = 0; i < e->rank; i++) {
@@ -313,7 +298,7 @@ static bool flattens_to(const entry *e, int64_t n_rows, int64_t n_cols)
     return leading == (uint64_t)n_rows && whole == (uint64_t)(n_rows * n_cols);
 }
 
-static bool check_shape(const entry *e, const int64_t *shape, int rank, error *err)
+static bool check_shape(const tensor_entry *e, const int64_t *shape, int rank, error *err)
 {
     if ((e->rank == rank && memcmp(e->shape, shape, rank * sizeof *shape) == 0) ||
         (rank == 2 && e->rank > 2 && flattens_to(e, shape[0], shape[1])))
@@ -328,23 +313,24 @@ static bool check_shape(const entry *e, const int64_t *shape, int rank, error *e
 }
 
 /* NULL if `name` has none. */
-static const entry *find_scales(const safetensors *files, const char *name)
+static const tensor_entry *find_scales(const safetensors *files, const char *name)
 {
     const char *dot = strrchr(name, '.');
     int stem = (int)(dot && strcmp(dot, ".weight") == 0 ? (size_t)(dot - name) : strlen(name));
     char *usual = xformat("%s_scale_inv", name), *newer = xformat("%.*s.scale", stem, name);
-    const entry *e = safetensors_has(files, usual) ? find_entry(files, usual) : find_entry(files, newer);
+    const tensor_entry *e =
+        safetensors_has(files, usual) ? find_entry(files, usual) : find_entry(files, newer);
     free(usual);
     free(newer);
     return e;
 }
 
-static bool read_coded(const safetensors *files, const entry *e, int n_rows, int n_cols, tensor *out,
+static bool read_coded(const safetensors *files, const tensor_entry *e, int n_rows, int n_cols, tensor *out,
                        error *err)
 {
     bool packed = out->type == DTYPE_E2M1;
     int block_rows = packed ? 1 : E4M3_BLOCK, block_cols = packed ? E2M1_BLOCK : E4M3_BLOCK;
-    const entry *scales = find_scales(files, e->name);
+    const tensor_entry *scales = find_scales(files, e->name);
     if (!scales)
         return FAIL(err, "tensor %s has the dtype %s, but no block scales (weight_scale_inv) beside it",
                     e->name, e->type_name);
@@ -363,14 +349,14 @@ static bool read_coded(const safetensors *files, const entry *e, int n_rows, int
 
 bool safetensors_type(const safetensors *files, const char *name, dtype *type)
 {
-    const entry *e = find_entry(files, name);
+    const tensor_entry *e = find_entry(files, name);
     return e && entry_type(e, type);
 }
 
 bool safetensors_find(const safetensors *files, const char *name, int n_rows, int n_cols, tensor *out,
                       error *err)
 {
-    const entry *e = find_entry(files, name);
+    const tensor_entry *e = find_entry(files, name);
     if (!e)
         return FAIL(err, "tensor %s is missing from the checkpoint", name);
     *out = (tensor){.data = e->data};
@@ -388,7 +374,7 @@ bool safetensors_find(const safetensors *files, const char *name, int n_rows, in
 bool safetensors_read_ids(const safetensors *files, const char *name, int n_rows, int n_cols, int limit,
                           int32_t *out, error *err)
 {
-    const entry *e = find_entry(files, name);
+    const tensor_entry *e = find_entry(files, name);
     if (!e)
         return FAIL(err, "tensor %s is missing from the checkpoint", name);
     size_t size = !strcmp(e->type_name, "I64") ? 8 : !strcmp(e->type_name, "I32") ? 4 : 0;
@@ -408,21 +394,4 @@ bool safetensors_read_ids(const safetensors *files, const char *name, int n_rows
         out[i] = (int32_t)id;
     }
     return true;
-}
-
-digest safetensors_fingerprint(const safetensors *files)
-{
-    sha256 *hash = sha256_create();
-    for (size_t i = 0; i < files->entries.count; i++) {
-        const entry *e = &files->entries.items[i];
-        sha256_add(hash, e->name, strlen(e->name) + 1);
-        sha256_add(hash, e->type_name, sizeof e->type_name);
-        sha256_add(hash, e->shape, sizeof e->shape);
-        size_t length = MIN(e->size, (size_t)SAMPLE_BYTES);
-        for (size_t half = 0; half <= 2; half++)
-            sha256_add(hash, e->data + (e->size - length) * half / 2, length);
-    }
-    digest result = sha256_finish(hash);
-    sha256_free(hash);
-    return result;
 }

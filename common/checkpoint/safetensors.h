@@ -3,7 +3,6 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "base/sha256.h"
 
 typedef struct safetensors safetensors;
 
@@ -20,6 +19,9 @@ void safetensors_close(safetensors *files);
 
 bool safetensors_has(const safetensors *files, const char *name);
 
+/* Whether both are there, with equal types, shapes and bytes. */
+bool safetensors_equal(const safetensors *files, const char *name, const char *other_name);
+
 /* False if the tensor is missing or of a type that is never read. */
 bool safetensors_type(const safetensors *files, const char *name, dtype *type);
 
@@ -34,7 +36,3 @@ bool safetensors_find(const safetensors *files, const char *name, int n_rows, in
 /* Copies an integer tensor, whose items must be from 0 to below `limit`. */
 bool safetensors_read_ids(const safetensors *files, const char *name, int n_rows, int n_cols, int limit,
                           int32_t *out, error *err);
-
-/* Tells checkpoints apart in milliseconds, however they are sharded: names, types, shapes and a sample of
- * each tensor's bytes. */
-digest safetensors_fingerprint(const safetensors *files);

@@ -2,14 +2,12 @@
 
 #include <pwd.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/file.h"
-#include "base/macros.h"
 
-enum { MAX_NAME_PART = 96, MAX_FILE_NAME = 200, MAX_REF_BYTES = 256 };
+enum { MAX_NAME_PART = 96, MAX_FILE_NAME = 200 };
 
 /* The length of the leading word: letters, digits and ".-_", starting with neither a dot nor a dash. */
 static size_t word_length(const char *text)
@@ -39,6 +37,28 @@ bool hub_is_file_name(const char *name)
 {
     size_t length = name ? word_length(name) : 0;
     return length && length <= MAX_FILE_NAME && !name[length];
+}
+
+bool hub_is_revision(const char *revision)
+{
+    const char *at = revision;
+    for (size_t length; (length = word_length(at)); at += length + 1)
+        if (at[length] != '/')
+            return !at[length] && strlen(revision) <= MAX_FILE_NAME;
+    return false;
+}
+
+hub_commit hub_commit_of(const char *folder)
+{
+    static const char PARENT[] = "/snapshots/";
+    hub_commit commit = {0};
+    char *path = realpath(folder, NULL);
+    size_t length = path ? strlen(path) : 0, tail = strlen(PARENT) + HUB_COMMIT_DIGITS;
+    if (length >= tail && !strncmp(path + length - tail, PARENT, strlen(PARENT)) &&
+        hub_is_hex(path + length - HUB_COMMIT_DIGITS, HUB_COMMIT_DIGITS))
+        memcpy(commit.text, path + length - HUB_COMMIT_DIGITS, HUB_COMMIT_DIGITS);
+    free(path);
+    return commit;
 }
 
 static const char *user_home(void)
@@ -100,84 +120,5 @@ json_t *hub_read_shard_names(const char *index_path, error *err)
     if (ok)
         return names;
     json_decref(names);
-    return NULL;
-}
-
-static bool holds(const char *folder, const char *name)
-{
-    char *path = xformat("%s/%s", folder, name);
-    bool found = file_exists(path);
-    free(path);
-    return found;
-}
-
-static bool require(const char *snapshot, const char *name, error *err)
-{
-    return holds(snapshot, name) || FAIL(err, "%s is missing", name);
-}
-
-static bool has_weights(const char *snapshot, error *err)
-{
-    if (holds(snapshot, "model.safetensors"))
-        return true;
-    char *path = xformat("%s/model.safetensors.index.json", snapshot);
-    json_t *shards = NULL;
-    if (file_exists(path))
-        shards = hub_read_shard_names(path, err);
-    else
-        error_set(err, "the weights are missing");
-    bool ok = shards != NULL;
-    for (void *at = json_object_iter(shards); ok && at; at = json_object_iter_next(shards, at))
-        ok = require(snapshot, json_object_iter_key(at), err);
-    json_decref(shards);
-    free(path);
-    return ok;
-}
-
-/* huggingface_hub writes refs/main before the files, and may have been asked for only some of them. */
-static char *complete_snapshot(const char *repository, const char *commit, hub_parts parts, error *err)
-{
-    static const char *const tokenizer_files[] = {"tokenizer.json", "tokenizer_config.json"};
-    char *snapshot = xformat("%s/snapshots/%s", repository, commit);
-    char *known_absent = xformat("%s/.no_exist/%s", repository, commit);
-    bool ok = require(snapshot, "config.json", err);
-    for (size_t i = 0; ok && i < COUNT_OF(tokenizer_files); i++)
-        ok = holds(known_absent, tokenizer_files[i]) || require(snapshot, tokenizer_files[i], err);
-    free(known_absent);
-    if (ok && (parts == HUB_WITHOUT_WEIGHTS || has_weights(snapshot, err)))
-        return snapshot;
-    free(snapshot);
-    return NULL;
-}
-
-static char *locate_in_cache(const char *name, hub_parts parts, error *err)
-{
-    char *repository = hub_repository_folder(name), *ref = xformat("%s/refs/main", repository), *found = NULL;
-    buf commit = {0};
-    error cause;
-    if (file_read_text(ref, MAX_REF_BYTES, &commit, &cause))
-        buf_truncate(&commit, strcspn(buf_text(&commit), "\r\n"));
-    if (!hub_is_hex(buf_text(&commit), HUB_COMMIT_DIGITS))
-        error_set(err, "%s is neither a folder nor a downloaded model; run `baton pull %s`", name, name);
-    else if (!(found = complete_snapshot(repository, buf_text(&commit), parts, &cause)))
-        error_set(err, "%s is only partly downloaded (%s); run `baton pull %s`", name, cause.message, name);
-    buf_free(&commit);
-    free(ref);
-    free(repository);
-    return found;
-}
-
-char *hub_locate_parts(const char *model, hub_parts parts, error *err)
-{
-    struct stat info;
-    bool exists = stat(model, &info) == 0;
-    if (exists && S_ISDIR(info.st_mode))
-        return xstrdup(model);
-    if (!exists && hub_is_name(model))
-        return locate_in_cache(model, parts, err);
-    if (exists)
-        error_set(err, "the model %s is a file; name the folder that holds config.json", model);
-    else
-        error_set(err, "the model %s is neither a folder nor a hub name such as OWNER/NAME", model);
     return NULL;
 }

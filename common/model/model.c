@@ -62,11 +62,23 @@ static const matrix *load_vocabulary_matrix(const workspace *ws, const char *nam
     return table;
 }
 
-static void load_head(model *m)
+/* As in transformers, a head of the checkpoint's own overrules tie_word_embeddings. A mere copy is not kept.
+ */
+static bool head_is_tied(const workspace *ws, const safetensors *files)
+{
+    if (!ws->config->tied_embeddings || !files || !safetensors_has(files, ws->names->head))
+        return ws->config->tied_embeddings;
+    char *embeddings = xformat("%s%s", ws->names->root, ws->names->embeddings);
+    bool is_copy = safetensors_equal(files, ws->names->head, embeddings);
+    free(embeddings);
+    return is_copy;
+}
+
+static void load_head(model *m, const safetensors *files)
 {
     const workspace *ws = &m->ws;
     const matrix *head =
-        m->config.tied_embeddings ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
+        head_is_tied(ws, files) ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
     float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * ws->max_decode_rows * head->n_out);
     m->head = linear_of(ws, (matmul_op){.weights = head,
                                         .in = m->hidden,
@@ -85,7 +97,7 @@ static void load_tensors(model *m, const model_spec *spec)
     m->last = joint_load_last(ws, "norm.weight", m->hidden, m->hidden_width);
     weights_enter(ws->weights, "%s", "");
     if (spec->samples && spec->rank == 0)
-        load_head(m);
+        load_head(m, spec->files);
     m->layers = weights_object(ws->weights, m->n_layers * sizeof *m->layers);
     for (int i = 0; i < m->n_layers; i++) {
         m->layers[i] = family_load_layer(ws, i);

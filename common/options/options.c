@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "base/macros.h"
+#include "hub/hub.h"
 #include "options/cluster_token.h"
 #include "options/flags.h"
 
@@ -29,6 +30,8 @@ static bool is_device(const char *text)
 static const flag FLAGS[] = {
     {"model", "DIR|OWNER/NAME", FLAG_TEXT, AT(model),
      .help = "A Hugging Face checkpoint: a folder, or a name on the hub"},
+    {"revision", "REV", FLAG_TEXT, AT(revision), .is_valid = hub_is_revision,
+     .help = "The hub's branch, tag or commit; by default, main"},
     {"load-format", "safetensors|random", FLAG_CHOICE, AT(load_format), "safetensors",
      .help = "random makes up the weights, for benchmarks"},
     {"prefill", "N", FLAG_INT, AT(n_prefill), "1", .max = MAX_LOCAL_WORKERS, .audiences = PROGRAM_UP,

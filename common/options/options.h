@@ -28,7 +28,7 @@ enum { ROUTER_STOP_MS = 26000 };
 /* Strings point into argv or the environment, and are NULL when not given and without a default. */
 typedef struct {
     /* Every role */
-    const char *model;
+    const char *model, *revision;
     load_format load_format;
     const char *control_host;   /* what this role binds for control messages and KV; 127.0.0.1 */
     const char *advertise_host; /* what its peers dial, if that differs */

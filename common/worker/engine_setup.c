@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/sizing.h"
-#include "hub/hub.h"
 #include "worker/layout.h"
 
 /* --kv-tokens is room for tokens, so a model with state gets room for so many of those on top. */
@@ -30,7 +29,8 @@ static bool choose_fp8_kv(const engine *e, const options *flags)
 static void extend_numeric_class(const engine *e)
 {
     buf name = {0};
-    buf_format(&name, "%s%s", e->backend->numeric_class, e->fp8_kv ? " fp8 kv" : "");
+    buf_format(&name, "weights %s %s%s", e->weights.text, e->backend->numeric_class,
+               e->fp8_kv ? " fp8 kv" : "");
     if (e->ranks)
         buf_format(&name, " tp %d", ranks_count(e->ranks));
     if (e->tower)
@@ -43,11 +43,10 @@ static void extend_numeric_class(const engine *e)
 static bool check_ranks_agree(const engine *e, const options *flags, error *err)
 {
     const step_limits *l = &e->limits;
-    char own[320], weights[SHA256_HEX_SIZE];
-    digest_to_hex(&e->weights, weights);
+    char own[320];
     snprintf(own, sizeof own,
-             "weights %.8s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s", weights,
-             l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
+             "weights %s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s",
+             e->weights.text, l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
              l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16", flags->graphs ? "on" : "off",
              e->backend->numeric_class);
     return ranks_agree(e->ranks, "settings", own, err);
@@ -130,8 +129,9 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
 
 static bool open_checkpoint(engine *e, const options *flags, bool samples, safetensors **files, error *err)
 {
-    char *folder = hub_locate_parts(
-        flags->model, flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
+    char *folder =
+        hub_locate_parts((hub_source){.model = flags->model, .revision = flags->revision},
+                         flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     bool ok = folder && model_config_load(folder, &e->config, err);
     if (ok && samples && !flags->tp_rank) {
         char *path = xformat("%s/tokenizer.json", folder);
@@ -142,8 +142,10 @@ static bool open_checkpoint(engine *e, const options *flags, bool samples, safet
         *files = safetensors_open(folder, err);
         ok = *files != NULL;
     }
-    if (*files)
-        e->weights = safetensors_fingerprint(*files);
+    if (ok) {
+        e->commit = hub_commit_of(folder);
+        ok = fingerprint_weights(folder, *files, &e->weights, err);
+    }
     free(folder);
     return ok;
 }

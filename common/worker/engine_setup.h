@@ -1,14 +1,17 @@
 /* Turns flags into a loaded engine: a device, a model, its pages and a runner, sized to fit. */
 #pragma once
 
+#include "checkpoint/fingerprint.h"
 #include "engine/runner.h"
 #include "engine/sequence.h"
 #include "grammar/token_loader.h"
+#include "hub/hub.h"
 #include "options/options.h"
 
 typedef struct {
     model_config config;
-    digest weights; /* the checkpoint's fingerprint; zeros for random weights */
+    weights_name weights;
+    hub_commit commit;
     step_limits limits;
     bool fp8_kv;
     backend *backend;

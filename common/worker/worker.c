@@ -121,6 +121,8 @@ static void announce(worker *w)
     status.layout = w->layout.properties;
     status.n_layout = w->layout.n_properties;
     status.model = w->layout.model;
+    status.weights = (char *)e->weights.text;
+    status.commit = (char *)e->commit.text;
     status.numeric_class = e->backend->numeric_class;
     status.device = e->backend->name;
     status.transport = (char *)transfer_describe(w->transfer);

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     const api_request *request;
     const tokenizer *tokenizer;
+    const char *fingerprint;
     buf head; /* what every body and chunk starts with, up to the list of choices */
     draft *drafts;
     bool begun;
@@ -30,6 +31,7 @@ static void *create(const reply_origin *origin)
     writer *w = xcalloc(1, sizeof *w);
     w->request = request;
     w->tokenizer = origin->tokenizer;
+    w->fingerprint = origin->fingerprint;
     w->drafts = xcalloc(api_request_n_choices(request), sizeof *w->drafts);
     bool chat = request->kind == API_CHAT;
     const char *chat_object = request->stream ? "chat.completion.chunk" : "chat.completion";
@@ -38,8 +40,16 @@ static void *create(const reply_origin *origin)
                request->stream ? "data: " : "", chat ? "chatcmpl" : "cmpl", origin->id,
                chat ? chat_object : "text_completion", origin->created_s);
     json_out_text(&w->head, request->model_name);
-    buf_append_text(&w->head, ",\"choices\":[");
     return w;
+}
+
+static void begin(void *context, const reply_usage *usage, buf *out)
+{
+    (void)usage, (void)out;
+    writer *w = context;
+    buf_append_text(&w->head, ",\"system_fingerprint\":");
+    json_out_text(&w->head, w->fingerprint);
+    buf_append_text(&w->head, ",\"choices\":[");
 }
 
 static void destroy(void *context)
@@ -229,6 +239,7 @@ static void fail_stream(void *context, const api_error *err, buf *out)
 
 const reply_format OPENAI_FORMAT = {.create = create,
                                     .destroy = destroy,
+                                    .begin = begin,
                                     .reasoning = add_reasoning,
                                     .content = add_content,
                                     .call_start = start_call,

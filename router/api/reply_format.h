@@ -18,6 +18,7 @@ typedef struct {
     const tokenizer *tokenizer; /* may be NULL */
     uint64_t id;                /* random */
     int64_t created_s;
+    const char *fingerprint; /* of the weights and the numeric class; empty until `begin` */
 } reply_origin;
 
 /* So far, over all choices. `cached` is part of `prompt`, and `reasoning` is part of `completion`. */

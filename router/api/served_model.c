@@ -2,7 +2,6 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "hub/hub.h"
 #include "router/api/deepseek_chat.h"
 
 enum { MAX_NAME_BYTES = 512 };
@@ -46,6 +45,16 @@ static bool load_template(served_model *m, const char *dir, const char *override
            (m->chat_template || deepseek_chat_load(dir, m->config.family_name, &m->chat_template, err));
 }
 
+/* A router needs no weights. But if its folder has them, they say which workers are its own. */
+static bool name_weights(served_model *m, const char *dir, bool random, error *err)
+{
+    m->commit = hub_commit_of(dir);
+    safetensors *files = random ? NULL : safetensors_open(dir, &(error){0});
+    bool ok = !(files || random) || fingerprint_weights(dir, files, &m->weights, err);
+    safetensors_close(files);
+    return ok;
+}
+
 static void warn_of_gaps(const served_model *m)
 {
     const char *script = deepseek_chat_script(m->config.family_name);
@@ -72,11 +81,13 @@ static void read_names(served_model *m, const char *names, const char *model)
 
 served_model *served_model_load(const served_model_settings *settings, error *err)
 {
-    char *dir = hub_locate_parts(settings->model, HUB_WITHOUT_WEIGHTS, err);
+    char *dir = hub_locate_parts((hub_source){.model = settings->model, .revision = settings->revision},
+                                 HUB_WITHOUT_WEIGHTS, err);
     if (!dir)
         return NULL;
     served_model *m = xcalloc(1, sizeof *m);
-    bool ok = model_config_load(dir, &m->config, err) && load_tokenizer(m, dir, err) &&
+    bool ok = model_config_load(dir, &m->config, err) &&
+              name_weights(m, dir, settings->random_weights, err) && load_tokenizer(m, dir, err) &&
               load_end_tokens(m, dir, err) && load_template(m, dir, settings->template_path, err) &&
               chat_traits_find(m->chat_template, m->tokenizer, settings->tool_format, &m->traits, err);
     free(dir);

@@ -2,12 +2,16 @@
 #pragma once
 
 #include "checkpoint/config.h"
+#include "checkpoint/fingerprint.h"
+#include "hub/hub.h"
 #include "router/api/chat_traits.h"
 #include "router/api/fields.h"
 
 typedef struct {
     model_config config;
     char description[256];
+    weights_name weights; /* empty if the folder lacks them */
+    hub_commit commit;
     tokenizer *tokenizer;         /* NULL without a tokenizer.json */
     chat_template *chat_template; /* NULL without one */
     chat_traits traits;
@@ -20,7 +24,8 @@ typedef struct {
 
 /* As the flags give them. Only `model` is required. */
 typedef struct {
-    const char *model, *names, *template_path;
+    const char *model, *revision, *names, *template_path;
+    bool random_weights;
     const char *tool_format; /* NULL or "auto" detects it */
     bool allow_control_tokens;
     int max_images, max_image_tokens, image_memory_mib;

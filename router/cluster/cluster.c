@@ -16,7 +16,9 @@ cluster *cluster_create(const cluster_config *config, const cluster_io *io)
 {
     cluster *c = xcalloc(1, sizeof *c);
     c->io = *io;
-    c->model = config->model;
+    c->served = (model_identity){.model = config->model,
+                                 .commit = config->commit ? config->commit : "",
+                                 .weights = xstrdup(config->weights ? config->weights : "")};
     c->quiet = config->quiet;
     c->piece_bytes = config->piece_bytes ? config->piece_bytes : CLUSTER_PIECE_BYTES;
     c->random = config->seed;
@@ -54,6 +56,7 @@ void cluster_free(cluster *c)
     idmap_free(&c->attempts);
     sha256_free(c->hash);
     placement_free(c->placement);
+    free(c->served.weights);
     free(c);
 }
 
@@ -140,6 +143,36 @@ static void find_layout_group(cluster *c, worker *w)
     }
 }
 
+/* Once for each class that arrives among others. */
+static void warn_of_mixed_classes(const cluster *c, const worker *w)
+{
+    const worker *unlike = NULL;
+    for (size_t i = 0; i < c->workers.count; i++) {
+        const worker *other = c->workers.items[i];
+        if (other->refusal || other->lost)
+            continue;
+        if (!strcmp(w->status->numeric_class, other->status->numeric_class))
+            return;
+        unlike = other;
+    }
+    if (unlike)
+        log_warn(
+            "numeric classes are mixed, so a request's answer depends on its route: %s worker %016" PRIx64
+            " is \"%s\", and %s worker %016" PRIx64 " is \"%s\"",
+            worker_role_name(w), w->id, w->status->numeric_class, worker_role_name(unlike), unlike->id,
+            unlike->status->numeric_class);
+}
+
+static void admit(cluster *c, worker *w)
+{
+    if (!*c->served.weights) {
+        free(c->served.weights);
+        c->served.weights = xstrdup(w->status->weights);
+    }
+    warn_of_mixed_classes(c, w);
+    find_layout_group(c, w);
+}
+
 static void meet(cluster *c, uint64_t id, const Wire__Status *status)
 {
     for (size_t i = 0; i < c->workers.count; i++)
@@ -152,8 +185,9 @@ static void meet(cluster *c, uint64_t id, const Wire__Status *status)
     w->session = cluster_mint_id(c);
     w->met_ms = w->heard_ms = c->now_ms;
     error why;
-    if (worker_suits(w, c->model, &why) && (w->link = c->io.connect(c->io.context, status->address, &why))) {
-        find_layout_group(c, w);
+    if (worker_suits(w, &c->served, &why) &&
+        (w->link = c->io.connect(c->io.context, status->address, &why))) {
+        admit(c, w);
     } else {
         w->refusal = xstrdup(why.message);
         log_error("refusing %s worker %016" PRIx64 " at %s: %s", worker_role_name(w), id, status->address,
@@ -265,7 +299,7 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
     if (c->now_ms - w->heard_ms >= RPC_SILENCE_MS)
         lose(c, w, "it has fallen silent");
     /* Its next Status brings another try: the router may only have been short of descriptors. */
-    if (w->refusal && c->now_ms - w->met_ms >= RPC_SILENCE_MS && worker_suits(w, c->model, &(error){0}))
+    if (w->refusal && c->now_ms - w->met_ms >= RPC_SILENCE_MS && worker_suits(w, &c->served, &(error){0}))
         lose(c, w, "it could not be dialled");
     if (w->lost || w->refusal)
         return;
@@ -307,6 +341,11 @@ const worker_vec *cluster_workers(const cluster *c)
 const cluster_totals *cluster_get_totals(const cluster *c)
 {
     return &c->totals;
+}
+
+const char *cluster_weights(const cluster *c)
+{
+    return c->served.weights;
 }
 
 static uint32_t ready_max_context(const cluster *c)

@@ -31,6 +31,9 @@ typedef struct {
     placement_policy placement;
     bool quiet;         /* does not log the workers that join */
     size_t piece_bytes; /* 0 for CLUSTER_PIECE_BYTES */
+    /* NULL or empty if unknown; the first worker to join then decides the weights. They outlive the cluster.
+     */
+    const char *weights, *commit;
 } cluster_config;
 
 typedef struct cluster cluster;
@@ -61,6 +64,9 @@ const cluster_totals *cluster_get_totals(const cluster *c);
 /* Prompt tokens, of any router, that only prefill workers' speed holds up. */
 int64_t cluster_prefill_backlog_tokens(const cluster *c);
 
+/* The one set that this router serves, for all its life. Empty until that is known. */
+const char *cluster_weights(const cluster *c);
+
 bool cluster_is_ready(const cluster *c);
 
 /* The longest sequence that a ready decode worker takes or, with none, that the last one took. 0 until the
@@ -72,6 +78,7 @@ typedef struct generation generation;
 
 typedef struct {
     uint64_t decode, prefill; /* worker ids; `prefill` is 0 if none was used */
+    uint32_t class_digest;    /* from an output on: of the numeric classes that gave the first one */
 } generation_route;
 
 typedef enum { GENERATION_REFUSED, GENERATION_UNAVAILABLE } generation_failure;

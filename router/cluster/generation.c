@@ -152,7 +152,7 @@ static bool start_attempt(cluster *c, generation *g)
     g->prefill_claim = choice.prefill;
     g->decode = choice.decode.worker;
     g->prefill = choice.prefill.worker;
-    g->route = (generation_route){.decode = g->decode->id};
+    g->route = (generation_route){.decode = g->decode->id, .class_digest = g->route.class_digest};
     replace_text(&g->prefill_class, NULL);
     replace_text(&g->key_class, choice.foreign_class);
     g->has_output = g->was_moved = false;
@@ -268,11 +268,21 @@ static bool is_well_formed(const generation *g, const Wire__Output *output)
                          output->n_top_logprobs == output->n_top_tokens);
 }
 
-static void record_progress(generation *g, const Wire__Output *output)
+static uint32_t digest_classes(sha256 *hash, const generation *g)
+{
+    sha256_add(hash, g->decode_class, strlen(g->decode_class) + 1);
+    sha256_add(hash, g->prompt_class, strlen(g->prompt_class) + 1);
+    uint32_t start;
+    memcpy(&start, sha256_finish(hash).bytes, sizeof start);
+    return start;
+}
+
+static void record_progress(cluster *c, generation *g, const Wire__Output *output)
 {
     if (!g->generated.count) {
         replace_text(&g->decode_class, g->decode->status->numeric_class);
         replace_text(&g->prompt_class, g->prefill_class ? g->prefill_class : g->decode_class);
+        g->route.class_digest = digest_classes(c->hash, g);
     }
     start_decoding(g);
     g->has_output = true;
@@ -296,7 +306,7 @@ static void on_output(cluster *c, const worker *from, const Wire__Output *output
         deliver_scores(g);
     c->totals.n_moves += g->was_moved && !g->has_output;
     end_trial(c, g);
-    record_progress(g, output);
+    record_progress(c, g, output);
     generation_route route = g->route;
     if (output->finish == WIRE__FINISH__FINISH_NONE) {
         g->request.on_output(g->request.context, output, route);

@@ -22,7 +22,7 @@ typedef struct {
 
 struct cluster {
     cluster_io io;
-    const char *model;
+    model_identity served;
     bool quiet;
     uint64_t random;
     int64_t now_ms, next_tick_ms, next_ping_ms;

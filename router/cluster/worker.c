@@ -85,12 +85,21 @@ const char *worker_state_name(const worker *w)
     return worker_is_ready(w) ? "ready" : "draining";
 }
 
-bool worker_suits(const worker *w, const char *model, error *why)
+bool worker_suits(const worker *w, const model_identity *served, error *why)
 {
     if (w->status->protocol != RPC_PROTOCOL)
         return FAIL(why, "its protocol is %u, and the router's is %d", w->status->protocol, RPC_PROTOCOL);
-    if (strcmp(w->status->model, model) != 0)
-        return FAIL(why, "its model is \"%s\", and the router's is \"%s\"", w->status->model, model);
+    if (strcmp(w->status->model, served->model) != 0)
+        return FAIL(why, "its model is \"%s\", and the router's is \"%s\"", w->status->model, served->model);
+    /* A fingerprint only samples a large checkpoint, so commits are compared too. */
+    if (*served->commit && *w->status->commit && strcmp(w->status->commit, served->commit) != 0)
+        return FAIL(why, "its commit is %s, and the router's is %s; give both the same --revision",
+                    w->status->commit, served->commit);
+    if (*served->weights && strcmp(w->status->weights, served->weights) != 0)
+        return FAIL(
+            why,
+            "its weights are %s, and the router serves %s: the tensors, config.json or --load-format differ",
+            w->status->weights, served->weights);
     return true;
 }
 

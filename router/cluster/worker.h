@@ -84,8 +84,14 @@ static inline prompt_work worker_queued(const worker *w)
 const char *worker_role_name(const worker *w);
 const char *worker_state_name(const worker *w);
 
-/* False, naming the field, if the worker cannot serve this router's `model`. */
-bool worker_suits(const worker *w, const char *model, error *why);
+/* As in Status. What is not known is empty. */
+typedef struct {
+    const char *model, *commit;
+    char *weights;
+} model_identity;
+
+/* False, naming the field and both values, if the worker cannot answer for a router that serves this. */
+bool worker_suits(const worker *w, const model_identity *served, error *why);
 
 /* False, naming the first property that differs and both values, if KV cannot pass between the two. */
 bool worker_layouts_agree(const worker *a, const worker *b, error *why);

@@ -64,10 +64,10 @@ def test_a_worker_that_cannot_start_names_the_cause_in_one_line(tmp_path: Path, 
 @pytest.mark.parametrize(
     ("change", "flags", "field"),
     [
-        (edit_config(rope_theta=5000), "", "position encoding"),
-        (invert_last_weights, "", "weights"),
-        (None, "--draft-tokens 0", "MTP layer"),
-        (None, f"--model {DATA / 'families/llama'}", "model"),
+        (edit_config(rope_theta=5000), "", "weights are"),
+        (invert_last_weights, "", "weights are"),
+        (None, "--draft-tokens 0", "MTP layer is"),
+        (None, f"--model {DATA / 'families/llama'}", "model is"),
     ],
     ids=lambda value: value if isinstance(value, str) and "--" not in value else "",
 )
@@ -81,7 +81,7 @@ def test_a_prefill_worker_that_differs_is_not_paired(tmp_path: Path, change, fla
         running.enter_context(
             launch("baton-prefill", "--model", copy_of_tiny(tmp_path, change), *joining, *flags.split())
         )
-        wait_for(lambda: f"{field} is " in router.log and router.call("/ready")[0] == 200, "the refusal")
+        wait_for(lambda: f"{field} " in router.log and router.call("/ready")[0] == 200, "the refusal")
         case = golden("repeat-5")[0]
         answer = router.ask(case["request"])
         assert (answer.ids, answer.prefill) == (case["reply_ids"], None)

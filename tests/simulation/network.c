@@ -117,9 +117,13 @@ static void wake_at(void *context, int64_t time_ms)
 void network_open(split_mode split, placement_policy placement)
 {
     for (sim_router *r = world.routers; r < world.routers + N_ROUTERS; r++)
-        r->cluster = cluster_create(
-            &(cluster_config){TOY_NAME, split, random_next(&world.random), placement, false, TOY_PIECE_BYTES},
-            &(cluster_io){r, link_connect, link_disconnect, link_send, link_probe, wake_at});
+        r->cluster =
+            cluster_create(&(cluster_config){.model = TOY_NAME,
+                                             .split = split,
+                                             .seed = random_next(&world.random),
+                                             .placement = placement,
+                                             .piece_bytes = TOY_PIECE_BYTES},
+                           &(cluster_io){r, link_connect, link_disconnect, link_send, link_probe, wake_at});
 }
 
 void network_close(void)

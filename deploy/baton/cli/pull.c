@@ -11,11 +11,13 @@
 typedef VEC(const remote_file *) file_vec;
 
 typedef struct {
-    const char *name;
+    hub_source source;
     bool verify, no_weights;
 } pull_settings;
 
 static const flag FLAGS[] = {
+    {"revision", "REV", FLAG_TEXT, offsetof(pull_settings, source.revision), .is_valid = hub_is_revision,
+     .help = "The branch, tag or commit; by default, main"},
     {"verify", NULL, FLAG_SWITCH, offsetof(pull_settings, verify),
      .help = "Also check files that are already there, and replace damaged ones"},
     {"no-weights", NULL, FLAG_SWITCH, offsetof(pull_settings, no_weights),
@@ -31,7 +33,7 @@ static const command PULL = {
     .flags = FLAGS,
     .n_flags = COUNT_OF(FLAGS),
     .operand = "[OWNER/NAME]",
-    .operand_offset = offsetof(pull_settings, name),
+    .operand_offset = offsetof(pull_settings, source.model),
 };
 
 static bool add_descriptions(store *s, error *err)
@@ -93,11 +95,12 @@ static bool add_weights(store *s, error *err)
     return ok;
 }
 
-static char *download_model(const char *name, hub_parts parts, bool verify, error *err)
+static char *download_model(hub_source source, hub_parts parts, bool verify, error *err)
 {
+    const char *name = source.model;
     remote r = {0};
     store s = {0};
-    bool ok = remote_open(&r, name, err) && store_open(&s, &r, verify, err);
+    bool ok = remote_open(&r, source, err) && store_open(&s, &r, verify, err);
     if (ok)
         fprintf(stderr, "Pulling %s at commit %.12s\n", name, r.commit);
     ok = ok && add_descriptions(&s, err) && (parts == HUB_WITHOUT_WEIGHTS || add_weights(&s, err)) &&
@@ -121,13 +124,13 @@ static bool is_offline(void)
     return false;
 }
 
-char *pull_if_missing(const char *model, hub_parts parts, error *err)
+char *pull_if_missing(hub_source source, hub_parts parts, error *err)
 {
-    char *folder = hub_locate_parts(model, parts, err);
-    if (folder || !hub_is_name(model) || file_exists(model))
+    char *folder = hub_locate_parts(source, parts, err);
+    if (folder || !hub_is_name(source.model) || file_exists(source.model))
         return folder;
     if (!is_offline())
-        return download_model(model, parts, false, err);
+        return download_model(source, parts, false, err);
     error_prefix(err, "HF_HUB_OFFLINE is set");
     return NULL;
 }
@@ -138,9 +141,10 @@ int pull_command(int argc, char **argv, error *err)
     flags_result parsed = flags_parse(&PULL, argc, argv, &s, err);
     if (parsed != FLAGS_RUN)
         return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
-    const char *name = s.name ? s.name : DEFAULT_MODEL;
-    if (!hub_is_name(name)) {
-        error_set(err, "\"%s\" is not a hub name such as " DEFAULT_MODEL, name);
+    if (!s.source.model)
+        s.source.model = DEFAULT_MODEL;
+    if (!hub_is_name(s.source.model)) {
+        error_set(err, "\"%s\" is not a hub name such as " DEFAULT_MODEL, s.source.model);
         return STATUS_USAGE;
     }
     if (s.verify && is_offline()) {
@@ -149,7 +153,7 @@ int pull_command(int argc, char **argv, error *err)
     }
     hub_parts parts = s.no_weights ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL;
     char *folder =
-        is_offline() ? pull_if_missing(name, parts, err) : download_model(name, parts, s.verify, err);
+        is_offline() ? pull_if_missing(s.source, parts, err) : download_model(s.source, parts, s.verify, err);
     if (!folder)
         return STATUS_FAILED;
     puts(folder);

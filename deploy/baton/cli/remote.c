@@ -58,6 +58,8 @@ static fetch_result describe_status(remote *r, int status, error *err)
     const char *advice = r->token ? "check that HF_TOKEN has access" : "set HF_TOKEN";
     if (code && strcmp(code, "GatedRepo") == 0)
         error_set(err, "the model is gated: accept its terms at %s/%s, and %s", r->endpoint, r->name, advice);
+    else if (code && strcmp(code, "RevisionNotFound") == 0)
+        error_set(err, "it has no branch, tag or commit %s", r->revision);
     else if (status == 401 || status == 403 || status == 404) /* The hub hides which private models exist. */
         error_set(err, "not found at %s (status %d); check the name, or if it is private, %s", r->endpoint,
                   status, advice);
@@ -117,15 +119,18 @@ static json_t *get_json(remote *r, const char *url, error *err)
 
 static bool pin_commit(remote *r, error *err)
 {
-    char *url = xformat("%s/api/models/%s/revision/main", r->endpoint, r->name);
-    json_t *about = get_json(r, url, err);
+    buf url = {0};
+    buf_format(&url, "%s/api/models/%s/revision/", r->endpoint, r->name);
+    for (const char *c = r->revision; *c; c++)
+        buf_format(&url, *c == '/' ? "%%%02X" : "%c", *c);
+    json_t *about = get_json(r, url.data, err);
     const char *commit = json_string_value(json_object_get(about, "sha"));
     if (hub_is_hex(commit, HUB_COMMIT_DIGITS))
         snprintf(r->commit, sizeof r->commit, "%s", commit);
     else if (about)
         error_set(err, "%s named no valid commit", r->endpoint);
     json_decref(about);
-    free(url);
+    buf_free(&url);
     return r->commit[0] != '\0';
 }
 
@@ -188,9 +193,10 @@ static bool list_files(remote *r, error *err)
     return ok;
 }
 
-bool remote_open(remote *r, const char *name, error *err)
+bool remote_open(remote *r, hub_source source, error *err)
 {
-    r->name = name;
+    r->name = source.model;
+    r->revision = source.revision ? source.revision : "main";
     r->http = http_client_create();
     read_environment(r);
     return pin_commit(r, err) && list_files(r, err);

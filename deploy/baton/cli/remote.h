@@ -1,4 +1,4 @@
-/* One model's repository on the hub, pinned to the commit that `main` named when it was opened. */
+/* One model's repository on the hub, pinned to the commit that a revision named when it was opened. */
 #pragma once
 
 #include "base/sha256.h"
@@ -16,7 +16,7 @@ typedef struct {
 } remote_file;
 
 typedef struct {
-    const char *name;
+    const char *name, *revision;
     char *endpoint, *token;
     int stall_s;
     http_client *http;
@@ -27,7 +27,7 @@ typedef struct {
 typedef enum { FETCH_DONE, FETCH_RETRY, FETCH_FAILED } fetch_result;
 
 /* `r` starts zeroed, and is closed even after a failure. */
-bool remote_open(remote *r, const char *name, error *err);
+bool remote_open(remote *r, hub_source source, error *err);
 void remote_close(remote *r);
 
 const remote_file *remote_find(const remote *r, const char *file_name);

@@ -20,6 +20,7 @@ typedef struct {
 static const flag FLAGS[] = {
     {"model", "DIR|OWNER/NAME", FLAG_TEXT, AT(worker.model), DEFAULT_MODEL,
      .help = "A folder with a config.json, or a name on the hub; no weights are fetched"},
+    {"revision", "REV", FLAG_TEXT, AT(worker.revision), .is_valid = hub_is_revision, .help = "As for a worker"},
     {"gpu-gib", "X", FLAG_REAL, AT(gpu_gib), "80", .min = 1, .max = 1e5, .help = "One GPU's memory, in GiB"},
     {"tp", "N", FLAG_INT, AT(worker.tp), .min = 1, .max = MAX_RANKS, .help = "GPUs in a worker; by default, the fewest that hold the model"},
     {"memory-share", "auto|X", FLAG_REAL, AT(worker.memory_share), "auto", .min = 0.001, .max = 1,
@@ -111,7 +112,8 @@ int size_command(int argc, char **argv, error *err)
         return parsed == FLAGS_ANSWERED ? STATUS_OK : STATUS_USAGE;
     model_config config;
     estimate e;
-    char *folder = pull_if_missing(f.worker.model, HUB_WITHOUT_WEIGHTS, err);
+    char *folder = pull_if_missing((hub_source){.model = f.worker.model, .revision = f.worker.revision},
+                                   HUB_WITHOUT_WEIGHTS, err);
     bool ok = folder && model_config_load(folder, &config, err) && make_estimate(&f, &config, &e, err);
     free(folder);
     if (ok && f.json)

@@ -189,7 +189,9 @@ bool store_mark_absent(store *s, const char *file_name, error *err)
 
 bool store_publish(store *s, error *err)
 {
-    char *path = xformat("%s/refs/main", s->repository);
+    if (!strcmp(s->remote->revision, s->remote->commit))
+        return true;
+    char *path = xformat("%s/refs/%s", s->repository, s->remote->revision);
     bool ok = put_entry(s, path, AS_TEXT, s->remote->commit, err);
     free(path);
     return ok;

@@ -3,7 +3,7 @@
  *   models--OWNER--NAME/blobs/DIGEST            a file's bytes; DIGEST.incomplete while they arrive
  *                       snapshots/COMMIT/FILE   a link to them
  *                       .no_exist/COMMIT/FILE   says that the commit has no such file
- *                       refs/main               the commit */
+ *                       refs/REVISION           the commit of a branch or tag */
 #pragma once
 
 #include "deploy/baton/cli/remote.h"
@@ -23,5 +23,5 @@ bool store_add(store *s, const remote_file *const *files, size_t n_files, error 
 
 bool store_mark_absent(store *s, const char *file_name, error *err);
 
-/* Points refs/main at the commit. */
+/* Points the revision's ref at the commit. One that is the commit gets none. */
 bool store_publish(store *s, error *err);

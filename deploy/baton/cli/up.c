@@ -114,14 +114,16 @@ static bool run_model(options o, error *err)
 {
     bool spreads = strcmp(o.device, "auto") == 0 || strcmp(o.device, "cuda") == 0;
     int gpu_count = spreads ? host_begin_gpu_count() : -1;
-    char *folder =
-        pull_if_missing(o.model, o.load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
+    char *folder = pull_if_missing((hub_source){.model = o.model, .revision = o.revision},
+                                   o.load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     if (!folder)
         return false;
     /* Children get the folder, so that one restarted after a `baton pull` still loads the same commit. */
     if (!o.served_model_name && strcmp(folder, o.model) != 0)
         o.served_model_name = o.model;
     o.model = folder;
+    hub_commit commit = hub_commit_of(folder);
+    o.revision = o.revision ? commit.text : NULL;
     machine m = {.n_cores = cores_available(), .n_gpus = host_finish_gpu_count(gpu_count)};
     bool ok = run_cluster(&o, &m, err);
     free(folder);

@@ -1,6 +1,6 @@
 /* Sections: a header, the bytes after it, and perhaps an index. Without a header the bytes are the whole
  * file. A tensor that is found must lie within the file. */
-#include "checkpoint/safetensors.h"
+#include "checkpoint/fingerprint.h"
 
 #include "tests/fuzz/fuzz.h"
 
@@ -34,11 +34,12 @@ static void run(text_span input)
     fuzz_write("model.safetensors.index.json", input);
     fuzz_write("model.safetensors", input.length ? (text_span){0} : span_of(&file));
     fuzz_write("shard", input.length ? span_of(&file) : (text_span){0});
+    fuzz_write("config.json", (text_span){"{}", 2});
     error err = {0};
     safetensors *files = safetensors_open(fuzz_folder(), &err);
     CHECK(files || *err.message);
     if (files) {
-        safetensors_fingerprint(files);
+        CHECK(fingerprint_weights(fuzz_folder(), files, &(weights_name){0}, &err));
         check_tensors(files, header, data);
         safetensors_close(files);
     }

@@ -43,7 +43,7 @@ static void answer(const api_endpoint *endpoint, const api_request *request, tex
     token_vec tokens = {0};
     tokenizer_encode(model->tokenizer, said.data, utf8_valid_length(said), false, &tokens, &(error){0});
     vec_push(&tokens, model->end_tokens.items[0]);
-    reply *r = reply_create(endpoint->format, &(reply_origin){request, model->tokenizer, 1, 1});
+    reply *r = reply_create(endpoint->format, &(reply_origin){request, model->tokenizer, 1, 1, "fp"});
     buf out = {0};
     for (size_t i = 0; i < MIN(api_request_n_choices(request), MAX_ANSWERED_CHOICES); i++)
         if (!api_request_scores_prompt(request, i))

@@ -32,7 +32,7 @@ static void play(const api_request *request, const script *s, uint32_t cuts, buf
         logprobs[i] = -0.5f * (float)i;
         alternatives[i] = 9;
     }
-    reply *r = reply_create(&OPENAI_FORMAT, &(reply_origin){request, s->tokenizer, 1, 0});
+    reply *r = reply_create(&OPENAI_FORMAT, &(reply_origin){request, s->tokenizer, 1, 0, "fp"});
     for (size_t start = 0, end = 1; !reply_is_complete(r); end++) {
         if (end < s->tokens.count && !(cuts >> (end - 1) & 1))
             continue;

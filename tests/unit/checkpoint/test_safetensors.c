@@ -1,6 +1,6 @@
 #include "base/macros.h"
 #include "base/random.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/fingerprint.h"
 #include "tests/unit/scratch.h"
 
 #define SINGLE "model.safetensors"
@@ -43,10 +43,13 @@ static void assert_refused(const char *folder, const char *named)
     assert_contains(err.message, named);
 }
 
-static digest fingerprint_of(const char *folder)
+static weights_name fingerprint_of(const char *folder)
 {
     safetensors *files = opened(folder);
-    digest result = safetensors_fingerprint(files);
+    scratch_write_requoted(folder, "config.json", "{}");
+    weights_name result;
+    error err;
+    assert_ok(fingerprint_weights(folder, files, &result, &err), err);
     safetensors_close(files);
     return result;
 }
@@ -134,10 +137,10 @@ static void the_fingerprint_follows_contents_and_not_sharding(void **state)
     write_file(*state, "a", "{" VECTOR ", " MATRIX "}", other_values); /* the index overrules this matrix */
     write_file(*state, "b", "{" MATRIX "}", values);
     scratch_write_requoted(*state, INDEX, "{'weight_map': {'vector': 'a', 'matrix': 'b'}}");
-    digest sharded = fingerprint_of(*state);
+    weights_name sharded = fingerprint_of(*state);
 
     write_file(*state, SINGLE, "{" MATRIX ", " VECTOR "}", values);
-    digest single = fingerprint_of(*state);
+    weights_name single = fingerprint_of(*state);
     assert_memory_equal(&single, &sharded, sizeof single);
 
     write_file(*state, SINGLE, "{" MATRIX ", " VECTOR "}", other_values);

@@ -130,7 +130,7 @@ static buf reply_with_call(const api_endpoint *e, bool stream, const char *argum
     api_request request = {.model_name = "m", .stream = stream};
     json_decref(as_chat(e, e == &MESSAGES_ENDPOINT ? MESSAGES_BODY : RESPONSES_BODY, &request.kept));
     const reply_format *f = e->format;
-    void *w = f->create(&(reply_origin){.request = &request});
+    void *w = f->create(&(reply_origin){.request = &request, .fingerprint = "fp"});
     char *text = requoted(arguments);
     buf out = {0};
     f->begin(w, &(reply_usage){0}, &out);

@@ -10,6 +10,7 @@
 #include "hub/hub.h"
 
 #define COMMIT "0123456789abcdef0123456789abcdef01234567"
+#define OTHER "fedcba9876543210fedcba9876543210fedcba98"
 #define REPOSITORY "models--owner--name/"
 #define SNAPSHOT REPOSITORY "snapshots/" COMMIT
 
@@ -65,7 +66,7 @@ static void assert_ends_with(char *path, const char *end)
 
 static void assert_absent(const char *model, const char *reason)
 {
-    assert_null(hub_locate_parts(model, HUB_WHOLE_MODEL, &err));
+    assert_null(hub_locate_parts((hub_source){.model = model}, HUB_WHOLE_MODEL, &err));
     assert_contains(err.message, reason);
 }
 
@@ -74,9 +75,10 @@ static void a_folder_comes_before_a_hub_name(void **state)
     (void)state;
     put_all_but_weights();
     put(SNAPSHOT "/model.safetensors", "");
-    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts((hub_source){.model = "owner/name"}, HUB_WHOLE_MODEL, &err), SNAPSHOT);
     put("owner/name/config.json", "{}");
-    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), "owner/name");
+    assert_ends_with(hub_locate_parts((hub_source){.model = "owner/name"}, HUB_WHOLE_MODEL, &err),
+                     "owner/name");
     assert_absent("owner/name/config.json", "is a file");
     assert_absent("./missing", "neither a folder nor a hub name");
 }
@@ -94,13 +96,14 @@ static void an_interrupted_download_is_not_present(void **state)
     (void)state;
     put_all_but_weights();
     assert_absent("owner/name", "the weights are missing");
-    assert_ends_with(hub_locate_parts("owner/name", HUB_WITHOUT_WEIGHTS, &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts((hub_source){.model = "owner/name"}, HUB_WITHOUT_WEIGHTS, &err),
+                     SNAPSHOT);
     put(SNAPSHOT "/model.safetensors.index.json", "{\"weight_map\": {\"a\": \"one\", \"b\": \"two\"}}");
     put(SNAPSHOT "/one", "");
     assert_int_equal(symlink("../../blobs/digest", SNAPSHOT "/two"), 0);
     assert_absent("owner/name", "two is missing");
     put(REPOSITORY "blobs/digest", "");
-    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts((hub_source){.model = "owner/name"}, HUB_WHOLE_MODEL, &err), SNAPSHOT);
 }
 
 static void a_tokenizer_is_needed_unless_the_repository_is_known_to_have_none(void **state)
@@ -111,7 +114,54 @@ static void a_tokenizer_is_needed_unless_the_repository_is_known_to_have_none(vo
     remove(SNAPSHOT "/tokenizer.json");
     assert_absent("owner/name", "tokenizer.json is missing");
     put(REPOSITORY ".no_exist/" COMMIT "/tokenizer.json", "");
-    assert_ends_with(hub_locate_parts("owner/name", HUB_WHOLE_MODEL, &err), SNAPSHOT);
+    assert_ends_with(hub_locate_parts((hub_source){.model = "owner/name"}, HUB_WHOLE_MODEL, &err), SNAPSHOT);
+}
+
+static void put_snapshot(const char *commit)
+{
+    static const char *const names[] = {"config.json", "tokenizer.json", "tokenizer_config.json"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        char *path = xformat(REPOSITORY "snapshots/%s/%s", commit, names[i]);
+        put(path, "{}");
+        free(path);
+    }
+}
+
+static char *locate(const char *model, const char *revision)
+{
+    return hub_locate_parts((hub_source){.model = model, .revision = revision}, HUB_WITHOUT_WEIGHTS, &err);
+}
+
+static void a_revision_is_a_commit_or_a_ref(void **state)
+{
+    (void)state;
+    put_all_but_weights();
+    assert_null(locate("owner/name", OTHER));
+    assert_contains(err.message, "run `baton pull owner/name --revision " OTHER "`");
+    put_snapshot(OTHER);
+    put(REPOSITORY "refs/refs/pr/3", OTHER);
+    assert_ends_with(locate("owner/name", NULL), COMMIT);
+    assert_ends_with(locate("owner/name", OTHER), OTHER);
+    assert_ends_with(locate("owner/name", "refs/pr/3"), OTHER);
+    assert_null(locate("owner/name", "v2"));
+
+    assert_ends_with(locate(SNAPSHOT "/", COMMIT), COMMIT "/");
+    assert_null(locate(SNAPSHOT, OTHER));
+    assert_contains(err.message, "is a folder");
+}
+
+static void without_main_the_one_commit_that_has_no_ref_is_taken(void **state)
+{
+    (void)state;
+    put_snapshot(OTHER);
+    put(REPOSITORY "refs/refs/pr/3", OTHER);
+    assert_null(locate("owner/name", NULL));
+    put_snapshot(COMMIT);
+    assert_ends_with(locate("owner/name", NULL), COMMIT);
+    assert_null(locate("owner/name", "main"));
+    remove(REPOSITORY "refs/refs/pr/3");
+    assert_null(locate("owner/name", NULL));
+    assert_contains(err.message, "choose one with --revision");
 }
 
 static void the_most_specific_variable_places_the_cache(void **state)
@@ -137,6 +187,9 @@ static void names_cannot_leave_their_folder(void **state)
                                       "a/..", "a/b/c", "a--b/c", "a/b?c", "a/b c"};
     for (size_t i = 0; i < COUNT_OF(bad); i++)
         assert_false(hub_is_name(bad[i]));
+    static const char *const bad_revisions[] = {"", "..", "/a", "a/", "a/../b", "a//b", "a?b", "a%2Fb"};
+    for (size_t i = 0; i < COUNT_OF(bad_revisions); i++)
+        assert_false(hub_is_revision(bad_revisions[i]));
     assert_true(hub_is_name("Qwen/Qwen2.5-0.5B_x"));
     put("index.json", "{\"weight_map\": {\"a\": \"../x.safetensors\"}}");
     assert_null(hub_read_shard_names("index.json", &err));
@@ -152,6 +205,8 @@ int main(void)
         in_cache(a_missing_model_says_how_to_get_it),
         in_cache(an_interrupted_download_is_not_present),
         in_cache(a_tokenizer_is_needed_unless_the_repository_is_known_to_have_none),
+        in_cache(a_revision_is_a_commit_or_a_ref),
+        in_cache(without_main_the_one_commit_that_has_no_ref_is_taken),
         in_cache(the_most_specific_variable_places_the_cache),
         in_cache(names_cannot_leave_their_folder),
     };

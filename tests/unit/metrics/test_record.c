@@ -56,7 +56,7 @@ static void begin(rig *r, int n_choices)
 
 static void reach(rig *r, int64_t ms, attempt_milestone milestone, uint64_t prefill_worker)
 {
-    r->route = (generation_route){DECODE_WORKER, prefill_worker};
+    r->route = (generation_route){.decode = DECODE_WORKER, .prefill = prefill_worker};
     attempt_event event = {milestone, r->route, .predicted_tokens = 128};
     record_attempt(r->record, 0, &event, after_ms(r, ms));
 }
