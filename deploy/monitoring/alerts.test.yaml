@@ -54,6 +54,22 @@ tests:
           - {labels: '{alertname="BatonWorkerStuck"}', value: 1}
           - {labels: '{alertname="BatonWorkersLost"}', value: 1}
 
+  - name: classes that stay mixed are reported, but not an upgrade or another model
+    interval: 1m
+    input_series:
+      - {series: 'baton_worker_info{job="mixed", worker="1", numeric_class="a"}', values: 1x40}
+      - {series: 'baton_worker_info{job="mixed", worker="2", numeric_class="b"}', values: 1x40}
+      - {series: 'baton_worker_info{job="upgraded", worker="3", numeric_class="a"}', values: 1x20 stale}
+      - {series: 'baton_worker_info{job="upgraded", worker="4", numeric_class="b"}', values: 1x40}
+      - {series: 'baton_worker_info{job="upgraded", worker="5", numeric_class="b"}', values: 1x40}
+      - {series: 'baton_worker_info{job="upgraded", worker="6", numeric_class="c", model_name="m"}', values: 1x40}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 20m, exp_samples: []}
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="BatonMixedNumericClasses", job="mixed"}', value: 1}
+
   - name: a stalled worker is reported once, however many routers see it
     interval: 1m
     input_series:

@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "A {{ $labels.role }} worker stays {{ $labels.state }}. The router's log says why."
 
+      - alert: BatonMixedNumericClasses
+        expr: count by (namespace, job, model_name) (count by (namespace, job, model_name, numeric_class) (baton_worker_info)) > 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers are of {{ $value }} numeric classes, so a request's answer depends on its route."
+
       - alert: BatonWorkersLost
         expr: max by (namespace, job, model_name) (increase(baton_lost_workers_total[15m])) > 2.5
         labels: {severity: warning}

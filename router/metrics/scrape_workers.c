@@ -95,6 +95,8 @@ static void label_worker(const worker *w, exposition *e)
 
 static void sample_info(const worker *w, exposition *e)
 {
+    if (w->refusal) /* Its class gives no answers. */
+        return;
     label_worker(w, e);
     exposition_label(e, "address", w->status->address);
     exposition_label(e, "device", w->status->device);
