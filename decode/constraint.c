@@ -80,6 +80,11 @@ static bool has_mask(const constraint *c)
     return c->matcher && c->now.phase != PHASE_REASONING;
 }
 
+bool constraint_rests(constraint *c)
+{
+    return c->matcher && matcher_rests(c->matcher);
+}
+
 bool constraint_restricts(const constraint *c)
 {
     return must_end_reasoning(c) || has_mask(c);

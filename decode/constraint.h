@@ -38,6 +38,9 @@ void constraint_free(constraint *c);
 
 stop_policy constraint_stop_policy(const constraint *c);
 
+/* As matcher_rests. */
+bool constraint_rests(constraint *c);
+
 /* Whether constraint_apply has anything to do. Cheap, as is all here but that. */
 bool constraint_restricts(const constraint *c);
 

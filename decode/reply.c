@@ -117,9 +117,12 @@ static step_group replay_group(reply *r, int first_position, int n_rows)
 /* Goes over the drafts that planning allowed once more. A failed reply's draws are not used. */
 static void restrict_group(reply *r, step *s, step_group *group)
 {
-    for (int row = 0; row < group->n_rows && !r->failed; row++)
-        r->failed = (row && !constraint_follow(&r->constraint, group->tokens[row], &r->failure)) ||
-                    !constraint_apply(&r->constraint, &group->rules[row], s, &r->failure);
+    r->failed = r->failed || !constraint_apply(&r->constraint, &group->rules[0], s, &r->failure);
+    r->failing_row = 0;
+    for (int row = 1; row < group->n_rows && !r->failed && !r->failing_row; row++)
+        if (!constraint_follow(&r->constraint, group->tokens[row], &r->failure) ||
+            !constraint_apply(&r->constraint, &group->rules[row], s, &r->failure))
+            r->failing_row = row;
     constraint_rollback(&r->constraint);
 }
 
@@ -237,6 +240,7 @@ bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *p
     for (int row = 0; accepted && out->wire.finish == WIRE__FINISH__FINISH_NONE; row++) {
         if (!group->scores[row].finite)
             reply_fail_not_finite(r, group->first_position + row);
+        r->failed |= row && row == r->failing_row;
         accepted = row + 1 < group->n_rows && group->tokens[row + 1] == group->sampled[row];
         out->wire.accepted_drafts += accepted;
         for (int ahead = 0; !accepted && row + 1 + ahead < group->n_rows; ahead++)

@@ -35,6 +35,7 @@ typedef struct {
 
     /* A failure found between draws waits here for the reply's next commit. */
     bool failed, may_retry;
+    int failing_row; /* a draft's row whose mask failed, which matters only if it is accepted; or 0 */
     error failure;
 } reply;
 

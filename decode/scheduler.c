@@ -202,6 +202,7 @@ static void plan_groups(role *r, step *s, reply_state state)
 {
     const step_limits *limits = &r->setup.limits;
     int n_unplanned = count_in_state(r, state);
+    bool any_rests = false;
     for (size_t i = 0; i < r->requests.ranked.count; i++) {
         reply *next = ranked(r, i);
         if (next->state != state)
@@ -212,9 +213,13 @@ static void plan_groups(role *r, step *s, reply_state state)
             ;
         /* A replay may fill the step, but leaves one group for each reply behind it. */
         n_unplanned--;
-        if (fits)
+        if (fits && constraint_rests(&next->constraint))
+            any_rests = true;
+        else if (fits)
             reply_plan(next, s, limits->max_groups - (int)s->groups.count - n_unplanned, limits->max_edits);
     }
+    if (any_rests && step_is_empty(s))
+        plan_groups(r, s, state);
 }
 
 static void plan(role *r, step *s, int64_t now_ms)
@@ -284,6 +289,10 @@ static void commit(role *r, const step *s)
         if (!reply_commit(drawn, s, group, r->setup.pool, out)) {
             if (drawn->may_retry)
                 sequence_withdraw(group->seq, r->setup.pool);
+            if (out->wire.n_tokens) { /* Without drafts they would have gone out in earlier steps. */
+                send_outputs(self, n_outputs + 1);
+                n_outputs = 0;
+            }
             role_send_failed(r, group->seq, drawn->may_retry, drawn->failure.message);
             retire(r, drawn);
         } else if (out->wire.n_tokens) {

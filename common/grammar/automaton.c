@@ -1,110 +1,100 @@
 #include "grammar/automaton.h"
 
 #include "base/macros.h"
-#include "base/random.h"
 #include "grammar/charset.h"
 #include "grammar/grammar.h"
 
 enum {
-    EMPTY_STACK = 0,
     NO_STEP = -1,
     FULL_STATES = 8192,
+    FULL_EDGES = 1 << 17,
     FULL_STACKS = 1 << 16,
     FULL_STATE_WORDS = 1 << 19,
-    FIRST_SLOTS = 1024,
+    MAX_STATE_STACKS = 4096,
+    MAX_STATE_FRAMES = 1 << 18,
+    MAX_EDGE_COST = 1 << 17,
+    TOO_COSTLY = INT32_MAX - 1, /* as an edge's cost */
+    TOO_AMBIGUOUS = INT32_MAX,
     STATE_COST = 16,
     FREE_OPTIONS = 8, /* of a choice */
-    CHARSET_STEPS_PER_UNIT = 2,
-};
-
-/* The top of a stack: a place in a rule. Stacks are interned, so they share their tails, and each has a
- * higher number than its tail. */
-typedef struct {
-    int32_t rule, at, below;
-} frame;
-
-struct stack_entry {
-    frame top;
-    automaton_state settled; /* the state that this stack alone comes to, once known */
-    uint64_t last_pass;
+    FRAMES_PER_UNIT = 4,
+    NARROWING_COST = 8, /* of a charset, beyond ASCII */
 };
 
 static frame frame_of(const automaton *a, int32_t stack)
 {
-    return a->entries.items[stack].top;
-}
-
-static int32_t *slot_of(const automaton *a, frame top)
-{
-    uint64_t hash =
-        random_mix(((uint64_t)top.rule << 32 | (uint32_t)top.below) + a->seed * (uint64_t)(top.at + 1));
-    for (;; hash++) {
-        int32_t *slot = &a->slots[hash & (a->n_slots - 1)];
-        if (*slot == EMPTY_STACK || memcmp(&a->entries.items[*slot].top, &top, sizeof top) == 0)
-            return slot;
-    }
-}
-
-static int32_t stack_of(automaton *a, frame top)
-{
-    if (2 * a->entries.count > a->n_slots) {
-        free(a->slots);
-        a->n_slots = MAX(FIRST_SLOTS, 4 * a->n_slots);
-        a->slots = xcalloc(a->n_slots, sizeof *a->slots);
-        for (int32_t stack = 1; stack < (int32_t)a->entries.count; stack++)
-            *slot_of(a, frame_of(a, stack)) = stack;
-    }
-    int32_t *slot = slot_of(a, top);
-    if (*slot == EMPTY_STACK) {
-        *slot = (int32_t)a->entries.count;
-        vec_push(&a->entries, (struct stack_entry){.top = top});
-    }
-    return *slot;
+    return stack_top(&a->table, stack);
 }
 
 static const grammar_rule *rule_of(const automaton *a, int32_t id)
 {
-    return &a->grammar->rules.items[id];
+    return &a->table.grammar->rules.items[id];
+}
+
+static word_span stacks_of(const automaton *a, automaton_state state)
+{
+    word_span stacks = interner_get(&a->states, state);
+    stacks.count--;
+    return stacks;
+}
+
+int automaton_plain_reach(const automaton *a, automaton_state state)
+{
+    word_span words = interner_get(&a->states, state);
+    return words.words[words.count - 1];
+}
+
+static int ascending(const void *left, const void *right)
+{
+    return *(const int32_t *)left - *(const int32_t *)right;
 }
 
 /* Makes `stacks` a state. */
-static int32_t add_state(automaton *a, int32_t plain_reach)
+static automaton_state add_state(automaton *a, int32_t plain_reach)
 {
-    int32_t state = interner_put(&a->states, word_vec_span(&a->stacks));
-    if ((size_t)state == a->rows.count) {
+    vec_push(&a->stacks, plain_reach);
+    qsort(a->stacks.items, a->stacks.count - 1, sizeof *a->stacks.items, ascending);
+    automaton_state state = interner_put(&a->states, word_vec_span(&a->stacks));
+    if ((size_t)state == a->rows.count)
         vec_push(&a->rows, (transition_row){0});
-        vec_push(&a->plain_reach, plain_reach);
-    }
     return state;
+}
+
+static uint32_t add_edge(automaton *a, automaton_edge edge)
+{
+    vec_push(&a->edges, edge);
+    return (uint32_t)a->edges.count - 1;
 }
 
 void automaton_init(automaton *a, const grammar_rules *grammar)
 {
-    a->grammar = grammar;
-    a->seed = random_id(); /* so that no grammar can be made to collide */
-    vec_push(&a->entries, (struct stack_entry){0});
-    vec_push(&a->stacks, -1);
-    CHECK(add_state(a, 0) == STATE_UNKNOWN);
-    a->stacks.count = 0;
+    stack_table_init(&a->table, grammar);
+    add_edge(a, (automaton_edge){0});
     CHECK(add_state(a, 0) == STATE_DEAD);
 }
 
 void automaton_free(automaton *a)
 {
-    vec_free(&a->entries);
-    free(a->slots);
+    stack_table_free(&a->table);
     interner_free(&a->states);
     vec_free(&a->rows);
-    vec_free(&a->plain_reach);
+    vec_free(&a->edges);
     vec_free(&a->pending);
     vec_free(&a->stacks);
 }
 
-static bool spend(effort *e, int64_t cost)
+effort automaton_begin(automaton *a, int64_t credit)
 {
-    if ((e->credit -= cost) < 0 && !e->failure)
-        e->failure = "the constraint takes too much work to follow";
-    return !e->failure;
+    return (effort){.credit = credit, .serial = ++a->n_efforts};
+}
+
+static automaton_state pay(effort *e, automaton_edge edge)
+{
+    if ((e->credit -= edge.cost) < 0 && !e->failure)
+        e->failure = edge.cost == TOO_AMBIGUOUS
+                         ? "the constraint is too ambiguous: the output so far can be read in too many ways"
+                         : "the constraint takes too much work to follow";
+    return e->failure ? STATE_DEAD : edge.to;
 }
 
 static void visit(automaton *a, int32_t stack)
@@ -115,7 +105,7 @@ static void visit(automaton *a, int32_t stack)
 static void enter(automaton *a, int32_t rule, int32_t below)
 {
     if (rule_of(a, rule)->possible)
-        visit(a, stack_of(a, (frame){rule, 0, below}));
+        visit(a, stack_of(&a->table, (frame){rule, 0, below}));
 }
 
 /* Returns how many plain characters may surely follow. */
@@ -126,27 +116,24 @@ static int32_t expand_repeat(automaton *a, frame top, const int32_t *repeat)
         visit(a, top.below);
     if (top.at >= repeat[REPEAT_MAX])
         return 0;
-    enter(a, repeat[REPEAT_ITEM], stack_of(a, (frame){top.rule, top.at + !(endless && enough), top.below}));
+    enter(a, repeat[REPEAT_ITEM],
+          stack_of(&a->table, (frame){top.rule, top.at + !(endless && enough), top.below}));
     return rule_of(a, repeat[REPEAT_ITEM])->any_plain ? repeat[REPEAT_MAX] - top.at : 0;
 }
 
 /* Keeps a stack that waits for input, and replaces any other by those that it leads to. A long choice is
- * paid for here too, since its options may be impossible, or lie unread under those of the next choice. */
-static int32_t expand(automaton *a, int32_t stack, effort *e)
+ * paid for here too, since its options may be impossible. */
+static int32_t expand(automaton *a, int32_t stack, int64_t *cost)
 {
     frame top = frame_of(a, stack);
     const grammar_rule *rule = stack == EMPTY_STACK ? NULL : rule_of(a, top.rule);
-    automaton_state settled = a->entries.items[stack].settled;
     if (!rule || rule->kind == RULE_CHARS || (rule->kind == RULE_TEXT && rule->body.count)) {
         vec_push(&a->stacks, stack);
-    } else if (settled != STATE_UNKNOWN) {
-        word_span known = interner_get(&a->states, settled);
-        vec_append(&a->pending, known.words, known.count);
-        return a->plain_reach.items[settled];
     } else if (rule->kind == RULE_REPEAT) {
         return expand_repeat(a, top, rule->body.words);
     } else if (rule->kind == RULE_CHOICE) {
-        for (int i = 0; i < rule->body.count && spend(e, i >= FREE_OPTIONS); i++)
+        *cost += MAX(0, rule->body.count - FREE_OPTIONS);
+        for (int i = 0; i < rule->body.count && *cost <= MAX_EDGE_COST; i++)
             enter(a, rule->body.words[i], top.below);
     } else if (!rule->body.count) {
         visit(a, top.below);
@@ -154,74 +141,73 @@ static int32_t expand(automaton *a, int32_t stack, effort *e)
         /* A last part takes its sequence's place, so that recursion on the right needs no stack. */
         bool last = top.at + 1 == rule->body.count;
         enter(a, rule->body.words[top.at],
-              last ? top.below : stack_of(a, (frame){top.rule, top.at + 1, top.below}));
+              last ? top.below : stack_of(&a->table, (frame){top.rule, top.at + 1, top.below}));
     }
     return 0;
 }
 
-static int ascending(const void *left, const void *right)
+static int64_t count_frames(const automaton *a)
 {
-    return *(const int32_t *)left - *(const int32_t *)right;
+    int64_t n_frames = 0;
+    for (size_t i = 0; i < a->stacks.count; i++)
+        n_frames += a->table.entries.items[a->stacks.items[i]].depth;
+    return n_frames;
 }
 
-static automaton_state expand_pending(automaton *a, effort *e)
+/* The closure of the pending stacks. Its cost does not depend on their order. */
+static automaton_edge expand_pending(automaton *a, effort *e)
 {
     int32_t plain_reach = 0;
+    int64_t cost = 0;
     a->pass++;
     a->stacks.count = 0;
-    while (a->pending.count && spend(e, 1)) {
+    while (a->pending.count && ++cost <= MAX_EDGE_COST) {
         int32_t stack = a->pending.items[--a->pending.count];
-        if (a->entries.items[stack].last_pass == a->pass)
+        if (a->table.entries.items[stack].last_pass == a->pass)
             continue;
-        a->entries.items[stack].last_pass = a->pass;
-        int32_t reach = expand(a, stack, e);
+        a->table.entries.items[stack].last_pass = a->pass;
+        int32_t reach = expand(a, stack, &cost);
         plain_reach = MAX(plain_reach, reach);
     }
     a->pending.count = 0;
-    if (!e->failure && (a->stacks.count > AUTOMATON_MAX_STACKS || a->rows.count > UINT16_MAX))
-        e->failure = "the constraint is too ambiguous: the output so far can be read in too many ways";
-    if (!a->stacks.count || !spend(e, STATE_COST + (int64_t)a->stacks.count))
-        return STATE_DEAD;
-    qsort(a->stacks.items, a->stacks.count, sizeof *a->stacks.items, ascending);
-    return (automaton_state)add_state(a, plain_reach);
+    e->n_worked += cost;
+    if (cost > MAX_EDGE_COST)
+        return (automaton_edge){.cost = TOO_COSTLY};
+    if (!a->stacks.count)
+        return (automaton_edge){.cost = (int32_t)cost};
+    if (a->stacks.count > MAX_STATE_STACKS || count_frames(a) > MAX_STATE_FRAMES)
+        return (automaton_edge){.cost = TOO_AMBIGUOUS};
+    int64_t keeping = stacks_prune(&a->table, &a->stacks) / FRAMES_PER_UNIT + STATE_COST;
+    keeping += (int64_t)a->stacks.count;
+    e->n_worked += keeping;
+    return (automaton_edge){.to = add_state(a, plain_reach), .cost = (int32_t)(cost + keeping)};
 }
 
-static automaton_state settle_alone(automaton *a, int32_t stack, effort *e)
+/* Where the pending stacks come to. Most often there is one. `cost` is that of finding them. */
+static automaton_edge settle(automaton *a, int32_t cost, effort *e)
 {
-    if (a->entries.items[stack].settled != STATE_UNKNOWN)
-        return a->entries.items[stack].settled;
-    visit(a, stack);
-    automaton_state state = expand_pending(a, e);
-    if (!e->failure)
-        a->entries.items[stack].settled = state;
-    return state;
-}
-
-/* The state that the pending stacks come to. Most often there is one. */
-static automaton_state settle(automaton *a, effort *e)
-{
-    if (a->pending.count != 1)
-        return expand_pending(a, e);
-    int32_t stack = a->pending.items[--a->pending.count];
-    frame top = frame_of(a, stack);
-    /* Each count of a repeat is a new state, but what follows the repeat is worked out once. */
-    const grammar_rule *rule = rule_of(a, top.rule);
-    if (stack != EMPTY_STACK && rule->kind == RULE_REPEAT && top.at >= rule->body.words[REPEAT_MIN])
-        settle_alone(a, top.below, e);
-    return settle_alone(a, stack, e);
+    int32_t alone = a->pending.count == 1 ? a->pending.items[0] : NO_STEP;
+    uint32_t known = alone == NO_STEP ? 0 : a->table.entries.items[alone].settled_edge;
+    automaton_edge edge = known ? a->edges.items[known] : expand_pending(a, e);
+    a->pending.count = 0;
+    if (alone != NO_STEP && !known)
+        a->table.entries.items[alone].settled_edge = add_edge(a, edge);
+    e->n_worked += cost;
+    edge.cost += edge.cost < TOO_COSTLY ? cost : 0;
+    return edge;
 }
 
 automaton_state automaton_start(automaton *a, effort *e)
 {
-    enter(a, a->grammar->root, EMPTY_STACK);
-    return settle(a, e);
+    enter(a, a->table.grammar->root, EMPTY_STACK);
+    return pay(e, settle(a, 0, e));
 }
 
 /* Moves to place `at` in a text or character, where 0 is past its end. */
 static void advance(automaton *a, frame top, int32_t at)
 {
     if (at != NO_STEP)
-        visit(a, at ? stack_of(a, (frame){top.rule, at, top.below}) : top.below);
+        visit(a, at ? stack_of(&a->table, (frame){top.rule, at, top.below}) : top.below);
 }
 
 static int32_t text_step(const grammar_rule *text, int32_t at, int32_t symbol)
@@ -229,8 +215,9 @@ static int32_t text_step(const grammar_rule *text, int32_t at, int32_t symbol)
     return text->body.words[at] != symbol ? NO_STEP : at + 1 < text->body.count ? at + 1 : 0;
 }
 
-/* Narrows `alike` to the bytes that this stack takes as it takes `byte`. */
-static void take_byte(automaton *a, frame top, int byte, byte_range *alike, effort *e)
+/* Narrows `alike` to the bytes that this stack takes as it takes `byte`. Returns the cost, which is the same
+ * for them all. */
+static int32_t take_byte(automaton *a, frame top, int byte, byte_range *alike)
 {
     const grammar_rule *rule = rule_of(a, top.rule);
     if (rule->kind == RULE_TEXT) {
@@ -240,27 +227,35 @@ static void take_byte(automaton *a, frame top, int byte, byte_range *alike, effo
         if (wanted >= byte)
             alike->last = MIN(alike->last, MAX(wanted - 1, byte));
         advance(a, top, text_step(rule, top.at, byte));
-        return;
+        return 1;
     }
     int32_t progress = charset_step(rule->body, top.at, byte);
-    spend(e, charset_narrow(rule->body, top.at, byte, alike) / CHARSET_STEPS_PER_UNIT);
     advance(a, top, progress == CHARSET_REFUSED ? NO_STEP : progress);
+    return charset_narrow(rule->body, top.at, byte, alike) ? NARROWING_COST : 1;
+}
+
+static void find_edge(automaton *a, automaton_state from, uint8_t byte, effort *e)
+{
+    word_span stacks = stacks_of(a, from);
+    byte_range alike = {0, UINT8_MAX};
+    int32_t cost = 1;
+    for (int i = 0; i < stacks.count; i++)
+        if (stacks.words[i] != EMPTY_STACK)
+            cost += take_byte(a, frame_of(a, stacks.words[i]), byte, &alike);
+    uint32_t edge = add_edge(a, settle(a, cost, e));
+    for (int other = alike.first; other <= alike.last; other++)
+        a->rows.items[from].edges[other] = edge;
 }
 
 automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e)
 {
-    word_span stacks = interner_get(&a->states, from);
-    byte_range alike = {0, UINT8_MAX};
-    for (int i = 0; i < stacks.count && spend(e, 1); i++)
-        if (stacks.words[i] != EMPTY_STACK)
-            take_byte(a, frame_of(a, stacks.words[i]), byte, &alike, e);
-    automaton_state to = settle(a, e);
-    automaton_state *next = a->rows.items[from].next;
     if (e->failure)
         return STATE_DEAD;
-    for (int other = alike.first; other <= alike.last; other++)
-        next[other] = to;
-    return to;
+    if (!a->rows.items[from].edges[byte])
+        find_edge(a, from, byte, e);
+    automaton_edge *edge = &a->edges.items[a->rows.items[from].edges[byte]];
+    edge->paid_by = e->serial;
+    return pay(e, *edge);
 }
 
 /* The token that a stack waits for, or a negative number. */
@@ -275,7 +270,7 @@ static int32_t awaited_token(const automaton *a, int32_t stack)
 automaton_state automaton_step_token(automaton *a, automaton_state from, int32_t token, automaton_state spelt,
                                      effort *e)
 {
-    word_span stacks = interner_get(&a->states, from);
+    word_span stacks = stacks_of(a, from);
     for (int i = 0; i < stacks.count; i++) {
         frame top = frame_of(a, stacks.words[i]);
         if (awaited_token(a, stacks.words[i]) == token)
@@ -283,14 +278,14 @@ automaton_state automaton_step_token(automaton *a, automaton_state from, int32_t
     }
     if (!a->pending.count)
         return spelt;
-    stacks = interner_get(&a->states, spelt);
+    stacks = stacks_of(a, spelt);
     vec_append(&a->pending, stacks.words, stacks.count);
-    return settle(a, e);
+    return pay(e, settle(a, 0, e));
 }
 
 void automaton_mark_tokens(const automaton *a, automaton_state state, uint32_t *mask)
 {
-    word_span stacks = interner_get(&a->states, state);
+    word_span stacks = stacks_of(a, state);
     for (int i = 0; i < stacks.count; i++) {
         int32_t token = awaited_token(a, stacks.words[i]);
         if (token >= 0)
@@ -300,41 +295,26 @@ void automaton_mark_tokens(const automaton *a, automaton_state state, uint32_t *
 
 bool automaton_may_end(const automaton *a, automaton_state state)
 {
-    word_span stacks = interner_get(&a->states, state);
+    word_span stacks = stacks_of(a, state);
     return stacks.count && stacks.words[0] == EMPTY_STACK;
 }
 
 bool automaton_must_end(const automaton *a, automaton_state state)
 {
-    return automaton_may_end(a, state) && interner_get(&a->states, state).count == 1;
+    return automaton_may_end(a, state) && stacks_of(a, state).count == 1;
 }
 
 bool automaton_is_full(const automaton *a)
 {
-    return a->rows.count > FULL_STATES || a->entries.count > FULL_STACKS ||
-           a->states.words.count > FULL_STATE_WORDS;
+    return a->rows.count > FULL_STATES || a->edges.count > FULL_EDGES ||
+           a->table.entries.count > FULL_STACKS + a->n_imported || a->states.words.count > FULL_STATE_WORDS;
 }
 
-automaton_state automaton_import(automaton *a, const automaton *other, automaton_state state, effort *e)
+automaton_state automaton_import(automaton *a, const automaton *other, automaton_state state)
 {
-    word_span stacks = interner_get(&other->states, state);
-    int32_t *copies = xcalloc(other->entries.count, sizeof *copies);
-    word_vec path = {0};
-    for (int i = 0; i < stacks.count; i++) {
-        for (int32_t at = stacks.words[i]; at != EMPTY_STACK && !copies[at]; at = frame_of(other, at).below)
-            vec_push(&path, at);
-        spend(e, (int64_t)path.count);
-        while (path.count) {
-            int32_t stack = path.items[--path.count];
-            frame top = frame_of(other, stack);
-            copies[stack] = stack_of(a, (frame){top.rule, top.at, copies[top.below]});
-        }
-        visit(a, copies[stacks.words[i]]);
-    }
-    vec_free(&path);
-    free(copies);
-    automaton_state copy = settle(a, e);
-    if (copy != STATE_DEAD)
-        a->plain_reach.items[copy] = other->plain_reach.items[state];
-    return copy;
+    size_t n_before = a->table.entries.count;
+    a->stacks.count = 0;
+    stacks_import(&a->table, &other->table, stacks_of(other, state), &a->stacks);
+    a->n_imported += a->table.entries.count - n_before;
+    return add_state(a, automaton_plain_reach(other, state));
 }

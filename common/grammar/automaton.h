@@ -1,38 +1,43 @@
-/* Runs a grammar over bytes. A state is the set of all stacks that the text so far leaves open. States and
- * their transitions are worked out on first use and kept, so a known one costs a table look-up. */
+/* Runs a grammar over bytes, as a lazy DFA. A state is the set of all stacks that the text so far leaves
+ * open. States and their edges are worked out on first use and kept, so a known one costs two look-ups.
+ *
+ * Each edge remembers what it costs to work out, and an effort is charged that whether the edge is new or
+ * known. So whether an effort fails depends on the grammar and the text alone. */
 #pragma once
 
-#include "grammar/rules.h"
+#include "grammar/stacks.h"
 
-enum {
-    STATE_UNKNOWN, /* in the table only */
-    STATE_DEAD,
-    AUTOMATON_MAX_STACKS = 4096, /* in one state */
-};
+enum { STATE_DEAD };
 
-typedef uint16_t automaton_state;
+typedef int32_t automaton_state;
 
-/* What one user may still spend on new transitions, in units of about a hash look-up. After a failure, every
- * transition that is not known yet leads to STATE_DEAD. */
+/* One mask's or one token's work, in units of about a hash look-up. It pays once for each edge that it uses.
+ * After a failure its results mean nothing. */
 typedef struct {
     int64_t credit;
+    int64_t n_worked; /* the part of the cost that was not known, and so took time */
+    uint64_t serial;
     const char *failure;
 } effort;
 
+/* A range of bytes that a state takes alike. */
 typedef struct {
-    automaton_state next[256];
+    automaton_state to;
+    int32_t cost;
+    uint64_t paid_by; /* an effort's serial */
+} automaton_edge;
+
+typedef struct {
+    uint32_t edges[256]; /* 0 where it is not known yet */
 } transition_row;
 
 typedef struct {
-    const grammar_rules *grammar;
-    VEC(struct stack_entry) entries; /* by stack */
-    int32_t *slots;                  /* a hash table of those; the empty stack marks a free slot */
-    size_t n_slots;
-    uint64_t seed;
-    interner states;
+    stack_table table;
+    interner states;          /* each is its stacks in order, then its plain reach */
     VEC(transition_row) rows; /* by state */
-    word_vec plain_reach;     /* by state: any text of this many plain characters may follow */
-    uint64_t pass;
+    VEC(automaton_edge) edges;
+    size_t n_imported; /* stacks */
+    uint64_t pass, n_efforts;
     word_vec pending, stacks;
 } automaton;
 
@@ -40,13 +45,16 @@ typedef struct {
 void automaton_init(automaton *a, const grammar_rules *grammar);
 void automaton_free(automaton *a);
 
+/* Ends the effort before it. */
+effort automaton_begin(automaton *a, int64_t credit);
+
 automaton_state automaton_start(automaton *a, effort *e);
 automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e);
 
 static inline automaton_state automaton_step(automaton *a, automaton_state from, uint8_t byte, effort *e)
 {
-    automaton_state to = a->rows.items[from].next[byte];
-    return to != STATE_UNKNOWN ? to : automaton_explore(a, from, byte, e);
+    const automaton_edge *edge = &a->edges.items[a->rows.items[from].edges[byte]];
+    return edge->paid_by == e->serial ? edge->to : automaton_explore(a, from, byte, e);
 }
 
 /* Follows a token where the grammar names it, and joins that with `spelt`, where its bytes lead. */
@@ -56,9 +64,12 @@ automaton_state automaton_step_token(automaton *a, automaton_state from, int32_t
 /* Sets the bit of each token that the grammar names next. */
 void automaton_mark_tokens(const automaton *a, automaton_state state, uint32_t *mask);
 
+/* Any text of this many plain characters may follow. */
+int automaton_plain_reach(const automaton *a, automaton_state state);
+
 bool automaton_may_end(const automaton *a, automaton_state state);
 bool automaton_must_end(const automaton *a, automaton_state state);
 
-/* A full automaton still has room for several masks. Its users then move to an empty one. */
+/* The users of a full automaton move to an empty one. */
 bool automaton_is_full(const automaton *a);
-automaton_state automaton_import(automaton *a, const automaton *other, automaton_state state, effort *e);
+automaton_state automaton_import(automaton *a, const automaton *other, automaton_state state);

@@ -154,13 +154,13 @@ static void intersect(byte_range *range, byte_range other)
     *range = (byte_range){MAX(range->first, other.first), MIN(range->last, other.last)};
 }
 
-int charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
+bool charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike)
 {
     static const byte_range KINDS[] = {{0, 0x7f}, {0x80, 0xbf}, {0xc0, 0xff}};
     bool starts = progress == CHARSET_START, continues = utf8_continues(byte);
     if (starts && (!set.count || set.words[set.count - 1] < 0x80)) {
         intersect(alike, surroundings(set, byte));
-        return 0;
+        return false;
     }
     intersect(alike, KINDS[byte < 0x80 ? 0 : continues ? 1 : 2]);
     if (starts && byte < 0x80) {
@@ -173,7 +173,7 @@ int charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *al
         while (same.last < alike->last && charset_step(set, progress, same.last + 1) == next)
             same.last++;
         *alike = same;
-        return same.last - same.first;
+        return true;
     }
-    return 0;
+    return false;
 }

@@ -33,5 +33,5 @@ typedef struct {
     int first, last;
 } byte_range;
 
-/* Narrows a range around `byte` to bytes that all take the same step. Returns how many it had to try. */
-int charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike);
+/* Narrows a range around `byte` to bytes that all take the same step. True if it had to try each. */
+bool charset_narrow(word_span set, int32_t progress, uint8_t byte, byte_range *alike);

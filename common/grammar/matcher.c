@@ -4,9 +4,9 @@
 
 enum {
     MAX_IDLE_PROGRAMS = 64,
-    MAX_CREDIT = 400000,
-    CREDIT_PER_MASK = 20000,
-    CREDIT_PER_TOKEN = 2000, /* all that a replay gets, which happens within one step */
+    MAX_CREDIT = 400000,     /* of one mask, and the most that tokens can save up */
+    CREDIT_PER_TOKEN = 4000, /* bounds a replay, which happens within one step */
+    WORK_PER_STEP = 40000,   /* on average, before a reply rests */
 };
 
 /* A full automaton lives on until its last matcher has moved to the next. */
@@ -32,12 +32,19 @@ struct matcher_pool {
     uint64_t n_automata;
 };
 
+/* All that the outcome of a mask or a token depends on. */
+typedef struct {
+    automaton_state state;
+    int64_t credit; /* for following tokens; masks are not replayed, so they do not draw on it */
+} position;
+
 struct matcher {
     matcher_pool *pool;
     program *program;
     shared_automaton *shared;
-    automaton_state state, committed;
-    effort effort;
+    position now, committed;
+    const char *failure;
+    int64_t overwork; /* time spent on masks beyond its share, which depends on what was known */
 };
 
 static void release(shared_automaton *shared)
@@ -132,11 +139,12 @@ matcher *matcher_open(matcher_pool *pool, const matcher_spec *spec, error *err)
     vec_push(&pool->programs, p);
     p->n_matchers++;
     matcher *m = xmalloc(sizeof *m);
-    *m = (matcher){.pool = pool, .program = p, .shared = acquire(pool, p), .effort = {.credit = MAX_CREDIT}};
-    m->state = m->committed = automaton_start(&m->shared->automaton, &m->effort);
-    if (!m->effort.failure)
+    *m = (matcher){.pool = pool, .program = p, .shared = acquire(pool, p), .overwork = -MAX_CREDIT};
+    effort e = automaton_begin(&m->shared->automaton, MAX_CREDIT);
+    m->now = m->committed = (position){automaton_start(&m->shared->automaton, &e), MAX_CREDIT};
+    if (!e.failure)
         return m;
-    error_set(err, "%s", m->effort.failure);
+    error_set(err, "%s", e.failure);
     matcher_close(m);
     return NULL;
 }
@@ -151,16 +159,16 @@ void matcher_close(matcher *m)
     free(m);
 }
 
-/* Also leaves a full automaton, if no rollback can lead back into it. */
-static void prepare(matcher *m, int credit)
+static automaton *automaton_with_room(matcher *m)
 {
-    m->effort.credit = MIN(MAX_CREDIT, m->effort.credit + credit);
     shared_automaton *old = m->shared;
-    if (m->state != m->committed || !automaton_is_full(&old->automaton))
-        return;
-    m->shared = acquire(m->pool, m->program);
-    m->state = m->committed = automaton_import(&m->shared->automaton, &old->automaton, m->state, &m->effort);
-    release(old);
+    if (automaton_is_full(&old->automaton)) {
+        m->shared = acquire(m->pool, m->program);
+        m->now.state = automaton_import(&m->shared->automaton, &old->automaton, m->now.state);
+        m->committed.state = automaton_import(&m->shared->automaton, &old->automaton, m->committed.state);
+        release(old);
+    }
+    return &m->shared->automaton;
 }
 
 static void set_bit(uint32_t *mask, int32_t token, bool value)
@@ -168,15 +176,19 @@ static void set_bit(uint32_t *mask, int32_t token, bool value)
     mask[token / 32] = (mask[token / 32] & ~(1u << token % 32)) | (uint32_t)value << token % 32;
 }
 
-/* False if the mask is empty. */
+/* False if the mask is too costly, or empty. */
 static bool fill_mask(matcher *m, bool with_opener, uint32_t *mask)
 {
     automaton *a = &m->shared->automaton;
     const program *p = m->program;
-    token_index_match(m->pool->tokens, a, m->state, &m->effort, mask);
-    automaton_mark_tokens(a, m->state, mask);
+    effort e = automaton_begin(a, MAX_CREDIT);
+    token_index_match(m->pool->tokens, a, m->now.state, &e, mask);
+    m->overwork += e.n_worked;
+    if ((m->failure = e.failure))
+        return false;
+    automaton_mark_tokens(a, m->now.state, mask);
     for (size_t i = 0; i < p->end_tokens.count; i++)
-        set_bit(mask, p->end_tokens.items[i], automaton_may_end(a, m->state));
+        set_bit(mask, p->end_tokens.items[i], automaton_may_end(a, m->now.state));
     if (with_opener)
         set_bit(mask, p->opener, true);
     for (int i = 0; i < CEIL_DIV(token_index_vocab(m->pool->tokens), 32); i++)
@@ -189,52 +201,57 @@ bool matcher_mask(matcher *m, bool with_opener, matcher_mask_slot *out, error *e
 {
     mask_cache *masks = m->pool->masks;
     CHECK(!with_opener || m->program->opener != NO_OPENER);
-    prepare(m, CREDIT_PER_MASK);
-    if (m->effort.failure)
-        return FAIL(err, "%s", m->effort.failure);
-    uint64_t key = m->shared->serial << 17 | (uint64_t)m->state << 1 | with_opener;
+    automaton_with_room(m);
+    m->failure = NULL;
+    uint64_t key = m->shared->serial << 24 | (uint64_t)m->now.state << 1 | with_opener;
     out->slot = mask_cache_take(masks, key, &out->fresh);
-    if (!out->fresh || (fill_mask(m, with_opener, mask_cache_words(masks, out->slot)) && !m->effort.failure))
+    if (!out->fresh || fill_mask(m, with_opener, mask_cache_words(masks, out->slot)))
         return true;
     mask_cache_drop(masks, out->slot);
-    return FAIL(err, "%s",
-                m->effort.failure ? m->effort.failure : "no token can continue the constrained output");
+    return FAIL(err, "%s", m->failure ? m->failure : "no token can continue the constrained output");
 }
 
 bool matcher_accept(matcher *m, int32_t token)
 {
-    prepare(m, CREDIT_PER_TOKEN);
-    automaton *a = &m->shared->automaton;
+    automaton *a = automaton_with_room(m);
+    effort e = automaton_begin(a, MIN(MAX_CREDIT, m->now.credit + CREDIT_PER_TOKEN));
+    m->failure = NULL;
     for (size_t i = 0; i < m->program->end_tokens.count; i++)
         if (token == m->program->end_tokens.items[i])
-            return automaton_may_end(a, m->state);
+            return automaton_may_end(a, m->now.state);
     text_span bytes = token_index_bytes(m->pool->tokens, token);
-    automaton_state next = bytes.length ? m->state : STATE_DEAD;
+    automaton_state next = bytes.length ? m->now.state : STATE_DEAD;
     for (size_t i = 0; i < bytes.length && next != STATE_DEAD; i++)
-        next = automaton_step(a, next, bytes.data[i], &m->effort);
-    next = automaton_step_token(a, m->state, token, next, &m->effort);
-    if (next == STATE_DEAD || m->effort.failure)
+        next = automaton_step(a, next, bytes.data[i], &e);
+    next = automaton_step_token(a, m->now.state, token, next, &e);
+    if ((m->failure = e.failure) || next == STATE_DEAD)
         return false;
-    m->state = next;
+    m->now = (position){next, e.credit};
     return true;
 }
 
 void matcher_commit(matcher *m)
 {
-    m->committed = m->state;
+    m->committed = m->now;
 }
 
 void matcher_rollback(matcher *m)
 {
-    m->state = m->committed;
+    m->now = m->committed;
 }
 
 bool matcher_must_end(const matcher *m)
 {
-    return automaton_must_end(&m->shared->automaton, m->state);
+    return automaton_must_end(&m->shared->automaton, m->now.state);
 }
 
 const char *matcher_failure(const matcher *m)
 {
-    return m->effort.failure;
+    return m->failure;
+}
+
+bool matcher_rests(matcher *m)
+{
+    m->overwork = MAX(-MAX_CREDIT, m->overwork - WORK_PER_STEP);
+    return m->overwork > 0;
 }

@@ -1,7 +1,8 @@
 /* Follows one reply through its grammar, token by token. Matchers with equal grammars share their automaton
  * and masks through a pool, which changes their speed and never their answers. One thread for each pool.
  *
- * Each matcher has a budget of work, which grows with its tokens. One that overspends fails for good. */
+ * A mask or a token may be refused as too costly. That depends on the grammar and the tokens accepted before
+ * it alone: not on the pool's warmth, on masks, or on what was rolled back. So a replay never fails. */
 #pragma once
 
 #include "grammar/mask_cache.h"
@@ -44,5 +45,9 @@ void matcher_rollback(matcher *m);
 
 bool matcher_must_end(const matcher *m);
 
-/* Why the matcher has failed for good, or NULL. */
+/* Why the last mask or token was too costly, or NULL. */
 const char *matcher_failure(const matcher *m);
+
+/* Once for each step. True while its masks have taken more than their share of time: its reply should then
+ * sit the step out, and leave the time to others. */
+bool matcher_rests(matcher *m);

@@ -197,7 +197,7 @@ static void walk(const trie_walk *w, const trie_node *parent, automaton_state st
 void token_index_match(const token_index *index, automaton *a, automaton_state state, effort *e,
                        uint32_t *mask)
 {
-    int reach = a->plain_reach.items[state];
+    int reach = automaton_plain_reach(a, state);
     int known_length = reach >= index->longest_plain ? MAX_TOKEN_BYTES : MIN(reach, MAX_LISTED_LENGTH);
     if (known_length)
         memcpy(mask, plain_mask(index, known_length), index->n_words * sizeof *mask);

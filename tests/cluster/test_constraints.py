@@ -22,6 +22,7 @@ from cluster import (
     Cluster,
     Json,
     at_once,
+    events,
     golden,
     start,
     user,
@@ -133,6 +134,20 @@ def test_a_costly_schema_fails_alone(tiny: Cluster) -> None:
     refusal, answer = at_once(lambda job: job(), [lambda: tiny.call(CHAT, costly), lambda: tiny.ask(calm)])
     assert refusal[0] == 400 and b"too much work" in refusal[1]
     assert answer == tiny.ask(calm)
+
+
+def test_a_costly_reply_fails_at_the_same_token_with_drafts_or_without(tiny: Cluster) -> None:
+    schema = {"type": "string", "pattern": f"^{PHRASE}!(a?){{999999}}$"}
+    request = user(f'Repeat: "{PHRASE}!', temperature=0, stream=True, return_token_ids=True) | shaped(schema)
+
+    def until_failure(cluster: Cluster) -> list[int]:
+        with cluster.open(CHAT, request) as response:
+            *chunks, last = events(response)
+        assert "too much work" in last["error"]["message"]
+        return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+    with start(PLAIN) as plain:
+        assert until_failure(plain) == until_failure(tiny) == until_failure(tiny) != []
 
 
 def echo(cluster: Cluster, prompt: list[int]) -> Json:

@@ -159,12 +159,13 @@ static void assert_gives_up(rig *r, const char *schema_text, const char *start, 
     matcher_mask_slot mask;
     error err = {""};
     for (int i = 0; i < 5000 && matcher_mask(m, false, &mask, &err); i++) {
-        matcher_accept(m, r->byte_tokens[(uint8_t)(*start ? *start++ : filler)]);
+        if (!matcher_accept(m, r->byte_tokens[(uint8_t)(*start ? *start++ : filler)]))
+            break;
         matcher_commit(m);
         mask_cache_begin_step(r->masks);
     }
-    assert_contains(err.message, "the constraint");
     assert_non_null(matcher_failure(m));
+    assert_contains(matcher_failure(m), "the constraint");
     assert_null(matcher_failure(bystander));
     assert_ok(matcher_mask(bystander, false, &mask, &err), err);
     matcher_close(m);
