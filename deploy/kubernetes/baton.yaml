@@ -185,6 +185,7 @@ spec:
           command: [sh, -c, 'HF_HUB_OFFLINE=1 baton pull "$@" 2>/dev/null || exec baton pull "$@"', pull]
           args:
             - "HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
             - "--no-weights"
           env:
             - {name: HF_HOME, value: /models}
@@ -208,6 +209,7 @@ spec:
           command: [baton-router]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
             - "--control-host=0.0.0.0"
             - "--advertise-host=$(POD_IP)"
             - "--control-port=8100"
@@ -313,6 +315,7 @@ spec:
           command: [sh, -c, 'HF_HUB_OFFLINE=1 baton pull "$@" 2>/dev/null || exec baton pull "$@"', pull]
           args:
             - "HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
           env:
             - {name: HF_HOME, value: /models}
           volumeMounts:
@@ -337,6 +340,7 @@ spec:
           command: [baton-prefill]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
             - "--control-host=0.0.0.0"
             - "--advertise-host=$(POD_IP)"
             - "--control-port=8100"
@@ -444,6 +448,7 @@ spec:
           command: [sh, -c, 'HF_HUB_OFFLINE=1 baton pull "$@" 2>/dev/null || exec baton pull "$@"', pull]
           args:
             - "HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
           env:
             - {name: HF_HOME, value: /models}
           volumeMounts:
@@ -468,6 +473,7 @@ spec:
           command: [baton-decode]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--revision=12fd25f77366fa6b3b4b768ec3050bf629380bac"
             - "--control-host=0.0.0.0"
             - "--advertise-host=$(POD_IP)"
             - "--control-port=8100"

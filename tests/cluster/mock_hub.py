@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-NAME = "owner/model"
+NAME, COMMIT = "owner/model", "a" * 40
 PAGE_SIZE = 4
 
 
@@ -24,7 +24,8 @@ class Seen:
 class Hub:
     files: dict[str, bytes]
     url: str = ""
-    commit: str = "a" * 40
+    commit: str = COMMIT
+    branch: str = "main"  # the one that names it
     seen: list[Seen] = field(default_factory=list)
     # For each file, what goes wrong with its next requests: a status, or a word that `send_file` knows.
     faults: dict[str, list[str | int]] = field(default_factory=dict)
@@ -60,8 +61,11 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server.hub, urlsplit(self.path)
         hub.seen.append(Seen(url.path, self.headers["Range"], self.headers["Authorization"]))
         name = url.path.removeprefix(f"/{NAME}/resolve/{hub.commit}/")
-        if url.path == f"/api/models/{NAME}/revision/main":
+        folder, _, revision = url.path.rpartition("/")
+        if folder == f"/api/models/{NAME}/revision" and unquote(revision) in (hub.branch, hub.commit):
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
+        elif folder == f"/api/models/{NAME}/revision":
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif url.path == f"/api/models/{NAME}/tree/{hub.commit}":
             self.send_listing(hub, dict(parse_qsl(url.query)))
         elif name not in hub.files:

@@ -10,6 +10,7 @@ import yaml
 from cluster import ROOT, Json
 from command import baton
 from control_plane import ControlPlane, control_plane, need, run
+from mock_hub import COMMIT
 
 CHART, PLAIN = ROOT / "deploy/helm/baton", ROOT / "deploy/kubernetes"
 EVERY_OPTION = ROOT / "tests/deploy/every-option.yaml"
@@ -21,7 +22,9 @@ STRICTLY = "kubectl apply --server-side --dry-run=server --validate=strict --war
 
 def render(values: Path, *flags: str) -> str:
     need("helm")
-    return run("helm", "template", "baton", CHART, IMAGE, "--values", values, *flags).stdout
+    return run(
+        "helm", "template", "baton", CHART, IMAGE, f"--set=model.revision={COMMIT}", "--values", values, *flags
+    ).stdout
 
 
 def containers(values: Path) -> dict[str, Json]:
@@ -110,6 +113,8 @@ def test_only_workers_get_devices_and_only_routers_get_keys() -> None:
         ("image.repository=", "image.repository is required"),
         ("image.repository=baton:latest", "repository"),
         ("model.hubName=", "set one of"),
+        ("model.revision=", "set model.revision to a commit"),
+        ("model.revision=main", "revision"),
         ("model.path=folder", "set one of"),
         ("model.hubName=,model.path=folder", "needs a model.volume"),
         ("flags.api-key=secret", "set by the chart"),

@@ -1,6 +1,7 @@
 """The rendered manifests' pods, each in a network namespace of its own, form a cluster that gives the golden answers."""
 
 import json
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 import yaml
 from cluster import CHAT, ROOT, TINY, Json, at_once, golden, wait_for
 from control_plane import need, run
-from mock_hub import NAME
+from mock_hub import COMMIT, NAME
 from namespaces import network
 from pods import Kubelet, Pod
 
@@ -23,7 +24,8 @@ CASES = golden("recall")[:8]
 
 
 def plain_manifests() -> str:
-    return (ROOT / "deploy/kubernetes/baton.yaml").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", NAME)
+    text = (ROOT / "deploy/kubernetes/baton.yaml").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", NAME)
+    return re.sub(r"--revision=\w+", f"--revision={COMMIT}", text)
 
 
 def trial(settings: str) -> str:
@@ -81,6 +83,8 @@ def test_the_plain_manifests_pull_the_model_and_serve_it_while_pods_of_each_role
     with node(manifests, tmp_path) as kubelet, ThreadPoolExecutor() as pool:
         routers, workers = start_cluster(kubelet)
         check_golden_answers(routers, workers)
+        asked = {seen.path for pod in routers + workers for seen in pod.hub.seen if "/revision/" in seen.path}
+        assert asked == {f"/api/models/{NAME}/revision/{COMMIT}"}
         assert not any("safetensors" in seen.path for router in routers for seen in router.hub.seen)
 
         def keep_asking() -> None:
@@ -119,7 +123,7 @@ def test_the_chart_serves_from_a_volume_over_ipv6_with_tls_and_keys(tmp_path: Pa
 
 def test_a_worker_on_two_hosts_serves_and_is_upgraded_in_a_statefulsets_order(tmp_path: Path) -> None:
     need("curl")
-    settings = f"""model.hubName={NAME} decode.hosts=2
+    settings = f"""model.hubName={NAME} model.revision={COMMIT} decode.hosts=2
         decode.rollingUpdate.maxSurge=0 decode.rollingUpdate.maxUnavailable=1"""
     with node(trial(settings), tmp_path) as kubelet:
         router, lowest = kubelet.start("router"), kubelet.start("decode", 2)

@@ -14,7 +14,7 @@ import huggingface_hub
 import pytest
 from cluster import BIN, TINY, start
 from command import baton
-from mock_hub import NAME, serve
+from mock_hub import COMMIT, NAME, serve
 
 SHARD = "model-00001-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -71,6 +71,26 @@ def test_it_fetches_only_what_baton_reads_into_a_cache_that_huggingface_hub_unde
     (repository,) = cache.repos
     assert not cache.warnings and repository.refs["main"].commit_hash == hub.commit
     assert repository.nb_files == len(MODEL)
+
+
+@pytest.mark.parametrize("revision", ["v2", "refs/pr/3", COMMIT])
+def test_a_revision_is_kept_where_huggingface_hub_looks_for_it_and_is_not_main(hub, tmp_path, revision):
+    hub.branch = revision
+    folder = pulled("--revision", revision)
+    for asked, found in (revision, str(folder / SHARD)), ("main", None):
+        assert huggingface_hub.try_to_load_from_cache(NAME, SHARD, tmp_path / "hub", asked) == found
+    offline = pull(NAME, "--revision", revision, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert offline.stdout.strip() == str(folder)
+
+
+def test_an_unknown_revision_is_named(hub):
+    assert_fails(pull(NAME, "--revision", "v9"), "no branch, tag or commit v9")
+
+
+def test_up_serves_the_commit_of_a_revision_that_the_environment_names(hub):
+    hub.branch = "v2"
+    with start("--prefill 0", model=NAME, env={"BATON_REVISION": "v2"}) as cluster:
+        assert cluster.json("/cluster")["commit"] == cluster.workers()[0]["commit"] == COMMIT
 
 
 def test_it_fetches_every_source_of_a_chat_format(hub, tmp_path):

@@ -12,6 +12,8 @@ image:
 model:
   # OWNER/NAME. Each pod downloads it into the volume, unless it is there already.
   hubName: ""
+  # Required with hubName: a commit's 40 digits. A branch could move between two pods' downloads.
+  revision: ""
   # A checkpoint's folder inside the volume, which is then mounted read-only. "." is its top.
   path: ""
   # Any volume source, such as {persistentVolumeClaim: {claimName: models}}. If empty, each pod has an emptyDir.

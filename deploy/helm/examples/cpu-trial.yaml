@@ -1,6 +1,7 @@
 # A small model on any cluster, with the cpu image. It needs about 3 cores and 3 GiB.
 model:
   hubName: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
 flags:
   kv-tokens: 16384
   threads: 2

@@ -41,6 +41,7 @@ labels:
 {{- $model := .Values.model -}}
 {{- if eq (empty $model.hubName) (empty $model.path) }}{{ fail "set one of model.hubName and model.path" }}{{ end -}}
 {{- if and $model.path (not $model.volume) }}{{ fail "model.path needs a model.volume that holds it" }}{{ end -}}
+{{- if and $model.hubName (not $model.revision) }}{{ fail (printf "set model.revision to a commit, so that all pods load one: `baton pull --no-weights %s` prints a folder that is named for the latest" $model.hubName) }}{{ end -}}
 {{- $model.hubName | default (printf "/models/%s" $model.path | clean) -}}
 {{- end -}}
 
@@ -50,7 +51,7 @@ labels:
 
 {{/* The user's flags, as items of a list. They are arguments, not variables, so that a misspelt one is an error. */}}
 {{- define "baton.flags" -}}
-{{- $owned := list "model" "served-model-name" "host" "port" "control-host" "control-port" "advertise-host" "probe-port"
+{{- $owned := list "model" "revision" "served-model-name" "host" "port" "control-host" "control-port" "advertise-host" "probe-port"
       "router" "device" "cluster-token" "cluster-token-file" "api-key" "api-key-file" "tls-cert" "tls-key"
       "tp" "tp-hosts" "tp-rank" "tp-leader" -}}
 {{- $flags := dict -}}

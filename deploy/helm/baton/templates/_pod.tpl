@@ -2,6 +2,9 @@
 {{- $values := .root.Values -}}
 {{- $everywhere := ternary "::" "0.0.0.0" (eq $values.ipFamily "IPv6") -}}
 - {{ printf "--model=%s" (include "baton.model" .root) | quote }}
+{{- if $values.model.hubName }}
+- "--revision={{ $values.model.revision }}"
+{{- end }}
 - "--control-host={{ $everywhere }}"
 - "--advertise-host=$(POD_IP)"
 - "--control-port=8100"
@@ -67,7 +70,7 @@ livenessProbe:
   terminationGracePeriodSeconds: 5
 {{- end -}}
 
-{{/* The cache comes first, so that a restart needs no hub and keeps its commit. */}}
+{{/* The cache comes first, so that a restart needs no hub. */}}
 {{- define "baton.pull" -}}
 {{- $values := .root.Values -}}
 {{- $own := index $values .role -}}
@@ -77,6 +80,7 @@ imagePullPolicy: {{ $values.image.pullPolicy }}
 command: [sh, -c, 'HF_HUB_OFFLINE=1 baton pull "$@" 2>/dev/null || exec baton pull "$@"', pull]
 args:
   - {{ $values.model.hubName | quote }}
+  - "--revision={{ $values.model.revision }}"
   {{- if or (eq .role "router") (contains "\"--load-format=random\"" (include "baton.flags" .)) }}
   - "--no-weights"
   {{- end }}
