@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/net.h"
 #include "base/random.h"
 #include "router/access/headers.h"
 #include "router/call.h"
@@ -118,6 +119,19 @@ static bool open_to_clients(router *r, const options *o, error *err)
            (r->service.http = http_server_open(r->base, &settings, &handlers, err));
 }
 
+static void note_who_may_call(service *s, const options *o)
+{
+    net_address address;
+    if (o->api_key || o->api_key_file)
+        return;
+    s->trusts_loopback = net_resolve_local(o->host, 0, &address, &(error){0}) && net_is_loopback(&address);
+    if (!s->trusts_loopback)
+        log_warn(
+            "there is no API key, so whoever reaches port %d of %s can use the model; set BATON_API_KEY or "
+            "--api-key-file",
+            http_server_port(s->http), o->host);
+}
+
 static bool start(router *r, const options *o, error *err)
 {
     service *s = &r->service;
@@ -143,6 +157,7 @@ static bool start(router *r, const options *o, error *err)
                              .seed = random_id()};
     if (!(s->control = control_open(r->base, o, &config, err)))
         return false;
+    note_who_may_call(s, o);
     s->offload = offload_create(r->base);
     s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
                                                   .max_context = s->model->config.max_context,

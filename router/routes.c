@@ -161,14 +161,20 @@ static bool may_use(http_exchange *x, const route *r, const tenant *t, api_error
            API_FAIL(err, 415, "unsupported_encoding", "", "the body must come without a Content-Encoding");
 }
 
-static void answer_preflight(const service *s, http_exchange *x)
+/* A browser sends a plain POST for any page, without asking first. */
+static const api_error *refusal_of_stranger(const service *s, const http_exchange *x)
 {
-    static const api_error FOREIGN = {
+    static const api_error FOREIGN_ORIGIN = {
         403, "origin_not_allowed", "", {"this origin is not in --cors-origins"}};
-    if (cors_allows(s->options->cors_origins, x))
-        http_reply(x, 204, &(buf){0});
-    else
-        refuse(s, x, &FOREIGN);
+    static const api_error FOREIGN_HOST = {
+        403,
+        "host_not_allowed",
+        "",
+        {"without an API key, this server answers only to localhost and to the hosts in --cors-origins"}};
+    const options *o = s->options;
+    if (s->trusts_loopback && !access_host_is_local(o->host, o->cors_origins, x))
+        return &FOREIGN_HOST;
+    return access_origin_is_welcome(o->cors_origins, x) ? NULL : &FOREIGN_ORIGIN;
 }
 
 /* All that can be refused without the body is refused before a byte of it is kept. */
@@ -176,8 +182,13 @@ static void on_head(void *context, http_exchange *x)
 {
     service *s = context;
     add_common_headers(s, x);
+    const api_error *stranger = refusal_of_stranger(s, x);
+    if (stranger) {
+        refuse(s, x, stranger);
+        return;
+    }
     if (cors_is_preflight(x)) {
-        answer_preflight(s, x);
+        http_reply(x, 204, &(buf){0});
         return;
     }
     if (page_serve(x))

@@ -23,6 +23,7 @@ typedef struct {
     metrics *metrics;
     int64_t started_s;
     bool draining;
+    bool trusts_loopback; /* it has no key, and listens there alone */
 
     LIST_HEAD(, call) calls; /* the requests that have been admitted */
     int n_calls;

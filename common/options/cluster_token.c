@@ -4,9 +4,20 @@
 
 #include "base/file.h"
 #include "base/net.h"
+#include "base/utf8.h"
 
 /* Whoever sees one signed message can test guesses at leisure, so a short token protects nothing. */
 enum { MIN_TOKEN_BYTES = 16, MAX_TOKEN_FILE_BYTES = 4096 };
+
+/* Raw bytes would not survive as a variable or in an editor, and UTF-16 would differ from the same text
+ * elsewhere. */
+static bool is_printable(const char *token, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        if (iscntrl((unsigned char)token[i]) && !isspace((unsigned char)token[i]))
+            return false;
+    return utf8_is_valid((text_span){token, length});
+}
 
 /* A secret made with `echo` ends in a newline, which reaches one host in a file and another in a variable. */
 static bool derive_key(const char *token, size_t length, cluster_key *key, error *err)
@@ -16,6 +27,8 @@ static bool derive_key(const char *token, size_t length, cluster_key *key, error
     if (length < MIN_TOKEN_BYTES)
         return FAIL(err, "the cluster token needs at least %d characters; try `openssl rand -hex 32`",
                     MIN_TOKEN_BYTES);
+    if (!is_printable(token, length))
+        return FAIL(err, "the cluster token must be printable text, in UTF-8; try `openssl rand -hex 32`");
     *key = cluster_key_from(token, length);
     return true;
 }

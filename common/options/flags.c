@@ -103,7 +103,7 @@ static bool read_variable(const flag *f, void *settings, error *err)
         *c = *c == '-' ? '_' : (char)toupper(*c);
     const char *text = getenv(name);
     /* Kubernetes sets BATON_PORT=tcp://... in every pod of a namespace that has a service called baton. */
-    if (!text || !*text || (f->type == FLAG_INT && starts_with(text, "tcp://")))
+    if (!text || (!*text && !f->guards) || (f->type == FLAG_INT && starts_with(text, "tcp://")))
         return true;
     if (store(f, text, settings, err))
         return true;

@@ -29,6 +29,7 @@ typedef struct {
     bool (*is_valid)(const char *text); /* for text; may be NULL */
     unsigned audiences;                 /* a mask of the commands that show it; 0 for all */
     bool secret;                        /* belongs in the environment, not on a command line */
+    bool guards; /* without it anyone gets in, so an empty variable is an error instead of being unset */
 } flag;
 
 typedef struct {

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/net.h"
 #include "base/random.h"
 
 static const char SEPARATORS[] = ", ";
@@ -84,6 +85,51 @@ bool cors_allows(const char *origins, const http_exchange *x)
         if (length == strlen(origin) && strncasecmp(origins, origin, length) == 0)
             return true;
     return false;
+}
+
+/* What follows the scheme of an origin, such as example.com:8000. */
+static const char *authority_of(const char *origin)
+{
+    const char *mark = strstr(origin, "://");
+    return mark ? mark + 3 : "";
+}
+
+/* A proxy may have rewritten Host, but no page can write Sec-Fetch-Site. */
+bool access_origin_is_welcome(const char *origins, const http_exchange *x)
+{
+    const char *origin = http_header(x, "Origin"), *host = http_header(x, "Host");
+    const char *site = http_header(x, "Sec-Fetch-Site");
+    if (!origin || cors_allows(origins, x))
+        return true;
+    return site ? strcmp(site, "same-origin") == 0
+                : host && *host && strcasecmp(authority_of(origin), host) == 0;
+}
+
+/* HOST or [HOST], before any port. */
+static void read_name(const char *authority, char name[NET_HOST_SIZE])
+{
+    bool bracketed = authority[0] == '[';
+    snprintf(name, NET_HOST_SIZE, "%.*s", (int)strcspn(authority + bracketed, bracketed ? "]" : ":, "),
+             authority + bracketed);
+}
+
+bool access_host_is_local(const char *own_host, const char *origins, const http_exchange *x)
+{
+    const char *host = http_header(x, "Host");
+    if (!host || allows_any(origins))
+        return true;
+    char name[NET_HOST_SIZE], listed[NET_HOST_SIZE];
+    read_name(host, name);
+    for (size_t length; origins && (length = next_item(&origins)); origins += length) {
+        read_name(authority_of(origins), listed);
+        if (strcasecmp(name, listed) == 0)
+            return true;
+    }
+    net_address address;
+    if (net_parse(name, 0, &address))
+        return net_is_loopback(&address) || net_is_wildcard(&address);
+    const char *dot = strrchr(name, '.');
+    return strcasecmp(dot ? dot + 1 : name, "localhost") == 0 || strcasecmp(name, own_host) == 0;
 }
 
 bool cors_is_preflight(const http_exchange *x)

@@ -14,6 +14,13 @@ void access_add_request_id(http_exchange *x);
 bool cors_check_origins(const char *origins, error *err);
 bool cors_allows(const char *origins, const http_exchange *x);
 
+/* False if a page sent the request that is neither the server's own nor from one of `origins`. */
+bool access_origin_is_welcome(const char *origins, const http_exchange *x);
+
+/* False if the request calls a server on loopback by a stranger's name, as a page does whose name has been
+ * pointed at this machine (DNS rebinding). The hosts of `origins` are no strangers. */
+bool access_host_is_local(const char *own_host, const char *origins, const http_exchange *x);
+
 /* A browser's question whether it may send a request. It bears no key. */
 bool cors_is_preflight(const http_exchange *x);
 

@@ -27,7 +27,7 @@ class Hub:
     commit: str = COMMIT
     branch: str = "main"  # the one that names it
     seen: list[Seen] = field(default_factory=list)
-    # For each file, what goes wrong with its next requests: a status, or a word that `send_file` knows.
+    # For each file, what goes wrong with its next requests: a status, a RateLimit, or a word that `send_file` knows.
     faults: dict[str, list[str | int]] = field(default_factory=dict)
     token: str | None = None  # makes the repository gated
     redirects: dict[str, str] = field(default_factory=dict)  # from a file's name to a URL
@@ -87,6 +87,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, json.dumps(page).encode(), more if end < len(names) else {})
 
     def send_file(self, hub: Hub, data: bytes, fault: str | int | None):
+        if isinstance(fault, str) and ";" in fault:
+            return self.reply(429, b"too many requests", {"RateLimit": fault})
         if isinstance(fault, int):
             return self.reply(fault, b"an error page", {"Retry-After": 0})
         start = 0 if fault == "no ranges" else int((self.headers["Range"] or "bytes=0-")[6:-1])

@@ -37,6 +37,12 @@ def guarded(key_file: Path) -> Iterator[Cluster]:
         assert "0123456789abcdef" not in cluster.log and OPERATOR not in cluster.log and "fox" not in cluster.log
 
 
+@pytest.fixture(scope="module")
+def keyless() -> Iterator[Cluster]:
+    with start(f"--prefill 0 --cors-origins http://other.example:3000,{PAGE_ORIGIN}") as cluster:
+        yield cluster
+
+
 def bearer(key: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
@@ -146,6 +152,44 @@ def test_only_listed_origins_pass_a_preflight_and_read_replies(guarded: Cluster)
         status, fields, body = exchange(guarded, f"OPTIONS {CHAT}", {"Origin": foreign} | asking)
         assert status == 403 and "--cors-origins" in body["error"]["message"]
         assert "Access-Control-Allow-Origin" not in fields
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"Origin": "https://foreign.example", "Content-Type": "text/plain"}, "origin_not_allowed"),
+        ({"Origin": "null"}, "origin_not_allowed"),
+        ({"Origin": "http://localhost:3000", "Host": "localhost:8000"}, "origin_not_allowed"),
+        ({"Origin": "http://localhost", "Host": "localhost", "Sec-Fetch-Site": "cross-site"}, "origin_not_allowed"),
+        ({"Origin": "http://foreign.example", "Host": "foreign.example"}, "host_not_allowed"),
+        ({"Host": "localhost.foreign.example"}, "host_not_allowed"),
+        ({"Host": "127.0.0.1.foreign.example:8000"}, "host_not_allowed"),
+        ({"Host": "notlocalhost"}, "host_not_allowed"),
+        ({"Origin": "http://LOCALHOST:8000", "Host": "localhost:8000"}, None),
+        ({"Origin": "http://[::1]:8000", "Host": "[::1]:8000"}, None),
+        ({"Origin": "https://proxy.example", "Host": "127.0.0.1", "Sec-Fetch-Site": "same-origin"}, None),
+        ({"Origin": PAGE_ORIGIN, "Sec-Fetch-Site": "cross-site"}, None),
+        ({"Host": "app.example:443"}, None),
+        ({"Host": "baton.localhost"}, None),
+    ],
+)
+def test_a_server_without_a_key_refuses_foreign_pages(keyless: Cluster, headers: dict[str, str], code: str) -> None:
+    for path, body in (("/tokenize", {"prompt": "fox"}), ("/cluster", None), ("/", None)):
+        status, data = keyless.call(path, body, **headers)
+        assert status == (403 if code else 200)
+        assert not code or json.loads(data)["error"]["code"] == code
+
+
+def test_a_key_admits_any_host_but_no_foreign_origin(guarded: Cluster) -> None:
+    assert guarded.call("/v1/models", Host="llm.example", **bearer(ALICE))[0] == 200
+    assert guarded.call("/v1/models", Origin="https://foreign.example", **bearer(ALICE))[0] == 403
+
+
+@pytest.mark.parametrize("program", ["baton up", "baton-router"])
+@pytest.mark.parametrize("variable", ["BATON_API_KEY", "BATON_API_KEY_FILE"])
+def test_an_empty_key_is_an_error(program: str, variable: str) -> None:
+    with launch(*program.split(), "--model", TINY, "--port", 0, env={variable: ""}) as refused:
+        assert refused.process.wait(PATIENCE_S) == 2 and f"{variable}: the value is empty" in refused.log
 
 
 def test_ten_thousand_open_requests_fit_by_default(guarded: Cluster) -> None:

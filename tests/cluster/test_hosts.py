@@ -95,6 +95,13 @@ def test_baton_up_hands_on_the_token_without_showing_it() -> None:
         assert token not in cluster.log + str(cluster.json("/cluster"))
 
 
+def test_baton_up_keeps_out_the_machines_other_processes_with_a_token_of_its_own(roles: Roles) -> None:
+    with start("--prefill 0") as cluster:
+        roles.worker("decode", f"--router {cluster.json('/cluster')['control_address']}", token="")
+        wait_for_log(cluster, "their sender has no cluster token")
+        assert states(cluster) == ["ready"]
+
+
 @pytest.mark.parametrize(
     ("router_token", "worker_token", "cause"),
     [
@@ -287,6 +294,15 @@ def test_an_insecure_cluster_runs_when_asked_for(net: Network, roles: Roles) -> 
     roles.worker("decode", flags, there, token="")
     wait_for_workers(router, 1)
     assert_golden(router)
+    assert "no API key" not in router.log
+
+
+@pytest.mark.parametrize("flags", ["", "--api-key sesame"])
+def test_a_router_beyond_loopback_warns_if_it_has_no_key(net: Network, roles: Roles, flags: str) -> None:
+    router = roles.router(f"--host 0.0.0.0 {flags}", net.add_host("router"))
+    wait_for_log(router, "serving")
+    assert ("there is no API key" in router.log) == (not flags)
+    assert router.call("/health", Host="llm.example")[0] == 200
 
 
 def test_one_router_with_two_addresses_meets_a_worker_once(net: Network, roles: Roles) -> None:

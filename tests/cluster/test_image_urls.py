@@ -128,7 +128,9 @@ def test_silent_hosts_hold_nobody_up_and_are_left_when_their_clients_leave(site:
     with ExitStack() as clients:
         for _ in range(n_clients):
             client = clients.enter_context(socket.create_connection(("127.0.0.1", router.port)))
-            client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            client.sendall(
+                f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
         wait_for(lambda: site.paths.count("/silent") == n_clients, "the fetches")
         assert router.json("/tokenize", site.request("/wide.png"))["count"] > 10
     wait_for(lambda: site.paths.count("hung up") == n_clients, "the router to hang up")

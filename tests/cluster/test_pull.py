@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pty
+import re
 import resource
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from cluster import BIN, TINY, start
+from cluster import BIN, TINY, launch, start, wait_for
 from command import baton
 from mock_hub import COMMIT, NAME, serve
 
@@ -134,6 +135,22 @@ def test_a_broken_connection_resumes_where_it_stopped(hub):
     hub.faults[SHARD] = ["cut", 503, 429]
     pulled()
     assert [request.range for request in hub.requests_for(SHARD)] == [None] + 3 * [f"bytes={len(MODEL[SHARD]) // 2}-"]
+
+
+@pytest.mark.parametrize(
+    ("header", "wait"),
+    [
+        ('"resolvers";r=0;t=41', "42"),
+        ('"api";r=7;t=200, "resolvers"; t=20; r=0, "pages";r=0;t=9', "21"),
+        ('"resolvers";r=0;t=99999999999999999999', "300"),
+        ('"resolvers";r=5;t=41,', "0.5"),
+        (";", "0.5"),
+    ],
+)
+def test_it_waits_until_the_quota_that_it_used_up_is_renewed(hub, header, wait):
+    hub.faults[SHARD] = [header]
+    with launch("baton", "pull", NAME) as pulling:
+        assert wait_for(lambda: re.search(r"status 429; trying again in (\S+) s", pulling.log), "the note")[1] == wait
 
 
 def test_a_stalled_download_resumes(hub, monkeypatch):

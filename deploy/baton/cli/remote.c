@@ -87,12 +87,33 @@ static fetch_result get(remote *r, http_request request, http_response *response
     }
 }
 
+/* The seconds until every quota that is used up is renewed, or -1. The header reads "api";r=0;t=55,
+ * "files";r=9;t=3, where r is what remains of a quota and t its time, rounded down. */
+static long quota_wait_s(const char *header)
+{
+    long wait_s = -1;
+    for (const char *item = header && *header ? header : NULL; item; item = strchr(item + 1, ',')) {
+        long remaining = -1, reset_s = -1;
+        const char *end = strchrnul(item + 1, ',');
+        for (const char *at = strchr(item, ';'); at && at < end; at = strchr(at, ';')) {
+            at += strspn(at, "; ");
+            if (strncmp(at, "r=", 2) == 0)
+                remaining = strtol(at + 2, NULL, 10);
+            else if (strncmp(at, "t=", 2) == 0)
+                reset_s = strtol(at + 2, NULL, 10);
+        }
+        if (remaining == 0 && reset_s >= 0)
+            wait_s = MAX(wait_s, MIN(reset_s, MAX_WAIT_S) + 1);
+    }
+    return wait_s;
+}
+
 bool remote_wait_to_retry(remote *r, int n_failures, const error *cause)
 {
     if (n_failures >= MAX_FAILURES)
         return false;
     const char *asked = http_header(r->http, "Retry-After");
-    long asked_s = asked ? strtol(asked, NULL, 10) : -1;
+    long asked_s = asked ? strtol(asked, NULL, 10) : quota_wait_s(http_header(r->http, "RateLimit"));
     int wait_ms = asked_s >= 0 ? (int)MIN(asked_s, MAX_WAIT_S) * 1000 : FIRST_WAIT_MS << n_failures;
     error note;
     error_set(&note, "%s; trying again in %g s", cause->message, wait_ms / 1000.0);

@@ -12,7 +12,7 @@
 #include "deploy/baton/cli/pull.h"
 #include "deploy/baton/cli/supervisor.h"
 
-enum { PROBE_TIMEOUT_MS = 1000 };
+enum { PROBE_TIMEOUT_MS = 1000, SECRET_SIZE = 33 };
 
 /* HOST:PORT, for reaching what listens on `host` from this machine. */
 static char *dial_address(const char *host, int port)
@@ -66,18 +66,25 @@ static child make_child(program role, const options *o)
     return c;
 }
 
+static const char *make_secret(char text[SECRET_SIZE])
+{
+    snprintf(text, SECRET_SIZE, "%016" PRIx64 "%016" PRIx64, random_id(), random_id());
+    return text;
+}
+
 static bool run_cluster(const options *o, const machine *m, error *err)
 {
     char *control = dial_address(o->control_host, o->control_port), *http = dial_address(o->host, o->port);
     char *url = xformat("%s://%s", o->tls_cert ? "https" : "http", http);
     /* The keys in a file are other people's, so this process asks its router with one of its own. */
-    char own_key[33];
-    snprintf(own_key, sizeof own_key, "%016" PRIx64 "%016" PRIx64, random_id(), random_id());
-    const char *key = o->api_key || !o->api_key_file ? o->api_key : own_key;
+    char own_key[SECRET_SIZE], own_token[SECRET_SIZE];
+    const char *key = o->api_key || !o->api_key_file ? o->api_key : make_secret(own_key);
     if (key)
         setenv("BATON_API_KEY", key, 1);
     if (o->cluster_token)
         setenv("BATON_CLUSTER_TOKEN", o->cluster_token, 1);
+    else if (!o->cluster_token_file && !o->insecure_cluster) /* Other users can reach loopback too. */
+        setenv("BATON_CLUSTER_TOKEN", make_secret(own_token), 1);
 
     size_t n_children = 1 + (size_t)o->n_decode + (size_t)o->n_prefill;
     child *children = xcalloc(n_children, sizeof *children);

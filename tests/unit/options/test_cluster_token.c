@@ -40,11 +40,22 @@ static void a_short_empty_missing_or_doubled_token_is_refused(void **state)
     assert_refused((options){.cluster_token = TOKEN, .cluster_token_file = "/dev/null"}, "both");
 }
 
+static void a_token_that_is_not_text_is_refused(void **state)
+{
+    (void)state;
+    assert_refused((options){.cluster_token = "sixteen or more \x01 characters"}, "printable text");
+    assert_refused((options){.cluster_token = "sixteen or more \xff characters"}, "printable text");
+    assert_refused((options){.cluster_token_file = "/proc/self/cmdline"},
+                   "printable text"); /* ends in a NUL */
+    assert_true(key_of((options){.cluster_token = "two lines, one with \xc3\xa9\nof text\r\n"}).present);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_loopback_needs_neither_a_token_nor_consent),
         cmocka_unit_test(a_short_empty_missing_or_doubled_token_is_refused),
+        cmocka_unit_test(a_token_that_is_not_text_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
