@@ -1,12 +1,10 @@
-/* Requests whose right replies are known beforehand. */
+/* Requests that check each output against the toy model, in the numeric classes of its route. */
 #include "tests/simulation/world.h"
 
 enum { ARRIVALS_MS = 12000 };
 
 typedef struct {
-    token_vec prompt, wanted; /* `wanted` has the prompt, then the right reply */
-    prompt_image_vec images;
-    size_t n_received;
+    toy_reply reply;
     uint32_t max_tokens;
     cluster *cluster;
     generation *generation; /* while it runs */
@@ -22,22 +20,38 @@ static void end(client *c)
     c->generation = NULL;
 }
 
+/* Whatever weights the worker has, the answer must be that of the routers'. */
+static toy_class class_of(uint64_t worker_id)
+{
+    return (toy_class){.weights = *TOY_WEIGHTS,
+                       .kernels = world.workers.items[worker_id - 1]->model.numerics.kernels};
+}
+
+static void check_tokens(const toy_reply *reply, size_t first, generation_route route)
+{
+    toy_class decode = class_of(route.decode), prompt = route.prefill ? class_of(route.prefill) : decode;
+    seen.mixed_outputs += prompt.kernels != decode.kernels;
+    /* A draining worker that preempts a reply computes its prompt again by itself. */
+    bool may_be_local = world.workers.items[route.decode - 1]->role->draining;
+    assert_true(toy_gives(reply, prompt, decode, first) ||
+                (may_be_local && toy_gives(reply, decode, decode, first)));
+}
+
 static void on_output(void *context, const Wire__Output *output, generation_route route)
 {
-    (void)route;
     client *c = context;
+    token_vec *tokens = &c->reply.tokens;
     assert_false(c->ended);
-    assert_in_range(c->n_received + output->n_tokens, 1, c->max_tokens);
-    assert_memory_equal(output->tokens, c->wanted.items + c->prompt.count + c->n_received,
-                        output->n_tokens * sizeof(int32_t));
-    c->n_received += output->n_tokens;
+    vec_append(tokens, output->tokens, output->n_tokens);
+    assert_in_range(tokens->count, 1, c->max_tokens);
+    check_tokens(&c->reply, tokens->count - output->n_tokens, route);
     seen.accepted += output->accepted_drafts;
     seen.rejected += output->rejected_drafts;
     seen.cached += output->cached_tokens;
-    assert_int_equal(output->finish != WIRE__FINISH__FINISH_NONE, c->n_received == c->max_tokens);
-    if (c->n_received == c->max_tokens) {
+    assert_int_equal(output->finish != WIRE__FINISH__FINISH_NONE, tokens->count == c->max_tokens);
+    if (tokens->count == c->max_tokens) {
         seen.answers++;
-        seen.pictured_answers += c->images.count > 0;
+        seen.pictured_answers += c->reply.images.count > 0;
         end(c);
     }
 }
@@ -71,8 +85,8 @@ static void leave(void *context)
 static void arrive(void *context)
 {
     client *c = context;
-    generation_request request = {.prompt = &c->prompt,
-                                  .images = &c->images,
+    generation_request request = {.prompt = &c->reply.prompt,
+                                  .images = &c->reply.images,
                                   .cell_bytes = 1,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "",
@@ -81,7 +95,7 @@ static void arrive(void *context)
                                   .on_failure = on_failure,
                                   .on_attempt = on_attempt,
                                   .context = c};
-    request.sampling.seed = c - clients;
+    request.sampling.seed = c->reply.seed;
     request.sampling.max_tokens = c->max_tokens;
     request.sampling.top_logprobs = -1;
     request.sampling.top_p = request.sampling.repetition_penalty = 1;
@@ -104,13 +118,13 @@ static void add_images(client *c)
             continue;
         image.content = (digest){{(uint8_t)i, (uint8_t)below(2)}};
         image.pixels = xmalloc(prompt_image_tokens(&image));
-        while (c->prompt.count < (size_t)prompt_image_end(&image))
-            vec_push(&c->prompt, 0);
+        while (c->reply.prompt.count < (size_t)prompt_image_end(&image))
+            vec_push(&c->reply.prompt, 0);
         for (int cell = 0; cell < prompt_image_tokens(&image); cell++) {
-            c->prompt.items[image.position + cell] = TOY_IMAGE_TOKEN;
+            c->reply.prompt.items[image.position + cell] = TOY_IMAGE_TOKEN;
             image.pixels[cell] = (uint8_t)random_at(2 * i + image.content.bytes[1], cell);
         }
-        vec_push(&c->images, image);
+        vec_push(&c->reply.images, image);
     }
 }
 
@@ -119,14 +133,12 @@ static void make_client(client *c, bool deadly)
 {
     uint32_t fork = PAGE_TOKENS * (1 + below(4)) - 1;
     fork += below(3);
-    *c = (client){.max_tokens = 1 + below(MAX_REPLY), .deadly = deadly};
-    vec_push(&c->prompt, deadly ? DEADLY_TOKEN : 0);
+    *c = (client){.reply.seed = c - clients, .max_tokens = 1 + below(MAX_REPLY), .deadly = deadly};
+    vec_push(&c->reply.prompt, deadly ? DEADLY_TOKEN : 0);
     for (uint32_t i = 1, n_prompt = 1 + below(MAX_PROMPT); i < n_prompt; i++)
-        vec_push(&c->prompt, (int32_t)(i < fork ? i % TOY_VOCAB : below(TOY_VOCAB)));
+        vec_push(&c->reply.prompt, (int32_t)(i < fork ? i % TOY_VOCAB : below(TOY_VOCAB)));
     if (!deadly && below(2))
         add_images(c);
-    vec_append(&c->wanted, c->prompt.items, c->prompt.count);
-    toy_generate(&c->wanted, &c->images, c - clients, (int)c->max_tokens);
 }
 
 void clients_start(bool one_is_deadly)
@@ -152,10 +164,10 @@ bool clients_are_done(void)
 void clients_free(void)
 {
     for (int i = 0; i < N_CLIENTS; i++) {
-        for (size_t index = 0; index < clients[i].images.count; index++)
-            free(clients[i].images.items[index].pixels);
-        vec_free(&clients[i].images);
-        vec_free(&clients[i].prompt);
-        vec_free(&clients[i].wanted);
+        for (size_t index = 0; index < clients[i].reply.images.count; index++)
+            free(clients[i].reply.images.items[index].pixels);
+        vec_free(&clients[i].reply.images);
+        vec_free(&clients[i].reply.prompt);
+        vec_free(&clients[i].reply.tokens);
     }
 }

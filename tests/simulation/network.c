@@ -119,6 +119,7 @@ void network_open(split_mode split, placement_policy placement)
     for (sim_router *r = world.routers; r < world.routers + N_ROUTERS; r++)
         r->cluster =
             cluster_create(&(cluster_config){.model = TOY_NAME,
+                                             .weights = TOY_WEIGHTS,
                                              .split = split,
                                              .seed = random_next(&world.random),
                                              .placement = placement,

@@ -33,8 +33,12 @@ static void drain_one(void *context)
 {
     (void)context;
     sim_worker *w = any_live_worker();
-    if (w)
-        worker_drain(w, below(4) ? w->layout[0] : 'b');
+    if (!w)
+        return;
+    toy_class numerics = w->model.numerics;
+    if (below(8) == 0)
+        numerics.kernels = 'n';
+    worker_drain(w, below(4) ? w->layout[0] : 'b', numerics);
 }
 
 static void strike(void *context)
@@ -69,7 +73,10 @@ static void assert_routers_idle(void)
         assert_int_equal(known->count, n_alive);
         for (size_t i = 0; i < known->count; i++) {
             const worker *w = known->items[i];
-            assert_true(worker_is_ready(w) && mirror_is_exact(&w->cache));
+            seen.refusals += w->refusal != NULL;
+            assert_true(strcmp(w->status->weights, TOY_WEIGHTS) != 0
+                            ? w->refusal != NULL
+                            : worker_is_ready(w) && mirror_is_exact(&w->cache));
             assert_true(!w->n_requests && !w->context_tokens && !w->arriving_tokens && !w->claimed.tokens);
         }
     }
@@ -83,13 +90,18 @@ static void begin_seed(uint64_t seed)
     world = (sim_world){.random = seed, .stormy = kind == STORM};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
     world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
-    world.roles_differ = below(4) == 0;
+    toy_class usual = {.weights = *TOY_WEIGHTS, .kernels = 'u'}, prefills = usual;
+    if (below(4) == 0)
+        prefills.kernels = 'p';
     split_mode split = SPLITS[below(COUNT_OF(SPLITS))];
     network_open(split, POLICIES[below(COUNT_OF(POLICIES))]);
     for (uint32_t n = below(3); n; n--)
-        worker_start(&PREFILL_ROLE, 'a');
+        worker_start(&PREFILL_ROLE, 'a', prefills);
     for (uint32_t n = 1 + below(3); n; n--)
-        worker_start(&DECODE_ROLE, 'a');
+        worker_start(&DECODE_ROLE, 'a', usual);
+    if (below(4) == 0)
+        worker_start(below(2) ? &PREFILL_ROLE : &DECODE_ROLE, 'a',
+                     (toy_class){.weights = 'x', .kernels = 'u'});
     clients_start(kind == DEADLY_REQUEST);
     for (uint32_t n = kind == DEADLY_REQUEST ? 0 : below(30); n; n--)
         after(below(FAULTS_MS), kind == STORM ? strike : drain_one, NULL);
@@ -121,6 +133,7 @@ static void run_seeds(seed_kind kind)
     assert_true(seen.answers && seen.cancellations && seen.retries && seen.preemptions && seen.accepted &&
                 seen.rejected && seen.cached && seen.handoffs && seen.snapshots);
     assert_true(seen.pictured_answers && seen.later_pieces && seen.wants_after_preemption);
+    assert_true(seen.mixed_outputs && seen.refusals);
 }
 
 static void every_request_ends_once_and_rightly_whatever_breaks(void **state)

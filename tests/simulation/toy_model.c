@@ -4,21 +4,25 @@
 
 enum { RING_SLOTS = MAX_GROUP_ROWS + 1 };
 
-static uint64_t main_row(int position, int32_t token)
+typedef enum { AS_PROMPT, AS_GENERATED } token_role;
+
+static uint64_t main_row(toy_class numerics, token_role as, int position, int32_t token)
 {
-    return random_at((uint64_t)token, (uint64_t)position);
+    uint64_t arithmetic = (uint64_t)numerics.weights << 16 | (uint64_t)numerics.kernels << 8 | as;
+    return random_at(random_at(arithmetic, (uint64_t)token), (uint64_t)position);
 }
 
-static uint64_t prompt_row(const prompt_image_vec *images, int position, int32_t token)
+static uint64_t prompt_row(toy_class numerics, const prompt_image_vec *images, int position, int32_t token)
 {
     for (size_t i = 0; i < images->count; i++) {
         const prompt_image *image = &images->items[i];
         if (image->position <= position && position < prompt_image_end(image)) {
             assert_non_null(image->pixels);
-            return main_row(position, TOY_VOCAB + image->pixels[position - image->position]);
+            return main_row(numerics, AS_PROMPT, position,
+                            TOY_VOCAB + image->pixels[position - image->position]);
         }
     }
-    return main_row(position, token);
+    return main_row(numerics, AS_PROMPT, position, token);
 }
 
 static int32_t draw(uint64_t state, uint64_t seed)
@@ -26,14 +30,17 @@ static int32_t draw(uint64_t state, uint64_t seed)
     return (int32_t)(random_at(state, seed) % TOY_VOCAB);
 }
 
-void toy_generate(token_vec *tokens, const prompt_image_vec *images, uint64_t seed, int count)
+bool toy_gives(const toy_reply *reply, toy_class prompt_class, toy_class decode_class, size_t first)
 {
     uint64_t state = 0;
-    for (size_t position = 0, end = tokens->count + count; tokens->count < end; position++) {
-        state += prompt_row(images, (int)position, tokens->items[position]);
-        if (position + 1 == tokens->count)
-            vec_push(tokens, draw(state, seed));
+    for (size_t i = 0; i < reply->prompt.count; i++)
+        state += prompt_row(prompt_class, &reply->images, (int)i, reply->prompt.items[i]);
+    for (size_t i = 0; i < reply->tokens.count; i++) {
+        if (i >= first && reply->tokens.items[i] != draw(state, reply->seed))
+            return false;
+        state += main_row(decode_class, AS_GENERATED, (int)(reply->prompt.count + i), reply->tokens.items[i]);
     }
+    return true;
 }
 
 static toy_row *row_at(const toy_model *model, const sequence *seq, int position)
@@ -93,8 +100,9 @@ static void run_chunk(const toy_model *model, const step_chunk *chunk)
     int end = chunk->first_position + chunk->n_tokens;
     copy_pages(model, &seq->state.pages, &seq->state.restored);
     for (int at = chunk->first_position; at < end; at++) {
-        *row_at(model, seq, at) = (toy_row){prompt_row(&seq->images, at, seq->tokens.items[at]),
-                                            at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1, false};
+        *row_at(model, seq, at) =
+            (toy_row){prompt_row(model->numerics, &seq->images, at, seq->tokens.items[at]),
+                      at + 1 < seq->n_prompt ? seq->tokens.items[at + 1] : -1, false};
         extend_ring(model, seq, at);
     }
     copy_pages(model, &seq->state.saved, &seq->state.pages);
@@ -114,7 +122,7 @@ static void make_drafts(const toy_model *model, const step *s, step_group *group
     int32_t token = group->sampled[last_row];
     for (int i = 0; i < s->n_drafts && position + i < group->draft_limit; i++) {
         row_at(model, group->seq, position + i)->draft = token;
-        state += main_row(position + i + 1, token);
+        state += main_row(model->numerics, AS_GENERATED, position + i + 1, token);
         group->drafts[i] = token = draw(state, group->rules[0].seed + (state % 4 == 0));
     }
 }
@@ -131,7 +139,8 @@ static void run_group(toy_model *model, const step *s, step_group *group, size_t
         if (s->starting) {
             memcpy(&state, group->seq->hidden, sizeof state);
         } else {
-            *row = (toy_row){.main = main_row(group->first_position + i, group->tokens[i])};
+            *row = (toy_row){
+                .main = main_row(model->numerics, AS_GENERATED, group->first_position + i, group->tokens[i])};
             extend_ring(model, group->seq, group->first_position + i);
             state = checked_state_at(model, group->seq, group->first_position + i);
         }

@@ -1,5 +1,6 @@
 /* A model of integers that runs steps in place of the runner. Each draw depends on every KV row before it,
- * read through the page table, so any wrong, stale or missing row changes the reply. */
+ * read through the page table, so any wrong, stale or missing row changes the reply. A row depends on
+ * the numeric class that computed it, and on whether it was computed as a prompt token or a generated one. */
 #pragma once
 
 #include "engine/sequence.h"
@@ -19,6 +20,11 @@ typedef struct {
 } toy_page;
 
 typedef struct {
+    char weights, kernels; /* letters */
+} toy_class;
+
+typedef struct {
+    toy_class numerics;
     toy_page *pages;
     VEC(int32_t) sampled;
     VEC(token_scores) scores;
@@ -27,5 +33,11 @@ typedef struct {
 /* Asserts that the step keeps to the limits, and that the draft rows which it reads are right. */
 void toy_run(toy_model *model, const step_limits *limits, step *s);
 
-/* Appends `count` tokens to a prompt, with no pages, batches or drafts. */
-void toy_generate(token_vec *tokens, const prompt_image_vec *images, uint64_t seed, int count);
+typedef struct {
+    token_vec prompt, tokens;
+    prompt_image_vec images;
+    uint64_t seed;
+} toy_reply;
+
+/* Whether these classes draw the reply's tokens from `first` on, with no pages, batches or drafts. */
+bool toy_gives(const toy_reply *reply, toy_class prompt_class, toy_class decode_class, size_t first);

@@ -51,7 +51,9 @@ static void send_status(sim_worker *w, const worker_load *load, int router)
     fixed.max_context = w->role->setup.rules.max_context;
     fixed.drafting = w->role->setup.rules.drafting;
     fixed.has_state = world.n_state_pages > 0;
-    fixed.numeric_class = world.roles_differ && fixed.role == WIRE__ROLE__ROLE_PREFILL ? "other" : "usual";
+    toy_class numerics = w->model.numerics;
+    fixed.weights = (char[]){numerics.weights, 0};
+    fixed.numeric_class = (char[]){numerics.weights, numerics.kernels, 0};
     fixed.prefix_cache = w->role->setup.rules.prefix_cache;
     status_report report;
     worker_load_report(load, &fixed, router, &report);
@@ -178,13 +180,14 @@ void worker_wake(void *context)
     }
 }
 
-void worker_start(const role_type *type, char layout)
+void worker_start(const role_type *type, char layout, toy_class numerics)
 {
     sim_worker *w = xcalloc(1, sizeof *w);
     vec_push(&world.workers, w);
     w->id = world.workers.count;
     w->alive = true;
     w->layout[0] = layout;
+    w->model.numerics = numerics;
     snprintf(w->address, sizeof w->address, "%zu", world.workers.count);
     for (int router = 0; router < N_ROUTERS; router++)
         w->contacts[router].out = connection_open(w, router, false);
@@ -215,7 +218,7 @@ void worker_start(const role_type *type, char layout)
 static void restart(void *context)
 {
     const sim_worker *dead = context;
-    worker_start(dead->role->type, dead->layout[0]);
+    worker_start(dead->role->type, dead->layout[0], dead->model.numerics);
 }
 
 void worker_kill(sim_worker *w)
@@ -228,14 +231,14 @@ void worker_kill(sim_worker *w)
         after(100 + below(3000), restart, w);
 }
 
-void worker_drain(sim_worker *w, char next_layout)
+void worker_drain(sim_worker *w, char next_layout, toy_class next_numerics)
 {
     if (w->role->draining || is_frozen(w))
         return;
     w->role->draining = true;
     tend(w);
     after(0, worker_wake, w);
-    worker_start(w->role->type, next_layout);
+    worker_start(w->role->type, next_layout, next_numerics);
 }
 
 static void worker_destroy(sim_worker *w)

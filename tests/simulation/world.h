@@ -14,6 +14,7 @@
 #include "worker/session.h"
 
 #define TOY_NAME "toy"
+#define TOY_WEIGHTS "w" /* what the routers serve */
 
 enum { N_ROUTERS = 2, N_CLIENTS = 12, MAX_PROMPT = 260, MAX_REPLY = 120 };
 
@@ -69,7 +70,7 @@ typedef struct {
 typedef struct {
     uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
         snapshots, moves, moves_with_state;
-    uint64_t late_pages, stale_messages;
+    uint64_t late_pages, stale_messages, mixed_outputs, refusals;
     uint64_t pictured_answers, later_pieces, wants_after_preemption;
 } sightings;
 
@@ -77,8 +78,7 @@ typedef struct {
     uint64_t random;
     agenda agenda;
     int n_drafts, n_state_pages;
-    bool roles_differ; /* in their numeric class */
-    bool stormy;       /* messages are repeated, transfers fail and logits go bad */
+    bool stormy; /* messages are repeated, transfers fail and logits go bad */
     sim_router routers[N_ROUTERS];
     VEC(sim_worker *) workers; /* a worker's id and address are its place here, from 1 */
     VEC(connection *) connections;
@@ -125,11 +125,11 @@ void transfers_attach(sim_worker *w, role_io *io);
 void transfers_free(void);
 
 /* workers.c. A worker that dies or drains is replaced by another of its role. */
-void worker_start(const role_type *type, char layout);
+void worker_start(const role_type *type, char layout, toy_class numerics);
 void worker_hear(sim_worker *w, int router, Wire__ToWorker *message);
 void worker_wake(void *context);
 void worker_kill(sim_worker *w);
-void worker_drain(sim_worker *w, char next_layout);
+void worker_drain(sim_worker *w, char next_layout, toy_class next_numerics);
 void workers_free(void);
 
 /* clients.c. Each checks its own reply as it comes. */
