@@ -266,7 +266,7 @@ static void proceed(void *context, bool valid)
         http_reply(c->exchange, 200, &c->read.answer);
         record_status(c->record, 200, NULL);
         end(c);
-    } else if (!cluster_max_context(cluster_of(c))) {
+    } else if (!cluster_may_serve(cluster_of(c))) {
         fail(c, &NO_WORKER);
     } else {
         generate(c, max_context);

@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/net.h"
@@ -14,7 +13,6 @@
 #include "router/routes.h"
 
 enum {
-    FLUSH_MS = 1000, /* the end of ROUTER_STOP_MS, for telling the clients that are left */
     IDLE_MS = 75000, /* longer than the 60 s of common load balancers, which should be the ones to close */
     PATIENCE_MS = 30000,
     FILES_FOR_WORKERS = 1024,
@@ -27,7 +25,6 @@ struct router {
     struct event_base *base;
     service service;
     struct event *signals[COUNT_OF(STOP_SIGNALS)], *drain_timer;
-    int64_t drain_started_ms;
     bool interrupted;
 };
 
@@ -35,10 +32,7 @@ static void check_drained(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
     router *r = context;
-    int64_t waited_ms = clock_ms() - r->drain_started_ms;
-    if (waited_ms >= ROUTER_STOP_MS - FLUSH_MS)
-        call_fail_all(&r->service, &SHUTTING_DOWN);
-    if (http_server_is_idle(r->service.http) || waited_ms >= ROUTER_STOP_MS)
+    if (http_server_is_idle(r->service.http))
         event_base_loopbreak(r->base);
 }
 
@@ -53,7 +47,6 @@ static void on_signal(evutil_socket_t number, short what, void *context)
     }
     log_info("stopping, with %d requests to finish", r->service.n_calls);
     r->service.draining = true;
-    r->drain_started_ms = clock_ms();
     http_server_stop_keep_alive(r->service.http);
     event_add(r->drain_timer, &DRAIN_POLL);
 }

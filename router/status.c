@@ -50,6 +50,18 @@ static void write_placement(const worker *w, buf *out)
                ms[RATE_CONTEXT], ms[RATE_PAGE]);
 }
 
+static void write_broken_pairs(const worker *w, buf *out)
+{
+    buf_append_text(out, ",\"unreachable_from\":[");
+    for (size_t i = 0; i < w->broken_pairs.count; i++) {
+        json_out_separator(out, i);
+        buf_format(out, "{\"id\":\"%016" PRIx64 "\"", w->broken_pairs.items[i].prefill);
+        write_text_member(out, "reason", w->broken_pairs.items[i].cause.message);
+        buf_append_byte(out, '}');
+    }
+    buf_append_byte(out, ']');
+}
+
 static void write_worker(const worker *w, buf *out)
 {
     const Wire__Status *status = w->status;
@@ -69,6 +81,7 @@ static void write_worker(const worker *w, buf *out)
     buf_format(out, ",\"protocol\":%u,\"max_context\":%u,\"drafting\":%s", status->protocol,
                status->max_context, status->drafting ? "true" : "false");
     write_layout(status, out);
+    write_broken_pairs(w, out);
     buf_append_byte(out, '}');
 }
 

@@ -3,7 +3,8 @@
 
 #include "group/ranks.h"
 
-/* One more than the channels: the lifeline carries only a rank's wish to stop, or its last words. */
+/* One more than the channels: the lifeline carries a rank's heartbeats, its wish to stop, or its last words.
+ */
 enum { LIFELINE = N_RANK_CHANNELS, N_MESH_LINES };
 enum { MESH_NO_LIMIT = -1 };
 

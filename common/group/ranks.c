@@ -7,11 +7,15 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "group/mesh.h"
 #include "transfer/nccl_library.h"
 
-enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000 };
+enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000, BEAT_MS = 1000, FROZEN_BEATS = 10 };
+
+/* On the lifeline. Anything else starts the cause of a failure. */
+enum { SAYS_DRAIN, SAYS_ALIVE };
 
 struct ranks {
     mesh mesh;
@@ -49,11 +53,15 @@ void ranks_fail(const ranks *r, const error *cause)
     _exit(1);
 }
 
-/* A zero on the lifeline asks for that. Anything else is the cause of a failure. */
+static void tell_leader(const ranks *r, char word)
+{
+    send(r->mesh.fds[0][LIFELINE], &word, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
 void ranks_ask_to_drain(const ranks *r)
 {
     int saved = errno;
-    send(r->mesh.fds[0][LIFELINE], "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    tell_leader(r, SAYS_DRAIN);
     errno = saved;
 }
 
@@ -62,14 +70,29 @@ static void hear(const ranks *r, int rank)
     error said = {0};
     int fd = r->mesh.fds[rank][LIFELINE];
     bool has_spoken = recv(fd, said.message, 1, MSG_DONTWAIT) > 0;
-    if (has_spoken && !said.message[0]) {
+    if (has_spoken && said.message[0] == SAYS_DRAIN)
         r->drain();
+    if (has_spoken && (said.message[0] == SAYS_DRAIN || said.message[0] == SAYS_ALIVE))
         return;
-    }
     recv(fd, said.message + 1, sizeof said.message - 2, MSG_DONTWAIT);
     if (!r->is_quiet)
         log_error("rank %d%s%s", rank, has_spoken ? ": " : " has gone, so this worker ends", said.message);
     _exit(1);
+}
+
+/* Beats are counted instead of seconds, so that a pause of the whole machine is nobody's silence. */
+static void beat(const ranks *r, int *n_silent_beats)
+{
+    if (ranks_own(r)) {
+        tell_leader(r, SAYS_ALIVE);
+        return;
+    }
+    for (int rank = 1; rank < ranks_count(r); rank++) {
+        if (++n_silent_beats[rank] > FROZEN_BEATS) {
+            log_error("rank %d is frozen, so this worker ends", rank);
+            _exit(1);
+        }
+    }
 }
 
 /* The leader watches all the others, and they watch it. */
@@ -81,14 +104,23 @@ static void *watch(void *argument)
     for (int i = 0; i < n_watched; i++)
         fds[i] = (struct pollfd){.fd = r->mesh.fds[i][LIFELINE], .events = POLLIN};
     fds[n_watched] = (struct pollfd){.fd = r->stop_fd, .events = POLLIN};
-    for (;;) {
-        if (poll(fds, n_watched + 1, -1) <= 0)
+    int n_silent_beats[RANK_LIMIT] = {0};
+    for (int64_t beat_ms = 0;;) {
+        int64_t now_ms = clock_ms();
+        if (now_ms >= beat_ms) {
+            beat(r, n_silent_beats);
+            beat_ms = now_ms + BEAT_MS;
+        }
+        if (poll(fds, n_watched + 1, (int)(beat_ms - now_ms)) <= 0)
             continue;
         if (fds[n_watched].revents)
             return NULL;
-        for (int rank = 0; rank < n_watched; rank++)
-            if (fds[rank].revents)
-                hear(r, rank);
+        for (int rank = 0; rank < n_watched; rank++) {
+            if (!fds[rank].revents)
+                continue;
+            n_silent_beats[rank] = 0;
+            hear(r, rank);
+        }
     }
 }
 

@@ -19,9 +19,6 @@ typedef enum { VISION_AUTO, VISION_CUDNN, VISION_NATIVE } vision_attention_choic
 
 enum { DRAFT_TOKENS_AUTO = -1, MAX_RANKS = 64 };
 
-/* From SIGTERM to a router's exit at the latest: within the 30 s that Kubernetes gives a pod by default. */
-enum { ROUTER_STOP_MS = 26000 };
-
 #define DEFAULT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define DEFAULT_MEMORY_SHARE 0.9
 

@@ -32,14 +32,27 @@ void role_on_transfer(role *r, const transfer_event *event)
     r->type->transfer_ended(r, seq, event);
 }
 
+static void send_failure(const role *r, const sequence *seq, Wire__Failed failed, const char *cause)
+{
+    failed.id = seq->id;
+    failed.message = (char *)cause;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.body_case = WIRE__TO_ROUTER__BODY_FAILED;
+    message.failed = &failed;
+    r->setup.io.send(r->setup.io.links, seq->link, &message);
+}
+
 bool role_enroll(role *r, sequence *seq, const error *invalid)
 {
-    error refusal = {"the worker is shutting down"};
+    error refusal;
     if (roster_find(&r->requests, seq->id))
         return false; /* a repeated message; the first one gets the answer */
     if (!invalid && !r->draining && roster_add(&r->requests, seq, &refusal))
         return true;
-    role_send_failed(r, seq, !invalid, invalid ? invalid->message : refusal.message);
+    if (!invalid && r->draining)
+        role_send_preempted(r, seq);
+    else
+        role_send_failed(r, seq, !invalid, invalid ? invalid->message : refusal.message);
     return false;
 }
 
@@ -70,27 +83,18 @@ void role_gather_pixels(role *r, sequence_vec *prompts)
     pixel_store_gather(&r->pixels, &source, prompts);
 }
 
-static void send_failure(const role *r, const sequence *seq, bool retry, bool preempted, const char *cause)
-{
-    Wire__Failed failed = WIRE__FAILED__INIT;
-    failed.id = seq->id;
-    failed.retry = retry;
-    failed.preempted = preempted;
-    failed.message = (char *)cause;
-    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
-    message.body_case = WIRE__TO_ROUTER__BODY_FAILED;
-    message.failed = &failed;
-    r->setup.io.send(r->setup.io.links, seq->link, &message);
-}
-
 void role_send_failed(const role *r, const sequence *seq, bool retry, const char *cause)
 {
-    send_failure(r, seq, retry, false, cause);
+    Wire__Failed failed = WIRE__FAILED__INIT;
+    failed.retry = retry;
+    send_failure(r, seq, failed, cause);
 }
 
 void role_send_preempted(const role *r, const sequence *seq)
 {
-    send_failure(r, seq, true, true, "the reply was preempted");
+    Wire__Failed failed = WIRE__FAILED__INIT;
+    failed.retry = failed.preempted = true;
+    send_failure(r, seq, failed, r->draining ? "the worker is shutting down" : "the reply was preempted");
 }
 
 void role_hand_off(const role *r, const sequence *seq, int first_page, int end_page,
@@ -107,7 +111,9 @@ void role_hand_off(const role *r, const sequence *seq, int first_page, int end_p
 void role_report_hand_off(const role *r, const sequence *seq, const transfer_event *event)
 {
     if (event->outcome != TRANSFER_DONE) {
-        role_send_failed(r, seq, true, event->cause.message);
+        Wire__Failed failed = WIRE__FAILED__INIT;
+        failed.retry = failed.in_transfer = true;
+        send_failure(r, seq, failed, event->cause.message);
         return;
     }
     Wire__Prefilled prefilled = WIRE__PREFILLED__INIT;

@@ -28,7 +28,7 @@ typedef struct {
 } router;
 
 typedef struct {
-    enum { ORDER_SEND, ORDER_REPORT, ORDER_STOP } kind;
+    enum { ORDER_START, ORDER_SEND, ORDER_REPORT, ORDER_STOP } kind;
     uint32_t link;
     uint8_t *packed;
     size_t length;
@@ -42,15 +42,16 @@ struct routers {
     discovery *discovery;
     mailbox *orders, *events;
     worker_load engine_load; /* the engine thread's copy, to tell what is news */
-    bool started;
     pthread_t thread;
 
-    /* The link thread's, once started. */
+    /* The link thread's. */
     rpc_inbox *inbox;
     route_vec listed;
     VEC(router) all;
     uint32_t n_dialled;
     bool stuck;
+    bool loaded; /* until then, `status` and `load` are the engine thread's */
+    Wire__Role role;
     Wire__Status status;
     worker_load load;
 };
@@ -87,7 +88,7 @@ static router *find_router(routers *r, uint32_t number)
 static void receive(routers *r, Wire__ToWorker *message, int64_t now_ms)
 {
     router *peer = find_router(r, message->link % MAX_ROUTERS);
-    bool ours = message->worker == r->worker_id && peer && peer->name == message->link;
+    bool ours = r->loaded && message->worker == r->worker_id && peer && peer->name == message->link;
     session_verdict verdict = ours ? session_hear(&peer->session, message->session, now_ms) : SESSION_STALE;
     if (verdict == SESSION_REPLACED)
         drop_requests(r, peer);
@@ -128,6 +129,19 @@ static void send_status(routers *r, router *peer, int64_t now_ms)
     peer->has_news = false;
 }
 
+/* Routers do not answer this, so only a connection that fails is a reason to dial again. */
+static void send_loading(const routers *r, router *peer, int64_t now_ms)
+{
+    Wire__Loading loading = WIRE__LOADING__INIT;
+    loading.role = r->role;
+    Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
+    message.worker = r->worker_id;
+    message.body_case = WIRE__TO_ROUTER__BODY_LOADING;
+    message.loading = &loading;
+    rpc_link_send(peer->link, &message.base);
+    peer->reported_ms = peer->session.heard_ms = now_ms;
+}
+
 static int64_t report_due_ms(const router *peer)
 {
     return peer->reported_ms + (peer->has_news ? REPORT_INTERVAL_MS : RPC_HEARTBEAT_MS);
@@ -140,8 +154,12 @@ static void tend(routers *r, router *peer, int64_t now_ms)
     if (session_is_silent(&peer->session, now_ms))
         lose(r, peer, "it went silent");
     rpc_link_flush(peer->link);
-    if (now_ms >= report_due_ms(peer) && rpc_link_connected(peer->link))
+    if (now_ms < report_due_ms(peer) || !rpc_link_connected(peer->link))
+        return;
+    if (r->loaded)
         send_status(r, peer, now_ms);
+    else
+        send_loading(r, peer, now_ms);
 }
 
 /* A new epoch makes routers move their requests at once, and afterwards ask for what was ignored meanwhile.
@@ -247,7 +265,11 @@ static void forward(routers *r, const order *o)
 /* False for ORDER_STOP. */
 static bool obey(routers *r, const order *o)
 {
-    if (o->kind == ORDER_SEND) {
+    if (o->kind == ORDER_START) {
+        r->loaded = true;
+        for (size_t i = 0; i < r->all.count; i++)
+            r->all.items[i].reported_ms = 0;
+    } else if (o->kind == ORDER_SEND) {
         forward(r, o);
         free(o->packed);
     } else if (o->kind == ORDER_REPORT) {
@@ -314,21 +336,25 @@ static void *serve(void *argument)
     return NULL;
 }
 
-routers *routers_open(const options *flags, uint64_t worker_id, const vitals *v, error *err)
+routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, const vitals *v,
+                      error *err)
 {
     routers *r = xcalloc(1, sizeof *r);
     r->worker_id = worker_id;
     r->key = flags->cluster_key;
+    r->role = wire_role;
     r->vitals = v;
     r->orders = mailbox_create(sizeof(order));
     r->events = mailbox_create(sizeof(router_event));
     r->inbox = rpc_inbox_open(flags->control_host, flags->control_port, &r->key, err);
     if (r->inbox)
         r->discovery = discovery_open(flags->router, rpc_inbox_address(r->inbox), flags->advertise_host, err);
-    if (r->discovery)
-        return r;
-    routers_close(r);
-    return NULL;
+    if (!r->discovery) {
+        routers_close(r);
+        return NULL;
+    }
+    CHECK(pthread_create(&r->thread, NULL, serve, r) == 0);
+    return r;
 }
 
 net_address routers_kv_address(routers *r)
@@ -340,15 +366,14 @@ void routers_start(routers *r, const Wire__Status *status, const worker_load *lo
 {
     r->status = *status;
     r->load = r->engine_load = *load;
-    r->started = true;
-    CHECK(pthread_create(&r->thread, NULL, serve, r) == 0);
+    mailbox_post(r->orders, &(order){.kind = ORDER_START});
 }
 
 void routers_close(routers *r)
 {
     if (!r)
         return;
-    if (r->started) {
+    if (r->discovery) {
         mailbox_post(r->orders, &(order){.kind = ORDER_STOP});
         pthread_join(r->thread, NULL);
     }

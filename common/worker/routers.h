@@ -16,9 +16,10 @@ typedef struct {
         *message; /* the reader frees it; NULL when the router was lost, and its requests with it */
 } router_event;
 
-/* Listens and starts to look for routers, but says nothing yet. While `v` says that the engine is stuck, they
- * are told to place their requests elsewhere. */
-routers *routers_open(const options *flags, uint64_t worker_id, const vitals *v, error *err);
+/* Listens and starts to look for routers, and tells them that the worker is loading. While `v` says that the
+ * engine is stuck, they are told to place their requests elsewhere. */
+routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, const vitals *v,
+                      error *err);
 
 /* As discovery_kv_address. */
 net_address routers_kv_address(routers *r);

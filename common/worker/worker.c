@@ -158,11 +158,11 @@ static bool worker_open(worker *w, const role_type *type, const options *flags, 
                             .over_nccl = flags->transport == TRANSPORT_NCCL,
                             .shares_gpu = flags->shares_gpu};
     char transport[TRANSFER_NAME_SIZE];
-    if (!transfer_prepare(kv, transport, err) || !join_team(w, flags, err))
+    if (!transfer_prepare(kv, transport, err))
         return false;
     w->id = random_id();
-    w->routers = routers_open(flags, w->id, &engine_vitals, err);
-    if (!w->routers || !engine_open(&w->engine, flags, decodes, err))
+    w->routers = routers_open(flags, w->id, type->wire_role, &engine_vitals, err);
+    if (!w->routers || !join_team(w, flags, err) || !engine_open(&w->engine, flags, decodes, err))
         return false;
     kv_layout_describe(&w->layout, e, transport);
     net_address kv_address = routers_kv_address(w->routers);

@@ -11,7 +11,7 @@ x-cluster: &cluster
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   ulimits: {memlock: -1, nofile: 65536}
-  stop_grace_period: 40s
+  stop_grace_period: 1h # It exits as soon as open replies have ended.
   healthcheck:
     test: [CMD, curl, -fsS, "http://127.0.0.1:8000/ready"]
     interval: 10s

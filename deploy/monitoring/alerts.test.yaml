@@ -93,6 +93,7 @@ tests:
       - {series: 'baton_requests_total{job="b", instance="r1", outcome="failed"}', values: 0+10x30}
       - {series: 'baton_requests_total{job="b", instance="r1", outcome="rejected"}', values: 0+10x30}
       - {series: 'baton_transfers_total{job="b"}', values: 0x30}
+      - {series: 'baton_unreachable_pairs{job="b"}', values: 2x30}
       - {series: 'baton_transfer_failures_total{job="b"}', values: 0+10x30}
       - {series: 'baton_decode_kv_usage_ratio{job="b"}', values: 0.97x30}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="b", le="10.0"}', values: 0+80x30}
@@ -105,6 +106,7 @@ tests:
           - {labels: '{alertname="BatonRequestsFailing"}', value: 1}
           - {labels: '{alertname="BatonRequestsRejected"}', value: 1}
           - {labels: '{alertname="BatonTransfersFailing"}', value: 1}
+          - {labels: '{alertname="BatonWorkersCannotTransfer"}', value: 1}
           - {labels: '{alertname="BatonSlowFirstToken"}', value: 1}
           - {labels: '{alertname="BatonDecodePoolFull"}', value: 1}
     alert_rule_test:

@@ -90,6 +90,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of KV transfers fail. Check the network between workers."
 
+      - alert: BatonWorkersCannotTransfer
+        expr: max by (namespace, job, model_name) (baton_unreachable_pairs) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV does not move between {{ $value }} pairs of workers. `baton status` names them."
+
       - alert: BatonSlowFirstToken
         expr: >-
           histogram_quantile(0.95,

@@ -6,6 +6,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 #include "router/cluster/cost.h"
+#include "router/cluster/pairs.h"
 #include "router/cluster/rates.h"
 #include "router/cluster/uploads.h"
 #include "rpc/rpc.h"
@@ -36,6 +37,8 @@ static void forget_worker(cluster *c, size_t index)
     w->lost = true;
     generations_leave(c, w);
     CHECK(!w->n_requests);
+    for (size_t i = 0; i < c->workers.count; i++)
+        pair_forget(c->workers.items[i], w->id);
     if (w->link)
         c->io.disconnect(w->link);
     idmap_remove(&c->workers_by_id, w->id);
@@ -52,6 +55,7 @@ void cluster_free(cluster *c)
         forget_worker(c, c->workers.count - 1);
     vec_free(&c->workers);
     vec_free(&c->uploads);
+    starters_free(&c->starters);
     idmap_free(&c->workers_by_id);
     idmap_free(&c->attempts);
     sha256_free(c->hash);
@@ -216,6 +220,11 @@ static void add_to_totals(cluster *c, const worker *w, const Wire__Status *next)
 void cluster_receive(cluster *c, const Wire__ToRouter *message, int64_t now_ms)
 {
     c->now_ms = now_ms;
+    if (message->body_case == WIRE__TO_ROUTER__BODY_LOADING) {
+        if (message->loading->role == WIRE__ROLE__ROLE_DECODE)
+            starters_hear(&c->starters, message->worker, now_ms);
+        return;
+    }
     worker *w = idmap_get(&c->workers_by_id, message->worker);
     const Wire__Status *status = message->body_case == WIRE__TO_ROUTER__BODY_STATUS ? message->status : NULL;
     /* A worker that knows this router by two addresses takes it for two. The first stays in use. */
@@ -265,8 +274,10 @@ static void welcome(cluster *c, worker *w)
 {
     ease_in(c, w);
     w->connected = true;
-    if (worker_decodes(w))
+    if (worker_decodes(w)) {
         c->last_max_context = w->status->max_context;
+        starters_joined(&c->starters, w->id);
+    }
     if (!c->quiet)
         log_info("%s worker %016" PRIx64 " joined from %s, on %s", worker_role_name(w), w->id,
                  w->status->address, w->status->device);
@@ -303,6 +314,7 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
         lose(c, w, "it could not be dialled");
     if (w->lost || w->refusal)
         return;
+    pairs_expire(w, c->now_ms);
     link_state state = c->io.probe(w->link);
     w->backlogged = state == LINK_BACKLOGGED;
     w->hung_up |= state == LINK_BROKE;
@@ -326,6 +338,7 @@ void cluster_tick(cluster *c, int64_t now_ms)
     for (size_t i = 0; i < c->workers.count; i++)
         check_worker(c, c->workers.items[i], ping_due);
     forget_lost_workers(c);
+    starters_tick(&c->starters, now_ms);
     rates_refresh(&c->workers, now_ms);
     generations_tick(c);
     uploads_tick(c);
@@ -362,6 +375,11 @@ static uint32_t ready_max_context(const cluster *c)
 bool cluster_is_ready(const cluster *c)
 {
     return ready_max_context(c) > 0;
+}
+
+bool cluster_may_serve(const cluster *c)
+{
+    return c->last_max_context || starters_give_hope(&c->starters, c->now_ms);
 }
 
 uint32_t cluster_max_context(const cluster *c)

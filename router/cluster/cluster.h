@@ -8,7 +8,7 @@
 
 enum {
     CLUSTER_MAX_ATTEMPTS = 8,       /* in a row without a new token */
-    CLUSTER_WORKER_WAIT_MS = 10000, /* for a decode worker, when none will do */
+    CLUSTER_WORKER_WAIT_MS = 10000, /* for a decode worker, when none will do and none is starting */
     CLUSTER_PIECE_BYTES = 1 << 20,  /* of pixels, for each tick: about a millisecond of packing and signing */
 };
 
@@ -68,6 +68,9 @@ int64_t cluster_prefill_backlog_tokens(const cluster *c);
 const char *cluster_weights(const cluster *c);
 
 bool cluster_is_ready(const cluster *c);
+
+/* Whether a request has anything to wait for: a decode worker has been here, or is starting. */
+bool cluster_may_serve(const cluster *c);
 
 /* The longest sequence that a ready decode worker takes or, with none, that the last one took. 0 until the
  * cluster has had one. */

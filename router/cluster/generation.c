@@ -5,6 +5,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 #include "router/cluster/moving.h"
+#include "router/cluster/pairs.h"
 #include "router/cluster/uploads.h"
 
 enum { RETRY_STEP_MS = 50, SUSPECT_FAILURES = CLUSTER_MAX_ATTEMPTS / 2, TRIAL_ODDS = 8 };
@@ -155,7 +156,7 @@ static bool start_attempt(cluster *c, generation *g)
     g->route = (generation_route){.decode = g->decode->id, .class_digest = g->route.class_digest};
     replace_text(&g->prefill_class, NULL);
     replace_text(&g->key_class, choice.foreign_class);
-    g->has_output = g->was_moved = false;
+    g->has_output = g->was_moved = g->prefill_left = false;
     g->max_tokens = attempt_max_tokens(g, g->decode);
     int64_t n_uncached = (g->prefill ? choice.prefill : choice.decode).arriving_tokens;
     report(g, (attempt_event){ATTEMPT_PLACED, .predicted_tokens = g->request.prompt->count - n_uncached});
@@ -186,7 +187,16 @@ void cluster_cancel(cluster *c, generation *g)
     end_generation(c, g, NULL);
 }
 
-/* The index promised pages that the decode worker turned out not to have. */
+/* The request keeps its place in the decode worker's queue, and gets another prefill worker when its turn
+ * comes. */
+static void drop_prefill_worker(generation *g)
+{
+    claim_release(&g->prefill_claim);
+    g->prefill = NULL;
+    g->prefill_left = true;
+}
+
+/* The chosen one has left, or the index promised pages that the decode worker turned out not to have. */
 static void add_prefill_worker(cluster *c, generation *g)
 {
     placement_need need = attempt_need(c, g);
@@ -204,11 +214,16 @@ static void on_reserved(cluster *c, worker *from, const Wire__Reserved *reserved
         moving_switch(c, g, reserved->held_pages);
     if (!g || g->id != reserved->id || g->decode != from || g->phase != RESERVING)
         return;
-    if (!reserved->local && !g->prefill)
+    if (g->prefill && !worker_is_ready(g->prefill))
+        drop_prefill_worker(g);
+    if (!reserved->local && !g->prefill &&
+        !*g->key_class) /* It adds only one of the decode worker's class. */
         add_prefill_worker(c, g);
     if (reserved->local) {
         start_decoding(g);
-    } else if (!g->prefill || !worker_is_ready(g->prefill)) {
+    } else if (!g->prefill && g->prefill_left) {
+        start_again(c, g, NULL);
+    } else if (!g->prefill) {
         retry(c, g, NULL, "no prefill worker was there for the prompt");
     } else {
         g->phase = PREFILLING;
@@ -225,6 +240,7 @@ static void on_prefilled(cluster *c, const worker *from, const Wire__Prefilled *
         return;
     if (worker_decodes(from))
         cluster_wake_within(c, 0); /* for its next move */
+    pair_forget(g->decode, from->id);
     claim_release(&g->prefill_claim);
     g->prefill = NULL;
     g->phase = PREFILLED;
@@ -348,6 +364,8 @@ static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed
     } else if (!g->was_moved) { /* A move says nothing about the prefill worker. */
         g->failed_prefill = g->route.prefill;
         g->n_failed_transfers++;
+        if (failed->in_transfer && from == g->prefill)
+            pair_failed(g->decode, from->id, failed->message, c->now_ms);
     }
     retry(c, g, from, failed->message);
 }
@@ -389,7 +407,11 @@ void generations_leave(cluster *c, const worker *lost)
 {
     for (generation *g = TAILQ_FIRST(&c->running), *next; g; g = next) {
         next = TAILQ_NEXT(g, entry);
-        if (g->decode == lost || g->prefill == lost)
+        if (g->prefill == lost && g->phase == RESERVING)
+            drop_prefill_worker(g);
+        else if ((g->decode == lost || g->prefill == lost) && worker_is_draining(lost) && !g->has_output)
+            start_again(c, g, lost); /* It left as planned, while the request was on its way. */
+        else if (g->decode == lost || g->prefill == lost)
             retry(c, g, lost, "its worker was lost");
         else if (g->next.claim.worker == lost)
             moving_call_off(c, g);
@@ -412,6 +434,8 @@ int64_t cluster_prefill_backlog_tokens(const cluster *c)
 static void tick_waiting(cluster *c, generation *g)
 {
     error why;
+    if (starters_give_hope(&c->starters, c->now_ms))
+        g->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
     /* Chance keeps several routers from trying theirs on a new worker at the same moment. */
     bool awaits_trial = is_suspect(g) && (c->on_trial || random_below(&c->random, TRIAL_ODDS));
     if (g->n_failures >= CLUSTER_MAX_ATTEMPTS)
@@ -419,7 +443,8 @@ static void tick_waiting(cluster *c, generation *g)
     else if (awaits_trial || c->now_ms < g->not_before_ms || start_attempt(c, g) || c->now_ms < g->give_up_ms)
         return;
     else
-        error_set(&why, "no decode worker could take the request for %d s", CLUSTER_WORKER_WAIT_MS / 1000);
+        error_set(&why, "no decode worker could take the request for %d s, and none is starting",
+                  CLUSTER_WORKER_WAIT_MS / 1000);
     fail(c, g, NULL, GENERATION_UNAVAILABLE, why.message);
 }
 

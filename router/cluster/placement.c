@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "router/cluster/cost.h"
+#include "router/cluster/pairs.h"
 
 enum {
     ASSUMED_REPLY_TOKENS = 256,
@@ -148,7 +149,8 @@ static partner find_partner(const placement *p, const worker *decode, const char
     for (size_t i = 0; i < p->workers->count; i++) {
         const worker *w = p->workers->items[i];
         if (worker_decodes(w) || !worker_is_ready(w) || w->layout_group != decode->layout_group ||
-            w->status->max_context < p->request.n_prompt || w->id == p->need->failed_prefill)
+            w->status->max_context < p->request.n_prompt || w->id == p->need->failed_prefill ||
+            pair_is_paused(decode, w->id, p->need->now_ms))
             continue;
         candidate c = candidate_at(p, i, wanted_class ? !of_class(w, wanted_class) : w->kind != decode->kind);
         c.score = p->policy == PLACEMENT_COST ? cost_prefill_ms(w, &p->request, c.n_cached) + cost_wear_ms(w)
@@ -165,6 +167,8 @@ static partner partner_of(placement *p, const worker *decode)
 {
     if (p->need->local_only || p->split == SPLIT_NEVER)
         return (partner){0};
+    if (decode->broken_pairs.count) /* Others of its kind have more to choose from. */
+        return find_partner(p, decode, p->need->prompt_class);
     for (size_t i = 0; i < p->partners.count; i++)
         if (p->partners.items[i].kind == decode->kind)
             return p->partners.items[i];

@@ -7,6 +7,7 @@
 #include "base/sha256.h"
 #include "router/cluster/cluster.h"
 #include "router/cluster/placement.h"
+#include "router/cluster/starters.h"
 
 /* How often links are checked while there are generations. */
 enum { BUSY_TICK_MS = 50 };
@@ -29,6 +30,7 @@ struct cluster {
 
     worker_vec workers;
     idmap workers_by_id;
+    starters starters;
     uint32_t last_max_context;
     placement *placement;
     cluster_totals totals;

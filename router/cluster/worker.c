@@ -17,6 +17,7 @@ worker *worker_create(uint64_t id, const Wire__Status *status)
 void worker_free(worker *w)
 {
     wire__status__free_unpacked(w->status, NULL);
+    vec_free(&w->broken_pairs);
     free(w->refusal);
     mirror_free(&w->cache);
     free(w);

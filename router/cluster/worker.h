@@ -13,6 +13,14 @@ typedef struct {
     float ms[N_RATES];
 } worker_rates;
 
+/* A prefill worker whose last transfer to a decode worker failed. */
+typedef struct {
+    uint64_t prefill;
+    int pause_ms;
+    int64_t retry_ms;
+    error cause;
+} broken_pair;
+
 typedef struct {
     uint64_t id, session;
     Wire__Status *status; /* the latest */
@@ -27,6 +35,7 @@ typedef struct {
     uint64_t kind;         /* equal for those whose numeric classes are too */
     int64_t met_ms, heard_ms;
     mirror cache;
+    VEC(broken_pair) broken_pairs;
 
     /* The sums of this router's claims */
     uint32_t n_requests;

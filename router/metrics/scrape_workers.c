@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "kv/page.h"
+#include "router/cluster/pairs.h"
 #include "router/metrics/state.h"
 
 enum { PAGES_FREE, PAGES_CACHED, PAGES_HELD, N_PAGE_STATES };
@@ -47,6 +48,16 @@ static void scrape_counts(const worker_vec *workers, exposition *e)
             exposition_sample(e, count);
         }
     }
+}
+
+static void scrape_pairs(const worker_vec *workers, exposition *e)
+{
+    int count = 0;
+    for (size_t i = 0; i < workers->count; i++)
+        for (size_t k = 0; k < workers->items[i]->broken_pairs.count; k++)
+            count += workers->items[i]->broken_pairs.items[k].pause_ms > PAIR_FIRST_PAUSE_MS;
+    exposition_gauge(e, "baton_unreachable_pairs", count,
+                     "Pairs of workers whose transfers failed twice in a row.");
 }
 
 static void scrape_pools(const worker_vec *workers, exposition *e)
@@ -167,6 +178,7 @@ void scrape_workers(const cluster *c, exposition *e)
                      "Prompt tokens that prefill workers have still to compute.");
     scrape_decode_pool(workers, e);
     scrape_counts(workers, e);
+    scrape_pairs(workers, e);
     scrape_pools(workers, e);
     scrape_totals(cluster_get_totals(c), e);
     scrape_each(workers, e);

@@ -2,15 +2,30 @@
 
 import json
 import os
+import pty
 import re
 import shutil
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from cluster import BIN, COMPLETIONS, ROOT, TINY, events, free_port, golden, launch, start, wait_for
+from cluster import (
+    BIN,
+    COMPLETIONS,
+    PATIENCE_S,
+    ROOT,
+    TINY,
+    Cluster,
+    events,
+    free_port,
+    golden,
+    launch,
+    start,
+    wait_for,
+)
 from command import baton
 
 # Answers for the NVIDIA driver, as a machine with two GPUs.
@@ -181,6 +196,65 @@ def test_ctrl_c_lets_an_open_reply_finish():
         chunks += stream
         assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 400
         assert cluster.process.wait() == 0 and not any(map(is_running, pids))
+
+
+def test_frozen_workers_and_ranks_are_replaced_while_it_drains_and_the_open_reply_ends_whole():
+    request = {"prompt": "Hello", "max_tokens": 3000, "ignore_eos": True, "return_token_ids": True, "stream": True}
+    with start("--prefill-tp 2 --split never") as cluster, ExitStack() as stack:
+        wait_for(lambda: "curl" in cluster.log, "the end of start-up")
+        [decode], [prefill] = cluster.workers("decode"), cluster.workers("prefill")
+        rank = int(Path(f"/proc/{prefill['pid']}/task/{prefill['pid']}/children").read_text())
+        os.kill(rank, signal.SIGSTOP)
+        response = stack.enter_context(cluster.open(COMPLETIONS, request))
+        cluster.process.terminate()
+        wait_for(lambda: "stopping, with" in cluster.log, "the drain")
+        os.kill(decode["pid"], signal.SIGSTOP)
+        wait_for(lambda: "rank 1 is frozen" in cluster.log, "the rank's end")  # The unread reply keeps the drain open.
+        assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in events(response)) == 3000
+        assert cluster.process.wait() == 0 and not is_running(rank)
+        assert f"(pid {decode['pid']}) is frozen" in cluster.log
+
+
+def test_a_second_signal_stops_it_with_replies_open():
+    with start("--prefill 0") as cluster:
+        request = {"prompt": "Hello", "max_tokens": 4000, "n": 64, "ignore_eos": True, "stream": True}
+        with cluster.open(COMPLETIONS, request):
+            cluster.process.terminate()
+            wait_for(lambda: "stopping, with" in cluster.log, "the drain")
+            cluster.process.terminate()
+            assert cluster.process.wait() == 0 and "signal 9" in cluster.log
+
+
+def test_requests_are_logged_to_standard_output_and_a_full_log_pipe_holds_nothing_up(stand_ins):
+    noisy = f'yes "- info noise" | head -n 300000; exec {BIN}/baton-decode "$@"'
+    folder, port = stand_ins(router=f'exec {BIN}/baton-router "$@"', decode=noisy), free_port()
+    command = f"{folder}/baton up --model {TINY} --port {port} --prefill 0 --kv-tokens 4096".split()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            cluster = Cluster(port, process, Path(os.devnull))
+            wait_for(lambda: cluster.is_ready(1), "the worker")
+            [old] = cluster.workers()
+            os.kill(old["pid"], signal.SIGKILL)
+            wait_for(lambda: [w for w in cluster.workers() if w["id"] != old["id"]], "a new worker")
+            cluster.call(COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}, **{"x-request-id": "mine"})
+            assert "mine" in (json.loads(line)["id"] for line in process.stdout if line.startswith(b"{"))
+            process.terminate()
+            assert process.wait(PATIENCE_S) == 0
+        finally:
+            process.kill()
+
+
+def test_it_stops_when_its_terminal_closes(stand_ins):
+    folder, (terminal, inside) = stand_ins(decode="echo '- info here'"), pty.openpty()
+    command = ["setsid", "--ctty", folder / "baton", "up", "--model", TINY, "--port", "0"]
+    with subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside) as process:
+        try:
+            with open(terminal, "rb", buffering=0) as screen:
+                next(line for line in screen if b"here" in line)
+            assert process.wait(PATIENCE_S) == 0
+        finally:
+            process.kill()
+            os.close(inside)
 
 
 def test_stopping_wakes_frozen_children_instead_of_killing_them():

@@ -2,14 +2,17 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from cluster import PATIENCE_S, TINY, Answer, Cluster, at_once, free_port, golden, launch, start, wait_for
+from command import baton
 from namespaces import KV_OVER_THE_NETWORK, Host, Network, ip, network
 
 TOKEN, OTHER_TOKEN = "the token of this cluster", "the token of another cluster"
@@ -154,6 +157,24 @@ def test_a_worker_is_alive_but_not_ready_while_it_loads(tmp_path: Path) -> None:
         assert probe(worker, "/ready") == (503, "loading")
 
 
+def test_a_request_waits_for_a_first_worker_that_is_still_waiting_for_its_ranks(roles: Roles) -> None:
+    control = free_port()
+    router = roles.router(f"--control-port {control}")
+    flags = f"--router 127.0.0.1:{control} --tp 2 --tp-hosts 2 --tp-leader 127.0.0.1:{free_port()}"
+    roles.worker("decode", flags)
+
+    def ask_until_taken() -> Answer | None:
+        with suppress(AssertionError):  # 503, until the router has heard of the worker
+            return router.ask(CASE["request"])
+
+    wait_for(lambda: probe(router, "/health"), "the router")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(wait_for, ask_until_taken, "an answer")
+        wait_for(lambda: router.json("/cluster")["requests"], "the request to wait")
+        roles.worker("decode", f"{flags} --tp-rank 1")
+        assert answer.result().ids == CASE["reply_ids"]
+
+
 def test_probes_pass_when_idle_saturated_or_alone_and_a_draining_worker_is_not_ready(roles: Roles) -> None:
     control = free_port()
     router = roles.router(f"--control-port {control}")
@@ -285,6 +306,27 @@ def test_kv_moves_wherever_a_worker_has_its_address(net: Network, roles: Roles, 
     wait_for_workers(router, 2)
     assert assert_golden(router).prefill
     assert "warn" not in router.log
+
+
+def test_a_pair_that_cannot_transfer_is_reported_and_its_requests_are_served(net: Network, roles: Roles) -> None:
+    front, first, second = (net.add_host(name) for name in ("router", "prefill", "decode"))
+    router = roles.router("--control-host 0.0.0.0", front)
+    for role, host, peer in (("prefill", first, second), ("decode", second, first)):
+        ip(f"-n {host.namespace} route add unreachable {peer.address}")
+        roles.worker(role, f"--control-host 0.0.0.0 --router {front.address}:8100", host)
+    wait_for_workers(router, 2)
+    assert not assert_golden(router).prefill
+    [prefill], [decode] = router.workers("prefill"), router.workers("decode")
+    assert [sender["id"] for sender in decode["unreachable_from"]] == [prefill["id"]]
+    assert f"{prefill['id']} cannot send KV to decode worker {decode['id']}" in router.log
+    with front.entered():
+        assert f"{prefill['id']} cannot send KV to {decode['id']}: " in baton("status", "--url", router.url).stdout
+
+    def is_counted() -> bool:
+        assert_golden(router)
+        return bool(re.search(rb"^baton_unreachable_pairs\S* 1$", router.call("/metrics")[1], re.MULTILINE))
+
+    wait_for(is_counted, "a second failure", pause_s=0.5)
 
 
 def test_an_insecure_cluster_runs_when_asked_for(net: Network, roles: Roles) -> None:

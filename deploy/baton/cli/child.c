@@ -19,7 +19,8 @@ __attribute__((noreturn)) static void become(const child *c, pid_t parent, int o
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    dup2(output_fd, STDOUT_FILENO);
+    if (!c->shares_stdout)
+        dup2(output_fd, STDOUT_FILENO);
     dup2(output_fd, STDERR_FILENO);
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (nothing >= 0)
@@ -98,6 +99,19 @@ static bool is_routine(const char *line)
     return strncmp(level, " info ", 6) == 0 || strncmp(level, " warn ", 6) == 0;
 }
 
+static void write_lines(const char *text, size_t length)
+{
+    static size_t n_dropped;
+    for (const char *line = text, *end = text + length, *next; line < end; line = next) {
+        const char *newline = memchr(line, '\n', end - line);
+        next = newline ? newline + 1 : end;
+        if (n_dropped &&
+            fprintf(stderr, "baton: %zu lines were dropped, since nothing read them\n", n_dropped) > 0)
+            n_dropped = 0;
+        n_dropped += write(STDERR_FILENO, line, next - line) < 0;
+    }
+}
+
 void child_relay(child *c, bool hold_complaint)
 {
     size_t length = whole_lines(&c->output, c->output.length);
@@ -108,7 +122,7 @@ void child_relay(child *c, bool hold_complaint)
         length = is_routine(c->output.data + last_line) ? length : last_line;
     }
     if (length) {
-        fwrite(c->output.data, 1, length, stderr);
+        write_lines(c->output.data, length);
         buf_drop_front(&c->output, length);
     }
 }

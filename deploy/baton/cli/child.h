@@ -8,14 +8,17 @@
 
 typedef struct {
     const char *name;
-    argument_vec argv; /* the program's path first and NULL last; owned */
-    pid_t pid;         /* 0 while it is not running */
-    int output_fd;     /* -1 while it is not running */
-    buf output;        /* not yet relayed */
-    int64_t output_ms; /* when the last of that came */
+    argument_vec argv;  /* the program's path first and NULL last; owned */
+    bool shares_stdout; /* else that is relayed too */
+    pid_t pid;          /* 0 while it is not running */
+    int output_fd;      /* -1 while it is not running */
+    buf output;         /* not yet relayed */
+    int64_t output_ms;  /* when the last of that came */
 
     /* The supervisor's */
-    bool has_joined; /* the router has listed it, in any of its lives */
+    bool has_joined;   /* the router has listed it, in any of its lives */
+    bool has_served;   /* and in this one */
+    int64_t missed_ms; /* since when the router has not had it, or has had it stuck; else 0 */
     int64_t started_ms, restart_ms;
     int backoff_ms;
 } child;
@@ -28,7 +31,8 @@ void child_free(child *c);
 /* Takes what the process has written so far, without waiting. */
 void child_read(child *c);
 
-/* Writes out whole lines. With `hold_complaint`, keeps back a last line that may explain an exit. */
+/* Writes out whole lines, and drops those that standard error refuses. With `hold_complaint`, keeps back a
+ * last line that may explain an exit. */
 void child_relay(child *c, bool hold_complaint);
 
 /* After the process was reaped: reads the rest of its output, and ends the last line. */

@@ -87,6 +87,24 @@ static void print_refusals(const json_t *workers)
     buf_free(&who);
 }
 
+static void print_broken_pairs(const json_t *workers)
+{
+    static const column id = {.field = "id"}, reason = {.field = "reason"};
+    buf to = {0}, from = {0}, why = {0};
+    for (size_t row = 1; row <= json_array_size(workers); row++) {
+        const json_t *senders = json_object_get(json_array_get(workers, row - 1), "unreachable_from");
+        format_cell(&to, workers, row, &id);
+        for (size_t sender = 1; sender <= json_array_size(senders); sender++) {
+            format_cell(&from, senders, sender, &id);
+            format_cell(&why, senders, sender, &reason);
+            printf("\n%s cannot send KV to %s: %s\n", buf_text(&from), buf_text(&to), buf_text(&why));
+        }
+    }
+    buf_free(&why);
+    buf_free(&from);
+    buf_free(&to);
+}
+
 static bool print_table(const json_t *cluster, error *err)
 {
     const json_t *workers = json_object_get(cluster, "workers");
@@ -113,6 +131,7 @@ static bool print_table(const json_t *cluster, error *err)
     }
     buf_free(&cell);
     print_refusals(workers);
+    print_broken_pairs(workers);
     return true;
 }
 

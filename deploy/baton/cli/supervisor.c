@@ -1,6 +1,7 @@
 #include "deploy/baton/cli/supervisor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -9,16 +10,20 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
-#include "options/options.h"
+#include "deploy/baton/cli/spool.h"
 
 enum { PROBE_PERIOD_MS = 20, HOLD_COMPLAINT_MS = 3000 };
 enum { FIRST_BACKOFF_MS = 200, MAX_BACKOFF_MS = 3200, HEALTHY_LIFE_MS = 10000 };
-enum { EXIT_MS = 500, WORKER_STOP_MS = 5000 };
+enum { WORKER_STOP_MS = 5000 };
+
+/* A replacement must be starting before the requests that wait for it give up, which is 10 s after the router
+ * left it. */
+enum { WATCH_PERIOD_MS = 1000, FROZEN_MS = 4000 };
 
 #define NEVER INT64_MAX
 
 /* In the order in which they happen. */
-typedef enum { STARTING, RUNNING, STOPPING_ROUTER, STOPPING_WORKERS, KILLING } phase;
+typedef enum { STARTING, RUNNING, DRAINING, STOPPING_WORKERS, KILLING } phase;
 
 typedef struct {
     child *children;
@@ -30,6 +35,7 @@ typedef struct {
     phase phase;
     int64_t deadline_ms;            /* of the next probe, or of this phase of stopping */
     json_int_t n_departed, n_exits; /* workers that have left the router, and exits that account for them */
+    bool ends_with_terminal;
     bool failed;
     error *err;
 } supervisor;
@@ -40,6 +46,12 @@ static bool is_ignored(int number)
     return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
+static bool has_terminal(void)
+{
+    int fd = open("/dev/tty", O_RDONLY | O_CLOEXEC);
+    return fd >= 0 && close(fd) == 0;
+}
+
 static int open_signals(void)
 {
     sigset_t set;
@@ -47,8 +59,7 @@ static int open_signals(void)
     sigaddset(&set, SIGCHLD);
     sigaddset(&set, SIGINT);
     sigaddset(&set, SIGTERM);
-    if (!is_ignored(SIGHUP)) /* as under nohup */
-        sigaddset(&set, SIGHUP);
+    sigaddset(&set, SIGHUP);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &set, NULL);
     return signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -74,12 +85,14 @@ static void enter(supervisor *s, phase next)
 {
     s->phase = next;
     s->deadline_ms = NEVER;
-    if (next == STOPPING_ROUTER) {
+    if (next == DRAINING) {
         signal_all(s, SIGCONT);
         child_signal(&s->children[0], SIGTERM);
-        s->deadline_ms = clock_ms() + ROUTER_STOP_MS + EXIT_MS;
+    }
+    if (next <= DRAINING) {
+        s->deadline_ms = clock_ms() + WATCH_PERIOD_MS;
     } else if (next == STOPPING_WORKERS) {
-        signal_all(s, SIGTERM); /* The router's second, if it is still there, ends it at once. */
+        signal_all(s, SIGTERM);
         s->deadline_ms = clock_ms() + WORKER_STOP_MS;
     } else if (next == KILLING) {
         signal_all(s, SIGKILL);
@@ -100,6 +113,8 @@ static bool probe(supervisor *s)
     const json_t *workers = json_object_get(cluster, "workers");
     s->n_departed = json_integer_value(json_object_get(cluster, "departed_workers"));
     size_t n_ready = 0;
+    for (child *c = s->children + 1; c < s->children + s->n_children; c++)
+        c->missed_ms = !workers || !c->has_served ? 0 : c->missed_ms ? c->missed_ms : clock_ms();
     for (size_t i = 0; i < json_array_size(workers) && !s->failed; i++) {
         const json_t *worker = json_array_get(workers, i);
         const char *state = json_string_value(json_object_get(worker, "state"));
@@ -107,16 +122,36 @@ static bool probe(supervisor *s)
         for (child *c = s->children + 1; c < s->children + s->n_children; c++) {
             if (!c->pid || c->pid != json_integer_value(json_object_get(worker, "pid")))
                 continue;
-            c->has_joined = true;
+            c->has_joined = c->has_served = true;
+            if (state && strcmp(state, "stuck") != 0)
+                c->missed_ms = 0;
             n_ready += state && strcmp(state, "ready") == 0;
-            if (refusal) {
+            if (refusal && s->phase == STARTING) {
                 error_set(s->err, "the router refused %s: %s", c->name, refusal);
                 fail(s);
             }
         }
     }
     json_decref(cluster);
-    return n_ready >= s->n_children - 1 && api_is_ok(s->router, "/ready");
+    return s->phase == STARTING && n_ready >= s->n_children - 1 && api_is_ok(s->router, "/ready");
+}
+
+/* Its other ranks die with it. */
+static void kill_frozen_workers(const supervisor *s)
+{
+    for (child *c = s->children + 1; c < s->children + s->n_children; c++) {
+        if (!c->missed_ms || clock_ms() - c->missed_ms < FROZEN_MS)
+            continue;
+        log_warn("%s (pid %d) is frozen; killing it", c->name, (int)c->pid);
+        child_signal(c, SIGKILL);
+        c->has_served = false;
+    }
+}
+
+/* Open replies need workers until the router has gone. */
+static bool is_wanted(const supervisor *s, const child *c)
+{
+    return s->phase <= RUNNING || (s->phase == DRAINING && c != s->children && s->children[0].pid);
 }
 
 static void schedule_restart(child *c, const error *why)
@@ -148,6 +183,8 @@ static void on_exit_of(supervisor *s, child *c, int status)
     s->n_exits += had_joined;
     error why = describe_exit(c, status);
     child_close(c);
+    c->has_served = false;
+    c->missed_ms = 0;
     if (s->failed)
         return;
     child_relay(c, true);
@@ -158,7 +195,7 @@ static void on_exit_of(supervisor *s, child *c, int status)
         if (!explained)
             error_set(s->err, "%s while starting%s", why.message, killed ? "; memory may have run out" : "");
         fail(s);
-    } else if (s->phase <= RUNNING) {
+    } else if (is_wanted(s, c)) {
         schedule_restart(c, &why);
     } else if (WIFSIGNALED(status) ? WTERMSIG(status) != SIGTERM : WEXITSTATUS(status) != 0) {
         log_warn("%s", why.message);
@@ -182,10 +219,14 @@ static void read_signals(supervisor *s)
     while (read(s->signal_fd, &info, sizeof info) == sizeof info) {
         if (info.ssi_signo == SIGCHLD)
             continue;
-        if (s->phase <= RUNNING) {
-            log_info("stopping once open replies end; Ctrl-C stops at once");
-            enter(s, STOPPING_ROUTER);
-        } else if (info.ssi_signo == SIGINT) {
+        if (info.ssi_signo == SIGHUP && (!s->ends_with_terminal || has_terminal())) {
+            if (s->phase !=
+                STARTING) /* The router might not be ready for it, and has only just read its files. */
+                child_signal(&s->children[0], SIGHUP);
+        } else if (s->phase <= RUNNING) {
+            log_info("stopping once open replies end; a second signal stops at once");
+            enter(s, DRAINING);
+        } else if (info.ssi_signo != SIGHUP) {
             enter(s, KILLING);
         }
     }
@@ -194,14 +235,14 @@ static void read_signals(supervisor *s)
 
 static void start_due_children(supervisor *s)
 {
-    for (child *c = s->children; c < s->children + s->n_children && s->phase <= RUNNING; c++) {
-        if (c->pid || c->restart_ms > clock_ms())
+    for (child *c = s->children; c < s->children + s->n_children; c++) {
+        if (c->pid || !is_wanted(s, c) || c->restart_ms > clock_ms())
             continue;
         c->started_ms = clock_ms();
         error why;
         if (child_start(c, &why))
             continue;
-        if (s->phase == RUNNING) {
+        if (s->phase != STARTING) {
             schedule_restart(c, &why);
         } else {
             *s->err = why;
@@ -218,10 +259,15 @@ static void advance(supervisor *s)
             enter(s, RUNNING);
             s->on_ready(s->router);
         } else if (!s->failed) {
+            kill_frozen_workers(s);
             s->deadline_ms = clock_ms() + PROBE_PERIOD_MS;
         }
-    } else if (s->phase == STOPPING_ROUTER && (due || !s->children[0].pid)) {
+    } else if (s->phase == DRAINING && !s->children[0].pid) {
         enter(s, STOPPING_WORKERS);
+    } else if (s->phase <= DRAINING && due) {
+        probe(s);
+        kill_frozen_workers(s);
+        s->deadline_ms = clock_ms() + WATCH_PERIOD_MS;
     } else if (s->phase == STOPPING_WORKERS && due) {
         enter(s, KILLING);
     }
@@ -230,8 +276,8 @@ static void advance(supervisor *s)
 static int timeout_ms(const supervisor *s)
 {
     int64_t next_ms = s->deadline_ms;
-    for (size_t i = 0; i < s->n_children && s->phase <= RUNNING; i++) {
-        if (!s->children[i].pid)
+    for (size_t i = 0; i < s->n_children; i++) {
+        if (!s->children[i].pid && is_wanted(s, &s->children[i]))
             next_ms = MIN(next_ms, s->children[i].restart_ms);
     }
     int64_t left_ms = next_ms - clock_ms();
@@ -272,11 +318,15 @@ bool supervise(child *children, size_t n_children, api_client *router, void (*on
                     .n_children = n_children,
                     .router = router,
                     .on_ready = on_ready,
+                    .ends_with_terminal = has_terminal() && !is_ignored(SIGHUP), /* as under nohup */
                     .signal_fd = open_signals(),
                     .err = err};
     if (s.signal_fd < 0)
         return FAIL(err, "cannot watch for signals: %s", strerror(errno));
     *err = (error){0};
+    spool *output = spool_open(STDOUT_FILENO, err), *log = output ? spool_open(STDERR_FILENO, err) : NULL;
+    if (!log)
+        fail(&s);
     s.polled = xcalloc(n_children + 1, sizeof *s.polled);
     start_due_children(&s);
     while (s.phase <= RUNNING || any_running(&s)) {
@@ -285,6 +335,8 @@ bool supervise(child *children, size_t n_children, api_client *router, void (*on
         advance(&s);
     }
     free(s.polled);
+    spool_close(output);
+    spool_close(log);
     close(s.signal_fd);
     return !s.failed;
 }

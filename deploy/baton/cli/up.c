@@ -51,12 +51,12 @@ static void print_welcome(api_client *router)
         router->url, chats ? "chat/" : "",
         router->api_key ? " -H \"Authorization: Bearer $BATON_API_KEY\"" : "", input);
     fflush(stdout);
-    api_close(router);
+    router->timeout_ms = PROBE_TIMEOUT_MS;
 }
 
 static child make_child(program role, const options *o)
 {
-    child c = {.output_fd = -1};
+    child c = {.output_fd = -1, .shares_stdout = role == PROGRAM_ROUTER};
     c.name = role == PROGRAM_ROUTER    ? "baton-router"
              : role == PROGRAM_PREFILL ? "baton-prefill"
                                        : "baton-decode";

@@ -144,6 +144,14 @@ static bool prefill(fake_worker *fake, const fake_job *job)
     fake_worker *peer = fake->world->workers.items[job->decode_worker - 1];
     assert_string_equal(peer->property.value, fake->property.value);
     fake_job *waiting = peer->dead || peer->frozen ? NULL : find_job(peer, job->id);
+    if (peer->id == fake->cannot_reach) {
+        Wire__Failed failed = WIRE__FAILED__INIT;
+        failed.id = job->id;
+        failed.retry = failed.in_transfer = true;
+        failed.message = "no route";
+        TELL(fake, FAILED, failed, &failed);
+        return true;
+    }
     if (!waiting) {
         tell_failed(fake, job->id, true);
         return true;
@@ -192,12 +200,19 @@ void fake_worker_step(fake_worker *fake)
         if (job->decode_worker ? prefill(fake, job) : decode(fake, job))
             vec_remove(&fake->jobs, i);
     }
-    for (size_t i = 0; i < fake->inbox.count; i++)
-        handle(fake, (const Wire__ToWorker *)fake->inbox.items[i]);
-    message_queue_clear(&fake->inbox);
+    if (!fake->is_full) {
+        for (size_t i = 0; i < fake->inbox.count; i++)
+            handle(fake, (const Wire__ToWorker *)fake->inbox.items[i]);
+        message_queue_clear(&fake->inbox);
+    }
     if (fake->world->now_ms >= fake->next_status_ms) {
         fake->next_status_ms = fake->world->now_ms + RPC_HEARTBEAT_MS;
-        TELL(fake, STATUS, status, &fake->status);
+        Wire__Loading loading = WIRE__LOADING__INIT;
+        loading.role = fake->status.role;
+        if (fake->loading)
+            TELL(fake, LOADING, loading, &loading);
+        else
+            TELL(fake, STATUS, status, &fake->status);
     }
 }
 

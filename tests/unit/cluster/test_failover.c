@@ -1,6 +1,8 @@
 #include <stdio.h>
 
 #include "base/random.h"
+#include "router/cluster/pairs.h"
+#include "router/cluster/starters.h"
 #include "rpc/rpc.h"
 #include "tests/unit/cluster/world.h"
 #include "tests/unit/unit.h"
@@ -64,6 +66,90 @@ static void a_stream_waits_for_a_new_worker_but_not_for_ever(void **state)
     world_run(w, CLUSTER_WORKER_WAIT_MS + 200);
     assert_true(client->failed);
     assert_int_equal(client->failure, GENERATION_UNAVAILABLE);
+    world_finish(w);
+}
+
+static fake_worker *add_loading_worker(world *w, Wire__Role role)
+{
+    fake_worker *fake = world_add_worker(w, role);
+    fake->loading = true;
+    return fake;
+}
+
+static void a_stream_waits_for_as_long_as_a_decode_worker_is_starting(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_NEVER, 1);
+    fake_worker *first = world_add_worker(w, AS_DECODE);
+    const fake_client *client = start_stream(w);
+    first->dead = true;
+    fake_worker *second = add_loading_worker(w, AS_DECODE);
+    world_run(w, 30 * CLUSTER_WORKER_WAIT_MS);
+    second->loading = false;
+    world_run(w, RPC_HEARTBEAT_MS + 100);
+    assert_int_equal(client->route.decode, second->id);
+    second->dead = true;
+    add_loading_worker(w, AS_PREFILL);
+    world_run(w, CLUSTER_WORKER_WAIT_MS + 200);
+    assert_true(client->failed);
+    world_finish(w);
+}
+
+static void workers_that_keep_dying_as_they_load_are_not_waited_for(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_NEVER, 1);
+    fake_worker *fake = world_add_worker(w, AS_DECODE);
+    const fake_client *client = start_stream(w);
+    for (int life = 0; life <= STARTERS_MAX_FAILURES; life++) {
+        assert_false(client->failed);
+        fake->dead = true;
+        fake = add_loading_worker(w, AS_DECODE);
+        world_run(w, 2 * CLUSTER_WORKER_WAIT_MS);
+    }
+    assert_true(client->failed);
+    world_finish(w);
+}
+
+static void a_queued_request_keeps_its_place_through_any_number_of_prefill_restarts(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_ALWAYS, 1);
+    fake_worker *prefill = world_add_worker(w, AS_PREFILL), *decode = world_add_worker(w, AS_DECODE);
+    world_run(w, 100);
+    decode->is_full = true;
+    const fake_client *client = world_ask(w, 100, 10);
+    for (int i = 0; i < 2 * CLUSTER_MAX_ATTEMPTS; i++) {
+        fake_worker *successor = world_add_worker(w, AS_PREFILL);
+        prefill->status.state = WIRE__WORKER_STATE__WORKER_DRAINING;
+        world_run(w, RPC_HEARTBEAT_MS + 100);
+        prefill->dead = true;
+        world_run(w, 500);
+        prefill = successor;
+    }
+    decode->is_full = false;
+    world_run(w, 500);
+    assert_true(client->finished);
+    assert_int_equal(client->route.prefill, prefill->id);
+    assert_int_equal(decode->n_asked, 1);
+    assert_int_equal(client->n_broken, 0);
+    world_finish(w);
+}
+
+static void a_pair_that_cannot_transfer_is_noted_avoided_and_tried_again(void **state)
+{
+    (void)state;
+    world *w = world_create(SPLIT_ALWAYS, 1);
+    fake_worker *prefill = world_add_worker(w, AS_PREFILL), *decode = world_add_worker(w, AS_DECODE);
+    prefill->cannot_reach = decode->id;
+    assert_int_equal(start_stream(w)->route.prefill, 0);
+    const worker *seen = cluster_workers(w->cluster)->items[1];
+    assert_int_equal(seen->broken_pairs.count, 1);
+    assert_int_equal(start_stream(w)->n_broken, 0);
+    prefill->cannot_reach = 0;
+    world_run(w, PAIR_FIRST_PAUSE_MS);
+    assert_int_equal(start_stream(w)->route.prefill, prefill->id);
+    assert_int_equal(seen->broken_pairs.count, 0);
     world_finish(w);
 }
 
@@ -194,6 +280,10 @@ int main(void)
         cmocka_unit_test(a_stream_leaves_a_dead_worker_at_once_for_one_of_the_same_class),
         cmocka_unit_test(a_frozen_worker_is_left_after_the_silence_and_rejoins_empty),
         cmocka_unit_test(a_stream_waits_for_a_new_worker_but_not_for_ever),
+        cmocka_unit_test(a_stream_waits_for_as_long_as_a_decode_worker_is_starting),
+        cmocka_unit_test(workers_that_keep_dying_as_they_load_are_not_waited_for),
+        cmocka_unit_test(a_queued_request_keeps_its_place_through_any_number_of_prefill_restarts),
+        cmocka_unit_test(a_pair_that_cannot_transfer_is_noted_avoided_and_tried_again),
         cmocka_unit_test(lost_outputs_are_generated_again_however_often),
         cmocka_unit_test(broken_transfers_move_to_another_prefill_worker_and_then_to_none),
         cmocka_unit_test(only_a_failure_that_may_pass_is_retried_and_only_so_often),

@@ -31,9 +31,11 @@ typedef struct {
     Wire__Pages pages;
     Wire__Property property, *layout;
     char address[32];
-    bool dead, frozen, unreachable, backlogged;
+    bool loading, dead, frozen, unreachable, backlogged;
     uint32_t n_held_tokens; /* of any prompt, whatever its events said */
     bool breaks_transfers, drops_next_output;
+    uint64_t cannot_reach; /* a decode worker's id */
+    bool is_full;          /* it leaves its messages unread, as if they waited for pages */
     enum { SERVES, FAILS_FOR_NOW, FAILS_FOR_GOOD } mood;
 
     message_queue inbox;
