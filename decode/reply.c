@@ -44,7 +44,10 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
 {
     reply *r = xmalloc(sizeof *r);
     *r = (reply){
-        .seq = {.id = asked->id, .link = link, .priority = asked->priority, .arrival_ms = now_ms},
+        .seq = {.id = asked->id,
+                .link = link,
+                .standing = role_read_standing(asked->standing),
+                .arrival_ms = now_ms},
         .local_limit = asked->local_limit,
         .moves_in = asked->moves_in,
         .foreign_prompt = asked->foreign_prompt,

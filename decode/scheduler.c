@@ -2,14 +2,17 @@
 
 #include "base/macros.h"
 #include "decode/draft_policy.h"
+#include "decode/grammar_memo.h"
 #include "decode/handoff.h"
 #include "decode/prompt_scoring.h"
 #include "schedule/chunking.h"
+#include "schedule/seating.h"
 
 typedef struct {
     role role;
     draft_policy drafts;
     constraint_pool constraints;
+    grammar_memo grammars;
     sequence_vec prefilling;
     reply_output *outputs; /* [max_groups] */
     VEC(Wire__Output *) batch;
@@ -48,11 +51,12 @@ static role *create(const role_setup *setup)
 static void destroy(role *r)
 {
     scheduler *self = (scheduler *)r;
-    for (size_t i = 0; i < r->requests.ranked.count; i++)
-        reply_free(ranked(r, i), r->setup.pool);
+    while (r->requests.ranked.count)
+        retire(r, ranked(r, 0));
     roster_free(&r->requests);
     pixel_store_free(&r->pixels);
     constraint_pool_free(&self->constraints);
+    grammar_memo_free(&self->grammars);
     vec_free(&self->prefilling);
     vec_free(&self->batch);
     free(self->outputs);
@@ -61,10 +65,19 @@ static void destroy(role *r)
 
 static void on_generate(role *r, const Wire__Generate *generate, uint32_t link, int64_t now_ms)
 {
+    Wire__Generate whole = *generate;
+    Wire__Constraint recalled;
+    if (roster_find(&r->requests, generate->id))
+        return; /* a repeated message */
+    if (!grammar_memo_complete(&((scheduler *)r)->grammars, link, &whole.constraint, &recalled)) {
+        role_send_failed(r, &(sequence){.id = generate->id, .link = link}, true,
+                         "the worker lacks the grammar");
+        return;
+    }
     bool valid;
     error err;
     reply *asked =
-        reply_create(generate, link, &r->setup.rules, &((scheduler *)r)->constraints, now_ms, &valid, &err);
+        reply_create(&whole, link, &r->setup.rules, &((scheduler *)r)->constraints, now_ms, &valid, &err);
     if (!role_enroll(r, &asked->seq, valid ? NULL : &err))
         reply_free(asked, r->setup.pool);
 }
@@ -156,44 +169,67 @@ static void begin_prompt(const role *r, reply *admitted)
         send_reserved(r, admitted);
 }
 
+static seat_state seat_state_of(const sequence *seq)
+{
+    const reply *seated = (const reply *)seq;
+    switch (seated->state) {
+    case REPLY_WAITING:
+        return SEAT_WANTED;
+    case REPLY_RECEIVING:
+        return seated->moves_in ? SEAT_KEPT : SEAT_IDLE;
+    case REPLY_PAUSED:
+    case REPLY_LEAVING:
+        return SEAT_KEPT;
+    case REPLY_CANCELLING:
+        return SEAT_FREEING;
+    default:
+        return SEAT_COMPUTING;
+    }
+}
+
+static bool try_seat(role *r, sequence *seq, int n_spare_pages)
+{
+    seq->imported = is_computed_elsewhere(r, (reply *)seq);
+    if (!sequence_admit(seq, r->setup.pool, n_spare_pages))
+        return false;
+    begin_prompt(r, (reply *)seq);
+    return true;
+}
+
+static bool preempt(role *r, sequence *seq)
+{
+    reply *victim = (reply *)seq;
+    if (victim->state == REPLY_RECEIVING)
+        return seating_send_back(r, seq);
+    sequence_evict(seq, r->setup.pool);
+    victim->state = REPLY_WAITING;
+    victim->preempted = true;
+    r->n_preemptions++;
+    if (victim->foreign_prompt && r->draining) {
+        seq->n_keys = 0; /* No other worker may be left. Its own pages do not fit those keys. */
+    } else if (victim->foreign_prompt) {
+        role_send_preempted(r, seq);
+        retire(r, victim);
+    }
+    return true;
+}
+
 static void admit(role *r, int64_t now_ms)
 {
-    int n_active = (int)r->requests.ranked.count - count_in_state(r, REPLY_WAITING), n_refused = 0;
-    for (size_t i = 0; i < r->requests.ranked.count && n_active < r->setup.limits.max_groups; i++) {
-        reply *waiting = ranked(r, i);
-        if (waiting->state != REPLY_WAITING)
-            continue;
-        waiting->seq.imported = is_computed_elsewhere(r, waiting);
-        /* A spare page for each active reply keeps a newcomer from being preempted at once. */
-        if (sequence_admit(&waiting->seq, r->setup.pool, n_active)) {
-            begin_prompt(r, waiting);
-            n_active++;
-        } else if (!roster_may_pass(&waiting->seq, &n_refused, now_ms)) {
-            return;
-        }
-    }
+    /* A spare page for each active reply keeps a newcomer from being preempted at once. */
+    seating_rules rules = {.n_slots = r->setup.limits.max_groups,
+                           .n_spare_pages = 1,
+                           .state_of = seat_state_of,
+                           .try_seat = try_seat,
+                           .displace = preempt};
+    seating_admit(r, &rules, now_ms);
 }
 
 static bool preempt_below(role *r, size_t index)
 {
-    for (size_t i = r->requests.ranked.count - 1; i > index; i--) {
-        reply *victim = ranked(r, i);
-        if (victim->state == REPLY_PREFILLING || victim->state == REPLY_STARTING ||
-            victim->state == REPLY_RUNNING) {
-            sequence_evict(&victim->seq, r->setup.pool);
-            victim->state = REPLY_WAITING;
-            victim->preempted = true;
-            r->n_preemptions++;
-            if (victim->foreign_prompt && r->draining) {
-                victim->seq.n_keys =
-                    0; /* No other worker may be left. Its own pages do not fit those keys. */
-            } else if (victim->foreign_prompt) {
-                role_send_preempted(r, &victim->seq);
-                retire(r, victim);
-            }
-            return true;
-        }
-    }
+    for (size_t i = r->requests.ranked.count - 1; i > index; i--)
+        if (seat_state_of(&ranked(r, i)->seq) == SEAT_COMPUTING)
+            return preempt(r, &ranked(r, i)->seq);
     return false;
 }
 

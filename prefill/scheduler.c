@@ -1,6 +1,7 @@
 #include "prefill/scheduler.h"
 
 #include "schedule/chunking.h"
+#include "schedule/seating.h"
 
 /* A prompt takes all its pages at once, and the decode worker has reserved its own before, so a prompt that
  * has begun never waits for memory. */
@@ -40,8 +41,8 @@ static role *create(const role_setup *setup)
 
 static void destroy(role *r)
 {
-    for (size_t i = 0; i < r->requests.ranked.count; i++)
-        prompt_free(r, (prompt *)r->requests.ranked.items[i]);
+    while (r->requests.ranked.count)
+        retire(r, (prompt *)r->requests.ranked.items[0]);
     roster_free(&r->requests);
     pixel_store_free(&r->pixels);
     vec_free(&((scheduler *)r)->computing);
@@ -55,7 +56,10 @@ static void on_request(role *r, const Wire__ToWorker *message, int64_t now_ms)
     const Wire__Prefill *asked = message->prefill;
     prompt *p = xmalloc(sizeof *p);
     *p = (prompt){
-        .seq = {.id = asked->id, .link = message->link, .priority = asked->priority, .arrival_ms = now_ms},
+        .seq = {.id = asked->id,
+                .link = message->link,
+                .standing = role_read_standing(asked->standing),
+                .arrival_ms = now_ms},
         .decode_worker = asked->decode_worker,
         .address = xmemdup(asked->transfer_address.data, asked->transfer_address.len),
         .address_length = asked->transfer_address.len,
@@ -110,27 +114,35 @@ static void hand_off(const role *r, prompt *p)
     p->state = SENDING;
 }
 
-static void admit(role *r, int64_t now_ms)
+static seat_state seat_state_of(const sequence *seq)
 {
-    int n_refused = 0;
-    for (size_t i = 0; i < r->requests.ranked.count; i++) {
-        prompt *p = (prompt *)r->requests.ranked.items[i];
-        if (p->state != WAITING)
-            continue;
-        if (sequence_admit(&p->seq, r->setup.pool, 0)) {
-            p->state = COMPUTING;
-            r->setup.io.begin(r->setup.io.sender, p->seq.id, p->decode_worker, p->address, p->address_length);
-            send_complete_pages(r, p);
-        } else if (!roster_may_pass(&p->seq, &n_refused, now_ms)) {
-            return;
-        }
-    }
+    static const seat_state STATES[] = {[WAITING] = SEAT_WANTED,
+                                        [COMPUTING] = SEAT_COMPUTING,
+                                        [SENDING] = SEAT_KEPT,
+                                        [CANCELLING] = SEAT_FREEING};
+    return STATES[((const prompt *)seq)->state];
 }
+
+static bool try_seat(role *r, sequence *seq, int n_spare_pages)
+{
+    prompt *p = (prompt *)seq;
+    if (!sequence_admit(seq, r->setup.pool, n_spare_pages))
+        return false;
+    p->state = COMPUTING;
+    r->setup.io.begin(r->setup.io.sender, seq->id, p->decode_worker, p->address, p->address_length);
+    send_complete_pages(r, p);
+    return true;
+}
+
+static const seating_rules SEATING = {.n_slots = ROSTER_MAX_SEQUENCES,
+                                      .state_of = seat_state_of,
+                                      .try_seat = try_seat,
+                                      .displace = seating_send_back};
 
 static void plan(role *r, step *s, int64_t now_ms)
 {
     sequence_vec *computing = &((scheduler *)r)->computing;
-    admit(r, now_ms);
+    seating_admit(r, &SEATING, now_ms);
     computing->count = 0;
     for (size_t i = 0; i < r->requests.ranked.count; i++)
         if (((prompt *)r->requests.ranked.items[i])->state == COMPUTING)

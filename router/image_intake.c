@@ -87,7 +87,7 @@ static void prepare_next(void *context)
 {
     image_job *job = context;
     if (goes_on(job) && job->index < job->images->sources.count)
-        offload_run(job->intake->threads,
+        offload_run(job->intake->threads, job->order.tenant,
                     job->images->sources.items[job->index].n_stored_pixels / PIXELS_PER_BYTE, prepare,
                     prepare_next, job);
     else
@@ -129,7 +129,7 @@ static void start_placing(image_job *job)
     for (size_t i = 0; i < job->images->sources.count; i++)
         n_bytes +=
             json_string_length(job->images->sources.items[i].url) + job->images->sources.items[i].file.length;
-    offload_run(job->intake->threads, n_bytes, place, after_placing, job);
+    offload_run(job->intake->threads, job->order.tenant, n_bytes, place, after_placing, job);
 }
 
 static void fetch_next(image_job *job)

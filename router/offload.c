@@ -22,11 +22,13 @@ typedef struct {
     void (*work)(void *job), (*done)(void *job);
     void *job;
     size_t lane;
+    uint64_t tenant;
 } task;
 
 struct offload {
     VEC(task) waiting[N_LANES];
     int n_running[N_LANES]; /* of that lane or a larger one */
+    VEC(uint64_t) running;  /* the tenant of each job */
     mailbox *started, *finished;
     sem_t n_started; /* one more for each thread when they are to stop */
     pthread_t threads[N_THREADS];
@@ -61,11 +63,34 @@ static bool has_room(const offload *pool, size_t lane)
     return true;
 }
 
+static size_t count_jobs_of(const offload *pool, uint64_t tenant)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < pool->running.count; i++)
+        count += pool->running.items[i] == tenant;
+    return count;
+}
+
+static void forget_running(offload *pool, uint64_t tenant)
+{
+    size_t at = 0;
+    while (pool->running.items[at] != tenant)
+        at++;
+    vec_remove(&pool->running, at);
+}
+
 static void start_first(offload *pool, size_t lane)
 {
+    size_t first = 0;
+    for (size_t i = 0, fewest = SIZE_MAX; fewest && i < pool->waiting[lane].count; i++) {
+        size_t count = count_jobs_of(pool, pool->waiting[lane].items[i].tenant);
+        first = count < fewest ? i : first;
+        fewest = MIN(count, fewest);
+    }
     count_running(pool, lane, 1);
-    mailbox_post(pool->started, &pool->waiting[lane].items[0]);
-    vec_remove(&pool->waiting[lane], 0);
+    vec_push(&pool->running, pool->waiting[lane].items[first].tenant);
+    mailbox_post(pool->started, &pool->waiting[lane].items[first]);
+    vec_remove(&pool->waiting[lane], first);
     sem_post(&pool->n_started);
 }
 
@@ -83,6 +108,7 @@ static void complete(evutil_socket_t fd, short what, void *context)
     offload *pool = context;
     for (task t; mailbox_take(pool->finished, &t);) {
         count_running(pool, t.lane, -1);
+        forget_running(pool, t.tenant);
         start_waiting(pool);
         t.done(t.job);
     }
@@ -119,6 +145,7 @@ void offload_free(offload *pool)
     for (int i = 0; i < N_THREADS; i++)
         pthread_join(pool->threads[i], NULL);
     complete(-1, EV_READ, pool);
+    vec_free(&pool->running);
     event_free(pool->completion);
     sem_destroy(&pool->n_started);
     mailbox_free(pool->started);
@@ -126,12 +153,14 @@ void offload_free(offload *pool)
     free(pool);
 }
 
-void offload_run(offload *pool, size_t n_bytes, void (*work)(void *job), void (*done)(void *job), void *job)
+void offload_run(offload *pool, uint64_t tenant, size_t n_bytes, void (*work)(void *job),
+                 void (*done)(void *job), void *job)
 {
     size_t lane = 0;
     while (n_bytes > LANES[lane].max_bytes)
         lane++;
-    vec_push(&pool->waiting[lane], (task){work, done, job, lane});
+    vec_push(&pool->waiting[lane],
+             (task){.work = work, .done = done, .job = job, .lane = lane, .tenant = tenant});
     start_waiting(pool);
 }
 

@@ -4,6 +4,7 @@
 
 #include <event2/event.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 typedef struct offload offload;
 
@@ -12,9 +13,11 @@ offload *offload_create(struct event_base *base);
 /* Completes every job first. */
 void offload_free(offload *pool);
 
-/* Calls `work` on another thread, and then `done` from the loop. `n_bytes` is the size of its input; jobs of
- * like size start oldest first. The caller bounds the number of jobs. */
-void offload_run(offload *pool, size_t n_bytes, void (*work)(void *job), void (*done)(void *job), void *job);
+/* Calls `work` on another thread, and then `done` from the loop. `n_bytes` is the size of its input. Among
+ * jobs of like size, the oldest of the tenant with the fewest running goes first. The caller bounds the
+ * number of jobs. */
+void offload_run(offload *pool, uint64_t tenant, size_t n_bytes, void (*work)(void *job),
+                 void (*done)(void *job), void *job);
 
 /* True if the job had not started. Then neither function is called. */
 bool offload_cancel(offload *pool, const void *job);

@@ -152,6 +152,7 @@ static bool start(router *r, const options *o, error *err)
         return false;
     note_who_may_call(s, o);
     s->offload = offload_create(r->base);
+    calls_open(s);
     s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
                                                   .max_context = s->model->config.max_context,
                                                   .log_fd = o->log_requests ? STDOUT_FILENO : -1});
@@ -188,6 +189,7 @@ void router_close(router *r)
     http_server_close(s->http);
     offload_free(s->offload);
     image_intake_free(s->images);
+    calls_close(s);
     control_close(s->control);
     metrics_free(s->metrics);
     key_ring_free(s->keys);

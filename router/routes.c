@@ -13,16 +13,22 @@
 
 static const char MODEL_PATH[] = "/v1/models/";
 
-static bool get_health(service *s, const char *path, buf *out, api_error *err)
+static bool is_operator(const service *s, const http_exchange *x)
 {
-    (void)s, (void)path, (void)err;
+    const tenant *t = access_authenticate(s->keys, x);
+    return t && t->is_operator;
+}
+
+static bool get_health(service *s, const http_exchange *x, buf *out, api_error *err)
+{
+    (void)s, (void)x, (void)err;
     buf_append_text(out, "{\"status\":\"alive\"}");
     return true;
 }
 
-static bool get_ready(service *s, const char *path, buf *out, api_error *err)
+static bool get_ready(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    (void)path;
+    (void)x;
     control_refresh(s->control);
     if (s->draining || !cluster_is_ready(control_cluster(s->control))) {
         *err = s->draining ? SHUTTING_DOWN : NO_WORKER;
@@ -32,39 +38,41 @@ static bool get_ready(service *s, const char *path, buf *out, api_error *err)
     return true;
 }
 
-static bool get_cluster(service *s, const char *path, buf *out, api_error *err)
+static bool get_cluster(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    (void)path, (void)err;
+    (void)err;
     control_refresh(s->control);
-    status_write_cluster(s, out);
+    status_write_cluster(s, is_operator(s, x), out);
     return true;
 }
 
-static bool get_metrics(service *s, const char *path, buf *out, api_error *err)
+static bool get_metrics(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    (void)path, (void)err;
+    (void)err;
     control_refresh(s->control);
-    metrics_write_prometheus(s->metrics, control_cluster(s->control), http_server_load(s->http), out);
+    metrics_write_prometheus(s->metrics, control_cluster(s->control), http_server_load(s->http),
+                             is_operator(s, x), out);
     return true;
 }
 
-static bool get_activity(service *s, const char *path, buf *out, api_error *err)
+static bool get_activity(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    (void)path, (void)err;
-    metrics_write_activity(s->metrics, control_cluster(s->control), clock_us(), out);
+    (void)err;
+    metrics_write_activity(s->metrics, control_cluster(s->control), access_authenticate(s->keys, x),
+                           clock_us(), out);
     return true;
 }
 
-static bool get_models(service *s, const char *path, buf *out, api_error *err)
+static bool get_models(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    (void)path, (void)err;
+    (void)x, (void)err;
     status_write_models(s, out);
     return true;
 }
 
-static bool get_model(service *s, const char *path, buf *out, api_error *err)
+static bool get_model(service *s, const http_exchange *x, buf *out, api_error *err)
 {
-    char *name = evhttp_uridecode(path + strlen(MODEL_PATH), false, NULL);
+    char *name = evhttp_uridecode(http_path(x) + strlen(MODEL_PATH), false, NULL);
     CHECK(name);
     bool known = served_model_has_name(s->model, name, err);
     if (known)
@@ -74,8 +82,8 @@ static bool get_model(service *s, const char *path, buf *out, api_error *err)
 }
 
 typedef struct {
-    const char *path;                                                    /* with a closing slash, a prefix */
-    bool (*get)(service *s, const char *path, buf *out, api_error *err); /* NULL for a POST route */
+    const char *path; /* with a closing slash, a prefix */
+    bool (*get)(service *s, const http_exchange *x, buf *out, api_error *err); /* NULL for a POST route */
     const char *content_type; /* of what `get` writes, unless that is JSON */
     const api_endpoint *call;
     const api_error *refusal; /* of a route that is not served, whatever the method */
@@ -113,16 +121,16 @@ static const route *find_route(const char *path)
     return NULL;
 }
 
-static request_record *begin_record(const service *s, const http_exchange *x, const route *r)
+static request_record *begin_record(const service *s, const http_exchange *x, const route *r, const tenant *t)
 {
-    return record_begin(s->metrics, http_id(x), r->path, clock_us());
+    return record_begin(s->metrics, http_id(x), r->path, t, clock_us());
 }
 
 static void refuse(const service *s, http_exchange *x, const api_error *err)
 {
     const route *r = find_route(http_path(x));
     if (r && r->call)
-        record_refusal(begin_record(s, x, r), err, clock_us());
+        record_refusal(begin_record(s, x, r, access_authenticate(s->keys, x)), err, clock_us());
     const reply_format *usual = http_header(x, "anthropic-version") ? &ANTHROPIC_FORMAT : &OPENAI_FORMAT;
     service_refuse(x, r && r->call ? r->call->format : usual, err);
 }
@@ -197,7 +205,7 @@ static void on_head(void *context, http_exchange *x)
     tenant *t = access_authenticate(s->keys, x);
     api_error err;
     buf body = {0};
-    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, http_path(x), &body, &err)) ||
+    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, x, &body, &err)) ||
         (r->call && http_body_is_worth_sparing(x) && !call_has_room(s, t, &err)))
         refuse(s, x, &err);
     else if (r->content_type)
@@ -205,14 +213,21 @@ static void on_head(void *context, http_exchange *x)
     else if (r->get)
         http_reply(x, 200, &body);
     else
-        http_read_body(x, t);
+        http_read_body(x);
     buf_free(&body);
 }
 
-static void on_body(void *context, http_exchange *x, void *caller)
+/* The key is looked up again, since the keys may have changed while the body came. */
+static void on_body(void *context, http_exchange *x)
 {
+    service *s = context;
     const route *r = find_route(http_path(x));
-    call_start(context, x, caller, r->call, begin_record(context, x, r));
+    const tenant *t = access_authenticate(s->keys, x);
+    api_error err;
+    if (may_use(x, r, t, &err) && call_has_room(s, t, &err))
+        call_start(s, x, t, r->call, begin_record(s, x, r, t));
+    else
+        refuse(s, x, &err);
 }
 
 static void on_refusal(void *context, http_exchange *x, int status, const char *code, const char *message)

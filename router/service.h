@@ -4,6 +4,7 @@
 #include <sys/queue.h>
 
 #include "router/access/keys.h"
+#include "router/admission.h"
 #include "router/api/reply_format.h"
 #include "router/control.h"
 #include "router/http/server.h"
@@ -27,6 +28,8 @@ typedef struct {
 
     LIST_HEAD(, call) calls; /* the requests that have been admitted */
     int n_calls;
+    admission *admission;
+    struct event *granting;  /* starts the choices that have got places */
     int64_t inline_after_us; /* until then, even small bodies are read off the loop */
     buf scratch;             /* for one write at a time */
 } service;

@@ -50,28 +50,30 @@ static void write_placement(const worker *w, buf *out)
                ms[RATE_CONTEXT], ms[RATE_PAGE]);
 }
 
-static void write_broken_pairs(const worker *w, buf *out)
+static void write_broken_pairs(const worker *w, bool with_addresses, buf *out)
 {
     buf_append_text(out, ",\"unreachable_from\":[");
     for (size_t i = 0; i < w->broken_pairs.count; i++) {
         json_out_separator(out, i);
         buf_format(out, "{\"id\":\"%016" PRIx64 "\"", w->broken_pairs.items[i].prefill);
-        write_text_member(out, "reason", w->broken_pairs.items[i].cause.message);
+        if (with_addresses)
+            write_text_member(out, "reason", w->broken_pairs.items[i].cause.message);
         buf_append_byte(out, '}');
     }
     buf_append_byte(out, ']');
 }
 
-static void write_worker(const worker *w, buf *out)
+static void write_worker(const worker *w, bool with_addresses, buf *out)
 {
     const Wire__Status *status = w->status;
     buf_format(out, "{\"id\":\"%016" PRIx64 "\",\"role\":\"%s\",\"pid\":%u,\"state\":\"%s\"", w->id,
                worker_role_name(w), status->pid, worker_state_name(w));
-    if (w->refusal)
+    if (w->refusal && with_addresses) /* It may name one. */
         write_text_member(out, "reason", w->refusal);
     write_load(w, out);
     write_placement(w, out);
-    write_text_member(out, "address", status->address);
+    if (with_addresses)
+        write_text_member(out, "address", status->address);
     write_text_member(out, "model", status->model);
     write_text_member(out, "weights", status->weights);
     write_text_member(out, "commit", status->commit);
@@ -81,11 +83,11 @@ static void write_worker(const worker *w, buf *out)
     buf_format(out, ",\"protocol\":%u,\"max_context\":%u,\"drafting\":%s", status->protocol,
                status->max_context, status->drafting ? "true" : "false");
     write_layout(status, out);
-    write_broken_pairs(w, out);
+    write_broken_pairs(w, with_addresses, out);
     buf_append_byte(out, '}');
 }
 
-void status_write_cluster(const service *s, buf *out)
+void status_write_cluster(const service *s, bool with_addresses, buf *out)
 {
     const worker_vec *workers = cluster_workers(control_cluster(s->control));
     buf_format(out, "{\"version\":\"%s\",\"requests\":%d", BATON_VERSION, s->n_calls);
@@ -93,12 +95,13 @@ void status_write_cluster(const service *s, buf *out)
     write_text_member(out, "model_description", s->model->description);
     write_text_member(out, "weights", cluster_weights(control_cluster(s->control)));
     write_text_member(out, "commit", s->model->commit.text);
-    write_text_member(out, "control_address", control_address(s->control));
+    if (with_addresses)
+        write_text_member(out, "control_address", control_address(s->control));
     buf_format(out, ",\"departed_workers\":%" PRIu64 ",\"workers\":[",
                cluster_get_totals(control_cluster(s->control))->n_departed_workers);
     for (size_t i = 0; i < workers->count; i++) {
         json_out_separator(out, i);
-        write_worker(workers->items[i], out);
+        write_worker(workers->items[i], with_addresses, out);
     }
     buf_append_text(out, "]}");
 }

@@ -17,10 +17,24 @@ typedef struct {
     int branch; /* prompt pages that were cached without a snapshot, so that one is wanted there */
 } sequence_state;
 
+/* What decides who waits, as in schedule/roster.h. Of the first two numbers, lower goes first. */
+typedef struct {
+    uint64_t tenant;
+    int precedence;
+    int64_t priority;
+
+    /* The roster's, while there are several tenants */
+    int64_t share_before, share_after; /* of the worker, that its tenant takes without it and with it */
+    uint64_t turn;                     /* its tenant's, for admission */
+    uint64_t lot;                      /* its tenant's, for this step's prompt tokens */
+    bool was_refused;                  /* since it was last admitted */
+    int64_t patient_until_ms;
+} sequence_standing;
+
 struct sequence {
     uint64_t id;
-    uint32_t link;    /* the router that asked */
-    int64_t priority; /* lower goes first */
+    uint32_t link; /* the router that asked */
+    sequence_standing standing;
     int64_t arrival_ms;
 
     token_vec tokens; /* the prompt, then generated tokens */

@@ -3,11 +3,13 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/allowance.h"
 #include "base/macros.h"
 
 enum {
     RULE_FORWARD = N_RULE_KINDS, /* an index into `targets`; written out as a sequence of one */
     MAX_WORK = 4 << 20,
+    NS_PER_WORK = 32,
     MAX_DEPTH = 512,
 };
 
@@ -27,7 +29,8 @@ bool builder_spend(grammar_builder *b, size_t work)
 {
     size_t n_words = 1 + b->rules.words.count + b->rules.ends.count;
     b->work += (int64_t)work;
-    if (b->work > MAX_WORK || n_words * sizeof(int32_t) > GRAMMAR_MAX_BYTES)
+    if (!allowance_spend(work * NS_PER_WORK) || b->work > MAX_WORK ||
+        n_words * sizeof(int32_t) > GRAMMAR_MAX_BYTES)
         builder_fail(b,
                      "the constraint is too large: its grammar would exceed %d MiB or take too long to build",
                      GRAMMAR_MAX_BYTES >> 20);

@@ -17,8 +17,9 @@ static int compare(int64_t a, int64_t b)
 static int by_urgency(const void *left, const void *right)
 {
     const sequence *a = *(sequence *const *)left, *b = *(sequence *const *)right;
-    if (a->priority != b->priority)
-        return compare(a->priority, b->priority);
+    int by_standing = roster_compare_prompts(a, b);
+    if (by_standing)
+        return by_standing;
     if (remaining(a) != remaining(b))
         return compare(remaining(a), remaining(b));
     return a->arrival_ms != b->arrival_ms ? compare(a->arrival_ms, b->arrival_ms)

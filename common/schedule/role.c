@@ -56,6 +56,14 @@ bool role_enroll(role *r, sequence *seq, const error *invalid)
     return false;
 }
 
+sequence_standing role_read_standing(const Wire__Standing *given)
+{
+    if (!given)
+        return (sequence_standing){0};
+    return (sequence_standing){
+        .tenant = given->tenant, .precedence = given->precedence, .priority = given->priority};
+}
+
 bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count,
                       error *err)
 {

@@ -75,6 +75,9 @@ void role_on_transfer(role *r, const transfer_event *event);
 /* Puts a new request on the roster, or tells its router why not. `invalid` is why it is no good, or NULL. */
 bool role_enroll(role *r, sequence *seq, const error *invalid);
 
+/* `given` may be NULL. */
+sequence_standing role_read_standing(const Wire__Standing *given);
+
 /* Copies a request's images into its zeroed sequence. */
 bool role_read_images(sequence *seq, const image_rules *rules, Wire__Image *const *images, size_t count,
                       error *err);

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/allowance.h"
 #include "base/macros.h"
 
 enum { BASE_STEPS = 10000000, STEPS_PER_BYTE = 16, HEAP_LIMIT_KIB = 1 << 20 };
@@ -110,7 +111,7 @@ void pattern_search_start(pattern_search *search, text_span text)
         search->match = pcre2_match_data_create(1, NULL);
         search->limits = pcre2_match_context_create(NULL);
         CHECK(search->match && search->limits);
-        pcre2_set_heap_limit(search->limits, HEAP_LIMIT_KIB);
+        pcre2_set_heap_limit(search->limits, MIN((size_t)HEAP_LIMIT_KIB, allowance_bytes_left() >> 10));
     }
     /* Backing out of a long run takes a step for each character, more than the default allows. */
     pcre2_set_match_limit(search->limits, MIN(BASE_STEPS + STEPS_PER_BYTE * text.length, UINT32_MAX));

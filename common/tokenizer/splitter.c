@@ -1,5 +1,6 @@
 #include "tokenizer/splitter.h"
 
+#include "base/allowance.h"
 #include "base/macros.h"
 #include "tokenizer/component.h"
 
@@ -179,6 +180,8 @@ static bool split_text(const step *rule, text_span text, split_state *state, err
         pattern_search_start(&state->search, text);
     size_t done = 0;
     for (size_t from = 0, start, end; done < text.length;) {
+        if (!allowance_fits((state->inputs.count + state->pieces.count) * sizeof(text_span)))
+            return FAIL(err, "the text has too many pieces");
         if (!find_match(rule, text, &state->search, from, &start, &end, err))
             return false;
         if (start == SIZE_MAX)

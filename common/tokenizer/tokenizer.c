@@ -1,5 +1,6 @@
 #include "tokenizer/tokenizer.h"
 
+#include "base/allowance.h"
 #include "base/file.h"
 #include "base/guard.h"
 #include "base/macros.h"
@@ -12,6 +13,11 @@ enum {
     MAX_TEXT_BYTES = 128 << 20, /* NFKC can make a text eleven times as long */
     MAX_ADDED_TOKEN_BYTES = 1024,
 };
+
+/* What a byte costs: any, and one in a long piece, whose symbols and heap outgrow the caches. */
+enum { NS_PER_BYTE = 64, LONG_PIECE_BYTES = 4096, LONG_NS_PER_BYTE = 256, LONG_MEMORY_PER_BYTE = 32 };
+
+static const char OVER_ALLOWANCE[] = "the text is too costly to tokenize";
 
 struct tokenizer {
     vocabulary vocab;
@@ -247,15 +253,22 @@ static bool split_and_merge(encoder *e, text_span text, error *err)
         text = remove_guards(text, &e->unguarded);
     if (!splitter_split(e->t->splits, text, &e->split, err))
         return false;
-    for (size_t i = 0; i < e->split.pieces.count; i++)
-        bpe_encode(e->t->merges, e->split.pieces.items[i], &e->merge, e->ids);
+    for (size_t i = 0; i < e->split.pieces.count; i++) {
+        text_span piece = e->split.pieces.items[i];
+        size_t n_long = piece.length > LONG_PIECE_BYTES ? piece.length : 0;
+        if (!allowance_fits(n_long * LONG_MEMORY_PER_BYTE) || !allowance_spend(n_long * LONG_NS_PER_BYTE))
+            return FAIL(err, OVER_ALLOWANCE);
+        bpe_encode(e->t->merges, piece, &e->merge, e->ids);
+    }
     return true;
 }
 
 static bool normalize_and_encode(encoder *e, text_span text, error *err)
 {
-    return encode_around(e, &e->t->added_normalized, normalize(e->t, text, &e->normalized), split_and_merge,
-                         err);
+    text_span normal = normalize(e->t, text, &e->normalized);
+    if (!allowance_spend((normal.length - MIN(normal.length, text.length)) * NS_PER_BYTE))
+        return FAIL(err, OVER_ALLOWANCE);
+    return encode_around(e, &e->t->added_normalized, normal, split_and_merge, err);
 }
 
 static bool encode(encoder e, const char *text, size_t length, bool add_special, error *err)
@@ -264,6 +277,8 @@ static bool encode(encoder e, const char *text, size_t length, bool add_special,
     token_vec *ids = e.ids;
     if (length > MAX_TEXT_BYTES)
         return FAIL(err, "the text is longer than %d bytes", MAX_TEXT_BYTES);
+    if (!allowance_spend(length * NS_PER_BYTE))
+        return FAIL(err, OVER_ALLOWANCE);
     text_span whole = {length ? text : "", length};
     size_t valid_length = utf8_valid_length(whole);
     if (valid_length < length)

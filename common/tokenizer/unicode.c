@@ -2,6 +2,7 @@
 
 #include <utf8proc.h>
 
+#include "base/allowance.h"
 #include "base/error.h"
 #include "base/macros.h"
 #include "base/vec.h"
@@ -119,7 +120,8 @@ text_span unicode_normalize(text_span text, normal_form form, buf *storage)
     buf_truncate(storage, 0);
     utf8proc_option_t options = UTF8PROC_DECOMPOSE | (form.compatibility ? UTF8PROC_COMPAT : 0);
     code_vec codes = {0};
-    for (size_t at = 0; at < text.length;) {
+    for (size_t at = 0;
+         at < text.length && allowance_fits(storage->length + 2 * codes.count * sizeof(int32_t));) {
         size_t start = at;
         int32_t code = utf8_next(text, &at);
         if (unicode_lookup(&unicode_unnormalized, code) || unicode_lookup(&unicode_stand_ins, code)) {

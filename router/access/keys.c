@@ -2,8 +2,10 @@
 
 #include <ctype.h>
 #include <openssl/crypto.h>
+#include <stdio.h>
 
 #include "base/file.h"
+#include "base/macros.h"
 #include "base/vec.h"
 
 enum {
@@ -11,6 +13,7 @@ enum {
     MAX_KEYS = 4096,
     MIN_KEY_LENGTH = 16, /* so that a stray word does not become a key */
     MAX_REQUESTS = 1 << 20,
+    MAX_PRIORITY = 1000000,
 };
 
 static const char BLANKS[] = " \t";
@@ -34,12 +37,27 @@ static digest digest_of(key_ring *ring, const char *purpose, const char *text)
     return sha256_finish(ring->hash);
 }
 
-/* The salt is a function of the key, so that every router gives a tenant the same pages. */
+static uint64_t id_of(key_ring *ring, const char *purpose, const char *text)
+{
+    uint64_t id;
+    memcpy(&id, digest_of(ring, purpose, text).bytes, sizeof id);
+    return id | 1;
+}
+
+/* The salt and the id are functions of the key, so that every router gives a tenant the same pages and share.
+ */
 static entry entry_of(key_ring *ring, const char *key, size_t line)
 {
-    return (entry){.key = digest_of(ring, "key", key),
-                   .line = line,
-                   .tenant = {.has_salt = true, .salt = digest_of(ring, "salt of key", key)}};
+    entry e = {.key = digest_of(ring, "key", key),
+               .line = line,
+               .tenant = {.id = id_of(ring, "tenant of key", key),
+                          .has_salt = true,
+                          .salt = digest_of(ring, "salt of key", key)}};
+    sha256_add(ring->hash, key, strlen(key));
+    const digest plain = sha256_finish(ring->hash);
+    snprintf(e.tenant.name, sizeof e.tenant.name, "key-%02x%02x%02x%02x", plain.bytes[0], plain.bytes[1],
+             plain.bytes[2], plain.bytes[3]);
+    return e;
 }
 
 static entry *find(const key_ring *ring, const digest *key)
@@ -60,17 +78,13 @@ static bool is_token(const char *text)
     return at > text && !at[strspn(at, "=")];
 }
 
-static const char *value_of(const char *word, const char *prefix)
+static bool read_number(const char *name, const char *text, int min, int max, int *value, error *err)
 {
-    return strncmp(word, prefix, strlen(prefix)) == 0 ? word + strlen(prefix) : NULL;
-}
-
-static bool read_limit(const char *text, int *limit, error *err)
-{
-    long number = text[strspn(text, "0123456789")] ? 0 : strtol(text, NULL, 10);
-    if (number < 1 || number > MAX_REQUESTS)
-        return FAIL(err, "max-requests must be a whole number from 1 to %d", MAX_REQUESTS);
-    *limit = (int)number;
+    char *end;
+    long number = strtol(text, &end, 10);
+    if (end == text || *end || number < min || number > max)
+        return FAIL(err, "%s must be a whole number from %d to %d", name, min, max);
+    *value = (int)number;
     return true;
 }
 
@@ -81,24 +95,54 @@ static char *take_word(char **rest)
     return word && *word != '#' ? word : NULL;
 }
 
+typedef enum { NAME, SALT, LIMIT, PRIORITY, OPERATOR, N_SETTINGS } setting;
+
+static const char *const SETTINGS[N_SETTINGS] = {"name=", "salt=", "max-requests=", "priority=", "operator"};
+
+static setting setting_of(const char *word)
+{
+    setting which = NAME;
+    while (which < OPERATOR && strncmp(word, SETTINGS[which], strlen(SETTINGS[which])) != 0)
+        which++;
+    return which < OPERATOR || !strcmp(word, SETTINGS[OPERATOR]) ? which : N_SETTINGS;
+}
+
+static bool apply_setting(key_ring *ring, setting which, const char *value, tenant *t, error *err)
+{
+    switch (which) {
+    case NAME:
+        if (!is_token(value) || strlen(value) >= sizeof t->name)
+            return FAIL(err, "name must be up to %zu letters, digits and -._~+/", sizeof t->name - 1);
+        snprintf(t->name, sizeof t->name, "%s", value);
+        t->id = id_of(ring, "named tenant", value);
+        return true;
+    case SALT:
+        t->salt = digest_of(ring, "named salt", value);
+        return is_token(value) || FAIL(err, "salt must be a name made of letters, digits and -._~+/");
+    case LIMIT:
+        return read_number("max-requests", value, 1, MAX_REQUESTS, &t->max_requests, err);
+    case PRIORITY:
+        return read_number("priority", value, -MAX_PRIORITY, MAX_PRIORITY, &t->priority, err);
+    default:
+        t->is_operator = true;
+        return true;
+    }
+}
+
 static bool read_settings(key_ring *ring, char *rest, tenant *t, error *err)
 {
-    bool named_salt = false;
+    bool given[N_SETTINGS] = {0};
     int position = 2;
-    for (const char *word, *value; (word = take_word(&rest)); position++) {
-        if ((value = value_of(word, "salt=")) && !named_salt) {
-            if (!is_token(value))
-                return FAIL(err, "salt must be a name made of letters, digits and -._~+/");
-            t->salt = digest_of(ring, "named salt", value);
-            named_salt = true;
-        } else if ((value = value_of(word, "max-requests=")) && !t->max_requests) {
-            if (!read_limit(value, &t->max_requests, err))
-                return false;
-        } else {
-            return FAIL(
-                err, "word %d must be salt=NAME or max-requests=N, each at most once, or start a # comment",
-                position);
-        }
+    for (const char *word; (word = take_word(&rest)); position++) {
+        setting which = setting_of(word);
+        if (which == N_SETTINGS || given[which])
+            return FAIL(err,
+                        "word %d must be name=NAME, salt=NAME, max-requests=N, priority=N or operator, each "
+                        "at most once, or start a # comment",
+                        position);
+        given[which] = true;
+        if (!apply_setting(ring, which, word + strlen(SETTINGS[which]), t, err))
+            return false;
     }
     return true;
 }
@@ -122,6 +166,8 @@ static bool read_line(key_ring *ring, char *rest, size_t line, error *err)
         return FAIL(err, "the same key is on line %zu", twin->line);
     if (!read_settings(ring, rest, &e.tenant, err))
         return false;
+    if (strstr(e.tenant.name, key))
+        return FAIL(err, "name is logged, so it must not hold the key");
     vec_push(&ring->entries, e);
     return true;
 }
@@ -155,12 +201,16 @@ key_ring *key_ring_load(const char *key, const char *path, error *err)
 {
     key_ring *ring = xcalloc(1, sizeof *ring);
     ring->hash = sha256_create();
+    ring->everyone = (tenant){.id = 1, .is_operator = true};
     if (path && !read_file(ring, path, err)) {
         key_ring_free(ring);
         return NULL;
     }
     if (key) {
         entry e = entry_of(ring, key, 0);
+        /* It may be short enough to guess from a digest. */
+        snprintf(e.tenant.name, sizeof e.tenant.name, "operator");
+        e.tenant.is_operator = true;
         if (!find(ring, &e.key))
             vec_push(&ring->entries, e);
     }
@@ -198,4 +248,9 @@ void tenant_confine_salt(const tenant *t, buf *salt)
     sha256_free(hash);
     buf_truncate(salt, 0);
     buf_append(salt, confined.bytes, sizeof confined.bytes);
+}
+
+int tenant_precedence(const tenant *t, int64_t priority)
+{
+    return (int)MAX(MIN(priority, 0), t->priority);
 }

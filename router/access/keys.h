@@ -5,12 +5,17 @@
 #include "base/error.h"
 #include "base/sha256.h"
 
-/* The holder of one key, or everyone where there are no keys. */
+enum { TENANT_NAME_SIZE = 65 };
+
+/* The holder of a key, or everyone where there are no keys. A plain value: a request keeps its own copy. */
 typedef struct {
+    uint64_t id; /* equal for keys of one name, at every router; never 0 */
+    char name[TENANT_NAME_SIZE];
     bool has_salt;
     digest salt;
     int max_requests; /* 0: no limit of its own */
-    int n_requests;
+    int priority;     /* the most urgent that counts against other tenants */
+    bool is_operator;
 } tenant;
 
 typedef struct key_ring key_ring;
@@ -25,3 +30,6 @@ tenant *key_ring_find(key_ring *ring, const char *offered);
 
 /* Turns a request's cache salt into one that no other tenant's request can have. Any thread. */
 void tenant_confine_salt(const tenant *t, buf *salt);
+
+/* What a request's `priority` counts for against other tenants' requests. Lower goes first. */
+int tenant_precedence(const tenant *t, int64_t priority);

@@ -4,6 +4,8 @@
 #include "router/api/echo.h"
 #include "router/text/token_text.h"
 
+enum { MAX_KEPT_TOKENS = 64, MAX_KEPT_TEXT_BYTES = 4096 };
+
 void choice_init(choice *c, const api_request *request, size_t index, const tokenizer *t)
 {
     *c = (choice){.request = request,
@@ -19,9 +21,7 @@ void choice_free(choice *c)
     buf_free(&c->text);
     parser_free(&c->parser);
     pieces_free(&c->said);
-    vec_free(&c->tokens.tokens);
-    vec_free(&c->tokens.scores);
-    vec_free(&c->tokens.text_offsets);
+    reply_tokens_free(&c->tokens);
 }
 
 static void keep_token(choice *c, const Wire__Output *output, size_t index)
@@ -113,8 +113,38 @@ void choice_add(choice *c, const Wire__Output *output, reply_usage *usage)
     }
 }
 
-void choice_clear(choice *c)
+size_t choice_token_bytes(const api_request *request)
 {
+    int n_scores = request->sampling.top_logprobs + 1;
+    return sizeof(int32_t) + (n_scores ? sizeof(int32_t) + (size_t)n_scores * sizeof(scored_token) : 0);
+}
+
+size_t choice_untold_bytes(const choice *c)
+{
+    return c->said.text.length + c->said.list.count * sizeof(piece) +
+           c->tokens.tokens.count * choice_token_bytes(c->request);
+}
+
+void choice_hand_over(choice *c, reply_tokens *emptied)
+{
+    reply_tokens told = c->tokens;
+    c->tokens = *emptied;
+    *emptied = told;
+    if (c->said.text.length > MAX_KEPT_TEXT_BYTES)
+        pieces_free(&c->said);
     pieces_clear(&c->said);
-    c->tokens.tokens.count = c->tokens.scores.count = c->tokens.text_offsets.count = c->tokens.n_echoed = 0;
+}
+
+void reply_tokens_clear(reply_tokens *tokens)
+{
+    if (tokens->tokens.count > MAX_KEPT_TOKENS)
+        reply_tokens_free(tokens);
+    tokens->tokens.count = tokens->scores.count = tokens->text_offsets.count = tokens->n_echoed = 0;
+}
+
+void reply_tokens_free(reply_tokens *tokens)
+{
+    vec_free(&tokens->tokens);
+    vec_free(&tokens->scores);
+    vec_free(&tokens->text_offsets);
 }

@@ -18,7 +18,7 @@ typedef struct {
 
     bool echoed;
     size_t n_echoed_characters;
-    bool ended;
+    bool ended, is_due; /* the latter while it waits its turn to be told */
     reply_ending ending;
     uint32_t n_tokens, cached_tokens, n_calls;
 } choice;
@@ -29,5 +29,14 @@ void choice_free(choice *c);
 /* Commits tokens up to the first ending, and adds them to `usage`. */
 void choice_add(choice *c, const Wire__Output *output, reply_usage *usage);
 
-/* Forgets `said` and `tokens`. */
-void choice_clear(choice *c);
+/* What is kept of each token until it is told, besides its text. */
+size_t choice_token_bytes(const api_request *request);
+
+size_t choice_untold_bytes(const choice *c);
+
+/* Forgets `said`, and swaps `tokens` for `emptied`. */
+void choice_hand_over(choice *c, reply_tokens *emptied);
+
+/* Keeps its memory only if that is little. */
+void reply_tokens_clear(reply_tokens *tokens);
+void reply_tokens_free(reply_tokens *tokens);

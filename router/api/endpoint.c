@@ -1,5 +1,6 @@
 #include "router/api/endpoint.h"
 
+#include "router/api/budget.h"
 #include "router/api/tokenize.h"
 
 const api_endpoint CHAT_ENDPOINT = {.kind = API_CHAT, .format = &OPENAI_FORMAT};
@@ -13,6 +14,7 @@ void api_reading_free(api_reading *reading)
     api_request_free(reading->request);
     prompt_free(&reading->reported);
     buf_free(&reading->answer);
+    *reading = (api_reading){0};
 }
 
 bool api_endpoint_place_images(const api_endpoint *e, const served_model *m, uint32_t max_context,
@@ -51,8 +53,10 @@ bool api_endpoint_read(const api_endpoint *e, const served_model *m, const buf *
     }
     fields request = {.object = root, .err = err};
     bool ok = root && read_translated(e, m, &request, max_context, out);
-    if (out->request)
+    if (out->request) {
         out->request->kept = json_incref(kept);
+        budget_measure(out->request, m->tokenizer);
+    }
     json_decref(kept);
     json_decref(root);
     return ok;

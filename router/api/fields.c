@@ -3,10 +3,12 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "router/api/json_cost.h"
+
 json_t *fields_parse(const buf *body, api_error *err)
 {
     json_error_t why;
-    json_t *root = json_loadb(buf_text(body), body->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
+    json_t *root = json_load_charged(buf_text(body), body->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
     if (json_is_object(root))
         return root;
     if (root)

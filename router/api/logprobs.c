@@ -110,33 +110,53 @@ static void write_alternatives(writer *w, const scored_token *scores)
     buf_append_byte(w->out, '}');
 }
 
-static void write_list(writer *w, const char *lead, void (*write_item)(writer *, const scored_token *))
+static void write_offset(writer *w, const scored_token *scores)
 {
-    buf_append_text(w->out, lead);
-    buf_append_byte(w->out, '[');
-    for (size_t i = 0; i < w->tokens->tokens.count; i++) {
-        json_out_separator(w->out, i);
-        write_item(w, scores_at(w, i));
-    }
-    buf_append_byte(w->out, ']');
+    json_out_integer(w->out,
+                     w->tokens->text_offsets.items[(size_t)(scores - scores_at(w, 0)) / (w->n_top + 1)]);
 }
 
-void logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens, buf *out)
+typedef struct {
+    const char *opening; /* NULL after the last */
+    void (*write_item)(writer *w, const scored_token *scores);
+} list_shape;
+
+static const list_shape CHAT_LISTS[] = {{"{\"content\":[", write_chat_token}, {0}};
+static const list_shape TEXT_LISTS[] = {{"{\"tokens\":[", write_name},
+                                        {",\"token_logprobs\":[", write_value},
+                                        {",\"top_logprobs\":[", write_alternatives},
+                                        {",\"text_offset\":[", write_offset},
+                                        {0}};
+
+/* It stops only after an item, so a list is opened once. */
+static bool write_list(writer *w, const list_shape *list, size_t *item)
+{
+    if (!*item)
+        buf_append_text(w->out, list->opening);
+    while (*item < w->tokens->tokens.count) {
+        json_out_separator(w->out, *item);
+        list->write_item(w, scores_at(w, (*item)++));
+        if (w->out->length >= REPLY_SLICE_BYTES)
+            return false;
+    }
+    buf_append_byte(w->out, ']');
+    return true;
+}
+
+bool logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
+                    logprobs_place *place, buf *out)
 {
     if (request->sampling.top_logprobs < 0) {
         buf_append_text(out, "null");
-        return;
+        return true;
     }
     writer w = {.tokenizer = t, .tokens = tokens, .n_top = request->sampling.top_logprobs, .out = out};
-    if (request->kind == API_CHAT) {
-        write_list(&w, "{\"content\":", write_chat_token);
-    } else {
-        write_list(&w, "{\"tokens\":", write_name);
-        write_list(&w, ",\"token_logprobs\":", write_value);
-        write_list(&w, ",\"top_logprobs\":", write_alternatives);
-        buf_append_text(out, ",\"text_offset\":");
-        json_out_integers(out, tokens->text_offsets.items, tokens->text_offsets.count);
-    }
-    buf_append_byte(out, '}');
+    const list_shape *lists = request->kind == API_CHAT ? CHAT_LISTS : TEXT_LISTS;
+    while (lists[place->list].opening && write_list(&w, &lists[place->list], &place->item))
+        *place = (logprobs_place){.list = place->list + 1};
     buf_free(&w.spelling);
+    if (lists[place->list].opening)
+        return false;
+    buf_append_byte(out, '}');
+    return true;
 }

@@ -3,5 +3,12 @@
 
 #include "router/api/reply_format.h"
 
-/* Appends the value of "logprobs" for these tokens: null if the request asked for none. */
-void logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens, buf *out);
+/* How far the writing has come. Start from a zeroed one. */
+typedef struct {
+    size_t list, item;
+} logprobs_place;
+
+/* Appends the value of "logprobs" for these tokens: null if the request asked for none. False if it stopped
+ * because `out` has REPLY_SLICE_BYTES. */
+bool logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
+                    logprobs_place *place, buf *out);

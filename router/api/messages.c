@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "router/api/content.h"
+#include "router/api/json_cost.h"
 #include "router/parse/json_text.h"
 
 /* Without its null members, which templates would take for present. */
@@ -74,7 +75,7 @@ static json_t *parse_object(cursor text)
 {
     if (!cursor_length(cursor_trim(text)))
         return json_object();
-    json_t *parsed = json_loadb(text.at, cursor_length(text), JSON_ALLOW_NUL, NULL);
+    json_t *parsed = json_load_charged(text.at, cursor_length(text), JSON_ALLOW_NUL, NULL);
     if (json_is_object(parsed))
         return parsed;
     json_decref(parsed);

@@ -1,8 +1,11 @@
 /* OpenAI's chat and text completions. A streamed step is one chunk. */
 #include <inttypes.h>
 
+#include "base/utf8.h"
 #include "router/api/logprobs.h"
 #include "router/text/json_out.h"
+
+enum { MAX_KEPT_BYTES = 4096 };
 
 static const char STREAM_END[] = "data: [DONE]\n\n";
 
@@ -13,8 +16,14 @@ typedef struct {
     size_t n_calls;
     const char *finish_reason;
     bool begun;
-    buf whole; /* of a reply that is not streamed: the written choice */
 } draft;
+
+/* How far a step has come, which may take several slices. */
+typedef struct {
+    enum { AT_START, IN_TEXT, IN_LOGPROBS } part;
+    size_t text_bytes;
+    logprobs_place logprobs;
+} step_place;
 
 typedef struct {
     const api_request *request;
@@ -22,6 +31,7 @@ typedef struct {
     const char *fingerprint;
     buf head; /* what every body and chunk starts with, up to the list of choices */
     draft *drafts;
+    step_place place;
     bool begun;
 } writer;
 
@@ -59,7 +69,6 @@ static void destroy(void *context)
         buf_free(&d->reasoning);
         buf_free(&d->content);
         buf_free(&d->calls);
-        buf_free(&d->whole);
     }
     free(w->drafts);
     buf_free(&w->head);
@@ -146,19 +155,44 @@ static void write_message(const writer *w, const draft *d, buf *out)
     buf_append_byte(out, '}');
 }
 
-static void write_choice(writer *w, size_t choice, const reply_tokens *tokens, buf *out)
+static void open_choice(const writer *w, size_t choice, buf *out)
 {
-    draft *d = &w->drafts[choice];
+    if (w->request->stream || !choice)
+        buf_append(out, w->head.data, w->head.length);
+    else
+        buf_append_byte(out, ',');
     buf_append_text(out, "{\"index\":");
     json_out_integer(out, (int64_t)choice);
-    if (w->request->kind == API_CHAT) {
-        write_message(w, d, out);
-    } else {
-        buf_append_text(out, ",\"text\":");
-        json_out_string(out, buf_text(&d->content), d->content.length);
-    }
-    buf_append_text(out, ",\"logprobs\":");
-    logprobs_write(w->request, w->tokenizer, tokens, out);
+    if (w->request->kind == API_CHAT)
+        write_message(w, &w->drafts[choice], out);
+    else
+        buf_append_text(out, ",\"text\":\"");
+}
+
+/* With an echo, it can be as long as a body. */
+static bool write_text(const buf *text, size_t *n_written, buf *out)
+{
+    text_span slice = {buf_text(text) + *n_written, text->length - *n_written};
+    if (slice.length > REPLY_SLICE_BYTES)
+        slice.length = utf8_whole_length((text_span){slice.data, REPLY_SLICE_BYTES});
+    json_out_characters(out, slice.data, slice.length);
+    *n_written += slice.length;
+    if (*n_written < text->length)
+        return false;
+    buf_append_byte(out, '"');
+    return true;
+}
+
+static void empty(buf *told)
+{
+    if (told->length > MAX_KEPT_BYTES)
+        buf_free(told);
+    buf_truncate(told, 0);
+}
+
+static void close_choice(writer *w, size_t choice, const reply_tokens *tokens, buf *out)
+{
+    draft *d = &w->drafts[choice];
     buf_append_text(out, ",\"finish_reason\":");
     json_out_text(out, d->finish_reason);
     if (w->request->return_token_ids) {
@@ -170,9 +204,9 @@ static void write_choice(writer *w, size_t choice, const reply_tokens *tokens, b
     }
     buf_append_byte(out, '}');
     d->begun = true;
-    buf_truncate(&d->reasoning, 0);
-    buf_truncate(&d->content, 0);
-    buf_truncate(&d->calls, 0);
+    empty(&d->reasoning);
+    empty(&d->content);
+    empty(&d->calls);
 }
 
 static void write_usage(const reply_usage *u, buf *out)
@@ -200,30 +234,37 @@ static void write_tail(writer *w, const reply_usage *usage, buf *out)
     buf_append_text(out, w->request->stream ? "}\n\n" : "}");
 }
 
-static void step(void *context, size_t choice, const reply_tokens *tokens, const reply_usage *usage, buf *out)
+static bool step(void *context, size_t choice, const reply_tokens *tokens, const reply_usage *usage, buf *out)
 {
     writer *w = context;
-    if (!w->request->stream) {
-        write_choice(w, choice, tokens, &w->drafts[choice].whole);
-        return;
+    step_place *place = &w->place;
+    if (place->part == AT_START) {
+        open_choice(w, choice, out);
+        place->part = IN_TEXT;
     }
-    buf_append(out, w->head.data, w->head.length);
-    write_choice(w, choice, tokens, out);
-    write_tail(w, w->request->continuous_usage ? usage : NULL, out);
+    if (place->part == IN_TEXT) {
+        if (w->request->kind == API_TEXT && !write_text(&w->drafts[choice].content, &place->text_bytes, out))
+            return false;
+        buf_append_text(out, ",\"logprobs\":");
+        place->part = IN_LOGPROBS;
+    }
+    if (!logprobs_write(w->request, w->tokenizer, tokens, &place->logprobs, out))
+        return false;
+    close_choice(w, choice, tokens, out);
+    if (w->request->stream)
+        write_tail(w, w->request->continuous_usage ? usage : NULL, out);
+    *place = (step_place){0};
+    return true;
 }
 
 static void end(void *context, const reply_usage *usage, buf *out)
 {
     writer *w = context;
     bool stream = w->request->stream;
-    if (!stream || w->request->include_usage) {
+    if (stream && w->request->include_usage)
         buf_append(out, w->head.data, w->head.length);
-        for (size_t i = 0; !stream && i < api_request_n_choices(w->request); i++) {
-            json_out_separator(out, i);
-            buf_append(out, w->drafts[i].whole.data, w->drafts[i].whole.length);
-        }
+    if (!stream || w->request->include_usage)
         write_tail(w, usage, out);
-    }
     if (stream)
         buf_append_text(out, STREAM_END);
 }

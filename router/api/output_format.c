@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
+#include "router/api/json_cost.h"
 
 static bool demand(const fields *f, const char *key, output_kind kind, output_format *out)
 {
@@ -22,7 +23,7 @@ static bool read_schema(const fields *f, const char *key, output_format *out)
     if (!demand(f, key, OUTPUT_SCHEMA, out))
         return false;
     out->value = json_is_string(given)
-                     ? json_loadb(json_string_value(given), json_string_length(given), 0, NULL)
+                     ? json_load_charged(json_string_value(given), json_string_length(given), 0, NULL)
                      : json_incref((json_t *)given);
     return json_is_object(out->value) || json_is_true(out->value) ||
            FIELD_FAIL(f, key, "must be a JSON schema");

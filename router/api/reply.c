@@ -18,7 +18,13 @@ struct reply {
     size_t n_choices, n_ended;
     reply_usage usage;
     uint64_t id_state;
-    bool begun;
+    bool begun, complete;
+
+    VEC(size_t) due; /* choices with something to tell, in turn */
+    size_t untold_bytes;
+    bool is_stepping; /* the format has not finished with `told`, which is of `told_choice` */
+    size_t told_choice;
+    reply_tokens told;
 };
 
 reply *reply_create(const reply_format *format, const reply_origin *origin)
@@ -45,6 +51,8 @@ void reply_free(reply *r)
     for (size_t i = 0; i < r->n_choices; i++)
         choice_free(&r->choices[i]);
     free(r->choices);
+    vec_free(&r->due);
+    reply_tokens_free(&r->told);
     free(r);
 }
 
@@ -105,30 +113,79 @@ static void tell(reply *r, size_t index, buf *out)
         tell_piece(r, index, &c->said.list.items[i], out);
     if (c->ended)
         format->finish(r->writer, index, &c->ending, out);
-    if (format->step)
-        format->step(r->writer, index, &c->tokens, &r->usage, out);
-    choice_clear(c);
+    c->is_due = false;
+    r->untold_bytes -= choice_untold_bytes(c);
+    choice_hand_over(c, &r->told);
+    r->told_choice = index;
+}
+
+/* A reply that is not streamed says nothing until all its choices have ended, since any may yet fail. */
+static void note_due(reply *r, size_t index)
+{
+    choice *c = &r->choices[index];
+    if (!r->request->stream) {
+        for (size_t i = 0; r->n_ended == r->n_choices && i < r->n_choices; i++)
+            vec_push(&r->due, i);
+    } else if (!c->is_due &&
+               (c->ended || c->said.list.count || c->tokens.tokens.count >= MAX_SILENT_TOKENS)) {
+        c->is_due = true;
+        vec_push(&r->due, index);
+    }
 }
 
 bool reply_add(reply *r, size_t index, const Wire__Output *output, buf *out)
 {
     choice *c = &r->choices[index];
     bool first = !c->n_tokens;
+    r->untold_bytes -= choice_untold_bytes(c);
     choice_add(c, output, &r->usage);
+    r->untold_bytes += choice_untold_bytes(c);
     if (first)
         r->usage.cached = count_cached(r);
     r->n_ended += c->ended;
-    if (c->ended ||
-        (r->request->stream && (c->said.list.count || c->tokens.tokens.count >= MAX_SILENT_TOKENS)))
-        tell(r, index, out);
-    if (reply_is_complete(r))
-        r->format->end(r->writer, &r->usage, out);
+    note_due(r, index);
+    if (out)
+        reply_write(r, out);
     return c->ended;
+}
+
+void reply_write(reply *r, buf *out)
+{
+    const reply_format *format = r->format;
+    while (reply_has_more(r) && out->length < REPLY_SLICE_BYTES) {
+        if (!r->is_stepping) {
+            tell(r, r->due.items[0], out);
+            vec_remove(&r->due, 0);
+        }
+        r->is_stepping = format->step && !format->step(r->writer, r->told_choice, &r->told, &r->usage, out);
+        if (!r->is_stepping)
+            reply_tokens_clear(&r->told);
+    }
+    if (!r->complete && r->n_ended == r->n_choices && !reply_has_more(r)) {
+        format->end(r->writer, &r->usage, out);
+        r->complete = true;
+    }
+}
+
+bool reply_has_more(const reply *r)
+{
+    return r->is_stepping || r->due.count;
+}
+
+bool reply_is_cut(const reply *r)
+{
+    return r->is_stepping || (r->begun && !r->request->stream);
+}
+
+size_t reply_untold_bytes(const reply *r)
+{
+    return r->untold_bytes + r->told.tokens.count * choice_token_bytes(r->request);
 }
 
 void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *scores)
 {
     echo_prompt(&r->choices[index], scores);
+    r->untold_bytes += choice_untold_bytes(&r->choices[index]);
 }
 
 const reply_usage *reply_usage_so_far(const reply *r)
@@ -143,7 +200,7 @@ reply_cause reply_cause_of(const reply *r, size_t index)
 
 bool reply_is_complete(const reply *r)
 {
-    return r->n_ended == r->n_choices;
+    return r->complete;
 }
 
 void reply_fail_stream(reply *r, const api_error *err, buf *out)

@@ -1,8 +1,8 @@
 /* How a reply is written for one family of clients. A format is told what the model says, in order and
  * already parsed, by the same calls whether or not the reply is streamed. A streamed format appends events to
- * `out`, which is sent after each step of the model; a whole one collects what it is told and appends the
- * body in `end`, and nothing before. Loop thread only. The calls come for every token, so they build no
- * trees.
+ * `out`, which is sent after each step of the model. A whole one is told nothing until every choice has
+ * ended, and then of each in order; what it appends is its body. Loop thread only. The calls come for every
+ * token, so they build no trees.
  *
  *     create, begin, (reasoning | content | call_start call_arguments* call_end | step)*, finish, step, end
  *
@@ -11,6 +11,9 @@
 #pragma once
 
 #include "router/api/request.h"
+
+/* Writing this much takes the loop a few milliseconds. */
+enum { REPLY_SLICE_BYTES = 256 << 10 };
 
 /* All of it outlives the writer, but the struct itself does not. */
 typedef struct {
@@ -77,8 +80,9 @@ typedef struct {
     void (*finish)(void *writer, size_t choice, const reply_ending *ending, buf *out);
 
     /* Optional. Closes a run of the calls above, and brings their tokens and log-probabilities. A whole reply
-     * has one for each choice, after `finish`. */
-    void (*step)(void *writer, size_t choice, const reply_tokens *tokens, const reply_usage *usage, buf *out);
+     * has one for each choice, after `finish`. Once `out` has REPLY_SLICE_BYTES it may return false, and is
+     * then called again for the same tokens before any other call. */
+    bool (*step)(void *writer, size_t choice, const reply_tokens *tokens, const reply_usage *usage, buf *out);
 
     void (*end)(void *writer, const reply_usage *usage, buf *out);
 

@@ -1,4 +1,5 @@
 #include "router/api/request.h"
+#include "router/api/budget.h"
 
 #include <limits.h>
 
@@ -168,9 +169,7 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
 {
     if (!api_request_has_room(r, max_context, err))
         return false;
-    size_t longest = longest_prompt(r), total = 0;
-    for (size_t i = 0; i < r->prompts.count; i++)
-        total += r->prompts.items[i].tokens.count;
+    size_t longest = longest_prompt(r);
     const char *field = r->max_tokens_field ? r->max_tokens_field : "min_tokens";
     uint32_t wanted = MAX(r->sampling.max_tokens, r->sampling.min_tokens);
     if (longest + wanted > max_context)
@@ -179,14 +178,7 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
             "%s is %u, but the prompt's %zu tokens leave room for %zu. The maximum context length "
             "is %u tokens",
             field, wanted, longest, max_context - longest, max_context);
-    if (total * (size_t)(r->n - 1) > MAX_REPEATED_TOKENS)
-        return API_FAIL(err, 400, "invalid_value", "n", "n may be at most %zu with %zu prompt tokens",
-                        1 + MAX_REPEATED_TOKENS / total, total);
-    if (r->echo && total * (size_t)(r->n * (r->sampling.top_logprobs + 1)) > MAX_PROMPT_SCORES)
-        return API_FAIL(err, 400, "invalid_value", "echo",
-                        "echo may give at most %d log-probabilities, alternatives included",
-                        MAX_PROMPT_SCORES);
-    return true;
+    return budget_check_request(r, err);
 }
 
 Wire__Sampling api_request_sampling(const api_request *r, size_t choice, uint32_t max_context)

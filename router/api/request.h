@@ -6,11 +6,7 @@
 #include "router/api/shape.h"
 #include "router/text/text_stream.h"
 
-enum {
-    MAX_CHOICES = 256,             /* prompts times n */
-    MAX_REPEATED_TOKENS = 1 << 22, /* each choice after a prompt's first sends it to a worker again */
-    MAX_PROMPT_SCORES = 1 << 20,   /* log-probabilities of echoed tokens and their alternatives */
-};
+enum { MAX_CHOICES = 256 }; /* prompts times n */
 
 typedef enum { API_CHAT, API_TEXT } api_kind;
 
@@ -31,6 +27,9 @@ typedef struct {
     bool echo, echo_only; /* with the latter, the one token that a worker draws is dropped */
     bool skip_special_tokens, return_token_ids;
     bool stream, include_usage, continuous_usage;
+
+    size_t held_bytes;   /* of memory, beyond what its body's size accounts for */
+    size_t echoed_bytes; /* of its own text that the reply repeats */
 } api_request;
 
 api_request *api_request_read(const served_model *m, api_kind kind, const fields *request);
@@ -39,7 +38,7 @@ void api_request_free(api_request *r);
 /* Whether each prompt is shorter than `max_context` tokens. */
 bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err);
 
-/* Whether each prompt and its reply fit in `max_context` tokens. */
+/* Whether each prompt and its reply fit in `max_context` tokens, and all of them in the budget. */
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err);
 
 static inline size_t api_request_n_choices(const api_request *r)

@@ -173,6 +173,16 @@ static bool apply_plan(const served_model *m, const fields *request, tool_plan *
     return binds_calls ? compile_calls(m, request, s, plan) : compile_content(m, request, s);
 }
 
+static void offer_grammar(reply_shape *s)
+{
+    sha256 *hash = sha256_create();
+    sha256_add(hash, s->grammar.data, s->grammar.length);
+    s->grammar_digest = sha256_finish(hash);
+    sha256_free(hash);
+    s->wire.grammar = (ProtobufCBinaryData){.len = s->grammar.length, .data = (uint8_t *)s->grammar.data};
+    s->wire.grammar_digest = (ProtobufCBinaryData){.len = sizeof(digest), .data = s->grammar_digest.bytes};
+}
+
 bool reply_shape_read(const served_model *m, const fields *request, const token_vec *chat_prompt,
                       Wire__Sampling *sampling, reply_shape *out)
 {
@@ -183,8 +193,8 @@ bool reply_shape_read(const served_model *m, const fields *request, const token_
         (!chat_prompt || (read_reasoning(m, request, chat_prompt, out) && tool_plan_read(request, &plan))) &&
         apply_plan(m, request, &plan, sampling, out);
     vec_free(&plan.callable);
-    out->wire.grammar =
-        (ProtobufCBinaryData){.len = out->grammar.length, .data = (uint8_t *)out->grammar.data};
+    if (out->grammar.length)
+        offer_grammar(out);
     if (out->grammar.length || (out->wire.reasoning && out->reasoning.budget >= 0))
         out->constraint = &out->wire;
     return ok;

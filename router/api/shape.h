@@ -1,6 +1,7 @@
 /* The shape of a reply: what the worker must hold it to, and what the parser may find in it. */
 #pragma once
 
+#include "base/sha256.h"
 #include "baton.pb-c.h"
 #include "router/api/output_format.h"
 #include "router/api/served_model.h"
@@ -14,6 +15,7 @@ typedef struct {
     Wire__Constraint wire;
     Wire__Reasoning reasoning;
     buf grammar;
+    digest grammar_digest;
     json_t *schemas;
     output_format output;
 } reply_shape;

@@ -1,5 +1,6 @@
 #include "router/api/tokenize.h"
 
+#include "base/allowance.h"
 #include "base/utf8.h"
 #include "router/api/unsupported.h"
 #include "router/text/json_out.h"
@@ -26,14 +27,14 @@ void api_report_tokens(const token_vec *prompt, uint32_t max_context, buf *out)
 
 static bool decode(const served_model *m, const fields *request, const token_vec *tokens, buf *text)
 {
-    enum { MAX_TEXT_BYTES = 64 << 20 };
+    enum { MAX_GROWTH = 7 }; /* the text, and its JSON if every byte is escaped */
     utf8_decoder decoder = {0};
     for (size_t i = 0; i < tokens->count; i++) {
         token_text token;
         token_text_read(m->tokenizer, tokens->items[i], &token);
         utf8_decode(&decoder, token.bytes, token.length, text);
-        if (text->length > MAX_TEXT_BYTES)
-            return FIELD_FAIL(request, "tokens", "come to more than %d MiB of text", MAX_TEXT_BYTES >> 20);
+        if (!allowance_fits(text->length * MAX_GROWTH))
+            return FIELD_FAIL(request, "tokens", "come to too much text");
     }
     utf8_finish(&decoder, text);
     return true;

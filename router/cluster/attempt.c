@@ -11,6 +11,14 @@ bool attempt_lacks_scores(const generation *g)
            prompt_scores_next_position(&g->scores) < g->request.prompt->count;
 }
 
+/* Roughly, and at most. */
+static size_t generate_bytes(const generation *g, const Wire__Constraint *constraint)
+{
+    enum { BIAS_BYTES = 12 };
+    return (g->request.prompt->count + g->generated.count) * sizeof(int32_t) +
+           g->request.sampling.n_logit_bias * BIAS_BYTES + (constraint ? constraint->grammar.len : 0);
+}
+
 placement_need attempt_need(const cluster *c, generation *g)
 {
     const Wire__Sampling *sampling = &g->request.sampling;
@@ -20,6 +28,7 @@ placement_need attempt_need(const cluster *c, generation *g)
                             .n_context = n_prompt + n_reply,
                             .n_generated = g->generated.count,
                             .max_tokens = sampling->max_tokens,
+                            .message_bytes = generate_bytes(g, g->request.constraint),
                             .now_ms = c->now_ms,
                             .decode_class = g->decode_class,
                             .prompt_class = g->prompt_class,
@@ -63,9 +72,32 @@ static Wire__Image **list_images(const generation *g)
     return list;
 }
 
+static Wire__Standing standing_of(const generation *g)
+{
+    Wire__Standing standing = WIRE__STANDING__INIT;
+    standing.tenant = g->request.tenant;
+    standing.precedence = g->request.precedence;
+    standing.priority = g->request.priority;
+    return standing;
+}
+
+/* A grammar can take megabytes, and all of a request's choices have the same. */
+static Wire__Constraint constraint_for(worker *to, const Wire__Constraint *whole)
+{
+    Wire__Constraint sent = *whole;
+    if (whole->grammar_digest.len != sizeof to->last_grammar)
+        return sent;
+    if (!memcmp(&to->last_grammar, whole->grammar_digest.data, sizeof to->last_grammar))
+        sent.grammar.len = 0;
+    memcpy(&to->last_grammar, whole->grammar_digest.data, sizeof to->last_grammar);
+    return sent;
+}
+
 void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Generate body)
 {
     digest root = key_root(c, g, g->key_class);
+    Wire__Standing standing = standing_of(g);
+    Wire__Constraint constraint;
     Wire__Sampling sampling = g->request.sampling;
     sampling.max_tokens = attempt_max_tokens(g, to);
     body.prompt = g->request.prompt->items;
@@ -75,9 +107,13 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.sampling = &sampling;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
     body.foreign_prompt = *g->key_class != 0;
-    body.constraint = g->request.constraint;
+    if (g->request.constraint) {
+        constraint = constraint_for(to, g->request.constraint);
+        body.constraint = &constraint;
+    }
+    to->burst_bytes += generate_bytes(g, body.constraint);
     body.score_from = attempt_lacks_scores(g) ? prompt_scores_next_position(&g->scores) : 0;
-    body.priority = g->request.priority;
+    body.standing = &standing;
     body.images = list_images(g);
     body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
@@ -90,6 +126,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
 void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
 {
     digest root = key_root(c, g, "");
+    Wire__Standing standing = standing_of(g);
     Wire__Prefill body = WIRE__PREFILL__INIT;
     body.id = g->id;
     body.prompt = g->request.prompt->items;
@@ -98,7 +135,7 @@ void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
     body.held_pages = held_pages;
     body.decode_worker = g->decode->id;
     body.transfer_address = g->decode->status->transfer_address;
-    body.priority = g->request.priority;
+    body.standing = &standing;
     body.images = list_images(g);
     body.n_images = n_images_of(g);
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;

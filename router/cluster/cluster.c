@@ -317,6 +317,7 @@ static void check_worker(cluster *c, worker *w, bool ping_due)
     pairs_expire(w, c->now_ms);
     link_state state = c->io.probe(w->link);
     w->backlogged = state == LINK_BACKLOGGED;
+    w->burst_bytes = w->backlogged ? w->burst_bytes : 0;
     w->hung_up |= state == LINK_BROKE;
     if (w->hung_up)
         part_with(c, w);

@@ -113,6 +113,8 @@ typedef struct {
     Wire__Sampling sampling;        /* max_tokens 0: to the end of the worker's context */
     const char *salt;
     size_t salt_length;
+    uint64_t tenant; /* these three as in Standing */
+    int precedence;
     int64_t priority;
 
     /* Called from cluster_receive and cluster_tick only. Outputs are well formed and come in order without a

@@ -140,6 +140,8 @@ static bool start_attempt(cluster *c, generation *g)
 {
     placement_need need = attempt_need(c, g);
     placement_choice choice = placement_choose(c->placement, &c->workers, &need);
+    if (choice.is_held_up)
+        g->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
     if (!choice.decode.worker)
         return false;
     stop_waiting(c, g);
@@ -342,8 +344,10 @@ static void on_want_pixels(cluster *c, worker *from, const Wire__WantPixels *wan
         retry(c, g, NULL, "a worker wanted pixels that the request does not have");
 }
 
-static void on_failed(cluster *c, const worker *from, const Wire__Failed *failed)
+static void on_failed(cluster *c, worker *from, const Wire__Failed *failed)
 {
+    if (!failed->preempted)
+        from->last_grammar = (digest){0}; /* It may have lacked that. */
     generation *g = idmap_get(&c->attempts, failed->id);
     if (g && moving_awaits(g, from, failed->id))
         moving_call_off(c, g);

@@ -12,6 +12,10 @@ enum {
     PREFIX_RULE_PERCENT = 30,
 };
 
+/* A link whose backlog overflows counts as lost, so requests wait in the router instead. Large ones wait
+ * first, which also bounds the packing and signing in one turn of the loop. */
+enum { LARGE_MESSAGE_BYTES = 64 << 10, LARGE_BURST_BYTES = 16 << 20, MAX_BURST_BYTES = 128 << 20 };
+
 /* The smaller drawback wins, then the smaller score, then fewer requests, then the longer wait for a turn. */
 typedef struct {
     worker *worker;
@@ -253,7 +257,12 @@ static bool can_decode(const worker *w, const placement_need *need)
     return worker_decodes(w) && worker_is_ready(w) && w->status->max_context >= need->n_context;
 }
 
-static route best_route(placement *p)
+static bool has_room_on_link(const worker *w, const placement_need *need)
+{
+    return w->burst_bytes < (need->message_bytes > LARGE_MESSAGE_BYTES ? LARGE_BURST_BYTES : MAX_BURST_BYTES);
+}
+
+static route best_route(placement *p, bool *passed_over_full_link)
 {
     const placement_need *need = p->need;
     route best = {0};
@@ -261,6 +270,10 @@ static route best_route(placement *p)
         const worker *w = p->workers->items[i];
         if (!can_decode(w, need))
             continue;
+        if (!has_room_on_link(w, need)) {
+            *passed_over_full_link = true;
+            continue;
+        }
         bool other_class = need->decode_class && !of_class(w, need->decode_class);
         route r = route_through(p, candidate_at(p, i, 2 * (w->id == need->failed_decode) + other_class));
         if (is_better(p, &r.decode, &best.decode))
@@ -325,8 +338,11 @@ static uint32_t local_limit_of(const placement *p, const route *r)
 placement_choice placement_choose(placement *p, const worker_vec *workers, const placement_need *need)
 {
     begin(p, workers, need);
-    route r = best_route(p);
-    placement_choice choice = {.local_limit = local_limit_of(p, &r), .foreign_class = foreign_class_of(&r)};
+    bool passed_over_full_link = false;
+    route r = best_route(p, &passed_over_full_link);
+    placement_choice choice = {.local_limit = local_limit_of(p, &r),
+                               .foreign_class = foreign_class_of(&r),
+                               .is_held_up = !r.decode.worker && passed_over_full_link};
     if (r.remote) {
         wear(p, r.decode.worker, cost_transfer_ms(r.prefill.best.worker, &p->request, r.decode.n_cached));
         choice.decode = take(p, &r.decode, false, choice.foreign_class);

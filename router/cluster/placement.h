@@ -29,6 +29,7 @@ typedef struct {
     uint64_t failed_decode;                  /* used again only if there is no other */
     uint64_t failed_prefill;                 /* not used again */
     bool local_only;
+    size_t message_bytes; /* that the decode worker is to be sent */
 } placement_need;
 
 typedef struct {
@@ -36,6 +37,7 @@ typedef struct {
     claim prefill; /* without one if the decode worker is to prefill by itself */
     uint32_t local_limit;
     const char *foreign_class; /* for the decode worker's page keys */
+    bool is_held_up;           /* it has no decode worker only because links are busy */
 } placement_choice;
 
 /* The claims are taken, and the caller releases them. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/sha256.h"
 #include "base/vec.h"
 #include "kv/prompt_work.h"
 #include "router/index/mirror.h"
@@ -36,6 +37,8 @@ typedef struct {
     int64_t met_ms, heard_ms;
     mirror cache;
     VEC(broken_pair) broken_pairs;
+    size_t burst_bytes;  /* of requests, sent since its link was last seen without a backlog */
+    digest last_grammar; /* that it was sent */
 
     /* The sums of this router's claims */
     uint32_t n_requests;

@@ -54,7 +54,7 @@ static void set_admitted(http_exchange *x, bool admitted)
 static void release_body(http_exchange *x)
 {
     x->server->buffered_bytes -= x->request.buffered_bytes;
-    x->request.buffered_bytes = 0;
+    x->request.buffered_bytes = x->request.held_bytes = 0;
     buf_free(&x->request.body);
 }
 
@@ -79,7 +79,7 @@ void connection_close(http_exchange *x)
 {
     if (x->request.left)
         x->request.left(x->request.context);
-    if (evbuffer_get_length(bufferevent_get_output(x->socket)))
+    if (x->request.aborted || evbuffer_get_length(bufferevent_get_output(x->socket)))
         reset_on_close(x);
     enter(x, LINGERING);
     forget_request(x);
@@ -91,10 +91,22 @@ void connection_close(http_exchange *x)
     free(x);
 }
 
-void connection_drop(http_exchange *x)
+void http_stream_abort(http_exchange *x)
 {
-    x->request.dropped = true;
+    x->request.left = x->request.caught_up = NULL;
+    x->request.aborted = true;
     event_active(x->deadline, EV_TIMEOUT, 0);
+}
+
+void http_await_reader(http_exchange *x, void (*caught_up)(void *context))
+{
+    if (x->request.caught_up)
+        return;
+    size_t n_unsent = evbuffer_get_length(bufferevent_get_output(x->socket));
+    x->request.caught_up = caught_up;
+    set_deadline(x, x->server->settings.idle_ms + time_allowed_ms(x, n_unsent));
+    if (!n_unsent)
+        bufferevent_trigger(x->socket, EV_WRITE, BEV_TRIG_DEFER_CALLBACKS);
 }
 
 __attribute__((format(printf, 4, 5))) static void refuse(http_exchange *x, int status, const char *code,
@@ -127,12 +139,12 @@ static void read_body(http_exchange *x)
         refuse(x, 400, "invalid_http", "the body's chunks are malformed");
     } else if (r->body.length > HTTP_SMALL_BODY_BYTES &&
                server->buffered_bytes > limits->max_buffered_bytes) {
-        refuse(x, 503, "overloaded", "the bodies of open requests are at their limit of %zu MiB",
+        refuse(x, 503, "overloaded", "the memory of open requests is at its limit of %zu MiB",
                limits->max_buffered_bytes >> 20);
     } else if (status == FRAME_COMPLETE) {
         r->fully_read = true;
         enter(x, ANSWERING);
-        server->handlers.on_body(server->handlers.context, x, r->note);
+        server->handlers.on_body(server->handlers.context, x);
     } else if (r->head.expects_continue) {
         static const char GO_ON[] = "HTTP/1.1 100 Continue\r\n\r\n";
         r->head.expects_continue = false;
@@ -140,7 +152,7 @@ static void read_body(http_exchange *x)
     }
 }
 
-void http_read_body(http_exchange *x, void *note)
+void http_read_body(http_exchange *x)
 {
     request_state *r = &x->request;
     size_t limit = x->server->settings.max_connections;
@@ -149,7 +161,6 @@ void http_read_body(http_exchange *x, void *note)
         return;
     }
     set_admitted(x, true);
-    r->note = note;
     r->frame = frame_body_start(&r->head);
     r->body_started_ms = clock_ms();
     enter(x, READING_BODY);
@@ -212,6 +223,7 @@ static void on_readable(struct bufferevent *socket, void *context)
 void connection_flush(http_exchange *x)
 {
     enter(x, FLUSHING);
+    x->request.caught_up = NULL;
     release_body(x);
     size_t n_unsent = evbuffer_get_length(bufferevent_get_output(x->socket));
     set_deadline(x, time_allowed_ms(x, n_unsent));
@@ -228,11 +240,24 @@ static void linger(http_exchange *x)
     set_deadline(x, time_allowed_ms(x, 0));
 }
 
+static void resume_handler(http_exchange *x)
+{
+    void (*caught_up)(void *context) = x->request.caught_up;
+    x->request.caught_up = NULL;
+    event_del(x->deadline);
+    caught_up(x->request.context);
+}
+
 static void on_written(struct bufferevent *socket, void *context)
 {
     http_exchange *x = context;
-    if (x->phase != FLUSHING || evbuffer_get_length(bufferevent_get_output(socket)))
+    if (evbuffer_get_length(bufferevent_get_output(socket)))
         return;
+    if (x->phase != FLUSHING) {
+        if (x->request.caught_up)
+            resume_handler(x);
+        return;
+    }
     bool closing = x->request.closing;
     forget_request(x);
     if (x->input_ended) {
@@ -277,7 +302,7 @@ static void on_deadline(evutil_socket_t fd, short what, void *context)
         refuse(x, 408, "request_timeout", "the headers took longer than the limit of %g s",
                x->server->settings.patience_ms / 1000.0);
     } else {
-        if (x->phase == FLUSHING)
+        if (x->phase == FLUSHING || r->caught_up)
             backlog_note_drop(x->server, "it reads its reply too slowly");
         connection_close(x);
     }

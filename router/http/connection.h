@@ -45,17 +45,17 @@ typedef struct {
     http_head head;
     body_frame frame;
     buf body;
-    void *note;
     char id[HTTP_MAX_ID_LENGTH + 1];
-    size_t buffered_bytes;
+    size_t buffered_bytes; /* the body's, and `held_bytes` */
+    size_t held_bytes;
     int64_t body_started_ms;
     bool admitted;
     bool fully_read;
 
     buf reply_headers;
-    void (*left)(void *context);
+    void (*left)(void *context), (*caught_up)(void *context);
     void *context;
-    bool streaming, closing, dropped;
+    bool streaming, closing, aborted;
 } request_state;
 
 struct http_exchange {
@@ -77,9 +77,6 @@ void connection_open(http_server *server, int fd);
 
 /* Tells a handler that holds it, so not for use under a handler's call. */
 void connection_close(http_exchange *x);
-
-/* Closes it from a later event, as if the client had left. */
-void connection_drop(http_exchange *x);
 
 /* The last byte of the reply is in the output. */
 void connection_flush(http_exchange *x);

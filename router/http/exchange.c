@@ -42,6 +42,15 @@ buf http_take_body(http_exchange *x)
     return body;
 }
 
+bool http_hold(http_exchange *x, size_t n_bytes)
+{
+    size_t change = n_bytes - x->request.held_bytes;
+    x->request.held_bytes = n_bytes;
+    x->request.buffered_bytes += change;
+    x->server->buffered_bytes += change;
+    return x->server->buffered_bytes <= x->server->settings.max_buffered_bytes;
+}
+
 void http_on_leave(http_exchange *x, void (*left)(void *context), void *context)
 {
     x->request.left = left;
@@ -119,9 +128,9 @@ void http_reply(http_exchange *x, int status, const buf *body)
     http_reply_as(x, status, "application/json", body);
 }
 
-static void start_stream(http_exchange *x)
+static void start_stream(http_exchange *x, const char *content_type)
 {
-    http_add_header(x, "Content-Type", "text/event-stream");
+    http_add_header(x, "Content-Type", content_type);
     http_add_header(x, "Cache-Control", "no-cache");
     http_add_header(x, "X-Accel-Buffering", "no");
     if (x->request.head.is_old)
@@ -132,23 +141,36 @@ static void start_stream(http_exchange *x)
     x->request.streaming = true;
 }
 
-void http_stream_write(http_exchange *x, const buf *events)
+static void write_part(http_exchange *x, const char *content_type, const buf *part)
 {
     if (!x->request.streaming)
-        start_stream(x);
-    if (x->request.dropped || !events->length)
+        start_stream(x, content_type);
+    if (!part->length)
         return;
-    if (evbuffer_get_length(bufferevent_get_output(x->socket)) > HTTP_MAX_UNSENT_BYTES) {
-        backlog_note_drop(x->server, "it is too far behind its stream");
-        connection_drop(x);
-    } else if (x->request.head.is_old) {
-        put(x, events->data, events->length);
+    if (x->request.head.is_old) {
+        put(x, part->data, part->length);
     } else {
         char size[24];
-        put(x, size, snprintf(size, sizeof size, "%zx\r\n", events->length));
-        put(x, events->data, events->length);
+        put(x, size, snprintf(size, sizeof size, "%zx\r\n", part->length));
+        put(x, part->data, part->length);
         put(x, "\r\n", 2);
     }
+}
+
+void http_stream_write(http_exchange *x, const buf *events)
+{
+    write_part(x, "text/event-stream", events);
+}
+
+void http_stream_json(http_exchange *x, const buf *part)
+{
+    write_part(x, "application/json", part);
+}
+
+bool http_is_behind(const http_exchange *x)
+{
+    return x->request.caught_up ||
+           evbuffer_get_length(bufferevent_get_output(x->socket)) >= HTTP_AMPLE_OUTPUT_BYTES;
 }
 
 bool http_stream_started(const http_exchange *x)
@@ -161,9 +183,6 @@ void http_stream_end(http_exchange *x)
     static const char LAST_CHUNK[] = "0\r\n\r\n";
     CHECK(x->request.streaming);
     x->request.left = NULL;
-    /* A stream with a hole in it must not end as if it were whole. */
-    if (x->request.dropped)
-        return;
     if (!x->request.head.is_old)
         put(x, LAST_CHUNK, strlen(LAST_CHUNK));
     connection_flush(x);

@@ -8,9 +8,9 @@
 #include "base/error.h"
 
 enum {
-    HTTP_MAX_UNSENT_BYTES = 8 << 20,  /* a stream's reader who falls further behind is dropped */
-    HTTP_SMALL_BODY_BYTES = 64 << 10, /* never refused for the sake of `max_buffered_bytes` */
-    HTTP_MIN_BYTES_PER_S = 16 << 10,  /* of a body, or of a finished reply, once `patience_ms` is used up */
+    HTTP_AMPLE_OUTPUT_BYTES = 128 << 10, /* that wait for a client; then the handler holds the rest back */
+    HTTP_SMALL_BODY_BYTES = 64 << 10,    /* never refused for the sake of `max_buffered_bytes` */
+    HTTP_MIN_BYTES_PER_S = 16 << 10, /* of a body, or of a finished reply, once `patience_ms` is used up */
     HTTP_MAX_ID_LENGTH = 128,
     HTTP_SPARE_CONNECTIONS = 256, /* beyond `max_connections`, for probes and refusals */
 };
@@ -25,7 +25,7 @@ typedef struct {
     /* The headers have come. Before returning, it replies or calls http_read_body. */
     void (*on_head)(void *context, http_exchange *x);
 
-    void (*on_body)(void *context, http_exchange *x, void *note);
+    void (*on_body)(void *context, http_exchange *x);
 
     /* The request is malformed or over a limit, maybe before `on_head`. Before returning, it replies.
      * `code` is a constant. */
@@ -40,7 +40,7 @@ typedef struct {
     const char *tls_cert, *tls_key; /* paths; both NULL for plain HTTP */
     size_t max_connections;         /* that have a request with a body; idle ones make way */
     size_t max_body_bytes;
-    size_t max_buffered_bytes; /* the bodies of all open requests */
+    size_t max_buffered_bytes; /* the bodies of all open requests, and what handlers hold for them */
     size_t max_unread_bytes;   /* of all connections, besides those of the one that has been behind longest */
     int idle_ms;               /* between requests, and without a byte of a reply being taken */
     int patience_ms;           /* for a head, and the head start of a body or reply on the least rate */
@@ -80,12 +80,16 @@ bool http_body_is_worth_sparing(const http_exchange *x);
 void http_set_id(http_exchange *x, const char *id);
 const char *http_id(const http_exchange *x);
 
-/* Gives the exchange back to the server. `on_body`, with `note`, or `on_refusal` follows, unless the client
+/* Gives the exchange back to the server. `on_body` or `on_refusal` follows, unless the client
  * leaves first. */
-void http_read_body(http_exchange *x, void *note);
+void http_read_body(http_exchange *x);
 
 /* The caller frees it. */
 buf http_take_body(http_exchange *x);
+
+/* Counts so many bytes, in place of the last such number, beside the body. False if all requests together are
+ * now past `max_buffered_bytes`. */
+bool http_hold(http_exchange *x, size_t n_bytes);
 
 /* For a handler that answers later. `left` is called from the loop, never from inside these functions. */
 void http_on_leave(http_exchange *x, void (*left)(void *context), void *context);
@@ -100,5 +104,17 @@ void http_reply_as(http_exchange *x, int status, const char *content_type, const
 
 /* Sends server-sent events. The first call sends the headers too, with status 200. */
 void http_stream_write(http_exchange *x, const buf *events);
+/* The same for a JSON body whose length is not known yet. */
+void http_stream_json(http_exchange *x, const buf *part);
 bool http_stream_started(const http_exchange *x);
 void http_stream_end(http_exchange *x);
+
+/* Gives the exchange back with its stream unfinished, which the client can tell. */
+void http_stream_abort(http_exchange *x);
+
+/* A handler writes to a stream only while this is false (backpressure), which bounds the output. */
+bool http_is_behind(const http_exchange *x);
+
+/* Calls `caught_up` once, from the loop and with the context of http_on_leave, when all output has gone out.
+ * A client that takes too long over that is dropped. */
+void http_await_reader(http_exchange *x, void (*caught_up)(void *context));

@@ -1,15 +1,18 @@
 /* Prometheus's text format, version 0.0.4. Every sample bears the label model_name. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/buf.h"
 #include "router/metrics/histogram.h"
 
 enum { MAX_LABEL_BYTES = 200 };
 
-/* The caller fills in the first two members, and ends with exposition_finish. */
+/* The caller fills in the first three members, and ends with exposition_finish. */
 typedef struct {
     buf *out;
     const char *model_name;
+    bool with_addresses; /* of workers */
     const char *family;
     buf labels; /* of the next sample */
 } exposition;

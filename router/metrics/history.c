@@ -60,18 +60,21 @@ static void write_slots(const history *h, int64_t now_us, buf *out)
     }
 }
 
-void history_write(const history *h, int64_t now_us, buf *out)
+void history_write(const history *h, const tenant *viewer, int64_t now_us, buf *out)
 {
     buf_format(out, "\"slot_s\":%d,\"slots\":[", HISTORY_SLOT_US / 1000000);
     write_slots(h, now_us, out);
     buf_append_text(out, "],\"recent\":[");
-    for (size_t age = 0; age < MIN(h->n_added, HISTORY_RECENT); age++) {
-        json_out_separator(out, age);
-        summary_write(&h->recent[(h->n_added - 1 - age) % HISTORY_RECENT], out);
+    for (size_t age = 0, n_written = 0; age < MIN(h->n_added, HISTORY_RECENT); age++) {
+        const request_summary *s = &h->recent[(h->n_added - 1 - age) % HISTORY_RECENT];
+        if (summary_is_shown_to(s, viewer)) {
+            json_out_separator(out, n_written++);
+            summary_write(s, out);
+        }
     }
     buf_append_text(out, "],\"slowest\":[");
     for (size_t i = 0, n_written = 0; i < HISTORY_SLOWEST; i++) {
-        if (slowness_us(&h->slowest[i], now_us) >= 0) {
+        if (slowness_us(&h->slowest[i], now_us) >= 0 && summary_is_shown_to(&h->slowest[i], viewer)) {
             json_out_separator(out, n_written++);
             summary_write(&h->slowest[i], out);
         }

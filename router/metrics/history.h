@@ -51,4 +51,4 @@ void history_add(history *h, const request_summary *s, int64_t now_us);
 
 /* Appends the JSON members slot_s, slots (the whole ones, oldest first), recent (newest first) and slowest.
  */
-void history_write(const history *h, int64_t now_us, buf *out);
+void history_write(const history *h, const tenant *viewer, int64_t now_us, buf *out);

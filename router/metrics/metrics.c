@@ -48,16 +48,18 @@ static void scrape_process(const metrics *m, exposition *e)
 static void scrape_clients(http_load load, exposition *e)
 {
     exposition_gauge(e, "baton_http_connections", (double)load.n_connections, "Clients' open connections.");
-    exposition_gauge(e, "baton_http_body_bytes", (double)load.body_bytes, "The bodies of open requests.");
+    exposition_gauge(e, "baton_http_body_bytes", (double)load.body_bytes,
+                     "The memory of open requests: their bodies, and what is kept for them.");
     exposition_gauge(e, "baton_http_unread_bytes", (double)load.unread_bytes,
                      "What waits in the router for clients that are behind.");
     exposition_counter(e, "baton_http_dropped_total", (double)load.n_dropped,
                        "Clients that were dropped for reading too slowly.");
 }
 
-void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, buf *out)
+void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, bool with_addresses,
+                              buf *out)
 {
-    exposition e = {.out = out, .model_name = m->config.model_name};
+    exposition e = {.out = out, .model_name = m->config.model_name, .with_addresses = with_addresses};
     scrape_requests(m, &e);
     scrape_workers(c, &e);
     scrape_clients(load, &e);
@@ -65,7 +67,8 @@ void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load
     exposition_finish(&e);
 }
 
-void metrics_write_activity(const metrics *m, const cluster *c, int64_t now_us, buf *out)
+void metrics_write_activity(const metrics *m, const cluster *c, const tenant *viewer, int64_t now_us,
+                            buf *out)
 {
     uint64_t n_failovers = 0;
     for (int i = 0; i < N_RETRY_CAUSES; i++)
@@ -76,8 +79,8 @@ void metrics_write_activity(const metrics *m, const cluster *c, int64_t now_us, 
     for (int i = 0; i < N_STAGES; i++)
         buf_format(out, "%s\"%s\":%" PRId64, i ? "," : ",\"stages\":{", STAGE_NAMES[i], m->in_stage[i]);
     buf_append_text(out, "},\"running\":");
-    records_write_live(m, now_us, out);
+    records_write_live(m, viewer, now_us, out);
     buf_append_byte(out, ',');
-    history_write(&m->history, now_us, out);
+    history_write(&m->history, viewer, now_us, out);
     buf_append_byte(out, '}');
 }

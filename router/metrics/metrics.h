@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buf.h"
+#include "router/access/keys.h"
 #include "router/cluster/cluster.h"
 #include "router/http/server.h"
 
@@ -21,7 +22,9 @@ metrics *metrics_create(const metrics_config *config);
 /* Every record must have ended. */
 void metrics_free(metrics *m);
 
-void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, buf *out);
+void metrics_write_prometheus(const metrics *m, const cluster *c, http_load load, bool with_addresses,
+                              buf *out);
 
-/* The body of /activity. */
-void metrics_write_activity(const metrics *m, const cluster *c, int64_t now_us, buf *out);
+/* The body of /activity. It lists only the viewer's own requests, unless that is an operator. */
+void metrics_write_activity(const metrics *m, const cluster *c, const tenant *viewer, int64_t now_us,
+                            buf *out);

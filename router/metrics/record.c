@@ -28,7 +28,7 @@ struct request_record {
     choice_record *choices;
 };
 
-request_record *record_begin(metrics *m, const char *id, const char *path, int64_t now_us)
+request_record *record_begin(metrics *m, const char *id, const char *path, const tenant *t, int64_t now_us)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
@@ -39,6 +39,10 @@ request_record *record_begin(metrics *m, const char *id, const char *path, int64
                                    .arrival_us = now_us,
                                    .first_token_us = -1};
     snprintf(r->summary.id, sizeof r->summary.id, "%s", id);
+    if (t) {
+        r->summary.tenant = t->id;
+        memcpy(r->summary.tenant_name, t->name, sizeof t->name);
+    }
     TAILQ_INSERT_TAIL(&m->live, r, entry);
     m->in_stage[STAGE_READ]++;
     return r;
@@ -278,13 +282,15 @@ void record_refusal(request_record *r, const api_error *err, int64_t now_us)
     record_end(r, now_us);
 }
 
-void records_write_live(const metrics *m, int64_t now_us, buf *out)
+void records_write_live(const metrics *m, const tenant *viewer, int64_t now_us, buf *out)
 {
     const request_record *r = TAILQ_FIRST(&m->live);
     buf_append_byte(out, '[');
-    for (size_t i = 0; r && i < MAX_LISTED_LIVE; i++, r = TAILQ_NEXT(r, entry)) {
+    for (size_t i = 0; r && i < MAX_LISTED_LIVE; r = TAILQ_NEXT(r, entry)) {
+        if (!summary_is_shown_to(&r->summary, viewer))
+            continue;
         request_summary so_far = summary_until(r, now_us);
-        json_out_separator(out, i);
+        json_out_separator(out, i++);
         summary_write(&so_far, out);
     }
     buf_append_byte(out, ']');

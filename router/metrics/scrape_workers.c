@@ -109,7 +109,8 @@ static void sample_info(const worker *w, exposition *e)
     if (w->refusal) /* Its class gives no answers. */
         return;
     label_worker(w, e);
-    exposition_label(e, "address", w->status->address);
+    if (e->with_addresses)
+        exposition_label(e, "address", w->status->address);
     exposition_label(e, "device", w->status->device);
     exposition_label(e, "transport", w->status->transport);
     exposition_label(e, "numeric_class", w->status->numeric_class);

@@ -31,7 +31,7 @@ struct metrics {
 };
 
 /* Appends the JSON list of the oldest requests that have not ended. */
-void records_write_live(const metrics *m, int64_t now_us, buf *out);
+void records_write_live(const metrics *m, const tenant *viewer, int64_t now_us, buf *out);
 
 void scrape_requests(const metrics *m, exposition *e);
 void scrape_workers(const cluster *c, exposition *e);

@@ -1,6 +1,7 @@
 /* All that is kept and logged of a request. It holds no text of a prompt, a reply or a key. */
 #pragma once
 
+#include "router/access/keys.h"
 #include "router/api/reply_format.h"
 #include "router/cluster/cluster.h"
 
@@ -34,6 +35,8 @@ typedef struct {
 
 typedef struct {
     char id[SUMMARY_ID_SIZE];
+    uint64_t tenant; /* 0 without a valid key */
+    char tenant_name[TENANT_NAME_SIZE];
     const char *path, *code; /* constants; `code` names an error, or is NULL */
     int status;              /* 0 while it runs */
     int64_t arrival_unix_ms, arrival_us, total_us;
@@ -45,6 +48,11 @@ typedef struct {
 } request_summary;
 
 request_outcome outcome_of_status(int status);
+
+static inline bool summary_is_shown_to(const request_summary *s, const tenant *viewer)
+{
+    return viewer->is_operator || s->tenant == viewer->id;
+}
 
 /* Appends one JSON object, without a line break. */
 void summary_write(const request_summary *s, buf *out);

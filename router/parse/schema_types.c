@@ -2,14 +2,15 @@
 
 #include <string.h>
 
+#include "base/allowance.h"
 #include "base/macros.h"
 
 /* References can form cycles, and alternatives of references multiply. */
-enum { MAX_HOPS = 16, MAX_VISITS = 256 };
+enum { MAX_HOPS = 16, MAX_VISITS = 256, MAX_POINTER_BYTES = 1024, ITEMS_PER_VISIT = 1024, NS_PER_ITEM = 8 };
 
 static const json_t *look_up(const char *pointer, const json_t *document)
 {
-    if (*pointer++ != '#')
+    if (strnlen(pointer, MAX_POINTER_BYTES) == MAX_POINTER_BYTES || *pointer++ != '#')
         return NULL;
     while (document && *pointer == '/') {
         size_t length = strcspn(++pointer, "/");
@@ -64,9 +65,12 @@ static unsigned type_named(const json_t *name)
     return KIND_ANY;
 }
 
-static unsigned union_of(const json_t *list, unsigned (*type)(const json_t *item))
+static unsigned union_of(const json_t *list, unsigned (*type)(const json_t *item), int *n_visits)
 {
     unsigned types = 0;
+    *n_visits += (int)(json_array_size(list) / ITEMS_PER_VISIT);
+    if (!allowance_spend(json_array_size(list) * NS_PER_ITEM))
+        return KIND_ANY;
     for (size_t i = 0; i < json_array_size(list); i++)
         types |= type(json_array_get(list, i));
     return types ? types : KIND_ANY;
@@ -78,7 +82,7 @@ static unsigned types_within(const json_t *schema, const json_t *document, int *
         return KIND_ANY;
     const json_t *type = json_object_get(schema, "type"), *constant = json_object_get(schema, "const");
     if (type)
-        return (json_is_array(type) ? union_of(type, type_named) : type_named(type)) |
+        return (json_is_array(type) ? union_of(type, type_named, n_visits) : type_named(type)) |
                (json_is_true(json_object_get(schema, "nullable")) ? KIND_NULL : 0);
     if (constant)
         return value_kind_of(constant);
@@ -86,7 +90,7 @@ static unsigned types_within(const json_t *schema, const json_t *document, int *
     unsigned types = 0;
     for (size_t i = 0; i < json_array_size(options) && types != KIND_ANY; i++)
         types |= types_within(json_array_get(options, i), document, n_visits);
-    return types ? types : union_of(json_object_get(schema, "enum"), value_kind_of);
+    return types ? types : union_of(json_object_get(schema, "enum"), value_kind_of, n_visits);
 }
 
 unsigned schema_types(const json_t *schema, const json_t *document)

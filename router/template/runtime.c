@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/allowance.h"
 #include "base/macros.h"
 #include "base/utf8.h"
 
@@ -11,6 +12,8 @@ enum { CHUNK_BYTES = 0 }; /* A block for each object, so that the sanitizer sees
 #else
 enum { CHUNK_BYTES = 32 << 10 };
 #endif
+
+enum { NS_PER_STEP = 10 };
 
 /* Holds the allocations whose positions are in [start, end). */
 typedef struct chunk {
@@ -52,6 +55,16 @@ void runtime_fail(runtime *rt, const char *format, ...)
     else
         error_set(rt->err, "chat template: %s", cause);
     longjmp(rt->on_failure, 1);
+}
+
+void runtime_settle(runtime *rt)
+{
+    if (rt->steps > MAX_STEPS)
+        runtime_fail(rt, "rendering takes more than %d steps", MAX_STEPS);
+    if (!allowance_spend((rt->steps - rt->settled_steps) * NS_PER_STEP) ||
+        !allowance_fits(rt->position + rt->text.length))
+        runtime_fail(rt, "rendering goes over the request's budget");
+    rt->settled_steps = rt->steps;
 }
 
 void *runtime_alloc(runtime *rt, size_t size)

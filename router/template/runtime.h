@@ -14,13 +14,14 @@ enum {
     MAX_MEMORY_BYTES = 512 << 20,
     MAX_TEXT_BYTES = 64 << 20,
     MAX_ITEMS = 4 << 20,
+    STEPS_PER_SETTLEMENT = 1024,
     BYTES_PER_STEP = 32, /* For work done at the speed of memcpy. */
 };
 
 typedef struct {
     struct chunk *chunk;
-    size_t position, pinned; /* In bytes allocated. */
-    size_t steps;
+    size_t position, pinned;     /* In bytes allocated. */
+    size_t steps, settled_steps; /* The latter are paid from the thread's allowance. */
     int depth, line;
     buf text;                /* The output, and after it any strings under construction. */
     VEC(struct value) items; /* Sequences under construction. */
@@ -48,10 +49,12 @@ static inline void runtime_pin(runtime *rt)
     rt->pinned = rt->position;
 }
 
+void runtime_settle(runtime *rt);
+
 static inline void runtime_charge(runtime *rt, size_t steps)
 {
-    if ((rt->steps += steps) > MAX_STEPS)
-        runtime_fail(rt, "rendering takes more than %d steps", MAX_STEPS);
+    if ((rt->steps += steps) - rt->settled_steps >= STEPS_PER_SETTLEMENT)
+        runtime_settle(rt);
 }
 
 static inline void runtime_enter(runtime *rt)

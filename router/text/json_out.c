@@ -9,10 +9,11 @@
 static void write_escape(buf *out, uint8_t byte)
 {
     static const char BRIEF[] = {['\n'] = 'n', ['\r'] = 'r', ['\t'] = 't', ['"'] = '"', ['\\'] = '\\'};
+    static const char HEX[] = "0123456789abcdef";
     if (BRIEF[byte])
         buf_append(out, (char[]){'\\', BRIEF[byte]}, 2);
     else
-        buf_format(out, "\\u%04x", byte);
+        buf_append(out, (char[]){'\\', 'u', '0', '0', HEX[byte >> 4], HEX[byte & 15]}, 6);
 }
 
 /* The length of U+0085, U+2028 or U+2029 at the start of `text`, or 0. JSON allows them, but some clients

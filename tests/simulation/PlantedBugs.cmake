@@ -25,3 +25,4 @@ planted_bug(prompt_token_replayed decode/reply.c "group->first_position + group-
             "group->first_position + group->n_rows - (s->starting && !r->seq.images.count))")
 planted_bug(key_without_class common/kv/page_key.c "strlen(foreign_class) + 1" "0")
 planted_bug(other_weights_answer router/cluster/worker.c "*served->weights && " "false && ")
+planted_bug(displaced_in_silence common/schedule/seating.c "role_send_preempted(r, seq)" "(void)0")

@@ -90,6 +90,8 @@ static void arrive(void *context)
                                   .cell_bytes = 1,
                                   .sampling = WIRE__SAMPLING__INIT,
                                   .salt = "",
+                                  .tenant = (uint64_t)(c - clients) % world.n_tenants,
+                                  .precedence = below(8) ? 0 : -1,
                                   .priority = below(3),
                                   .on_output = on_output,
                                   .on_failure = on_failure,

@@ -90,6 +90,7 @@ static void begin_seed(uint64_t seed)
     world = (sim_world){.random = seed, .stormy = kind == STORM};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
     world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
+    world.n_tenants = 1 + (int)below(3);
     toy_class usual = {.weights = *TOY_WEIGHTS, .kernels = 'u'}, prefills = usual;
     if (below(4) == 0)
         prefills.kernels = 'p';

@@ -77,7 +77,7 @@ typedef struct {
 typedef struct {
     uint64_t random;
     agenda agenda;
-    int n_drafts, n_state_pages;
+    int n_drafts, n_state_pages, n_tenants;
     bool stormy; /* messages are repeated, transfers fail and logits go bad */
     sim_router routers[N_ROUTERS];
     VEC(sim_worker *) workers; /* a worker's id and address are its place here, from 1 */

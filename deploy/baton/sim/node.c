@@ -97,10 +97,12 @@ static letter *copy_request(const Wire__ToWorker *message)
         l->sampling = *l->generate.sampling;
         l->generate.sampling = &l->sampling;
         l->message.generate = &l->generate;
+        l->generate.standing = NULL; /* A trace has one tenant, and no priorities. */
         root = &l->generate.key_root;
     } else {
         l->prefill = *message->prefill;
         l->message.prefill = &l->prefill;
+        l->prefill.standing = NULL;
         root = &l->prefill.key_root;
     }
     root->data = memcpy(l->key_root.bytes, root->data, sizeof l->key_root);

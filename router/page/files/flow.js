@@ -35,7 +35,7 @@ function workNote(worker, placed) {
 function workerCard(worker, placed) {
   const { held, cached, total } = worker.pages;
   const pool = `${percent(ratio(held, total))} held, ${percent(ratio(cached, total))} cached of ${plural(total, "page")}`;
-  const title = [`${worker.address}, pid ${worker.pid}`, worker.device, worker.transport, worker.numeric_class].join("\n");
+  const title = [[worker.address, `pid ${worker.pid}`].filter(Boolean).join(", "), worker.device, worker.transport, worker.numeric_class].join("\n");
   return html("div", { class: `worker ${worker.role}`, id: `worker-${worker.id}`, title },
     html("div", { class: "row spread" },
       html("span", { class: "id" }, worker.id),

@@ -63,6 +63,36 @@ static void a_file_reads_the_same_however_an_editor_saved_it(void **state)
     }
 }
 
+static void keys_of_one_name_are_one_tenant_and_only_some_are_operators(void **state)
+{
+    error err;
+    key_ring *ring = load(*state, "flag", ONE " name=search\n" TWO " operator name=search\n" THREE, &err);
+    assert_ok(ring, err);
+    const tenant *one = key_ring_find(ring, ONE), *two = key_ring_find(ring, TWO);
+    const tenant *three = key_ring_find(ring, THREE), *flag = key_ring_find(ring, "flag");
+    assert_true(one->id == two->id && one->id != three->id && three->id != flag->id);
+    assert_true(!one->is_operator && two->is_operator && !three->is_operator && flag->is_operator);
+    assert_string_equal(one->name, "search");
+    assert_string_equal(three->name, "key-1fd1d853"); /* as sha256sum gives it */
+    assert_string_equal(flag->name, "operator");
+    key_ring_free(ring);
+}
+
+static void a_priority_counts_against_others_only_as_far_as_it_is_granted(void **state)
+{
+    static const int64_t ASKED[] = {INT64_MIN, -3, 0, 9, INT64_MAX};
+    static const int PLAIN[] = {0, 0, 0, 0, 0}, URGENT[] = {-5, -3, 0, 0, 0}, LAX[] = {7, 7, 7, 7, 7};
+    error err;
+    key_ring *ring = load(*state, NULL, ONE "\n" TWO " priority=-5\n" THREE " priority=7", &err);
+    assert_ok(ring, err);
+    for (size_t i = 0; i < COUNT_OF(ASKED); i++) {
+        assert_int_equal(tenant_precedence(key_ring_find(ring, ONE), ASKED[i]), PLAIN[i]);
+        assert_int_equal(tenant_precedence(key_ring_find(ring, TWO), ASKED[i]), URGENT[i]);
+        assert_int_equal(tenant_precedence(key_ring_find(ring, THREE), ASKED[i]), LAX[i]);
+    }
+    key_ring_free(ring);
+}
+
 static void a_bad_line_is_named_and_never_quoted(void **state)
 {
     static const char *const CASES[][2] = {
@@ -75,6 +105,11 @@ static void a_bad_line_is_named_and_never_quoted(void **state)
         {ONE " " TWO, "word 2 must be"},
         {ONE " salt=a salt=b", "word 3 must be"},
         {ONE " salt=", "salt must be"},
+        {ONE " operator operator", "word 3 must be"},
+        {ONE " operators", "word 2 must be"},
+        {ONE " name=a\"b", "name must be"},
+        {ONE " name=" ONE, "must not hold the key"},
+        {ONE " priority=high", "priority must be"},
         {ONE " max-requests=0", "from 1 to"},
         {ONE " max-requests=1,000", "from 1 to"},
         {ONE "\n\n" ONE, "line 3: the same key is on line 1"},
@@ -92,6 +127,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         scratch_test(each_key_has_its_own_salt_unless_they_name_one),
         scratch_test(a_file_reads_the_same_however_an_editor_saved_it),
+        scratch_test(keys_of_one_name_are_one_tenant_and_only_some_are_operators),
+        scratch_test(a_priority_counts_against_others_only_as_far_as_it_is_granted),
         scratch_test(a_bad_line_is_named_and_never_quoted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,5 +1,6 @@
 #include "base/macros.h"
 #include "base/random.h"
+#include "router/api/budget.h"
 #include "tests/unit/api/fixture.h"
 #include "tests/unit/unit.h"
 
@@ -163,7 +164,7 @@ static void a_long_prompt_allows_fewer_choices(void **state)
     api_error err;
     api_request *r = fixture_request(*state, API_TEXT, "'n':5");
     token_vec *prompt = &r->prompts.items[0].tokens;
-    while (prompt->count < MAX_REPEATED_TOKENS / 4)
+    while (prompt->count < BUDGET_REPEATED_TOKENS / 4)
         vec_push(prompt, 5);
     assert_true(api_request_fits(r, UINT32_MAX, &err));
     vec_push(prompt, 5);

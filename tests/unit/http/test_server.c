@@ -30,7 +30,7 @@ typedef struct {
     int client, n_left;
     buf received;
     bool closed;
-    int n_heads;
+    int n_heads, n_parts;
     int64_t deadline_ms;
 } rig;
 
@@ -59,12 +59,11 @@ static void look(void *context, http_exchange *x)
     if (strcmp(http_path(x), "/early") == 0)
         refuse(context, x, 401, "", "answered early");
     else
-        http_read_body(x, NULL);
+        http_read_body(x);
 }
 
-static void keep(void *context, http_exchange *x, void *note)
+static void keep(void *context, http_exchange *x)
 {
-    (void)note;
     rig *r = context;
     assert_null(r->exchange);
     r->exchange = x;
@@ -193,17 +192,34 @@ static void a_client_that_leaves_a_quiet_stream_is_noticed(void **state)
     assert_int_equal(r->n_left, 1);
 }
 
-static void a_client_that_does_not_read_is_dropped(void **state)
+enum { N_PARTS = 512 };
+
+static void write_parts(void *context)
+{
+    rig *r = context;
+    for (; r->n_parts < N_PARTS && !http_is_behind(r->exchange); r->n_parts++)
+        http_stream_write(r->exchange, &(buf){filler, sizeof filler, 0});
+    assert_true(http_server_load(r->server).unread_bytes < HTTP_AMPLE_OUTPUT_BYTES + 2 * sizeof filler);
+    if (r->n_parts < N_PARTS)
+        http_await_reader(r->exchange, write_parts);
+}
+
+static void a_handler_that_waits_for_its_reader_sends_any_amount_with_little_output(void **state)
 {
     rig *r = *state;
     say(r, REQUEST);
-    size_t n_bytes = 0;
-    for (await_request(r); r->exchange; n_bytes += sizeof filler) {
-        assert_true(n_bytes < 8 * (size_t)HTTP_MAX_UNSENT_BYTES);
-        http_stream_write(r->exchange, &(buf){filler, sizeof filler, 0});
+    await_request(r);
+    write_parts(r);
+    for (int i = 0; i < N_PARTS; i++)
         turn(r);
+    assert_true(r->n_parts < N_PARTS);
+    for (size_t n_read = 0; n_read < N_PARTS * sizeof filler; turn(r)) {
+        static char piece[sizeof filler];
+        ssize_t length = recv(r->client, piece, sizeof piece, MSG_DONTWAIT);
+        n_read += MAX(length, 0);
+        assert_int_equal(r->n_left, 0);
     }
-    assert_true(n_bytes > HTTP_MAX_UNSENT_BYTES);
+    hang_up(r);
 }
 
 static void a_client_that_keeps_sending_during_a_reply_is_dropped(void **state)
@@ -299,7 +315,7 @@ static void a_stalled_reader_is_dropped_below_the_byte_limit(void **state)
     setsockopt(r->client, SOL_SOCKET, SO_RCVBUF, &small, sizeof small);
     say(r, REQUEST);
     await_request(r);
-    for (size_t n_bytes = 0; n_bytes < HTTP_MAX_UNSENT_BYTES - (1 << 20); n_bytes += sizeof filler)
+    for (size_t n_bytes = 0; n_bytes < (7 << 20); n_bytes += sizeof filler)
         http_stream_write(r->exchange, &(buf){filler, sizeof filler, 0});
     while (r->exchange)
         turn(r);
@@ -341,6 +357,32 @@ static void assert_reset(int client)
         errno = 0;
     assert_int_equal(errno, ECONNRESET);
     close(client);
+}
+
+static void an_aborted_stream_does_not_end_as_a_whole_one_does(void **state)
+{
+    rig *r = *state;
+    http_exchange *x = start_stream(r, 0);
+    buf part = text_of("{");
+    http_stream_json(x, &part);
+    await_text(r, "{");
+    assert_contains(buf_text(&r->received), "application/json");
+    http_stream_abort(x);
+    turn_often(r);
+    assert_int_equal(r->n_left, 0);
+    assert_reset(dial(r));
+}
+
+static void what_a_handler_holds_counts_with_the_bodies_until_the_reply(void **state)
+{
+    rig *r = *state;
+    http_exchange *x = start_stream(r, 0);
+    assert_false(http_hold(x, MAX_BODY_BYTES));
+    assert_true(http_hold(x, 1000));
+    assert_int_equal(http_server_load(r->server).body_bytes, 1000 + strlen("hi"));
+    http_reply(x, 200, &(buf){0});
+    assert_int_equal(http_server_load(r->server).body_bytes, 0);
+    hang_up(r);
 }
 
 static void past_the_shared_limit_those_longest_behind_are_dropped(void **state)
@@ -479,7 +521,9 @@ int main(void)
         TEST(a_request_sent_during_a_reply_waits_its_turn),
         TEST(a_client_that_leaves_before_the_reply_is_noticed),
         TEST(a_client_that_leaves_a_quiet_stream_is_noticed),
-        TEST(a_client_that_does_not_read_is_dropped),
+        TEST(a_handler_that_waits_for_its_reader_sends_any_amount_with_little_output),
+        TEST(an_aborted_stream_does_not_end_as_a_whole_one_does),
+        TEST(what_a_handler_holds_counts_with_the_bodies_until_the_reply),
         TEST(a_client_that_keeps_sending_during_a_reply_is_dropped),
         TEST(a_stream_to_an_old_client_ends_by_closing),
         TEST(an_unread_body_is_not_taken_for_the_next_request),

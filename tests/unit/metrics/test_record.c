@@ -50,7 +50,7 @@ static void begin(rig *r, int n_choices)
     api_prompt prompt = {.tokens.count = N_PROMPT};
     api_request request = {.prompts = {.items = &prompt, .count = 1}, .n = n_choices};
     r->usage = (reply_usage){.prompt = N_PROMPT};
-    r->record = record_begin(r->metrics, "id-1", "/path", r->now_us);
+    r->record = record_begin(r->metrics, "id-1", "/path", &(tenant){.id = 1, .name = "search"}, r->now_us);
     record_generating(r->record, &request, after_ms(r, 1));
 }
 
@@ -81,7 +81,7 @@ static void succeed(rig *r)
 static double sample(const rig *r, const char *name, const char *labels)
 {
     buf text = {0};
-    metrics_write_prometheus(r->metrics, r->cluster, (http_load){0}, &text);
+    metrics_write_prometheus(r->metrics, r->cluster, (http_load){0}, true, &text);
     char *start = xformat("\n%s{model_name=\"m\"%s%s} ", name, *labels ? "," : "", labels);
     const char *found = strstr(text.data, start);
     CHECK(found);
@@ -103,7 +103,7 @@ static void assert_logged(const rig *r, const char *part)
 static json_t *activity(const rig *r)
 {
     buf text = {0};
-    metrics_write_activity(r->metrics, r->cluster, r->now_us, &text);
+    metrics_write_activity(r->metrics, r->cluster, &(tenant){.id = 1}, r->now_us, &text);
     json_t *root = json_loads(text.data, JSON_REJECT_DUPLICATES, NULL);
     assert_non_null(root);
     buf_free(&text);
@@ -214,7 +214,7 @@ static void a_log_that_nobody_reads_drops_whole_lines_and_blocks_nothing(void **
     rig *r = *state;
     const int n_requests = fcntl(r->log[0], F_GETPIPE_SZ) / 100;
     for (int i = 0; i < n_requests; i++)
-        record_refusal(record_begin(r->metrics, "id", "/path", 0), &(api_error){.status = 429}, 0);
+        record_refusal(record_begin(r->metrics, "id", "/path", NULL, 0), &(api_error){.status = 429}, 0);
     int n_kept = n_requests - (int)sample(r, "baton_log_dropped_lines_total", "");
     assert_in_range(n_kept, 1, n_requests - 1);
     assert_int_equal(fcntl(r->log[0], F_SETFL, O_NONBLOCK), 0);

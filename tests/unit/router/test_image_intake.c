@@ -23,7 +23,7 @@ static void start(image_intake *intake, request *r)
 {
     static const api_endpoint ENDPOINT = {0};
     vec_push(&r->reading.reported.images.sources, (image_source){.url = json_string("data:,no picture")});
-    r->job = image_job_start(intake, &(image_order){&ENDPOINT, &r->reading, 4096, &r->error, done, r});
+    r->job = image_job_start(intake, &(image_order){&ENDPOINT, &r->reading, 4096, &r->error, done, r, 1});
     assert_non_null(r->job);
 }
 

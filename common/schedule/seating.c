@@ -1,0 +1,124 @@
+#include "schedule/seating.h"
+
+enum {
+    PATIENCE_MS = 2000, /* for which others may pass a sequence that does not fit */
+    GRACE_MS = 250,     /* for a seat to come free by itself, which wastes no work */
+    MAX_REFUSALS = 8,   /* bounds the work of one round */
+};
+
+typedef struct {
+    role *role;
+    const seating_rules *rules;
+    int64_t now_ms;
+    int n_seated;
+    bool is_stepping, is_freeing;
+} round_state;
+
+static sequence *ranked(const round_state *s, size_t index)
+{
+    return s->role->requests.ranked.items[index];
+}
+
+static bool has_rivals(const round_state *s)
+{
+    return s->role->requests.tenants.count > 1;
+}
+
+static bool try_seat(round_state *s, sequence *seq)
+{
+    if (s->n_seated >= s->rules->n_slots ||
+        !s->rules->try_seat(s->role, seq, s->n_seated * s->rules->n_spare_pages))
+        return false;
+    seq->standing.was_refused = false;
+    s->n_seated++;
+    return true;
+}
+
+/* The loser's tenant keeps at least what the winner's gets, so the two never trade back. A tenant's first
+ * sequence may displace any but another's first, however large it is. */
+static bool may_displace(const round_state *s, const sequence *winner, const sequence *loser)
+{
+    const sequence_standing *w = &winner->standing, *l = &loser->standing;
+    seat_state state = s->rules->state_of(loser);
+    if (w->tenant == l->tenant || (state != SEAT_COMPUTING && state != SEAT_IDLE))
+        return false;
+    if (w->precedence != l->precedence)
+        return w->precedence < l->precedence;
+    return w->share_before ? l->share_before >= w->share_after : l->share_before > 0;
+}
+
+/* An estimate, since pages may be shared. */
+static bool could_make_room(const round_state *s, size_t index)
+{
+    const sequence *winner = ranked(s, index);
+    const page_pool *pool = s->role->setup.pool;
+    int n_losers = 0, n_pages = page_pool_available(pool);
+    for (size_t i = index + 1; i < s->role->requests.ranked.count; i++) {
+        if (may_displace(s, winner, ranked(s, i))) {
+            n_losers++;
+            n_pages += (int)(ranked(s, i)->pages.count + ranked(s, i)->state.pages.count);
+        }
+    }
+    return n_losers && roster_pages_of(winner) - sequence_count_cached(winner, pool) / PAGE_TOKENS +
+                               (s->n_seated - n_losers) * s->rules->n_spare_pages <=
+                           n_pages;
+}
+
+static bool seat_by_force(round_state *s, size_t index)
+{
+    sequence *winner = ranked(s, index);
+    if (!has_rivals(s) || (s->is_stepping && s->now_ms - winner->arrival_ms < GRACE_MS) ||
+        !could_make_room(s, index))
+        return false;
+    /* Nothing passes it from now on, or the losers would come straight back. */
+    winner->standing.was_refused = true;
+    winner->standing.patient_until_ms = s->now_ms;
+    for (size_t i = s->role->requests.ranked.count - 1; i > index && !s->is_freeing; i--) {
+        if (!may_displace(s, winner, ranked(s, i)))
+            continue;
+        s->is_freeing = !s->rules->displace(s->role, ranked(s, i));
+        s->n_seated -= !s->is_freeing;
+        if (try_seat(s, winner))
+            return true;
+    }
+    return false;
+}
+
+/* Among tenants, patience starts with the first refusal: a long queue of one must not stop the others at
+ * once. */
+static bool lets_others_pass(const round_state *s, sequence *refused)
+{
+    sequence_standing *own = &refused->standing;
+    if (!own->was_refused)
+        own->patient_until_ms = (has_rivals(s) ? s->now_ms : refused->arrival_ms) + PATIENCE_MS;
+    own->was_refused = true;
+    return s->now_ms < own->patient_until_ms;
+}
+
+void seating_admit(role *r, const seating_rules *rules, int64_t now_ms)
+{
+    round_state s = {.role = r, .rules = rules, .now_ms = now_ms};
+    roster_rank(&r->requests, rules->n_slots, page_pool_counts(r->setup.pool).total);
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        seat_state state = rules->state_of(ranked(&s, i));
+        s.n_seated += state != SEAT_WANTED;
+        s.is_stepping |= state == SEAT_COMPUTING;
+        s.is_freeing |= state == SEAT_FREEING;
+    }
+    int n_refused = 0;
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        sequence *seq = ranked(&s, i);
+        if (rules->state_of(seq) != SEAT_WANTED || try_seat(&s, seq) || seat_by_force(&s, i))
+            continue;
+        if (s.n_seated >= rules->n_slots || ++n_refused == MAX_REFUSALS || !lets_others_pass(&s, seq))
+            return;
+    }
+}
+
+bool seating_send_back(role *r, sequence *seq)
+{
+    role_send_preempted(r, seq);
+    r->n_preemptions++;
+    r->type->cancel(r, seq);
+    return false;
+}

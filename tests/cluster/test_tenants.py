@@ -1,0 +1,86 @@
+"""What keys share, and what each may see, on a real cluster."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+
+import pytest
+from cluster import COMPLETIONS, PAGE, Cluster, Json, events, start, wait_for
+
+QUIET, GREEDY, LIMITED, ADMIN = (f"sk-{name}-0123456789abcdef" for name in ("quiet", "greedy", "limited", "admin"))
+KEYS = f"{QUIET}\n{GREEDY} name=greedy\n{LIMITED} name=limited max-requests=2\n{ADMIN} operator\n"
+MAX_REQUESTS, MAX_BATCH = 32, 4
+STORY = {"prompt": "Tell a story", "seed": 1, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
+    path = tmp_path_factory.mktemp("keys") / "keys.txt"
+    path.write_text(KEYS)
+    limits = f"--max-requests {MAX_REQUESTS} --max-batch {MAX_BATCH} --kv-tokens {128 * PAGE}"
+    with start(f"--api-key flag-key --api-key-file {path} {limits} --split always --threads 1") as cluster:
+        yield cluster
+        assert "0123456789abcdef" not in cluster.log and "flag-key" not in cluster.log
+
+
+def read(cluster: Cluster, key: str, path: str, body: Json | None = None, **headers: str) -> Json:
+    status, data = cluster.call(path, body, **{"x-api-key": key}, **headers)
+    assert status == 200, data
+    return json.loads(data)
+
+
+@contextmanager
+def flooding(cluster: Cluster) -> Iterator[Iterator[Json]]:
+    """More choices than the router has places, none of which ends for a long time."""
+    flood = STORY | {"n": 2 * MAX_REQUESTS, "max_tokens": 7000, "stream": True, "priority": -1000}
+    with cluster.open(COMPLETIONS, flood, **{"x-api-key": GREEDY, "x-request-id": "flood"}) as response:
+        assert response.status == 200
+        yield events(response)
+    cluster.wait_until_clean()
+
+
+def test_a_flood_neither_shuts_out_nor_holds_up_another_key(shared: Cluster) -> None:
+    wanted = read(shared, QUIET, COMPLETIONS, STORY | {"max_tokens": 8, "n": 3})["choices"]
+    with flooding(shared) as chunks:
+        assert shared.workers("decode")[0]["requests"] == MAX_REQUESTS
+        assert shared.call(COMPLETIONS, STORY, **{"x-api-key": GREEDY})[0] == 429
+        assert read(shared, QUIET, COMPLETIONS, STORY | {"max_tokens": 8, "n": 3})["choices"] == wanted
+        (flood,) = read(shared, GREEDY, "/activity")["running"]
+        assert flood["completion_tokens"] < 7000, "it waited for one of the flood's choices to end"
+        assert next(chunks)["choices"]
+        wait_for(lambda: shared.workers("decode")[0]["preemptions"], "a preemption to be reported")
+
+
+def test_a_request_past_its_keys_limit_is_served_in_parts(shared: Cluster) -> None:
+    request = STORY | {"n": 7, "max_tokens": 20}
+    whole = read(shared, LIMITED, COMPLETIONS, request)["choices"]
+    assert whole == read(shared, QUIET, COMPLETIONS, request)["choices"]
+    running: set[int] = set()
+    with shared.open(COMPLETIONS, request | {"stream": True}, **{"x-api-key": LIMITED}) as response:
+        for choice in (chunk["choices"][0] for chunk in events(response)):
+            running.add(choice["index"])
+            assert len(running) <= 2
+            if choice["finish_reason"]:
+                running.remove(choice["index"])
+
+
+def test_a_key_sees_only_its_own_requests_and_the_log_names_its_tenant(shared: Cluster) -> None:
+    def seen_by(key: str) -> set[str]:
+        activity = read(shared, key, "/activity")
+        return {request["tenant"] for name in ("running", "recent", "slowest") for request in activity[name]}
+
+    quiet = f"key-{sha256(QUIET.encode()).hexdigest()[:8]}"
+    read(shared, QUIET, COMPLETIONS, STORY, **{"x-request-id": "mine"})
+    with flooding(shared):
+        assert (seen_by(QUIET), seen_by(GREEDY)) == ({quiet}, {"greedy"})
+        assert seen_by(ADMIN) >= {quiet, "greedy"}
+    wait_for(lambda: f'"id":"mine","tenant":"{quiet}"' in shared.log, "the request's line")
+
+
+def test_worker_addresses_need_an_operators_key(shared: Cluster) -> None:
+    for key, is_operator in ((QUIET, False), ("", False), (ADMIN, True), ("flag-key", True)):
+        for path in ("/cluster", "/metrics"):
+            status, data = shared.call(path, **{"x-api-key": key})
+            assert status == (200 if key or path == "/metrics" else 401)
+            assert (b"127.0.0.1:" in data) == is_operator, (key, path)
