@@ -26,6 +26,7 @@ typedef struct {
 
 struct probe {
     const vitals *vitals;
+    const char *leader;
     net_address address;
     int listener, stop_fd;
     pthread_t thread;
@@ -60,6 +61,10 @@ static void answer(const probe *p, const client *c)
         return;
     }
     const char *target = strchr(request, ' ') + 1;
+    if (p->leader && names_path(target, "/leader")) {
+        reply(c, "200 OK", p->leader);
+        return;
+    }
     bool asks_ready = names_path(target, "/ready");
     if (!asks_ready && !names_path(target, "/health")) {
         reply(c, "404 Not Found", "only /health and /ready are served");
@@ -151,7 +156,7 @@ static int listen_on(const char *host, int port, net_address *bound, error *err)
     return -1;
 }
 
-probe *probe_open(const char *host, int port, const vitals *v, error *err)
+probe *probe_open(const char *host, int port, const vitals *v, const char *leader, error *err)
 {
     net_address address;
     int listener = listen_on(host, port, &address, err);
@@ -160,7 +165,11 @@ probe *probe_open(const char *host, int port, const vitals *v, error *err)
         return NULL;
     }
     probe *p = xmalloc(sizeof *p);
-    *p = (probe){.vitals = v, .address = address, .listener = listener, .stop_fd = eventfd(0, EFD_CLOEXEC)};
+    *p = (probe){.vitals = v,
+                 .leader = leader,
+                 .address = address,
+                 .listener = listener,
+                 .stop_fd = eventfd(0, EFD_CLOEXEC)};
     CHECK(p->stop_fd >= 0 && pthread_create(&p->thread, NULL, serve, p) == 0);
     return p;
 }

@@ -12,8 +12,9 @@ enum {
 
 typedef struct probe probe;
 
-/* `v` must outlive it. Port 0 takes a free one. */
-probe *probe_open(const char *host, int port, const vitals *v, error *err);
+/* `leader` is the answer to GET /leader, or NULL. It and `v` must outlive the probe. Port 0 takes a free one.
+ */
+probe *probe_open(const char *host, int port, const vitals *v, const char *leader, error *err);
 void probe_close(probe *p);
 
 int probe_port(const probe *p);

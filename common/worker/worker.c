@@ -138,8 +138,8 @@ static void announce(worker *w)
 /* Probes are answered while the other ranks are awaited. */
 static bool join_team(worker *w, const options *flags, error *err)
 {
-    if (flags->probe_port &&
-        !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals, err)))
+    if (flags->probe_port && !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals,
+                                                     flags->tp_leader, err)))
         return false;
     bool ok = team_join(&w->team, begin_draining, err);
     w->engine.ranks = w->team.ranks;

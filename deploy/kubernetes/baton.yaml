@@ -169,7 +169,17 @@ spec:
       # A Service called baton would otherwise set BATON_PORT=tcp://..., which is a flag.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 3600
+      # So that the loss of one node leaves some of each role.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: baton
+              app.kubernetes.io/instance: "baton"
+              app.kubernetes.io/component: router
       securityContext:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
@@ -221,7 +231,7 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: BATON_CLUSTER_TOKEN
-              valueFrom: {secretKeyRef: {name: "baton-token", key: "token"}}
+              valueFrom: {secretKeyRef: {"key":"token","name":"baton-token"}}
             - {name: HF_HOME, value: /models}
           ports:
             - {name: control, containerPort: 8100}
@@ -300,6 +310,16 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 120
+      # So that the loss of one node leaves some of each role.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: baton
+              app.kubernetes.io/instance: "baton"
+              app.kubernetes.io/component: prefill
       securityContext:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
@@ -353,7 +373,7 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: BATON_CLUSTER_TOKEN
-              valueFrom: {secretKeyRef: {name: "baton-token", key: "token"}}
+              valueFrom: {secretKeyRef: {"key":"token","name":"baton-token"}}
             - {name: HF_HOME, value: /models}
           ports:
             - {name: control, containerPort: 8100}
@@ -432,7 +452,17 @@ spec:
       # A Service called baton would otherwise set BATON_PORT=tcp://..., which is a flag.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 300
+      terminationGracePeriodSeconds: 3600
+      # So that the loss of one node leaves some of each role.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: baton
+              app.kubernetes.io/instance: "baton"
+              app.kubernetes.io/component: decode
       securityContext:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
@@ -486,7 +516,7 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: BATON_CLUSTER_TOKEN
-              valueFrom: {secretKeyRef: {name: "baton-token", key: "token"}}
+              valueFrom: {secretKeyRef: {"key":"token","name":"baton-token"}}
             - {name: HF_HOME, value: /models}
           ports:
             - {name: control, containerPort: 8100}

@@ -1,4 +1,4 @@
-"""Helm and kubectl, and a real kube-apiserver on loopback. Nothing runs pods there."""
+"""Helm and kubectl, and a real kube-apiserver and controllers on loopback. Nothing runs pods there."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 from cluster import PATIENCE_S, Json, free_port, wait_for
+
+GATES = "--feature-gates=MaxUnavailableStatefulSet=true"  # as from Kubernetes 1.35
 
 
 def need(*programs: str) -> None:
@@ -57,7 +59,7 @@ def write_credentials(folder: Path, port: int) -> None:
 
 @contextmanager
 def control_plane(folder: Path) -> Iterator[ControlPlane]:
-    need("etcd", "kube-apiserver", "kubectl", "helm", "openssl")
+    need("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm", "openssl")
     port, store, peer = free_port(), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
     write_credentials(folder, port)
     etcd = f"""etcd --data-dir=etcd --unsafe-no-fsync --listen-client-urls={store} --advertise-client-urls={store}
@@ -65,7 +67,9 @@ def control_plane(folder: Path) -> Iterator[ControlPlane]:
     apiserver = f"""kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
         --secure-port={port} --cert-dir=. --endpoint-reconciler-type=none --service-cluster-ip-range=192.0.2.0/24
         --token-auth-file=tokens --authorization-mode=RBAC --service-account-issuer=test
-        --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"""
+        --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key {GATES}"""
+    controllers = f"""kube-controller-manager --kubeconfig=kubeconfig --secure-port=0 --leader-elect=false {GATES}
+        --controllers=statefulset,serviceaccount,serviceaccount-token --service-account-private-key-file=accounts.key"""
     plane, processes = ControlPlane(folder), []
 
     def is_ready() -> bool:
@@ -74,8 +78,13 @@ def control_plane(folder: Path) -> Iterator[ControlPlane]:
 
     with ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
-        for command in etcd, apiserver:
+
+        def start(command: str) -> None:
             processes.append(stack.enter_context(subprocess.Popen(command.split(), cwd=folder, stdout=log, stderr=log)))
             stack.callback(processes[-1].kill)
+
+        start(etcd)
+        start(apiserver)
         wait_for(is_ready, "kube-apiserver")
+        start(controllers)
         yield plane

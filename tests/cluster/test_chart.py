@@ -1,13 +1,15 @@
 """The Helm chart and the Compose file, through the programs that read them."""
 
 import json
+import os
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 import yaml
-from cluster import ROOT, Json
+from cluster import ROOT, Json, wait_for
 from command import baton
 from control_plane import ControlPlane, control_plane, need, run
 from mock_hub import COMMIT
@@ -63,11 +65,75 @@ def test_that_validation_refuses_a_mistake(plane: ControlPlane, right: str, wron
     assert result.returncode != 0 and complaint in result.stderr
 
 
+def token_of(plane: ControlPlane, release: str) -> str:
+    """Where the routers look for it."""
+    [router] = plane.get("deployment", f"{release}-baton-router")["spec"]["template"]["spec"]["containers"]
+    [source] = [entry["valueFrom"]["secretKeyRef"] for entry in router["env"] if entry["name"] == "BATON_CLUSTER_TOKEN"]
+    return wait_for(lambda: plane.get("secret", source["name"]).get("data", {}).get(source["key"]), "the token")
+
+
+def test_the_token_survives_a_second_render(plane: ControlPlane) -> None:
+    tokens = []
+    for _ in range(2):
+        manifests = render(EXAMPLES[0], "--set=fullnameOverride=rendered-baton")
+        plane.run("kubectl", "apply", "-f-", stdin=manifests)
+        tokens.append(token_of(plane, "rendered"))
+    plane.run("kubectl", "delete", "--ignore-not-found", "-f-", stdin=manifests)
+    assert tokens[0] == tokens[1] and len(tokens[0]) > 32
+
+
+def test_the_real_controller_upgrades_one_worker_of_several_hosts_at_a_time(plane: ControlPlane) -> None:
+    """The pods are ready by the rules that test_manifests.py finds their probes to follow."""
+    ages: Counter[str] = Counter()  # turns, by the pod's uid
+
+    def take_turn(revisions: int) -> bool:
+        """True once the pods have had that many revisions, and both workers serve the last."""
+        items = plane.get("pods", "--selector=app.kubernetes.io/component=decode")["items"]
+        pods = {int(pod["metadata"]["name"][-1]): pod["metadata"] for pod in items}
+        ages.update(pod["uid"] for pod in pods.values())
+        revision = {ordinal: pod["labels"]["controller-revision-hash"] for ordinal, pod in pods.items()}
+        seen.update(revision.values())
+        whole = [n for n in (0, 2) if {n, n + 1} <= pods.keys()]
+        mixed = [n for n in whole if revision[n] != revision[n + 1]]
+        serving = [n for n in whole if n not in mixed and min(ages[pods[k]["uid"]] for k in (n, n + 1)) > 3]
+        assert serving or revisions == 1, "both workers are down"
+        for ordinal in sorted(pods):
+            ready = str(bool(ordinal % 2) or ordinal in mixed + serving)
+            condition = {"type": "Ready", "status": ready, "lastTransitionTime": "2020-01-01T00:00:00Z"}
+            patch = json.dumps({"status": {"phase": "Running", "conditions": [condition]}})
+            plane.run(
+                "kubectl", "patch", "pod", pods[ordinal]["name"], "--subresource=status", "-p", patch, check=False
+            )
+        return len(serving) == 2 and len(seen) == revisions and len(set(revision.values())) == 1
+
+    seen: set[str] = set()
+    for revisions in (1, 2):
+        manifests = render(V3, "--set=prefill.replicas=0", f"--set=flags.max-batch={revisions}")
+        plane.run("kubectl", "apply", "-f-", stdin=manifests)
+        wait_for(lambda revisions=revisions: take_turn(revisions), "the rollout")
+    plane.run("kubectl", "delete", "--ignore-not-found", "-f-", stdin=manifests)
+
+
+def test_by_default_a_drained_node_leaves_a_router_and_a_decode_worker() -> None:
+    objects = list(yaml.safe_load_all(render(Path(os.devnull), "--set=model.hubName=owner/model")))
+    for role in ("router", "decode"):
+        found = {item["kind"]: item["spec"] for item in objects if item["metadata"]["name"] == f"baton-{role}"}
+        assert found["Deployment"]["replicas"] > found["PodDisruptionBudget"]["maxUnavailable"]
+        assert found["Deployment"]["template"]["spec"]["terminationGracePeriodSeconds"] >= 3600
+
+
+@pytest.mark.parametrize(
+    "consent", ["secrets.apiKeys.name=keys", "service.publishWithoutKey=true", "router.env[0].name=BATON_API_KEY"]
+)
+def test_a_server_is_published_with_a_key_or_with_consent(consent: str) -> None:
+    assert "type: LoadBalancer" in render(EXAMPLES[0], "--set", f"service.type=LoadBalancer,{consent}")
+
+
 def test_an_upgrade_scales_one_role_and_keeps_the_token_and_the_pods(plane: ControlPlane) -> None:
     def deploy(*flags: str) -> tuple[Json, list[Json], list[int]]:
         plane.run("helm", "upgrade", "--install", "trial", CHART, IMAGE, "--values", EXAMPLES[0], *flags)
         specs = [item["spec"] for item in plane.get("deployments")["items"]]
-        token = plane.get("secret", "trial-baton-cluster-token")["data"]
+        token = token_of(plane, "trial")
         return token, [spec["template"] for spec in specs], [spec["replicas"] for spec in specs]
 
     token, pods, replicas = deploy()
@@ -117,6 +183,8 @@ def test_only_workers_get_devices_and_only_routers_get_keys() -> None:
         ("model.revision=main", "revision"),
         ("model.path=folder", "set one of"),
         ("model.hubName=,model.path=folder", "needs a model.volume"),
+        ("service.type=LoadBalancer", "would let anyone use the model"),
+        ("service.type=NodePort", "would let anyone use the model"),
         ("flags.api-key=secret", "set by the chart"),
         ("decode.autoscaling.enabled=true,decode.autoscaling.minReplicas=9", "above maxReplicas"),
     ],

@@ -139,11 +139,12 @@ def test_a_worker_on_two_hosts_serves_and_is_upgraded_in_a_statefulsets_order(tm
         kubelet.delete(leader)
         kubelet.restart(lowest)
         wait_for(lambda: lowest.passes("liveness"), "the restarted pod")
+        assert not lowest.passes("readiness")
         leader = kubelet.start("decode", 3)
         leader.wait_until_ready()
         with pytest.raises(TimeoutExpired):
             lowest.process.wait(1)
-        assert not lowest.passes("readiness")
+        assert lowest.passes("readiness"), "it would hold up the upgrade"
         kubelet.delete(lowest)
         kubelet.start("decode", 2).wait_until_ready()
         wait_for_workers([router], 1)

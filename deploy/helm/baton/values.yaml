@@ -23,8 +23,7 @@ model:
 
 # Secrets in the release's namespace. One without a name is not used.
 secrets:
-  # Without a name, the chart makes a random token and keeps it across upgrades. That needs `helm install`: tools that
-  # only render the chart would get a new token each time.
+  # Without a name, Kubernetes makes a token once, which outlasts upgrades and renders.
   clusterToken: {name: "", key: token}
   # One key a line, as for --api-key-file. Without it, the API is open.
   apiKeys: {name: "", key: keys}
@@ -49,6 +48,8 @@ service:
   type: ClusterIP
   port: 8000
   annotations: {}
+  # Any type but ClusterIP is refused without an API key, unless this is true.
+  publishWithoutKey: false
 
 networkPolicy:
   # Other pods reach only the routers' HTTP port.
@@ -81,8 +82,8 @@ router:
   flags: {}
   resources:
     requests: {cpu: 1, memory: 1Gi}
-  # 5 s to leave the Service, then 26 s to end open replies.
-  terminationGracePeriodSeconds: 40
+  # 5 s to leave the Service, and the rest for open replies. It exits as soon as they have ended.
+  terminationGracePeriodSeconds: 3600
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   env: []
@@ -140,7 +141,8 @@ prefill:
   runtimeClassName: ""
 
 decode:
-  replicas: 1
+  # One serves while the other's node is drained.
+  replicas: 2
   # In each pod. A worker shares its model between all its GPUs. 0 computes on the CPU.
   gpus: 1
   # Pods in each worker. Above 1, it needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
@@ -152,7 +154,7 @@ decode:
   # How long loading may take. Downloading is not counted.
   startupSeconds: 1800
   # How long it may take to finish what it holds.
-  terminationGracePeriodSeconds: 300
+  terminationGracePeriodSeconds: 3600
   # A surge needs a spare GPU. Without one, use maxSurge 0 and maxUnavailable 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}

@@ -1,4 +1,5 @@
-# A small model on any cluster, with the cpu image. It needs about 3 cores and 3 GiB.
+# A small model on any cluster, with the cpu image. It needs about 3 cores and 3 GiB, and has one pod of each role, so
+# it stops serving while a node is drained.
 model:
   hubName: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -10,6 +11,7 @@ router:
   resources:
     requests: {cpu: 250m, memory: 256Mi}
 prefill: &worker
+  replicas: 1
   gpus: 0
   sharedMemory: 64Mi
   resources:

@@ -10,7 +10,7 @@ static vitals loading;
 static int open_probe(void **state)
 {
     error err;
-    assert_ok(*state = probe_open("127.0.0.1", 0, &loading, &err), err);
+    assert_ok(*state = probe_open("127.0.0.1", 0, &loading, NULL, &err), err);
     return 0;
 }
 
@@ -92,7 +92,7 @@ static void silent_clients_keep_nobody_out_and_are_closed(void **state)
 static void a_busy_port_is_named(void **state)
 {
     error err;
-    assert_null(probe_open("127.0.0.1", probe_port(*state), &loading, &err));
+    assert_null(probe_open("127.0.0.1", probe_port(*state), &loading, NULL, &err));
     assert_contains(err.message, "--probe-port: cannot listen");
 }
 

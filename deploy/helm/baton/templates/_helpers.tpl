@@ -46,7 +46,16 @@ labels:
 {{- end -}}
 
 {{- define "baton.tokenSecret" -}}
-{{- .Values.secrets.clusterToken.name | default (printf "%s-cluster-token" (include "baton.name" .)) -}}
+{{- $own := .Values.secrets.clusterToken -}}
+{{- ternary $own (dict "name" (printf "%s-members" (include "baton.name" .)) "key" "token") (not (empty $own.name)) | toJson -}}
+{{- end -}}
+
+{{/* Not empty if routers require a key. */}}
+{{- define "baton.hasKeys" -}}
+{{- .Values.secrets.apiKeys.name -}}
+{{- range concat (.Values.env | default list) (.Values.router.env | default list) -}}
+  {{- if has .name (list "BATON_API_KEY" "BATON_API_KEY_FILE") }}{{ .name }}{{ end -}}
+{{- end -}}
 {{- end -}}
 
 {{/* The user's flags, as items of a list. They are arguments, not variables, so that a misspelt one is an error. */}}

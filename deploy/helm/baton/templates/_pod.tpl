@@ -109,6 +109,16 @@ enableServiceLinks: false
 automountServiceAccountToken: false
 {{- include "baton.given" (pick $own "terminationGracePeriodSeconds" "nodeSelector" "affinity" "tolerations"
       "topologySpreadConstraints" "priorityClassName" "runtimeClassName") }}
+{{- if not (or $own.topologySpreadConstraints (include "baton.hosts" .)) }}
+# So that the loss of one node leaves some of each role.
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "baton.selector" . | nindent 8 }}
+{{- end }}
 {{- include "baton.given" (dict "securityContext" $values.podSecurityContext "serviceAccountName" $values.serviceAccountName) }}
 {{- with $values.image.pullSecrets }}
 imagePullSecrets:
@@ -142,7 +152,7 @@ containers:
         valueFrom: {fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}}
       {{- end }}
       - name: BATON_CLUSTER_TOKEN
-        valueFrom: {secretKeyRef: {name: {{ include "baton.tokenSecret" .root | quote }}, key: {{ $values.secrets.clusterToken.key | quote }}}}
+        valueFrom: {secretKeyRef: {{ include "baton.tokenSecret" .root }}}
       - {name: HF_HOME, value: /models}
       {{- with concat ($values.env | default list) ($own.env | default list) }}{{ toYaml . | nindent 6 }}{{ end }}
     ports:

@@ -5,6 +5,8 @@ A StatefulSet replaces its pods from the highest ordinal down, and waits for eac
 - A worker's highest pod has rank 0. It goes first, and drains.
 - Only its lowest pod waits for the model to be ready. The others could not load it until that one is replaced too.
 - Rank 0's port comes from the pods' revision, so that old and new pods do not meet meanwhile.
+- The lowest pod is also ready while its rank 0 is of another revision. From Kubernetes 1.35, any pod that is not ready
+  holds the upgrade up, and this one would never be replaced.
 */}}
 
 {{/* Empty unless the role's workers span hosts. */}}
@@ -47,27 +49,40 @@ A StatefulSet replaces its pods from the highest ordinal down, and waits for eac
 {{- end -}}
 {{- end -}}
 
-{{- define "baton.groupCommand" -}}
+{{/* Shell that finds this pod's place in its worker. */}}
+{{- define "baton.groupPlace" -}}
 {{- $hosts := include "baton.hosts" . -}}
 {{- $name := printf "%s-%s" (include "baton.name" .root) .role -}}
+ordinal=${POD_NAME##*-}
+leader=$((ordinal / {{ $hosts }} * {{ $hosts }} + {{ sub $hosts 1 }}))
+host={{ $name }}-$leader.{{ $name }}
+sum=$(echo "${POD_REVISION:?}" | cksum)
+port=$((10000 + ${sum% *} % 20000))
+{{- end -}}
+
+{{- define "baton.groupCommand" -}}
 - sh
 - -ec
 - |
-  ordinal=${POD_NAME##*-}
-  leader=$((ordinal / {{ $hosts }} * {{ $hosts }} + {{ sub $hosts 1 }}))
+  {{- include "baton.groupPlace" . | nindent 2 }}
   rank=$(((leader - ordinal) * {{ include "baton.ranksInPod" . }}))
-  sum=$(echo "${POD_REVISION:?}" | cksum)
-  port=$((10000 + ${sum% *} % 20000))
-  exec "$0" "$@" "--tp-rank=$rank" "--tp-leader={{ $name }}-$leader.{{ $name }}:$port"
+  exec "$0" "$@" "--tp-rank=$rank" "--tp-leader=$host:$port"
 - baton-{{ .role }}
 {{- end -}}
 
 {{- define "baton.groupReadiness" -}}
+{{- $own := ternary "[::1]" "127.0.0.1" (eq .root.Values.ipFamily "IPv6") -}}
 exec:
   command:
     - sh
     - -ec
     - |
-      if [ $((${POD_NAME##*-} % {{ include "baton.hosts" . }})) = 0 ]; then path=ready; else path=health; fi
-      exec curl -fsS --noproxy '*' "http://{{ ternary "[::1]" "127.0.0.1" (eq .root.Values.ipFamily "IPv6") }}:8001/$path"
+      {{- include "baton.groupPlace" . | nindent 6 }}
+      ask() { curl -fsS --noproxy '*' --max-time 2 "http://$1:8001/$2"; }
+      if [ $((ordinal % {{ include "baton.hosts" . }})) != 0 ]; then
+        ask '{{ $own }}' health
+      elif ! ask '{{ $own }}' ready; then
+        theirs=$(ask "$host" leader)
+        [ "$theirs" != "$host:$port" ]
+      fi
 {{- end -}}

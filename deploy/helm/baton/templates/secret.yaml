@@ -1,10 +1,19 @@
+{{- /*
+A token that the chart drew would change with every render. So the Secret is rendered empty, and Kubernetes fills it
+once, with the credential of an account that may do nothing.
+*/ -}}
 {{- if not .Values.secrets.clusterToken.name -}}
-{{- $key := .Values.secrets.clusterToken.key -}}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace (include "baton.tokenSecret" .) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "baton.metadata" (dict "root" . "suffix" "members") | nindent 2 }}
+automountServiceAccountToken: false
+---
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "baton.metadata" (dict "root" . "suffix" "cluster-token") | nindent 2 }}
-data:
-  {{ quote $key }}: {{ dig "data" $key (randAlphaNum 48 | b64enc) $kept | quote }}
+  {{- include "baton.metadata" (dict "root" . "suffix" "members") | nindent 2 }}
+  annotations:
+    kubernetes.io/service-account.name: {{ include "baton.name" . }}-members
+type: kubernetes.io/service-account-token
 {{- end }}

@@ -1,4 +1,7 @@
 {{- $routers := dict "root" . "role" "router" -}}
+{{- if not (or (eq .Values.service.type "ClusterIP") (include "baton.hasKeys" .) .Values.service.publishWithoutKey) -}}
+  {{- fail (printf "a %s Service would let anyone use the model: set secrets.apiKeys.name, or accept that with service.publishWithoutKey=true" .Values.service.type) -}}
+{{- end -}}
 apiVersion: v1
 kind: Service
 metadata:

@@ -19,9 +19,8 @@ spec:
   podManagementPolicy: Parallel
   updateStrategy:
     type: RollingUpdate
-    # Dropped unless the feature MaxUnavailableStatefulSet is on. If it is, the old pod that has lost its rank 0 counts
-    # as unavailable, and 1 would keep it from ever being replaced.
-    rollingUpdate: {partition: 0, maxUnavailable: 2}
+    # One pod at a time: any more would reach into the next worker.
+    rollingUpdate: {partition: 0}
   {{- else }}
   progressDeadlineSeconds: {{ add 3600 ($own.startupSeconds | default 0) }}
   strategy:
