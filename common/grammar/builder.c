@@ -75,8 +75,8 @@ grammar_builder *grammar_begin(const tokenizer *t)
     grammar_builder *b = xcalloc(1, sizeof *b);
     b->tokenizer = t;
     b->merged = json_array();
-    CHECK(put_rule(b, RULE_CHOICE, (word_span){0}) == NODE_NOTHING);
-    CHECK(put_rule(b, RULE_SEQUENCE, (word_span){0}) == NODE_EMPTY);
+    CHECK(interner_put(&b->rules, (word_span){&(int32_t){RULE_CHOICE}, 1}) == NODE_NOTHING);
+    CHECK(interner_put(&b->rules, (word_span){&(int32_t){RULE_SEQUENCE}, 1}) == NODE_EMPTY);
     return b;
 }
 
