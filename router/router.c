@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "router/access/headers.h"
 #include "router/call.h"
+#include "router/reload.h"
 #include "router/routes.h"
 
 enum {
@@ -25,6 +26,7 @@ struct router {
     struct event_base *base;
     service service;
     struct event *signals[COUNT_OF(STOP_SIGNALS)], *drain_timer;
+    reloader *reloader;
     bool interrupted;
 };
 
@@ -139,6 +141,7 @@ static bool start(router *r, const options *o, error *err)
                                       .image_memory_mib = o->image_memory_mib,
                                       .max_image_tokens = o->max_image_tokens};
     s->base = r->base;
+    r->reloader = reloader_create(s);
     if (!(s->model = served_model_load(&settings, err)) ||
         !(s->images = image_intake_create(r->base, o, s->model, err)) || !open_to_clients(r, o, err))
         return false;
@@ -195,6 +198,7 @@ void router_close(router *r)
     key_ring_free(s->keys);
     served_model_free(s->model);
     buf_free(&s->scratch);
+    reloader_free(r->reloader);
     event_free(r->drain_timer);
     for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++)
         event_free(r->signals[i]);

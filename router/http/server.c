@@ -96,6 +96,16 @@ void http_server_close(http_server *server)
     free(server);
 }
 
+bool http_server_reload_tls(http_server *server, error *err)
+{
+    tls_identity *fresh = tls_load(server->settings.tls_cert, server->settings.tls_key, err);
+    if (!fresh)
+        return false;
+    tls_free(server->tls); /* Each open connection has its own reference. */
+    server->tls = fresh;
+    return true;
+}
+
 int http_server_port(const http_server *server)
 {
     return server->port;

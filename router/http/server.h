@@ -50,6 +50,9 @@ http_server *http_server_open(struct event_base *base, const http_settings *sett
                               const http_handlers *handlers, error *err);
 void http_server_close(http_server *server);
 
+/* Reads the certificate and its key again, for new connections. After a failure the old ones stay. */
+bool http_server_reload_tls(http_server *server, error *err);
+
 int http_server_port(const http_server *server);
 
 /* From now on each connection ends with its reply. */

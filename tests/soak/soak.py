@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
 from cluster import PATIENCE_S
 from fleet import Fleet, Member, running_fleet
+from growth import steady_growth
 from namespaces import network
 from traffic import Traffic
 
@@ -30,7 +31,7 @@ BURST = 4  # requests just before a fault; otherwise there is one each second
 KINDS = "kill freeze drain kill isolate drain kill freeze drain separate".split()
 PARTITIONS = ("isolate", "separate")
 OUTAGE_S = (0.5, 9)  # either side of the silence after which a peer counts as gone
-MEMORY_SLACK, MEMORY_SLACK_MIB, DESCRIPTOR_SLACK = 1.03, 2, 4
+MEMORY_SLACK_MIB, DESCRIPTOR_SLACK = 3, 4
 
 
 def plan(n_faults: int) -> list[str]:
@@ -116,17 +117,15 @@ class Soak:
         return n_requests, sum(pool["total"] - pool["free"] - pool["cached"] for pool in pools.values())
 
     def flatness(self) -> dict[str, bool]:
-        """Compares medians of the second and last quarters. Pools and caches fill during the first."""
+        """Pools and caches fill during the first quarter."""
         checks = {}
         for member, samples in self.usage.items():
-            n = len(samples) // 4
-            (mib, fds), (later_mib, later_fds) = (
-                map(statistics.median, zip(*part, strict=True)) for part in (samples[n : 2 * n], samples[-n:])
-            )
-            allowed_mib = mib * MEMORY_SLACK + MEMORY_SLACK_MIB
-            checks[f"flat memory in {member}: {mib:.1f}, then {later_mib:.1f} MiB"] = later_mib <= allowed_mib
-            allowed_fds = fds + DESCRIPTOR_SLACK
-            checks[f"flat descriptors in {member}: {fds:.0f}, then {later_fds:.0f}"] = later_fds <= allowed_fds
+            mib, fds = zip(*samples[len(samples) // 4 :], strict=True)
+            grown, rise = steady_growth(mib), f"from {mib[0]:.1f} to {mib[-1]:.1f} MiB"
+            checks[f"flat memory in {member}: {rise}, {grown:.1f} of it steadily"] = grown <= MEMORY_SLACK_MIB
+            n = len(fds) // 3
+            early, late = statistics.median(fds[:n]), statistics.median(fds[-n:])
+            checks[f"flat descriptors in {member}: {early:.0f}, then {late:.0f}"] = late <= early + DESCRIPTOR_SLACK
         return checks
 
     def verdict(self, kinds: list[str]) -> dict[str, bool]:
@@ -153,6 +152,8 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=200, help="kills, freezes and drains; partitions add a quarter")
     parser.add_argument("--seed", type=int, default=1, help="of the traffic and the faults; timing still varies")
     options = parser.parse_args()
+    if options.seconds < 60:
+        parser.error("--seconds must be at least 60, to judge memory")
     logs = Path(tempfile.mkdtemp(prefix="baton-soak-"))
     print(f"each process's log goes to {logs}")
     traffic, kinds = Traffic(options.seed), plan(options.faults)
