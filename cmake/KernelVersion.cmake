@@ -15,8 +15,8 @@ endif()
 
 # baton_kernel_version(TARGET): writes "kernel_version.h" for the backend in the current folder.
 function(baton_kernel_version target)
-  set(shared cmake/Settings.cmake common/backend/*.[ch] decode/sampler.c decode/prompt_scoring.c)
-  set(folders base checkpoint engine group model vision)
+  set(shared cmake/Settings.cmake common/backend/*.[ch] decode/*.[ch])
+  set(folders base checkpoint engine grammar group model vision)
   list(TRANSFORM shared PREPEND ${PROJECT_SOURCE_DIR}/)
   list(TRANSFORM folders REPLACE ".+" "${PROJECT_SOURCE_DIR}/common/\\0/*.[ch]")
   file(GLOB sources CONFIGURE_DEPENDS ${shared})

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/log.h"
 #include "base/macros.h"
 #include "base/vec.h"
 #include "model/tensor_cuts.h"
@@ -22,7 +23,7 @@ struct weights {
     const safetensors *files;
     dtype random_type;
     char prefix[NAME_SIZE / 2];
-    bool failed;
+    bool failed, announced_rounding;
     error failure;
     size_t bytes;
     VEC(void *) objects;
@@ -304,6 +305,15 @@ static void check_scales(weights *w, const char *name, const matrix_rows *rows)
                      name_in_full(w, name).text, largest);
 }
 
+static void announce_rounding(weights *w, const char *name, dtype source)
+{
+    if (w->announced_rounding || (source != DTYPE_F16 && source != DTYPE_F32))
+        return;
+    w->announced_rounding = true;
+    log_warn("%s matrices, such as %s, are rounded to BF16; models.md in the manual says what that costs",
+             source == DTYPE_F16 ? "F16" : "F32", name_in_full(w, name).text);
+}
+
 /* False if there is nothing more to do. */
 static bool begin_fill(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols,
                        matrix_rows *found)
@@ -312,6 +322,7 @@ static bool begin_fill(weights *w, matrix *m, int index, int first_row, const ch
         w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
     if (!w->files || !find(w, name, rows.whole, cols.whole, found))
         return false;
+    announce_rounding(w, name, found->type);
     found->index = index;
     found->first_row = first_row;
     if (w->backend->is_gpu && matrix_type_is_coded(m->type))

@@ -8,7 +8,7 @@
 #include "baton.pb-c.h"
 
 enum {
-    RPC_PROTOCOL = 1,
+    RPC_PROTOCOL = 2,
     RPC_MAX_MESSAGE_BYTES = 64 << 20,
     RPC_HEARTBEAT_MS = 1000,
     RPC_SILENCE_MS = 6000, /* a peer not heard from for this long is gone */

@@ -288,6 +288,7 @@ static bool is_well_formed(const generation *g, const Wire__Output *output)
 
 static uint32_t digest_classes(sha256 *hash, const generation *g)
 {
+    CHECK(g->decode_class && g->prompt_class);
     sha256_add(hash, g->decode_class, strlen(g->decode_class) + 1);
     sha256_add(hash, g->prompt_class, strlen(g->prompt_class) + 1);
     uint32_t start;

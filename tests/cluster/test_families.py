@@ -18,6 +18,7 @@ def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Pa
     long = requests[len(cases) - 1] | {"max_tokens": 140, "temperature": 2, "seed": 1}
     with start(f"{PLAIN} --kv-dtype bf16", model=model) as cluster:
         wanted, wanted_long = [cluster.ask(request) for request in requests], cluster.ask(long)
+        assert cluster.log.count("are rounded to BF16") == (model.name in ("llama", "llama-bias"))  # F16 and F32
     assert_match(wanted[: len(cases)], cases)
 
     flags = "--split always --decode 2 --chunk-tokens 37 --draft-tokens 3 --threads 1 --kv-dtype bf16"
