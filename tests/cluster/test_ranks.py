@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import threading
@@ -136,7 +137,7 @@ def test_ranks_span_hosts_and_end_together(roles: Roles, net) -> None:
     assert (leader.process.wait(PATIENCE_S), follower.process.wait(PATIENCE_S)) == (0, 0)
 
 
-@pytest.mark.parametrize(("own_flags", "cause"), [("--chunk-tokens 99", "chunks 99"), ("--model {}", "theta 777")])
+@pytest.mark.parametrize(("own_flags", "cause"), [("--chunk-tokens 99", "chunks"), ("--model {}", "weights")])
 def test_a_rank_that_differs_is_named(roles: Roles, tmp_path: Path, own_flags: str, cause: str) -> None:
     model = shutil.copytree(TINY, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -145,7 +146,7 @@ def test_a_rank_that_differs_is_named(roles: Roles, tmp_path: Path, own_flags: s
     leader = roles.worker("decode", flags)
     follower = roles.worker("decode", f"{flags} --tp-rank 1 {own_flags.format(model)}")
     assert (leader.process.wait(PATIENCE_S), follower.process.wait(PATIENCE_S)) == (1, 1)
-    assert "rank 1: " in leader.log and cause in leader.log
+    assert "rank 1: " in leader.log and len(set(re.findall(rf"{cause} (\w+)", leader.log))) == 2
 
 
 def test_a_frozen_rank_does_not_keep_its_worker_from_stopping(roles: Roles) -> None:
