@@ -7,7 +7,7 @@ baton_library(tokenizer tokenizer baton_base PkgConfig::pcre2 PkgConfig::utf8pro
 baton_library(grammar grammar baton_tokenizer)
 baton_library(rpc rpc baton_base baton_proto PkgConfig::nanomsg)
 baton_library(kv kv baton_base)
-baton_library(image image baton_base PkgConfig::jpeg PkgConfig::spng PkgConfig::webp)
+baton_library(image image baton_base PkgConfig::jpeg PkgConfig::spng PkgConfig::webp ${GIF_LIBRARY})
 add_subdirectory(backend)
 baton_library(transfer transfer baton_backend ucx)
 baton_library(group group baton_transfer)

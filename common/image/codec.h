@@ -12,12 +12,14 @@ typedef struct {
     /* Takes no memory that grows with the picture. */
     bool (*read_header)(image_file file, image_header *out, error *err);
 
-    /* Into zeroed RGB rows of the header's size. Alpha is dropped and colour profiles are ignored, as they
-     * are by transformers. */
-    bool (*decode)(image_file file, const image_header *header, uint8_t *rgb, error *err);
+    /* Into zeroed rows of the header's size. Colour profiles are ignored, as they are by transformers. */
+    bool (*decode)(image_file file, const image_header *header, uint8_t *pixels, error *err);
+    bool with_alpha; /* its pixels are RGBA, not RGB */
 } image_codec;
 
-extern const image_codec JPEG_CODEC, PNG_CODEC, WEBP_CODEC;
+enum { RGBA_CHANNELS = 4 };
+
+extern const image_codec JPEG_CODEC, PNG_CODEC, WEBP_CODEC, GIF_CODEC;
 
 static inline bool file_has_at(image_file file, size_t offset, const char *bytes, size_t length)
 {

@@ -18,7 +18,7 @@ static const file_format FORMATS[] = {
     {"JPEG", "\xff\xd8\xff", 0, &JPEG_CODEC},
     {"PNG", "\x89PNG\r\n\x1a\n", 0, &PNG_CODEC},
     {"WebP", "WEBP", 8, &WEBP_CODEC},
-    {"GIF", "GIF8", 0, NULL},
+    {"GIF", "GIF8", 0, &GIF_CODEC},
     {"BMP", "BM", 0, NULL},
     {"TIFF", "II*", 0, NULL},
     {"TIFF", "MM", 0, NULL},
@@ -42,7 +42,7 @@ static const file_format *read_header(image_file file, image_header *h, error *e
     while (format < end && !file_has_at(file, format->offset, format->signature, strlen(format->signature)))
         format++;
     if (format == end || !format->codec)
-        error_set(err, "it is %s, and only JPEG, PNG and WebP are supported",
+        error_set(err, "it is %s, and only JPEG, PNG, WebP and GIF are supported",
                   format < end ? format->name : (file.length ? "of no known format" : "empty"));
     else if (!format->codec->read_header(file, h, err))
         refuse(format, err);
@@ -110,14 +110,28 @@ static digest digest_of(const prompt_image *image, size_t n_bytes)
     return content;
 }
 
+/* From RGBA to RGB, in place. Dropping alpha would show the colour under it, and ink on black is lost. */
+static void put_on_white(uint8_t *pixels, size_t n_pixels)
+{
+    const uint8_t *from = pixels;
+    for (size_t i = 0; i < n_pixels; i++, from += RGBA_CHANNELS) {
+        unsigned alpha = from[IMAGE_CHANNELS];
+        for (int c = 0; c < IMAGE_CHANNELS; c++)
+            *pixels++ = (uint8_t)((from[c] * alpha + UINT8_MAX * (UINT8_MAX - alpha) + 127) / UINT8_MAX);
+    }
+}
+
 bool image_prepare(image_file file, int cell_side, prompt_image *image, error *err)
 {
     image_header header;
     const file_format *format = read_header(file, &header, err);
     if (!format)
         return false;
-    uint8_t *stored = xcalloc((size_t)header.width * header.height, IMAGE_CHANNELS);
+    size_t n_pixels = (size_t)header.width * header.height;
+    uint8_t *stored = xcalloc(n_pixels, format->codec->with_alpha ? RGBA_CHANNELS : IMAGE_CHANNELS);
     bool ok = format->codec->decode(file, &header, stored, err) || refuse(format, err);
+    if (ok && format->codec->with_alpha)
+        put_on_white(stored, n_pixels);
     if (ok) {
         pixel_view upright = view_upright(&header, stored);
         size_t n_bytes = image_bytes(image, cell_side);

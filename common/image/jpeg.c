@@ -125,4 +125,4 @@ static bool decode(image_file file, const image_header *header, uint8_t *rgb, er
     return ok;
 }
 
-const image_codec JPEG_CODEC = {read_header, decode};
+const image_codec JPEG_CODEC = {.read_header = read_header, .decode = decode};

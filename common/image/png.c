@@ -41,11 +41,11 @@ static bool read_header(image_file file, image_header *out, error *err)
     return close_file(png, status, err);
 }
 
-static bool decode(image_file file, const image_header *header, uint8_t *rgb, error *err)
+static bool decode(image_file file, const image_header *header, uint8_t *rgba, error *err)
 {
     spng_ctx *png = open_file(file);
-    size_t n_bytes = (size_t)header->width * header->height * IMAGE_CHANNELS;
-    return close_file(png, spng_decode_image(png, rgb, n_bytes, SPNG_FMT_RGB8, 0), err);
+    size_t n_bytes = (size_t)header->width * header->height * RGBA_CHANNELS;
+    return close_file(png, spng_decode_image(png, rgba, n_bytes, SPNG_FMT_RGBA8, SPNG_DECODE_TRNS), err);
 }
 
-const image_codec PNG_CODEC = {read_header, decode};
+const image_codec PNG_CODEC = {.read_header = read_header, .decode = decode, .with_alpha = true};

@@ -27,7 +27,7 @@ static bool read_header(image_file file, image_header *out, error *err)
     return true;
 }
 
-static bool decode(image_file file, const image_header *header, uint8_t *rgb, error *err)
+static bool decode(image_file file, const image_header *header, uint8_t *rgba, error *err)
 {
     WebPDemuxer *webp = open_file(file, err);
     if (!webp)
@@ -36,14 +36,14 @@ static bool decode(image_file file, const image_header *header, uint8_t *rgb, er
     bool ok = WebPDemuxGetFrame(webp, 1, &frame);
     if (ok) {
         /* The demuxer has checked that the frame lies within the canvas. */
-        size_t row_bytes = (size_t)header->width * IMAGE_CHANNELS;
-        size_t offset = frame.y_offset * row_bytes + (size_t)frame.x_offset * IMAGE_CHANNELS;
-        ok = WebPDecodeRGBInto(frame.fragment.bytes, frame.fragment.size, rgb + offset,
-                               header->height * row_bytes - offset, (int)row_bytes);
+        size_t row_bytes = (size_t)header->width * RGBA_CHANNELS;
+        size_t offset = frame.y_offset * row_bytes + (size_t)frame.x_offset * RGBA_CHANNELS;
+        ok = WebPDecodeRGBAInto(frame.fragment.bytes, frame.fragment.size, rgba + offset,
+                                header->height * row_bytes - offset, (int)row_bytes);
     }
     WebPDemuxReleaseIterator(&frame);
     WebPDemuxDelete(webp);
     return ok || FAIL(err, "its pixels are damaged");
 }
 
-const image_codec WEBP_CODEC = {read_header, decode};
+const image_codec WEBP_CODEC = {.read_header = read_header, .decode = decode, .with_alpha = true};

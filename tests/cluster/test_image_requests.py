@@ -112,7 +112,7 @@ def test_the_three_apis_count_alike_with_images_in_tool_results(router: Cluster)
     ("part", "words"),
     [
         (image(CUT_SHORT), "Premature end"),
-        (image(b"GIF89a" + WIDE), "it is GIF"),
+        (image(b"BM" + WIDE), "it is BMP"),
         (image(claiming(30000, 30000)), "30000 x 30000 pixels"),
         (image("data:image/png;base64,iVBO*"), "not base64, at character 5"),
         (image("data:image/png,iVBO"), "must have the form"),

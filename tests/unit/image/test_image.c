@@ -106,7 +106,7 @@ static bool same_content(const char *name, const char *other_name, const image_s
 static void content_follows_the_pixels_and_not_the_file(void **state)
 {
     image_sizing small = sizing_of(*state);
-    assert_true(same_content("rgb.png", "alpha.png", &QWEN));
+    assert_true(same_content("alpha.png", "deep-interlaced.png", &QWEN));
     assert_false(same_content("rgb.png", "grey.png", &QWEN));
     assert_false(same_content("baseline.jpg", "turned-3.jpg", &QWEN));
     assert_false(same_content("rgb.png", "rgb.png", &small));
@@ -139,7 +139,7 @@ static void sizes_and_formats_are_refused_from_the_header(void **state)
     expect_refusal(claiming(2, 401), true, "200 times");
     expect_refusal(claiming(0, 0), true, "cannot be read as JPEG");
     expect_refusal(bytes_of(""), true, "empty");
-    expect_refusal(bytes_of("GIF89a"), true, "it is GIF");
+    expect_refusal(bytes_of("GIF89a"), true, "cannot be read as GIF");
     expect_refusal(bytes_of("....ftypheic"), true, "it is HEIC");
     expect_refusal(bytes_of("hello"), true, "no known format");
 }
@@ -159,6 +159,7 @@ static void damage_is_refused_and_never_filled_in(void **state)
     expect_refusal(cut_short("padded.jpg"), false, "Premature end");
     expect_refusal(claiming(530, 350), false, "premature end of data");
     expect_refusal(cut_short("rgb.png"), false, "cannot be read as PNG");
+    expect_refusal(cut_short("plain.gif"), false, "cannot be read as GIF");
     expect_refusal(cut_short("lossy.webp"), true, "cannot be read as WebP");
     buf flipped = read_sample("rgb.png", "");
     flipped.data[flipped.length / 2] ^= 1;
