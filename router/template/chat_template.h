@@ -10,8 +10,8 @@
 typedef struct chat_template chat_template;
 
 /* Reads `override_path` if given, else chat_template.jinja, else the template in tokenizer_config.json.
- * Succeeds with *out NULL when the checkpoint has none. Syntax, filters and tests that are not supported
- * fail here, by name and line. */
+ * Succeeds with *out NULL when the checkpoint has none. Syntax that is not supported fails here, by name and
+ * line. */
 bool chat_template_load(const char *model_dir, const char *override_path, chat_template **out, error *err);
 
 /* From a `source` that is part of the program. Every render sees the members of `variables`. */

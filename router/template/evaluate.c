@@ -65,6 +65,9 @@ static value evaluate_call(runtime *rt, const scope *s, const node *n, value lef
     arguments given = {.positional = evaluate_positional(rt, s, n->list)};
     given.keywords = evaluate_keywords(rt, s, n->list);
     rt->line = n->line;
+    if (n->kind == NODE_BUILTIN && !n->builtin)
+        runtime_fail(rt, "the %s '%.*s' is not supported", n->variant ? "test" : "filter",
+                     TEXT_OF(n->constant));
     if (n->kind == NODE_BUILTIN)
         return builtin_call(rt, n->builtin, left, given);
     if (left.kind == VALUE_BUILTIN)

@@ -245,9 +245,10 @@ static node *parse_postfix(parser *p, node *n)
 
 node *parse_filter(parser *p, node *operand)
 {
-    const builtin *filter = builtin_need_filter(p->rt, parser_expect_name(p));
+    value name = parser_expect_name(p);
     node *n = wrap(p, NODE_BUILTIN, 0, operand);
-    n->builtin = filter;
+    n->constant = name;
+    n->builtin = builtin_find_filter(name);
     return parser_accept(p, "(") ? parse_arguments(p, n) : n;
 }
 
@@ -262,8 +263,9 @@ static bool sees_test_argument(const parser *p)
 static node *parse_test(parser *p, node *operand)
 {
     bool negated = parser_accept(p, "not");
-    node *n = wrap(p, NODE_BUILTIN, 0, operand);
-    n->builtin = builtin_need_test(p->rt, parser_expect_name(p));
+    node *n = wrap(p, NODE_BUILTIN, 1, operand);
+    n->constant = parser_expect_name(p);
+    n->builtin = builtin_find(builtin_tests, n->constant);
     if (parser_accept(p, "("))
         parse_arguments(p, n);
     else if (sees_test_argument(p))

@@ -5,21 +5,22 @@
 
 /* The comments name the fields that each kind uses. */
 typedef enum {
-    NODE_CONSTANT,    /* constant */
-    NODE_NAME,        /* symbol; constant is its spelling */
-    NODE_COLLECTION,  /* list, with a dict's keys and values in turn; variant is a value_kind */
-    NODE_ATTRIBUTE,   /* left.constant */
-    NODE_ITEM,        /* left[right] */
-    NODE_SLICE,       /* left[list], where the list is start, stop and step */
-    NODE_CALL,        /* left(list) */
-    NODE_BUILTIN,     /* left | builtin(list), or left is builtin(list) */
-    NODE_KEYWORD,     /* constant=left, among arguments */
-    NODE_SPREAD,      /* *left among arguments, or **left if variant is set */
-    NODE_SIGN,        /* +left, or -left if variant is set */
-    NODE_NOT,         /* left */
-    NODE_AND,         /* left, right */
-    NODE_OR,          /* left, right */
-    NODE_BINARY,      /* left, right; variant is an operator_kind */
+    NODE_CONSTANT,   /* constant */
+    NODE_NAME,       /* symbol; constant is its spelling */
+    NODE_COLLECTION, /* list, with a dict's keys and values in turn; variant is a value_kind */
+    NODE_ATTRIBUTE,  /* left.constant */
+    NODE_ITEM,       /* left[right] */
+    NODE_SLICE,      /* left[list], where the list is start, stop and step */
+    NODE_CALL,       /* left(list) */
+    NODE_BUILTIN, /* left | constant(list), or with variant set, left is constant(list); builtin may be NULL
+                   */
+    NODE_KEYWORD, /* constant=left, among arguments */
+    NODE_SPREAD,  /* *left among arguments, or **left if variant is set */
+    NODE_SIGN,    /* +left, or -left if variant is set */
+    NODE_NOT,     /* left */
+    NODE_AND,     /* left, right */
+    NODE_OR,      /* left, right */
+    NODE_BINARY,  /* left, right; variant is an operator_kind */
     NODE_COMPARISON,  /* left, then a list of NODE_BINARY that have only a right */
     NODE_CONDITIONAL, /* left if condition else right */
     NODE_CAPTURE,     /* The output of body, as a string. */

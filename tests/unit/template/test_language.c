@@ -64,7 +64,7 @@ static void errors_name_the_cause_and_the_line(void **state)
 {
     (void)state;
     static const char *const cases[][2] = {
-        {"a\r\n{% if false %}\n{{ 1 | wordwrap }}{% endif %}",
+        {"a\r\n{% if false %}{{ 1 | odd_one is odder }}{% else %}\n{{ 1 | wordwrap }}{% endif %}",
          "line 3: the filter 'wordwrap' is not supported"},
         {"{# \n #}{{ 1 is prime }}", "line 2: the test 'prime' is not supported"},
         {"\n\n{%- include 'x' %}", "line 3: the tag 'include' is not supported"},

@@ -106,8 +106,8 @@ static void a_bad_file_is_refused_by_name(void **state)
     assert_refused(*state, NULL, "no chat template is named 'default'");
     scratch_write_requoted(*state, "chat_template.jinja", "");
     assert_refused(*state, NULL, "chat_template.jinja: the chat template is empty");
-    scratch_write_requoted(*state, "chat_template.jinja", "\n{{ x | urlize }}");
-    assert_refused(*state, NULL, "chat_template.jinja: chat template, line 2: the filter 'urlize'");
+    scratch_write_requoted(*state, "chat_template.jinja", "\n{% include x %}");
+    assert_refused(*state, NULL, "chat_template.jinja: chat template, line 2: the tag 'include'");
 }
 
 int main(void)
