@@ -18,8 +18,14 @@
 #define DOMAIN "(" LABEL "\\.){1,3}[a-zA-Z]{2,12}"
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define GROUP HEX "{1,4}"
-#define URL_TEXT "([\\w.~!$&'()*+,;=:@/?-]|%" HEX HEX ")"
-#define URL "^https?://" DOMAIN "(:[1-9]\\d{0,3})?([/?]" URL_TEXT "{0,500})?(#" URL_TEXT "{0,100})?$"
+#define IPV4 OCTET "(\\." OCTET "){3}"
+#define IPV6 "(" GROUP "(:" GROUP "){7}|(" GROUP "(:" GROUP "){0,3})?::(" GROUP "(:" GROUP "){0,2})?)"
+#define URI_CHAR(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX HEX ")"
+#define AUTHORITY "//(" URI_CHAR(":") "{0,64}@)?(" URI_CHAR("") "{0,253}|\\[" IPV6 "\\])(:\\d{0,5})?"
+#define URI_PATH                                                                                             \
+    "(" AUTHORITY "(/" URI_CHAR(":@/") "{0,500})?|/?(" URI_CHAR(":@") URI_CHAR(":@/") "{0,500})?)"
+#define URI_TAIL "(\\?" URI_CHAR(":@/?") "{0,500})?(#" URI_CHAR(":@/?") "{0,100})?"
+#define URL "^[a-zA-Z][a-zA-Z0-9+.-]{0,31}:" URI_PATH URI_TAIL "$"
 
 static const struct {
     const char *name, *pattern;
@@ -32,8 +38,8 @@ static const struct {
     {"uuid4", UUID("4", "[89abAB]")},
     {"email", "^[\\w+-]{1,24}(\\.[\\w+-]{1,18}){0,2}@" DOMAIN "$"},
     {"hostname", "^" LABEL "(\\." LABEL "){0,4}$"},
-    {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
-    {"ipv6", "^(" GROUP "(:" GROUP "){7}|(" GROUP "(:" GROUP "){0,3})?::(" GROUP "(:" GROUP "){0,2})?)$"},
+    {"ipv4", "^" IPV4 "$"},
+    {"ipv6", "^" IPV6 "$"},
     {"uri", URL},
     {"binary", ""},
     {"password", ""},

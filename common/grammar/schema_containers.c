@@ -132,7 +132,7 @@ grammar_node schema_object(const schema_compiler *c, const json_t *schema)
     count_range count = schema_count_range(c, schema, "minProperties", "maxProperties");
     const json_t *additional = json_field(schema, "additionalProperties");
     /* Other properties would be valid, but whoever lists some does not want a model to invent more. */
-    bool closed = !additional && json_field(schema, "properties");
+    bool closed = !additional && json_object_size(json_field(schema, "properties"));
     grammar_node extra_value = closed ? NODE_NOTHING : schema_compile(c, additional), node;
     property_vec properties = {0};
     list_properties(c, schema, &properties);

@@ -169,7 +169,7 @@ static grammar_node listed_parameters(tool_grammar *g, const json_t *document)
 static bool lists_keys(const json_t *document)
 {
     const json_t *schema = schema_resolve(document, document);
-    return json_object_get(schema, "properties") ||
+    return json_object_size(json_object_get(schema, "properties")) ||
            json_is_false(json_object_get(schema, "additionalProperties"));
 }
 
