@@ -1,7 +1,6 @@
 #include "base/clock.h"
 #include "router/api/budget.h"
 #include "router/call_state.h"
-#include "router/dialects/dialects.h"
 
 enum {
     MAX_INLINE_BYTES = 4096,      /* larger bodies are read off the loop */
@@ -83,8 +82,8 @@ static void proceed(void *context, bool valid)
     call *c = context;
     c->reading = false;
     c->max_context = service_max_context(c->service);
-    if (c->read.request && c->endpoint->translate)
-        dialect_loosen_limit(c->read.request, c->max_context);
+    if (c->read.request)
+        api_request_loosen_limit(c->read.request, c->max_context);
     if (c->abandoned)
         call_end(c);
     else if (!valid || (c->read.request && !api_request_fits(c->read.request, c->max_context, &c->error)) ||

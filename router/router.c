@@ -159,6 +159,7 @@ static bool start(router *r, const options *o, error *err)
     s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
                                                   .max_context = s->model->config.max_context,
                                                   .log_fd = o->log_requests ? STDOUT_FILENO : -1});
+    served_model_log_formats(s->model);
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],
              http_server_port(s->http), o->host, control_address(s->control));
     return true;

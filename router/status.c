@@ -95,6 +95,8 @@ void status_write_cluster(const service *s, bool with_addresses, buf *out)
     write_text_member(out, "model_description", s->model->description);
     write_text_member(out, "weights", cluster_weights(control_cluster(s->control)));
     write_text_member(out, "commit", s->model->commit.text);
+    write_text_member(out, "tool_format", chat_traits_tool_format(&s->model->traits));
+    write_text_member(out, "reasoning_format", chat_traits_reasoning_format(&s->model->traits));
     if (with_addresses)
         write_text_member(out, "control_address", control_address(s->control));
     buf_format(out, ",\"departed_workers\":%" PRIu64 ",\"workers\":[",

@@ -1,10 +1,13 @@
 #include "router/api/chat_traits.h"
 
+#include "base/macros.h"
 #include "router/parse/parser.h"
+
+static const char *const EFFORTS[] = {"minimal", "low", "medium", "high", "xhigh", "max"};
 
 int32_t chat_token(const tokenizer *t, const char *text)
 {
-    return t ? tokenizer_find(t, text, strlen(text)) : -1;
+    return t && text ? tokenizer_find(t, text, strlen(text)) : -1;
 }
 
 /* Takes `variables`. */
@@ -16,15 +19,57 @@ static bool render_shows(const chat_template *template, json_t *variables, const
     return shown;
 }
 
+/* One that is hoisted to the top would change the whole prompt, and throw its cache away. */
 static bool shows_late_system(const chat_template *template)
 {
     buf text = {0};
-    json_t *chat = json_pack("{s:[{ss,ss},{ss,ss},{ss,ss},{ss,ss},{ss,ss}]}", "messages", "role", "system",
-                             "content", "s", "role", "user", "content", "u", "role", "assistant", "content",
-                             "a", "role", "system", "content", "probe_late", "role", "user", "content", "u");
+    json_t *chat =
+        json_pack("{s:[{ss,ss},{ss,ss},{ss,ss},{ss,ss},{ss,ss}]}", "messages", "role", "system", "content",
+                  "s", "role", "user", "content", "probe_early", "role", "assistant", "content", "a", "role",
+                  "system", "content", "probe_late", "role", "user", "content", "u");
     bool shown = render_shows(template, chat, "probe_late", &text);
+    const char *early = strstr(buf_text(&text), "probe_early");
+    shown &= early && strstr(buf_text(&text), "probe_late") > early;
     buf_free(&text);
     return shown;
+}
+
+static unsigned refused_efforts(const chat_template *template)
+{
+    unsigned refused = 0;
+    for (size_t i = 0; i < COUNT_OF(EFFORTS); i++) {
+        buf text = {0};
+        json_t *chat = json_pack("{s[{ss,ss}],ss,sb,sb,sb}", "messages", "role", "user", "content", "u",
+                                 "reasoning_effort", EFFORTS[i], "thinking", true, "enable_thinking", true,
+                                 "add_generation_prompt", true);
+        refused |= (unsigned)!render_shows(template, chat, "", &text) << i;
+        buf_free(&text);
+    }
+    return refused;
+}
+
+/* Of two that are as near, the higher. */
+const char *chat_traits_nearest_effort(const chat_traits *traits, const char *effort)
+{
+    size_t asked = 0;
+    while (asked < COUNT_OF(EFFORTS) && strcmp(effort, EFFORTS[asked]) != 0)
+        asked++;
+    for (size_t i = 0; asked < COUNT_OF(EFFORTS) && i < 2 * COUNT_OF(EFFORTS); i++) {
+        size_t grade = i % 2 ? asked + (i + 1) / 2 : asked - i / 2;
+        if (grade < COUNT_OF(EFFORTS) && !(traits->refused_efforts >> grade & 1))
+            return EFFORTS[grade];
+    }
+    return effort;
+}
+
+const char *chat_traits_tool_format(const chat_traits *traits)
+{
+    return traits->tool_format ? traits->tool_format->name : "none";
+}
+
+const char *chat_traits_reasoning_format(const chat_traits *traits)
+{
+    return traits->think_token >= 0 ? "think" : "none";
 }
 
 /* Takes `arguments`. */
@@ -60,13 +105,21 @@ static void probe_tools(const chat_template *template, chat_traits *out)
         bool as_text = attempt % 2, null = attempt / 2;
         buf_truncate(&text, 0);
         json_t *arguments = as_text ? json_string(ARGUMENTS) : json_loads(ARGUMENTS, 0, NULL);
-        out->shows_tools |=
-            render_shows(template, chat_with_call(arguments, null ? NULL : ""), "probe_tool", &text);
+        json_t *chat = chat_with_call(arguments, null ? NULL : "");
+        out->shows_calls |= render_shows(template, json_incref(chat), "probe_call", &text);
         const char *turn = strstr(buf_text(&text), "probe_user");
         for (size_t i = 0; turn && i < N_TOOL_FORMATS && !out->tool_format; i++)
             if (reads_call(&TOOL_FORMATS[i], turn, ARGUMENTS))
                 out->tool_format = &TOOL_FORMATS[i];
         out->calls_need_null = out->tool_format && null;
+        json_t *messages = json_object_get(chat, "messages");
+        json_array_append_new(messages, json_pack("{ss,ss,ss}", "role", "tool", "tool_call_id", "123456789",
+                                                  "content", "probe_result"));
+        out->shows_results |= render_shows(template, json_incref(chat), "probe_result", &text);
+        buf_truncate(&text, 0);
+        while (json_array_size(messages) > 1)
+            json_array_remove(messages, 1);
+        out->shows_tools |= render_shows(template, chat, "probe_tool", &text);
     }
     buf_free(&text);
 }
@@ -74,7 +127,7 @@ static void probe_tools(const chat_template *template, chat_traits *out)
 static bool choose_format(const char *name, chat_traits *out, error *err)
 {
     if (!name || !strcmp(name, "auto") || (out->tool_format = tool_format_named(name)) ||
-        !strcmp(name, "none"))
+        (out->calls_as_text = !strcmp(name, "none")))
         return true;
     buf names = {0};
     for (size_t i = 0; i < N_TOOL_FORMATS; i++)
@@ -93,6 +146,7 @@ bool chat_traits_find(const chat_template *template, const tokenizer *t, const c
         out->think_token = out->end_think_token = -1;
     if (template) {
         out->shows_late_system = shows_late_system(template);
+        out->refused_efforts = refused_efforts(template);
         probe_tools(template, out);
     }
     return choose_format(format_name, out, err);

@@ -9,13 +9,23 @@ typedef struct {
     const tool_format *tool_format;       /* NULL if the model has none that is known */
     int32_t think_token, end_think_token; /* both -1 if the model cannot reason */
     bool shows_tools;                     /* the template tells the model of a request's tools */
-    bool shows_late_system;               /* and of system messages other than a first one */
+    bool shows_calls, shows_results;      /* of past calls, and of what they returned */
+    bool shows_late_system;               /* of system messages other than a first one, in their place */
+    bool calls_as_text;                   /* --tool-format none: the client reads calls out of the content */
+    unsigned refused_efforts;             /* one bit for each grade, from the lowest */
     bool calls_need_null; /* it shows past calls only where `content` is null, as DeepSeek-V3's first did */
 } chat_traits;
 
 /* Either of `template` and `t` may be NULL. `format_name` is as for --tool-format, or NULL. */
 bool chat_traits_find(const chat_template *template, const tokenizer *t, const char *format_name,
                       chat_traits *out, error *err);
+
+/* `effort` itself, unless it is a grade that the template refuses. */
+const char *chat_traits_nearest_effort(const chat_traits *traits, const char *effort);
+
+/* The name of what was found, or "none". */
+const char *chat_traits_tool_format(const chat_traits *traits);
+const char *chat_traits_reasoning_format(const chat_traits *traits);
 
 /* The id of the token with this text, or -1. `t` may be NULL. */
 int32_t chat_token(const tokenizer *t, const char *text);

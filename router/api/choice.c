@@ -56,7 +56,10 @@ static void add_text(choice *c, int32_t id, reply_usage *usage)
     if (token.special && c->request->skip_special_tokens &&
         !parser_needs_token(&c->parser, id, token.bytes, token.length))
         token.length = 0;
-    text_stream_push(&c->stream, token.bytes, token.length, may_stop(c), &c->text);
+    bool answers = !parser_precedes_answer(&c->parser, id, token.bytes, token.length);
+    text_stream_push(&c->stream, token.bytes, token.length, answers && may_stop(c), &c->text);
+    if (!answers)
+        text_stream_restart(&c->stream, &c->text);
     /* The offset is right for the tokens that the parser cares for, as they are whole characters. */
     usage->reasoning +=
         parser_note_token(&c->parser, id, token.bytes, token.length, c->stream.n_bytes - token.length);

@@ -1,14 +1,21 @@
 #include "router/api/fields.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
 #include "router/api/json_cost.h"
+#include "router/api/json_repair.h"
 
 json_t *fields_parse(const buf *body, api_error *err)
 {
     json_error_t why;
     json_t *root = json_load_charged(buf_text(body), body->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
+    buf repaired = {0};
+    if (!root && json_repair((text_span){buf_text(body), body->length}, &repaired))
+        root =
+            json_load_charged(buf_text(&repaired), repaired.length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
+    buf_free(&repaired);
     if (json_is_object(root))
         return root;
     if (root)
@@ -49,9 +56,12 @@ bool field_int(const fields *f, const char *key, int min, int max, int *value)
 bool field_int64(const fields *f, const char *key, int64_t *value)
 {
     const json_t *member = json_field(f->object, key);
+    double real = json_real_value(member);
+    bool whole = json_is_real(member) && real == floor(real) && fabs(real) < 0x1p63;
     if (member)
-        *value = json_integer_value(member);
-    return !member || json_is_integer(member) || FIELD_FAIL(f, key, "must be a whole number");
+        *value = whole ? (int64_t)real : json_integer_value(member);
+    return !member || whole || json_is_integer(member) ||
+           FIELD_FAIL(f, key, "must be a whole number that fits 64 bits, signed");
 }
 
 bool field_float(const fields *f, const char *key, double min, double max, float *value)

@@ -5,8 +5,9 @@
 #include "base/macros.h"
 #include "router/api/data_url.h"
 
-/* Where a translated part keeps its path. It is not UTF-8, so no client can send it. */
+/* Where a translated part keeps its path and its type. They are not UTF-8, so no client can send them. */
 #define ORIGIN_KEY "\xff"
+#define ORIGINAL_TYPE_KEY "\xfe"
 
 enum { LOW_DETAIL_PIXELS = 512 * 512 }; /* as at OpenAI */
 
@@ -33,7 +34,13 @@ json_t *images_translate_part(const fields *part, json_t *url)
     json_t *translated = json_pack("{ss,s{so,sO*}}", "type", "image_url", "image_url", "url", url, "detail",
                                    json_field(part->object, "detail"));
     json_object_set_new_nocheck(translated, ORIGIN_KEY, json_string(part->path));
+    json_object_set_nocheck(translated, ORIGINAL_TYPE_KEY, json_object_get(part->object, "type"));
     return translated;
+}
+
+bool images_may_omit(const fields *part)
+{
+    return !json_is_text(json_field(part->object, ORIGINAL_TYPE_KEY), "image");
 }
 
 bool images_read_part(const fields *part, bool beside_user, chat_images *images)
@@ -58,7 +65,8 @@ bool images_check_allowed(const served_model *m, const chat_images *images, api_
     size_t most = m->config.vision.n_layers ? m->max_images : 0;
     if (images->sources.count <= most)
         return true;
-    error why = {"this model takes only text"};
+    /* On the last words, Claude Code drops the block from its history and tries again. */
+    error why = {"this model takes only text (capability_rejected: image_block)"};
     if (m->config.vision.n_layers)
         error_set(&why, "a request may have at most %zu images (--max-images)", most);
     return image_source_refuse(&images->sources.items[most], &why, err);

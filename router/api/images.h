@@ -52,3 +52,7 @@ static inline image_file image_source_file(const image_source *source)
 
 /* Sets a 400 that names the image, and returns false. */
 bool image_source_refuse(const image_source *source, const error *why, api_error *err);
+
+/* Whether a tool's image may be left out for a text model. Anthropic's clients are told instead, and recover.
+ */
+bool images_may_omit(const fields *part);

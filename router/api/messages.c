@@ -1,7 +1,7 @@
 #include "router/api/messages.h"
 
 #include "base/macros.h"
-#include "router/api/content.h"
+#include "router/api/documents.h"
 #include "router/api/json_cost.h"
 #include "router/parse/json_text.h"
 
@@ -33,40 +33,78 @@ static bool has_role(const json_t *message, const char *role)
     return json_is_text(json_object_get(message, "role"), role);
 }
 
-static bool read_part(const fields *message, size_t index, chat_content *out, chat_images *images)
+/* What a message's parts come to. */
+typedef struct {
+    bool sees_images;
+    chat_images *images;
+    chat_content content, reasoning;
+} part_reader;
+
+static bool read_image(const fields *part, const json_t *message, part_reader *r)
+{
+    static const char OMITTED[] = "[An image is left out here, as only text can be read.]";
+    if (!r->sees_images && has_role(message, "tool") && images_may_omit(part)) {
+        content_add_text(&r->content, "\n", OMITTED, strlen(OMITTED));
+        return true;
+    }
+    content_add_image(&r->content, json_pack("{ss}", "type", "image"));
+    return images_read_part(part, has_role(message, "user") || has_role(message, "tool"), r->images);
+}
+
+/* Anthropic's, Mistral's and LangChain's, which gateways leave in a chat's history. */
+static bool read_thinking(const json_t *part, const json_t *type, chat_content *reasoning)
+{
+    if (!json_is_text(type, "thinking") && !json_is_text(type, "reasoning"))
+        return json_is_text(type, "redacted_thinking");
+    const json_t *thought = json_field(part, json_string_value(type));
+    for (size_t i = 0; i < json_array_size(thought); i++)
+        if (json_is_string(json_field(json_array_get(thought, i), "text")))
+            content_add(reasoning, "\n", json_field(json_array_get(thought, i), "text"));
+    thought = thought ? thought : json_field(part, "text");
+    if (json_is_string(thought))
+        content_add(reasoning, "\n", thought);
+    return true;
+}
+
+static bool read_part(const fields *message, size_t index, part_reader *r)
 {
     const json_t *text = json_array_get(json_field(message->object, "content"), index), *type;
     fields part;
     if (!json_is_string(text)) {
         if (!field_item(message, "content", index, &part) || !field_required_string(&part, "type", &type))
             return false;
-        if (json_is_text(type, "image_url")) {
-            content_add_image(out, json_pack("{ss}", "type", "image"));
-            return images_read_part(
-                &part, has_role(message->object, "user") || has_role(message->object, "tool"), images);
-        }
-        if (!json_is_text(type, "text") && !json_is_text(type, "refusal"))
-            return FIELD_FAIL(&part, "type", "\"%.40s\" is not supported: only text and image_url are",
+        if (json_is_text(type, "image_url"))
+            return read_image(&part, message->object, r);
+        if (document_is_part(type))
+            return document_read(&part, has_role(message->object, "tool"), "\n", &r->content);
+        if (has_role(message->object, "assistant") && read_thinking(part.object, type, &r->reasoning))
+            return true;
+        bool refusal = json_is_text(type, "refusal");
+        if (!refusal && !json_is_text(type, "text") && !json_is_text(type, "input_text") &&
+            !json_is_text(type, "output_text"))
+            return FIELD_FAIL(&part, "type", "\"%.40s\" is not supported: only text, image_url and file are",
                               json_string_value(type));
-        if (!field_required_string(&part, json_string_value(type), &text))
+        if (!field_required_string(&part, refusal ? "refusal" : "text", &text))
             return false;
     }
-    content_add(out, "\n", text);
+    content_add(&r->content, "\n", text);
     return true;
 }
 
-static bool read_content(const fields *message, json_t *out, chat_images *images)
+static bool read_content(const fields *message, json_t *out, part_reader *r)
 {
     const json_t *content = json_field(message->object, "content");
     if (json_is_string(content))
         return true;
     if (content && !json_is_array(content))
         return FIELD_FAIL(message, "content", "must be a string, null or a list of parts");
-    chat_content joined = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(content); i++)
-        ok = read_part(message, i, &joined, images);
-    json_object_set_new(out, "content", content_finish(&joined));
+        ok = read_part(message, i, r);
+    json_object_set_new(out, "content", content_finish(&r->content));
+    if (!content_is_empty(&r->reasoning))
+        json_object_set_new(out, "reasoning", content_finish(&r->reasoning));
+    buf_free(&r->reasoning.text);
     return ok;
 }
 
@@ -150,6 +188,7 @@ static bool read_reasoning(const fields *message, json_t *out)
     const json_t *text = NULL;
     if (!field_string(message, "reasoning", &text) || !field_string(message, "reasoning_content", &text))
         return false;
+    text = text ? text : json_object_get(out, "reasoning");
     if (text) {
         json_object_set(out, "reasoning_content", (json_t *)text);
         json_object_set(out, "reasoning", (json_t *)text);
@@ -158,24 +197,25 @@ static bool read_reasoning(const fields *message, json_t *out)
 }
 
 static bool read_message(const fields *request, size_t index, argument_form form, json_t *messages,
-                         chat_images *images)
+                         part_reader *parts)
 {
     fields message;
     if (!field_item(request, "messages", index, &message))
         return false;
     json_t *out = copy_present(message.object);
     json_array_append_new(messages, out);
-    return read_role(&message, out) && read_content(&message, out, images) && read_reasoning(&message, out) &&
+    return read_role(&message, out) && read_content(&message, out, parts) && read_reasoning(&message, out) &&
            read_tool_calls(&message, form, out);
 }
 
-json_t *messages_read(const fields *request, argument_form form, chat_images *images)
+json_t *messages_read(const fields *request, argument_form form, bool sees_images, chat_images *images)
 {
+    part_reader parts = {.sees_images = sees_images, .images = images};
     size_t count = json_array_size(json_field(request->object, "messages"));
     bool ok = count || FIELD_FAIL(request, "messages", "must be a list of at least one message");
     json_t *messages = json_array();
     for (size_t i = 0; ok && i < count; i++)
-        ok = read_message(request, i, form, messages, images);
+        ok = read_message(request, i, form, messages, &parts);
     if (ok)
         return messages;
     json_decref(messages);

@@ -13,7 +13,7 @@ typedef enum {
 
 /* The request's `messages`, which the caller owns, or NULL. Each content is one string, unless it has images:
  * those are added to `images`, and leave parts {"type": "image"} behind. */
-json_t *messages_read(const fields *request, argument_form form, chat_images *images);
+json_t *messages_read(const fields *request, argument_form form, bool sees_images, chat_images *images);
 
 /* For a template that takes only a first system message: joins those that lead, and makes later ones a part
  * of the user's turn, so that the earlier prompt stays as it was cached. */

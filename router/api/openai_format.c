@@ -146,6 +146,8 @@ static void write_message(const writer *w, const draft *d, buf *out)
     if (d->reasoning.length) {
         buf_append_text(out, ",\"reasoning_content\":");
         json_out_string(out, d->reasoning.data, d->reasoning.length);
+        buf_append_text(out, ",\"reasoning\":");
+        json_out_string(out, d->reasoning.data, d->reasoning.length);
     }
     if (d->calls.length) {
         buf_append_text(out, ",\"tool_calls\":[");

@@ -85,7 +85,8 @@ static bool read_structured_outputs(const fields *request, output_format *out)
 bool output_format_read(const fields *request, output_format *out)
 {
     return read_response_format(request, out) && read_structured_outputs(request, out) &&
-           read_schema(request, "guided_json", out) && read_choices(request, "guided_choice", out);
+           read_schema(request, "guided_json", out) && read_schema(request, "json_schema", out) &&
+           read_choices(request, "guided_choice", out);
 }
 
 grammar_node output_format_grammar(const output_format *format, grammar_builder *b)

@@ -4,6 +4,7 @@
 #include "router/api/deepseek_chat.h"
 #include "router/api/guarding.h"
 #include "router/api/messages.h"
+#include "router/api/tool_listing.h"
 #include "router/api/variables.h"
 #include "router/parse/cursor.h"
 
@@ -76,11 +77,13 @@ static bool cut_at_continuation(const fields *request, buf *text)
     return true;
 }
 
-static bool render_once(const served_model *m, const json_t *variables, buf *text, error *why)
+static bool render_once(const served_model *m, const fields *request, json_t *variables, buf *text,
+                        error *why)
 {
-    json_t *guarded = guards_chats(m) ? guard_variables(m->tokenizer, variables) : NULL;
-    bool ok = chat_template_render(m->chat_template, guarded ? guarded : variables, text, why);
-    json_decref(guarded);
+    json_t *shown = guards_chats(m) ? guard_variables(m->tokenizer, variables) : json_copy(variables);
+    tool_listing_add(&m->traits, request->object, shown);
+    bool ok = chat_template_render(m->chat_template, shown, text, why);
+    json_decref(shown);
     return ok;
 }
 
@@ -91,7 +94,7 @@ static bool render(const served_model *m, const fields *request, bool continues,
     error why, unused;
     for (argument_form form = 0; form < N_ARGUMENT_FORMS; form++) {
         chat_images_free(images);
-        json_t *messages = messages_read(request, form, images);
+        json_t *messages = messages_read(request, form, m->config.vision.n_layers, images);
         if (!messages || !images_check_allowed(m, images, request->err)) {
             json_decref(messages);
             return false;
@@ -104,7 +107,7 @@ static bool render(const served_model *m, const fields *request, bool continues,
             messages_null_beside_calls(messages);
         bool tried = form && json_equal(messages, json_object_get(variables, "messages"));
         json_object_set_new(variables, "messages", messages);
-        if (!tried && render_once(m, variables, text, form ? &unused : &why))
+        if (!tried && render_once(m, request, variables, text, form ? &unused : &why))
             return !continues || cut_at_continuation(request, text);
     }
     return FIELD_FAIL(request, "messages", "were refused by the chat template: %s", why.message);
@@ -126,9 +129,10 @@ bool prompt_from_chat(const served_model *m, const fields *request, api_prompt *
     bool continues = false;
     if (!field_flag(request, "continue_final_message", &continues))
         return false;
-    json_t *variables = variables_read(request, continues);
+    json_t *variables = variables_read(&m->traits, request, continues);
     buf text = {0};
-    bool ok = variables && render(m, request, continues, variables, &text, &out->images) &&
+    bool ok = variables && tool_listing_check(&m->traits, request) &&
+              render(m, request, continues, variables, &text, &out->images) &&
               encode(m, request, true, buf_text(&text), text.length, &out->tokens) &&
               images_check_placeholders(m, &out->images, &out->tokens, request, "messages");
     buf_free(&text);

@@ -5,7 +5,6 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "router/api/unsupported.h"
 
 enum { DEFAULT_TEXT_TOKENS = 16, MAX_SALT_BYTES = 4096, NO_SEED = -1 };
 
@@ -81,6 +80,25 @@ static bool read_text_prompt(const served_model *m, const fields *request, const
            images_check_placeholders(m, &out->images, &out->tokens, request, "prompt");
 }
 
+/* Keeps the last tokens. -1 asks for as many as the model's context holds. */
+static bool truncate_prompt(const served_model *m, const fields *request, const api_request *r, api_prompt *p)
+{
+    static const char KEY[] = "truncate_prompt_tokens";
+    int most = INT_MAX;
+    if (!field_int(request, KEY, -1, INT_MAX, &most))
+        return false;
+    if (most < 0)
+        most = MAX(1, m->config.max_context - (int)MAX(1, r->sampling.max_tokens));
+    if (p->tokens.count <= (size_t)most)
+        return true;
+    if (p->images.sources.count)
+        return FIELD_FAIL(request, KEY, "cannot cut a prompt that has images");
+    memmove(p->tokens.items, p->tokens.items + p->tokens.count - most, most * sizeof *p->tokens.items);
+    p->tokens.count = most;
+    buf_truncate(&p->text, 0);
+    return true;
+}
+
 static bool read_prompts(const served_model *m, const fields *request, api_request *r)
 {
     int64_t seed = NO_SEED;
@@ -101,6 +119,8 @@ static bool read_prompts(const served_model *m, const fields *request, api_reque
             return false;
         if (r->echo)
             buf_append(&out->text, json_string_value(prompt), json_string_length(prompt));
+        if (!truncate_prompt(m, request, r, out))
+            return false;
         if (!out->tokens.count)
             return FIELD_FAIL(request, prompt_field(r), "must come to at least one token");
     }
@@ -113,11 +133,12 @@ static bool read_fields(const served_model *m, const fields *request, api_reques
     if (!name)
         return false;
     r->model_name = xstrdup(name);
+    api_set api = r->kind == API_CHAT ? ON_CHAT : ON_TEXT;
+    known_fields_list_ignored(request->object, api, r->ignored_fields);
     /* The prompt and the grammar come last because they cost the most. */
-    return unsupported_check(request, r->kind == API_CHAT) &&
-           sampling_read(m, request, r->kind == API_CHAT, &r->sampling) && read_limit(request, r) &&
-           read_stops(request, &r->stops) && read_delivery(request, r) && read_scheduling(request, r) &&
-           read_prompts(m, request, r) &&
+    return known_fields_check(request, api) && sampling_read(m, request, r->kind == API_CHAT, &r->sampling) &&
+           read_limit(request, r) && read_stops(request, &r->stops) && read_delivery(request, r) &&
+           read_scheduling(request, r) && read_prompts(m, request, r) &&
            reply_shape_read(m, request, r->kind == API_CHAT ? &r->prompts.items[0].tokens : NULL,
                             &r->sampling, &r->shape);
 }
@@ -156,13 +177,24 @@ static size_t longest_prompt(const api_request *r)
     return longest;
 }
 
+/* LiteLLM, LangChain and agents look for these words to know when to shorten a chat. */
+#define OVERFLOW "This model's maximum context length is %u tokens. However, "
+
 bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err)
 {
-    /* Agents look for the words "maximum context length" to know when to shorten a chat. */
     return longest_prompt(r) < max_context ||
            API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
-                    "%s: %zu tokens leave no room for a reply. The maximum context length is %u tokens",
-                    prompt_field(r), longest_prompt(r), max_context);
+                    OVERFLOW
+                    "your request has %zu input tokens, which leave no room for a reply. Shorten the %s",
+                    max_context, longest_prompt(r), prompt_field(r));
+}
+
+void api_request_loosen_limit(api_request *r, uint32_t max_context)
+{
+    if (r->kind == API_CHAT && longest_prompt(r) + r->sampling.max_tokens > max_context) {
+        r->sampling.max_tokens = 0;
+        r->max_tokens_field = NULL;
+    }
 }
 
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err)
@@ -173,11 +205,9 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
     const char *field = r->max_tokens_field ? r->max_tokens_field : "min_tokens";
     uint32_t wanted = MAX(r->sampling.max_tokens, r->sampling.min_tokens);
     if (longest + wanted > max_context)
-        return API_FAIL(
-            err, 400, "context_length_exceeded", field,
-            "%s is %u, but the prompt's %zu tokens leave room for %zu. The maximum context length "
-            "is %u tokens",
-            field, wanted, longest, max_context - longest, max_context);
+        return API_FAIL(err, 400, "context_length_exceeded", field,
+                        OVERFLOW "%s is %u, and the prompt's %zu tokens leave room for %zu", max_context,
+                        field, wanted, longest, max_context - longest);
     return budget_check_request(r, err);
 }
 

@@ -1,6 +1,7 @@
 /* A chat or text completion request, validated and tokenized. Any thread may read one from a body. */
 #pragma once
 
+#include "router/api/known_fields.h"
 #include "router/api/prompt.h"
 #include "router/api/sampling.h"
 #include "router/api/shape.h"
@@ -27,6 +28,7 @@ typedef struct {
     bool echo, echo_only; /* with the latter, the one token that a worker draws is dropped */
     bool skip_special_tokens, return_token_ids;
     bool stream, include_usage, continuous_usage;
+    char ignored_fields[IGNORED_FIELDS_SIZE];
 
     size_t held_bytes;   /* of memory, beyond what its body's size accounts for */
     size_t echoed_bytes; /* of its own text that the reply repeats */
@@ -37,6 +39,10 @@ void api_request_free(api_request *r);
 
 /* Whether each prompt is shorter than `max_context` tokens. */
 bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err);
+
+/* A chat's limit is a ceiling, as clients send one large limit whatever the prompt. This drops one that the
+ * context would cut. */
+void api_request_loosen_limit(api_request *r, uint32_t max_context);
 
 /* Whether each prompt and its reply fit in `max_context` tokens, and all of them in the budget. */
 bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err);

@@ -55,14 +55,21 @@ static bool name_weights(served_model *m, const char *dir, bool random, error *e
     return ok;
 }
 
-static void warn_of_gaps(const served_model *m)
+void served_model_log_formats(const served_model *m)
 {
     const char *script = deepseek_chat_script(m->config.family_name);
     if (!m->chat_template && script)
         log_warn("chats will be refused: " DEEPSEEK_CHAT_MISSING, script);
-    if (m->chat_template && m->traits.tool_format && !m->traits.shows_tools)
-        log_warn("the chat template does not list a request's tools for the model; --chat-template can name "
-                 "one that does");
+    if (!m->chat_template)
+        return;
+    const chat_traits *traits = &m->traits;
+    const char *tools = "";
+    if (traits->tool_format && !traits->shows_tools)
+        tools = "; the chat template does not show tools, so they are listed in the system message";
+    else if (!traits->tool_format && !(traits->calls_as_text && traits->shows_tools))
+        tools = "; requests that offer tools will be refused";
+    log_info("tool format %s, reasoning format %s%s", chat_traits_tool_format(traits),
+             chat_traits_reasoning_format(traits), tools);
 }
 
 static void read_names(served_model *m, const char *names, const char *model)
@@ -100,7 +107,6 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     m->image_memory_mib = settings->image_memory_mib;
     m->max_images = settings->max_images;
     m->max_image_tokens = settings->max_image_tokens;
-    warn_of_gaps(m);
     read_names(m, settings->names, settings->model);
     return m;
 }

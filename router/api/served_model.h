@@ -34,6 +34,9 @@ typedef struct {
 served_model *served_model_load(const served_model_settings *settings, error *err);
 void served_model_free(served_model *m);
 
+/* Says what was found of the chat format, and what follows for requests. */
+void served_model_log_formats(const served_model *m);
+
 bool served_model_has_name(const served_model *m, const char *name, api_error *err);
 
 /* The name that a request's `model` field asks for, which belongs to `m` or to the request. */

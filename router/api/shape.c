@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "router/api/sampling.h"
+#include "router/api/tool_listing.h"
 #include "router/api/tools.h"
 
 static bool is_blank_token(const served_model *m, int32_t id)
@@ -36,8 +37,15 @@ static bool read_reasoning(const served_model *m, const fields *request, const t
     Wire__Reasoning *r = &s->reasoning;
     wire__reasoning__init(r);
     r->budget = -1;
-    if (!field_int(request, "thinking_token_budget", -1, INT_MAX, &r->budget))
+    fields nested; /* as OpenRouter has them */
+    bool included = true;
+    if (!field_object(request, "reasoning", &nested) ||
+        !field_flag(&nested, "exclude", &s->rules.hides_thought) ||
+        !field_int(&nested, "max_tokens", -1, INT_MAX, &r->budget) ||
+        !field_int(request, "thinking_token_budget", -1, INT_MAX, &r->budget) ||
+        !field_flag(request, "include_reasoning", &included))
         return false;
+    s->rules.hides_thought |= !included;
     s->rules.thought =
         thought_after(m, prompt, json_is_true(json_field(request->object, "continue_final_message")));
     s->rules.think_token = r->open_token = m->traits.think_token;
@@ -136,20 +144,18 @@ static bool compile_calls(const served_model *m, const fields *request, reply_sh
 static void expect_calls(const served_model *m, const tool_plan *plan, reply_shape *s)
 {
     parse_rules *rules = &s->rules;
-    rules->format = m->traits.tool_format;
-    /* A grammar can make any model write a call. */
-    if (!rules->format && plan->policy == CALLS_REQUIRED)
-        rules->format = tool_format_named("qwen3");
+    rules->format = tool_listing_format(&m->traits, plan->policy == CALLS_REQUIRED);
     if (!rules->format)
         return;
     rules->call_token = chat_token(m->tokenizer, rules->format->token);
     rules->has_call_token = rules->call_token >= 0;
     rules->single_call = plan->single_call;
-    rules->content_excludes_calls = s->output.kind != OUTPUT_FREE;
+    rules->content_excludes_calls = s->output.kind != OUTPUT_FREE || rules->format->bare;
     rules->schemas = s->schemas = json_object();
     for (const callable_tool *tool = plan->callable.items; tool < plan->callable.items + plan->callable.count;
          tool++)
-        json_object_set(s->schemas, json_string_value(tool->name), (json_t *)tool->parameters);
+        json_object_set(s->schemas, json_string_value(tool->name),
+                        tool->parameters ? (json_t *)tool->parameters : json_true());
 }
 
 static bool apply_plan(const served_model *m, const fields *request, tool_plan *plan,
@@ -163,6 +169,7 @@ static bool apply_plan(const served_model *m, const fields *request, tool_plan *
         sampling_forbid(m, sampling, chat_token(m->tokenizer, m->traits.tool_format->token));
     bool binds_calls =
         s->rules.format && (plan->policy == CALLS_REQUIRED || plan->restricted || !free_content);
+    s->rules.lenient = s->rules.format && !binds_calls;
     if (free_content && !binds_calls)
         return true;
     if (!m->tokenizer)

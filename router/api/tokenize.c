@@ -2,7 +2,7 @@
 
 #include "base/allowance.h"
 #include "base/utf8.h"
-#include "router/api/unsupported.h"
+#include "router/api/known_fields.h"
 #include "router/text/json_out.h"
 #include "router/text/token_text.h"
 
@@ -10,7 +10,7 @@ bool api_tokenize(const served_model *m, const fields *request, api_prompt *out)
 {
     bool chat = json_field(request->object, "messages");
     const json_t *prompt;
-    if (!served_model_read_name(m, request) || !unsupported_check(request, chat))
+    if (!served_model_read_name(m, request) || !known_fields_check(request, chat ? ON_CHAT : ON_TEXT))
         return false;
     if (chat)
         return prompt_from_chat(m, request, out);

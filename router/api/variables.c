@@ -19,6 +19,12 @@ static bool check_tools(const fields *request)
     return true;
 }
 
+static const json_t *wanted_effort(const json_t *request)
+{
+    const json_t *effort = json_field(request, "reasoning_effort");
+    return effort ? effort : json_field(json_field(request, "reasoning"), "effort");
+}
+
 /* JSON's true or false if the request switches thinking in any of the ways that clients do, else NULL. */
 static const json_t *wanted_thinking(const json_t *request)
 {
@@ -27,33 +33,40 @@ static const json_t *wanted_thinking(const json_t *request)
         for (size_t i = 0; i < COUNT_OF(SWITCHES); i++)
             if (json_is_boolean(json_field(places[place], SWITCHES[i])))
                 return json_field(places[place], SWITCHES[i]);
-    const json_t *type = json_field(json_field(request, "thinking"), "type");
-    const json_t *effort = json_field(request, "reasoning_effort");
+    const json_t *type = json_field(json_field(request, "thinking"), "type"),
+                 *effort = wanted_effort(request);
+    const json_t *enabled = json_field(json_field(request, "reasoning"), "enabled");
     if (type)
         return json_boolean(!json_is_text(type, "disabled"));
+    if (json_is_boolean(enabled))
+        return enabled;
     return effort ? json_boolean(!json_is_text(effort, "none")) : NULL;
 }
 
-static void switch_thinking(const json_t *request, json_t *variables)
+static void switch_thinking(const chat_traits *traits, const json_t *request, json_t *variables)
 {
-    const json_t *wanted = wanted_thinking(request);
+    const json_t *wanted = wanted_thinking(request), *effort = wanted_effort(request);
     for (size_t i = 0; wanted && i < COUNT_OF(SWITCHES); i++)
         if (!json_field(variables, SWITCHES[i]))
             json_object_set(variables, SWITCHES[i], (json_t *)wanted);
     /* Templates that grade the effort refuse this grade. */
-    if (json_is_text(json_field(request, "reasoning_effort"), "none"))
+    if (json_is_text(effort, "none"))
         json_object_del(variables, "reasoning_effort");
+    else if (effort)
+        json_object_set_new(variables, "reasoning_effort",
+                            json_string(chat_traits_nearest_effort(traits, json_string_value(effort))));
 }
 
 /* The request's own fields win over chat_template_kwargs. */
-json_t *variables_read(const fields *request, bool continues)
+json_t *variables_read(const chat_traits *traits, const fields *request, bool continues)
 {
-    static const char *const PASSED[] = {"tools", "documents", "reasoning_effort", "add_generation_prompt"};
-    fields extra;
+    static const char *const PASSED[] = {"tools", "documents", "add_generation_prompt"};
+    fields extra, reasoning;
     const json_t *unused;
     bool opens_turn = false;
     if (!field_object(request, "chat_template_kwargs", &extra) || !check_tools(request) ||
         !field_list(request, "documents", &unused) || !field_string(request, "reasoning_effort", &unused) ||
+        !field_object(request, "reasoning", &reasoning) || !field_string(&reasoning, "effort", &unused) ||
         !field_flag(request, "add_generation_prompt", &opens_turn))
         return NULL;
     if (continues && opens_turn) {
@@ -69,6 +82,6 @@ json_t *variables_read(const fields *request, bool continues)
         if (value && (!json_is_array(value) || json_array_size(value)))
             json_object_set(variables, PASSED[i], (json_t *)value);
     }
-    switch_thinking(request->object, variables);
+    switch_thinking(traits, request->object, variables);
     return variables;
 }

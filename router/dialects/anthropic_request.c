@@ -1,6 +1,7 @@
 /* A request to /v1/messages as a chat completion. `kept` is the set of tools whose input streams at once. */
 #include <limits.h>
 
+#include "router/api/documents.h"
 #include "router/dialects/dialects.h"
 #include "router/dialects/transcript.h"
 #include "router/dialects/translation.h"
@@ -57,6 +58,14 @@ static bool read_image(const fields *part, const char *role, transcript *t)
     return true;
 }
 
+static bool read_document(const fields *part, const char *role, transcript *t)
+{
+    chat_content content = {0};
+    bool ok = document_read(part, false, "", &content);
+    transcript_add(t, role, &content);
+    return ok;
+}
+
 static bool read_block(const fields *part, const char *role, transcript *t)
 {
     const json_t *type, *text;
@@ -64,6 +73,8 @@ static bool read_block(const fields *part, const char *role, transcript *t)
         return false;
     if (json_is_text(type, "image"))
         return read_image(part, role, t);
+    if (document_is_part(type))
+        return read_document(part, role, t);
     bool says = json_is_text(type, "text"), thinks = json_is_text(type, "thinking");
     bool calls = json_is_text(type, "tool_use"), answers = json_is_text(type, "tool_result");
     const char *owner = answers ? "user" : calls || thinks ? "assistant" : role;
@@ -74,10 +85,10 @@ static bool read_block(const fields *part, const char *role, transcript *t)
         return calls ? read_tool_use(part, t) : read_tool_result(part, t);
     if (!says && !thinks)
         return json_is_text(type, "redacted_thinking") ||
-               FIELD_UNSUPPORTED(
-                   part, "type",
-                   "\"%.40s\" is not supported: only text, image, thinking, tool_use and tool_result are",
-                   json_string_value(type));
+               FIELD_UNSUPPORTED(part, "type",
+                                 "\"%.40s\" is not supported: only text, image, document, thinking, tool_use "
+                                 "and tool_result are",
+                                 json_string_value(type));
     if (!field_required_string(part, json_string_value(type), &text))
         return false;
     if (thinks)
@@ -163,7 +174,8 @@ static bool read_tool_choice(const fields *body, json_t *request)
         !field_flag(&choice, "disable_parallel_tool_use", &single))
         return false;
     const json_t *type = json_field(choice.object, "type"), *name;
-    json_object_set_new(request, "parallel_tool_calls", json_boolean(!single));
+    if (single)
+        json_object_set_new(request, "parallel_tool_calls", json_false());
     if (json_is_text(type, "tool")) {
         if (!field_required_string(&choice, "name", &name))
             return false;
@@ -190,7 +202,8 @@ static bool read_thinking(const fields *body, const fields *output, json_t *requ
         !field_string(output, "effort", &effort))
         return false;
     bool on = type && !json_is_text(type, "disabled");
-    json_object_set_new(request, "thinking", json_pack("{ss}", "type", on ? "enabled" : "disabled"));
+    if (type || !(json_field(request, "reasoning_effort") || json_field(request, "reasoning")))
+        json_object_set_new(request, "thinking", json_pack("{ss}", "type", on ? "enabled" : "disabled"));
     if (on) {
         translation_copy(&thinking, "budget_tokens", request, "thinking_token_budget");
         translation_copy(output, "effort", request, "reasoning_effort");
@@ -201,12 +214,10 @@ static bool read_thinking(const fields *body, const fields *output, json_t *requ
 static json_t *translate(const served_model *m, const fields *body, json_t **kept)
 {
     (void)m;
-    json_t *request = translation_begin(body);
+    json_t *request = translation_begin(body, ON_MESSAGES);
     *kept = json_object();
-    translation_copy(body, "max_tokens", request, "max_tokens");
-    translation_copy(body, "stop_sequences", request, "stop");
     fields output;
-    if (translation_refuse(body, "mcp_servers", "this server runs no tools") &&
+    if (request && translation_refuse(body, "mcp_servers", "this server runs no tools") &&
         translation_refuse(body, "container", "this server runs no tools") && read_messages(body, request) &&
         read_tools(body, request, *kept) && read_tool_choice(body, request) &&
         field_object(body, "output_config", &output) && read_thinking(body, &output, request) &&

@@ -29,6 +29,8 @@ static const item_kind FUNCTION_CALL = {
     "function_call", "fc", "function_call_arguments", "arguments", NULL, "", ""};
 static const item_kind CUSTOM_CALL = {
     "custom_tool_call", "ctc", "custom_tool_call_input", "input", NULL, "", ""};
+/* Its arguments are an object, which has no events of its own. */
+static const item_kind SEARCH_CALL = {"tool_search_call", "tsc", NULL, "arguments", NULL, "", ""};
 
 static const field_name NAMES[] = {{".function.parameters", ".parameters"},
                                    {"response_format.json_schema", "text.format"},
@@ -151,12 +153,23 @@ static void write_part(const writer *w, buf *out)
     buf_append_byte(out, '}');
 }
 
+static void write_search_arguments(const writer *w, buf *out)
+{
+    json_t *arguments = json_loadb(buf_text(&w->text), w->text.length, 0, NULL);
+    char *text = json_dumps(arguments, JSON_COMPACT | JSON_ENSURE_ASCII);
+    buf_format(out, ",\"arguments\":%s", text ? text : "{}");
+    free(text);
+    json_decref(arguments);
+}
+
 static void write_item(const writer *w, const char *status, buf *out)
 {
     const item_kind *kind = w->open;
     buf_format(out, "{\"id\":\"%s\",\"type\":\"%s\",\"status\":\"%s\"%s", w->item_id, kind->type, status,
                kind->part ? kind->item_members : buf_text(&w->call_members));
-    if (!kind->part) {
+    if (kind == &SEARCH_CALL) {
+        write_search_arguments(w, out);
+    } else if (!kind->part) {
         write_text(w, out);
     } else {
         buf_append_text(out, ",\"content\":[");
@@ -220,7 +233,7 @@ static void close_item(writer *w, buf *out)
     const char *status = w->cut ? "incomplete" : "completed";
     if (w->open == &CUSTOM_CALL)
         unwrap_input(&w->text);
-    if (streams(w)) {
+    if (streams(w) && w->open->event) {
         if (w->open == &CUSTOM_CALL)
             tell_delta(w, buf_text(&w->text), w->text.length, out);
         start_event_in_item(w, w->open->event, ".done", out);
@@ -228,8 +241,9 @@ static void close_item(writer *w, buf *out)
         buf_append_text(out, w->open->part ? w->open->event_members : buf_text(&w->call_members));
         end_event(out);
         tell_part(w, ".done", out);
-        tell_item(w, ".done", status, out);
     }
+    if (streams(w))
+        tell_item(w, ".done", status, out);
     json_out_separator(&w->output, w->n_items++);
     write_item(w, status, &w->output);
     buf_truncate(&w->text, 0);
@@ -255,7 +269,7 @@ static void add(writer *w, const item_kind *kind, const char *text, size_t lengt
         open_item(w, kind, out);
     }
     buf_append(&w->text, text, length);
-    if (streams(w) && kind != &CUSTOM_CALL)
+    if (streams(w) && kind != &CUSTOM_CALL && kind->event)
         tell_delta(w, text, length, out);
 }
 
@@ -277,6 +291,11 @@ static void start_call(void *context, size_t choice, const reply_call *call, buf
     writer *w = context;
     close_item(w, out);
     const json_t *origin = json_object_get(json_object_get(w->origin.request->kept, "origins"), call->name);
+    if (json_object_get(origin, "search")) {
+        buf_format(&w->call_members, ",\"call_id\":\"call_%s\",\"execution\":\"client\"", call->id);
+        open_item(w, &SEARCH_CALL, out);
+        return;
+    }
     const char *space = json_string_value(json_object_get(origin, "namespace"));
     buf_format(&w->call_members, ",\"call_id\":\"call_%s\",\"name\":", call->id);
     json_out_text(&w->call_members, origin ? json_string_value(json_object_get(origin, "name")) : call->name);

@@ -26,8 +26,7 @@ static bool wants_no_scores(const fields *body)
         if (json_is_text(json_array_get(include, i), "message.output_text.logprobs"))
             return FIELD_UNSUPPORTED(body, "include", "may not name message.output_text.logprobs: %s",
                                      ADVICE);
-    return json_number_value(json_field(body->object, "top_logprobs")) == 0 ||
-           translation_refuse(body, "top_logprobs", ADVICE);
+    return true;
 }
 
 /* The assistant's items make one message together. Others each make their own. */
@@ -88,7 +87,34 @@ static bool read_call_output(const fields *item, transcript *t)
     return ok;
 }
 
-static bool read_item(const fields *item, transcript *t)
+static bool read_search(const fields *item, transcript *t)
+{
+    const json_t *id;
+    if (!field_required_string(item, "call_id", &id))
+        return false;
+    json_t *name = json_string(TOOL_SEARCH);
+    transcript_call(t, id, name, json_field(item->object, "arguments"));
+    json_decref(name);
+    return true;
+}
+
+/* The tools join those of the request, so the result only names the new ones. */
+static bool read_found_tools(const fields *item, json_t *request, json_t *origins, transcript *t)
+{
+    const json_t *id, *tools = json_object_get(request, "tools"), *tool;
+    size_t n_before = json_array_size(tools);
+    if (!field_required_string(item, "call_id", &id) || !responses_add_tools(item, request, origins))
+        return false;
+    chat_content result = {0};
+    buf_append_text(&result.text, json_array_size(tools) > n_before ? "These tools can now be called:"
+                                                                    : "No other tools were found.");
+    for (size_t i = n_before; (tool = json_array_get(tools, i)); i++)
+        content_add(&result, "\n", json_field(json_field(tool, "function"), "name"));
+    transcript_result(t, id, &result);
+    return true;
+}
+
+static bool read_item(const fields *item, json_t *request, json_t *origins, transcript *t)
 {
     const json_t *type = NULL;
     if (!field_string(item, "type", &type))
@@ -104,10 +130,21 @@ static bool read_item(const fields *item, transcript *t)
         return read_call(item, json_is_text(type, "custom_tool_call"), t);
     if (json_is_text(type, "function_call_output") || json_is_text(type, "custom_tool_call_output"))
         return read_call_output(item, t);
+    bool by_server = json_is_text(json_field(item->object, "execution"), "server");
+    if (json_is_text(type, "tool_search_call"))
+        return by_server || read_search(item, t);
+    if (json_is_text(type, "tool_search_output") && !by_server)
+        return read_found_tools(item, request, origins, t);
+    if (json_is_text(type, "additional_tools") || json_is_text(type, "tool_search_output"))
+        return responses_add_tools(item, request, origins);
+    if (json_is_text(type, "web_search_call")) { /* from another server; it holds no results */
+        translation_note_ignored(request, "input", type);
+        return true;
+    }
     return FIELD_UNSUPPORTED(item, "type", "\"%.40s\" is not supported", json_string_value(type));
 }
 
-static bool read_input(const fields *body, json_t *request)
+static bool read_input(const fields *body, json_t *request, json_t *origins)
 {
     const json_t *input = json_field(body->object, "input"), *instructions = NULL;
     if (!field_string(body, "instructions", &instructions))
@@ -119,20 +156,15 @@ static bool read_input(const fields *body, json_t *request)
     bool ok = (!json_string_length(instructions) || read_words(body, "instructions", "system", &t)) &&
               (!json_is_string(input) || read_words(body, "input", "user", &t));
     for (size_t i = 0; ok && i < json_array_size(input); i++)
-        ok = field_item(body, "input", i, &item) && read_item(&item, &t);
+        ok = field_item(body, "input", i, &item) && read_item(&item, request, origins, &t);
     json_object_set_new(request, "messages", transcript_finish(&t));
     return ok;
 }
 
 static bool read_options(const fields *body, json_t *request)
 {
-    fields reasoning, text;
-    if (!field_object(body, "reasoning", &reasoning) || !field_object(body, "text", &text))
-        return false;
-    translation_copy(&reasoning, "effort", request, "reasoning_effort");
-    translation_copy(body, "max_output_tokens", request, "max_tokens");
-    translation_copy(body, "parallel_tool_calls", request, "parallel_tool_calls");
-    return translation_read_format(&text, "format", request);
+    fields text;
+    return field_object(body, "text", &text) && translation_read_format(&text, "format", request);
 }
 
 static json_t *repeated_settings(const fields *body)
@@ -143,6 +175,7 @@ static json_t *repeated_settings(const fields *body)
                   "type", "text", "tool_choice", "auto", "tools", "top_p", "user", "prompt_cache_key");
     for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at))
         translation_copy(body, json_object_iter_key(at), settings, json_object_iter_key(at));
+    translation_copy(body, "max_tokens", settings, "max_output_tokens");
     /* ASCII, because some clients split an event stream's lines at Unicode's separators. */
     char *dumped = json_dumps(settings, JSON_COMPACT | JSON_ENSURE_ASCII);
     CHECK(dumped);
@@ -155,10 +188,11 @@ static json_t *repeated_settings(const fields *body)
 static json_t *translate(const served_model *m, const fields *body, json_t **kept)
 {
     (void)m;
-    json_t *request = translation_begin(body), *origins = json_object();
+    json_t *request = translation_begin(body, ON_RESPONSES), *origins = json_object();
     *kept = json_pack("{so}", "origins", origins);
-    if (!is_stateless(body) || !wants_no_scores(body) || !read_input(body, request) ||
-        !responses_read_tools(body, request, origins) || !read_options(body, request)) {
+    if (!request || !is_stateless(body) || !wants_no_scores(body) ||
+        !responses_read_tools(body, request, origins) || !read_input(body, request, origins) ||
+        !read_options(body, request)) {
         json_decref(request);
         return NULL;
     }

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "router/dialects/dialects.h"
+#include "router/api/documents.h"
 
 void translation_copy(const fields *from, const char *key, json_t *to, const char *new_key)
 {
@@ -12,31 +12,21 @@ void translation_copy(const fields *from, const char *key, json_t *to, const cha
         json_object_set(to, new_key, (json_t *)value);
 }
 
-json_t *translation_begin(const fields *body)
+json_t *translation_begin(const fields *body, api_set dialect)
 {
-    static const char *const SHARED[] = {"model",
-                                         "stream",
-                                         "temperature",
-                                         "top_p",
-                                         "top_k",
-                                         "min_p",
-                                         "seed",
-                                         "repetition_penalty",
-                                         "frequency_penalty",
-                                         "presence_penalty",
-                                         "logit_bias",
-                                         "min_tokens",
-                                         "ignore_eos",
-                                         "stop",
-                                         "stop_token_ids",
-                                         "cache_salt",
-                                         "priority",
-                                         "chat_template_kwargs",
-                                         "thinking_token_budget"};
-    json_t *request = json_pack("{s[]}", "tools");
-    for (size_t i = 0; i < COUNT_OF(SHARED); i++)
-        translation_copy(body, SHARED[i], request, SHARED[i]);
+    if (!known_fields_check(body, dialect))
+        return NULL;
+    json_t *request = json_copy((json_t *)body->object);
+    known_fields_remove_own(request, dialect);
+    json_object_set_new(request, "tools", json_array());
     return request;
+}
+
+void translation_note_ignored(json_t *request, const char *key, const json_t *what)
+{
+    char name[64];
+    snprintf(name, sizeof name, "%s.%s", key, json_string_value(what));
+    json_object_set_new_nocheck(request, name, json_true());
 }
 
 bool translation_refuse(const fields *f, const char *key, const char *why)
@@ -102,7 +92,8 @@ json_t *translation_read_image(const fields *part)
     return url ? images_translate_part(part, url) : NULL;
 }
 
-static bool read_part(const fields *part, bool takes_images, const char *separator, chat_content *out)
+static bool read_part(const fields *part, bool takes_images, bool may_omit, const char *separator,
+                      chat_content *out)
 {
     const json_t *type = json_field(part->object, "type"), *text;
     if (takes_images && (json_is_text(type, "image") || json_is_text(type, "input_image"))) {
@@ -111,6 +102,8 @@ static bool read_part(const fields *part, bool takes_images, const char *separat
             content_add_image(out, image);
         return image;
     }
+    if (document_is_part(type))
+        return document_read(part, may_omit, separator, out);
     if (!read_text_part(part, takes_images, &text))
         return false;
     content_add(out, separator, text);
@@ -120,13 +113,14 @@ static bool read_part(const fields *part, bool takes_images, const char *separat
 static bool read_parts(const fields *f, const char *key, bool takes_images, chat_content *out)
 {
     const json_t *value = json_field(f->object, key);
+    bool is_output = strcmp(key, "output") == 0; /* of a call, in Responses */
     if (json_is_string(value))
         content_add(out, "", value);
     else if (value && !json_is_array(value))
         return FIELD_FAIL(f, key, "must be a string or a list of parts");
     for (size_t i = 0; i < json_array_size(value); i++) {
         fields part;
-        if (!field_item(f, key, i, &part) || !read_part(&part, takes_images, i ? "\n" : "", out))
+        if (!field_item(f, key, i, &part) || !read_part(&part, takes_images, is_output, i ? "\n" : "", out))
             return false;
     }
     return true;
@@ -202,12 +196,4 @@ api_error translation_rename(const api_error *err, const field_name *names)
         replace(err->text.message, names, renamed.text.message, sizeof renamed.text.message);
     }
     return renamed;
-}
-
-void dialect_loosen_limit(api_request *request, uint32_t max_context)
-{
-    if (request->prompts.items[0].tokens.count + request->sampling.max_tokens > max_context) {
-        request->sampling.max_tokens = 0;
-        request->max_tokens_field = NULL;
-    }
 }

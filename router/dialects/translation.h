@@ -2,14 +2,18 @@
 #pragma once
 
 #include "router/api/content.h"
+#include "router/api/known_fields.h"
 #include "router/api/prompt.h"
 
 /* As FIELD_FAIL, for what is valid in the API but not served here. */
 #define FIELD_UNSUPPORTED(f, ...)                                                                            \
     (field_fail((f), __VA_ARGS__), (f)->err->code = "unsupported_parameter", false)
 
-/* A request with the fields that mean the same in every dialect. The caller owns it. */
-json_t *translation_begin(const fields *body);
+/* A request with every field but the dialect's own, which the caller owns; or NULL. */
+json_t *translation_begin(const fields *body, api_set dialect);
+
+/* Has the request log name "KEY.WHAT" among the ignored fields. */
+void translation_note_ignored(json_t *request, const char *key, const json_t *what);
 
 /* Copies a field unless it is absent. */
 void translation_copy(const fields *from, const char *key, json_t *to, const char *new_key);

@@ -72,6 +72,7 @@ void record_generating(request_record *r, const api_request *request, int64_t no
 {
     request_summary *s = &r->summary;
     s->n_choices = api_request_n_choices(request);
+    memcpy(s->ignored_fields, request->ignored_fields, sizeof s->ignored_fields);
     r->choices = xcalloc(s->n_choices, sizeof *r->choices);
     r->metrics->in_stage[STAGE_READ] += (int64_t)s->n_choices - 1;
     for (size_t i = 0; i < s->n_choices; i++) {

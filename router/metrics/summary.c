@@ -80,6 +80,7 @@ void summary_write(const request_summary *s, buf *out)
     write_worker("prefill_worker", s->course.route.prefill, out);
     write_worker("decode_worker", s->course.route.decode, out);
     write_counts(s, out);
+    buf_format(out, ",\"ignored_fields\":[%s]", s->ignored_fields);
     for (int i = 0; i < N_STAGES; i++)
         write_duration(STAGE_NAMES[i], s->course.spent_us[i], out);
     write_duration("first_token", s->first_token_us, out);

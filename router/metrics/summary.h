@@ -44,6 +44,7 @@ typedef struct {
     uint32_t n_choices, n_failovers;
     reply_usage usage;
     size_t predicted_tokens;
+    char ignored_fields[IGNORED_FIELDS_SIZE];
     choice_course course; /* of the choice that ended last */
 } request_summary;
 

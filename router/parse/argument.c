@@ -1,6 +1,6 @@
 #include "router/parse/argument.h"
 
-#include "base/macros.h"
+#include "router/parse/json_text.h"
 #include "router/parse/schema_types.h"
 #include "router/text/json_out.h"
 
@@ -49,7 +49,7 @@ static unsigned types_starting_with(char byte)
     static const unsigned char TYPES[128] = {
         ['"'] = KIND_STRING,  ['-'] = KIND_NUMBER,  ['['] = KIND_ARRAY,   ['{'] = KIND_OBJECT,
         ['t'] = KIND_BOOLEAN, ['T'] = KIND_BOOLEAN, ['f'] = KIND_BOOLEAN, ['F'] = KIND_BOOLEAN,
-        ['n'] = KIND_NULL,    ['N'] = KIND_NULL};
+        ['('] = KIND_ARRAY,   ['n'] = KIND_NULL,    ['N'] = KIND_NULL};
     if (is_blank(byte))
         return KIND_ANY;
     if (byte >= '0' && byte <= '9')
@@ -68,27 +68,20 @@ void argument_add(argument *a, cursor text, pieces *out)
         open_string(a, out);
 }
 
-/* Templates print past values as Python does, so models write them that way. */
-static cursor respell(cursor value)
-{
-    static const char *const SPELLINGS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    size_t length = cursor_length(value);
-    for (size_t i = 0; i < COUNT_OF(SPELLINGS); i++)
-        if (length == strlen(SPELLINGS[i][0]) && !memcmp(value.at, SPELLINGS[i][0], length))
-            return (cursor){SPELLINGS[i][1], SPELLINGS[i][1] + length};
-    return value;
-}
-
-static bool say_as_json(const argument *a, pieces *out)
+/* Templates print past values as Python does, so models write them that way. JSON passes through unchanged.
+ */
+static bool say_as_json(argument *a, pieces *out)
 {
     const char *text = buf_text(&a->held);
-    cursor value = respell(cursor_trim((cursor){text, text + a->held.length}));
-    json_t *parsed = json_loadb(value.at, cursor_length(value),
+    buf *json = &a->scratch;
+    buf_truncate(json, 0);
+    json_from_python(cursor_trim((cursor){text, text + a->held.length}), json);
+    json_t *parsed = json_loadb(buf_text(json), json->length,
                                 JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
     bool fits = parsed && (value_kind_of(parsed) & a->json_types) && !memchr(text, 0, a->held.length);
     json_decref(parsed);
     if (fits)
-        pieces_add(out, PIECE_CALL_ARGUMENTS, value.at, cursor_length(value));
+        pieces_add(out, PIECE_CALL_ARGUMENTS, json->data, json->length);
     return fits;
 }
 

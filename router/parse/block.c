@@ -40,9 +40,25 @@ static verdict take_head(const tool_format *f, cursor *c, cursor *name)
     if (v == MATCH_YES)
         v = cursor_take(&next, f->name_close);
     if (v == MATCH_YES)
-        v = cursor_sees_either(next, f->key_open ? f->key_open : "{", f->call_close);
+        v = cursor_sees_either(next, f->key_open ? f->key_open : "{", f->bare ? f->closer : f->call_close);
     if (v == MATCH_YES)
         *c = next;
+    return v;
+}
+
+static bool knows(const block *b, cursor name)
+{
+    return json_object_getn(b->schemas, name.at, cursor_length(name));
+}
+
+verdict block_open_at_call(block *b, cursor c)
+{
+    cursor name;
+    verdict v = take_head(b->format, &c, &name);
+    if (v != MATCH_YES || !knows(b, name))
+        return v == MATCH_YES ? MATCH_NO : v;
+    b->state = BLOCK_BETWEEN_CALLS;
+    b->unopened = true;
     return v;
 }
 
@@ -50,6 +66,11 @@ static bool read_opening(block *b, cursor *c, pieces *out)
 {
     cursor next = {c->at + strlen(b->format->opener), c->end}, name;
     verdict v = take_head(b->format, &next, &name);
+    b->unopened = false;
+    if (v == MATCH_YES && b->format->bare && b->schemas && !knows(b, name))
+        v = MATCH_NO;
+    if (v == MATCH_NO && b->format->bare)
+        next = *c;
     if (v == MATCH_YES) {
         *c = next;
         start_call(b, name, out);
@@ -74,10 +95,13 @@ static bool read_envelope(block *b, cursor *c, pieces *out)
     buf name = {0}, arguments = {0};
     b->state = BLOCK_REFUTED;
     if (v == MATCH_YES && json_read_envelope(&b->json, &name, &arguments) &&
-        block_can_name(name.data, name.length)) {
+        block_can_name(name.data, name.length) &&
+        (!b->format->bare || knows(b, (cursor){name.data, name.data + name.length}))) {
         *c = next;
         start_call(b, (cursor){name.data, name.data + name.length}, out);
         end_call(b, arguments.data, out);
+        if (b->format->bare && b->state == BLOCK_BETWEEN_CALLS)
+            b->state = BLOCK_OUTSIDE;
     }
     buf_free(&name);
     buf_free(&arguments);
@@ -148,12 +172,39 @@ static verdict take_value_end(const tool_format *f, cursor *c)
     return v;
 }
 
+/* A model may leave that tag out, and go on to another of the tool's parameters or to the block's end. */
+static verdict sees_unclosed_end(const block *b, cursor c)
+{
+    const tool_format *f = b->format;
+    if (!b->lenient || (f->padded_values && *c.at != '\n') || (!f->padded_values && *c.at != '<'))
+        return MATCH_NO;
+    c.at += f->padded_values;
+    if (c.at < c.end && *c.at != '<')
+        return MATCH_NO;
+    cursor next = c, key;
+    verdict v = take_key(f, &next, &key, &(argument_mark){0});
+    if (v == MATCH_YES)
+        return json_object_getn(json_object_get(schema_resolve(b->schema, b->schema), "properties"), key.at,
+                                cursor_length(key))
+                   ? MATCH_YES
+                   : MATCH_NO;
+    verdict ends = cursor_take(&c, f->call_close);
+    if (ends == MATCH_YES && *f->closer)
+        ends = cursor_sees(c, f->closer);
+    else if (ends == MATCH_YES) /* The tag may be text, if the value is closed right after it. */
+        ends = cursor_sees(c, f->value_close) == MATCH_UNDECIDED ? MATCH_UNDECIDED
+               : cursor_sees(c, f->value_close) == MATCH_YES     ? MATCH_NO
+                                                                 : MATCH_YES;
+    return v == MATCH_UNDECIDED ? v : ends;
+}
+
 static bool read_value(block *b, cursor *c, pieces *out)
 {
     cursor text = {c->at, c->at};
     verdict v = MATCH_NO;
     while (c->at < c->end &&
-           ((*c->at != '<' && *c->at != '\n') || (v = take_value_end(b->format, c)) == MATCH_NO))
+           ((*c->at != '<' && *c->at != '\n') ||
+            ((v = take_value_end(b->format, c)) == MATCH_NO && (v = sees_unclosed_end(b, *c)) == MATCH_NO)))
         text.end = ++c->at;
     argument_add(&b->argument, text, out);
     if (v == MATCH_YES) {
@@ -170,7 +221,8 @@ static verdict take_closer(const tool_format *f, cursor *c)
     return v == MATCH_NO ? cursor_take_exact(&(cursor){c->at, c->end}, f->opener) : v;
 }
 
-/* Whatever is not another call or the closer is dropped, the last call's own end included. */
+/* Whatever is not another call or the closer is dropped, the last call's own end included. A block without an
+ * opener may have no closer either, so text ends it. */
 static bool read_between_calls(block *b, cursor *c, pieces *out)
 {
     cursor name;
@@ -179,6 +231,8 @@ static bool read_between_calls(block *b, cursor *c, pieces *out)
     if (v == MATCH_YES)
         start_call(b, name, out);
     else if (v == MATCH_NO && (v = take_closer(b->format, c)) == MATCH_YES)
+        b->state = BLOCK_OUTSIDE;
+    else if (v == MATCH_NO && b->unopened && !is_blank(*c->at) && *c->at != '}')
         b->state = BLOCK_OUTSIDE;
     else if (v == MATCH_NO)
         c->at++;
@@ -206,6 +260,19 @@ void block_read(block *b, cursor *c, pieces *out)
                                                               [BLOCK_BETWEEN_CALLS] = read_between_calls};
     while (c->at < c->end && READERS[b->state] && READERS[b->state](b, c, out))
         continue;
+}
+
+const char *block_missing_end(const block *b, cursor rest)
+{
+    const tool_format *f = b->format;
+    if (!b->lenient || (b->state != BLOCK_PARAMETERS && b->state != BLOCK_VALUE))
+        return NULL;
+    bool closed = b->state == BLOCK_PARAMETERS || cursor_take(&rest, f->value_close) == MATCH_YES;
+    if (closed && !cursor_length(cursor_trim(rest)))
+        return f->call_close;
+    if (cursor_take(&rest, f->call_close) == MATCH_YES && !cursor_length(cursor_trim(rest)))
+        return *f->closer ? f->closer : f->call_close;
+    return NULL;
 }
 
 bool block_is_inside_call(const block *b)

@@ -3,6 +3,7 @@
 #include <jansson.h>
 #include <string.h>
 
+#include "base/macros.h"
 #include "router/text/json_out.h"
 
 enum { MAX_SAFE_DIGITS = 18 };
@@ -79,6 +80,48 @@ bool json_read_envelope(const buf *object, buf *name, buf *arguments)
     if (!arguments->length)
         buf_append_text(arguments, "{}");
     return ok && name->length;
+}
+
+static void take_python_string(cursor *c, buf *out)
+{
+    char quote = *c->at++;
+    buf_append_byte(out, '"');
+    while (c->at < c->end && *c->at != quote) {
+        if (cursor_take_exact(c, "\\'") == MATCH_YES) {
+            buf_append_byte(out, '\'');
+        } else if (cursor_take_exact(c, "\\x") == MATCH_YES) {
+            buf_append_text(out, "\\u00");
+        } else if (*c->at == '\\' && cursor_length(*c) > 1) {
+            buf_append(out, c->at, 2);
+            c->at += 2;
+        } else if (*c->at == '"' || (unsigned char)*c->at < ' ') {
+            json_out_characters(out, c->at++, 1);
+        } else {
+            buf_append_byte(out, *c->at++);
+        }
+    }
+    if (cursor_take_exact(c, (char[]){quote, '\0'}) == MATCH_YES)
+        buf_append_byte(out, '"');
+}
+
+void json_from_python(cursor text, buf *out)
+{
+    static const char *const SPELLINGS[][2] = {
+        {"True", "true"}, {"False", "false"}, {"None", "null"}, {"(", "["}, {")", "]"}};
+    while (text.at < text.end) {
+        size_t i = 0;
+        while (i < COUNT_OF(SPELLINGS) && cursor_take_exact(&text, SPELLINGS[i][0]) != MATCH_YES)
+            i++;
+        if (i < COUNT_OF(SPELLINGS)) {
+            buf_append_text(out, SPELLINGS[i][1]);
+        } else if (*text.at == '\'' || *text.at == '"') {
+            take_python_string(&text, out);
+        } else {
+            bool trails = *text.at == ',' && (cursor_sees_either(text, ",]", ",}") == MATCH_YES ||
+                                              cursor_sees(text, ",)") == MATCH_YES);
+            buf_append(out, text.at++, !trails);
+        }
+    }
 }
 
 void json_quote_long_integers(cursor text, buf *out)

@@ -17,5 +17,9 @@ verdict json_scan(json_scanner *s, cursor *c, buf *out);
 /* Reads {"name": ..., "arguments": ...} in any order. Arguments may be absent, or in a string. */
 bool json_read_envelope(const buf *object, buf *name, buf *arguments);
 
+/* Appends a Python literal of lists, tuples, dicts and scalars as JSON. Other text gives something that is
+ * not. */
+void json_from_python(cursor text, buf *out);
+
 /* Appends `text` with each integer that 64 bits might not hold made a string. */
 void json_quote_long_integers(cursor text, buf *out);

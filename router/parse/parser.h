@@ -9,12 +9,15 @@
 typedef struct {
     thought_state thought; /* where the prompt leaves it */
     int32_t think_token, end_think_token;
+    bool hides_thought; /* it gives no pieces */
 
     const tool_format *format; /* NULL if no call is expected */
     bool has_call_token;       /* then an opener that is not spelt with `call_token` is plain text */
     int32_t call_token;
     const json_t *schemas; /* of each tool's arguments, by its name */
     bool single_call;
+    bool lenient; /* no grammar holds the reply, so a call may lack tags or stand in a thought that never ends
+                   */
 
     bool content_excludes_calls; /* the content is JSON, say, whose strings may hold anything */
     bool exact_content;          /* line breaks that follow the reasoning are content too */
@@ -37,6 +40,9 @@ void parser_free(parser *p);
 
 /* Whether a special token's text must reach the parser although the request leaves such tokens out. */
 bool parser_needs_token(const parser *p, int32_t id, const char *text, size_t length);
+
+/* Before parser_note_token. Whether the token is reasoning, one of its markers, or line breaks after it. */
+bool parser_precedes_answer(const parser *p, int32_t id, const char *text, size_t length);
 
 /* For each token, before its text is pushed; `offset` is where that starts. True if it is reasoning. */
 bool parser_note_token(parser *p, int32_t id, const char *text, size_t length, size_t offset);

@@ -4,6 +4,8 @@
 
 bool thought_note_token(thought *t, int32_t id, cursor text, size_t offset)
 {
+    for (const char *at = text.at; t->state == THOUGHT_CLOSED && !t->answered && at < text.end; at++)
+        t->answered = *at != '\n';
     if (t->state == THOUGHT_NONE || t->state == THOUGHT_CLOSED)
         return false;
     size_t next = offset + cursor_length(text);
@@ -31,7 +33,7 @@ static void say(thought *t, cursor text, pieces *out)
     const char *last = text.end;
     while (last > text.at && last[-1] == '\n')
         last--;
-    if (last > text.at) {
+    if (last > text.at && !t->hidden) {
         for (; t->n_held_newlines; t->n_held_newlines--)
             pieces_add(out, PIECE_REASONING, "\n", 1);
         pieces_add(out, PIECE_REASONING, text.at, (size_t)(last - text.at));

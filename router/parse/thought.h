@@ -12,14 +12,15 @@ typedef enum {
     THOUGHT_CLOSED,
 } thought_state;
 
-/* Set the first three members and zero the rest. */
+/* Set the first four members and zero the rest. */
 typedef struct {
     thought_state state; /* as of the last token, which the text may lag behind */
     int32_t open_token, close_token;
+    bool hidden;
 
     size_t begin, end, answer; /* offsets of the reasoning and of what follows it */
     size_t n_tokens, n_held_newlines;
-    bool has_text;
+    bool has_text, answered; /* the latter: a token other than line breaks has followed the thought */
 } thought;
 
 /* True if the token is reasoning, which the two markers are not. */

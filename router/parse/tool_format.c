@@ -9,7 +9,7 @@
     .token = "<｜tool▁calls▁begin｜>", .opener = "<｜tool▁calls▁begin｜>", .closer = "<｜tool▁calls▁end｜>"
 
 #define DSML(prefix, block) \
-    .token = "｜DSML｜", .opener = "<" prefix block ">", .closer = "\n</" prefix block ">", \
+    .token = "｜DSML｜", .may_omit_opener = true, .opener = "<" prefix block ">", .closer = "\n</" prefix block ">", \
     .call_open = "\n<" prefix "invoke name=\"", .name_close = "\">", .call_close = "\n</" prefix "invoke>", \
     .key_open = "\n<" prefix "parameter name=\"", .value_close = "</" prefix "parameter>", \
     .key_close = "\" string=\"true\">", .json_key_close = "\" string=\"false\">"
@@ -25,15 +25,17 @@ const tool_format TOOL_FORMATS[] = {
     {"deepseek-v3.2", DSML("｜DSML｜", "function_calls")},
     {"deepseek-v4", DSML("｜DSML｜", "tool_calls")},
     {"deepseek-v4.1", DSML("｜DSML｜ ", "calls")},
-    {"qwen3", TOOL_CALL_TAG, .closer = "\n</tool_call>", .json_envelope = true,
+    {"qwen3", TOOL_CALL_TAG, .closer = "\n</tool_call>", .json_envelope = true, .may_omit_opener = true,
      .call_open = "\n{\"name\": \"", .name_close = "\", \"arguments\": ", .call_close = "}"},
-    {"qwen3.5", TOOL_CALL_TAG, .closer = "\n</tool_call>",
+    {"qwen3.5", TOOL_CALL_TAG, .closer = "\n</tool_call>", .may_omit_opener = true,
      .call_open = "\n<function=", .name_close = ">", .call_close = "\n</function>",
      .key_open = "\n<parameter=", .key_close = ">", .value_close = "</parameter>", .padded_values = true},
     {"glm", TOOL_CALL_TAG, .closer = "",
      .call_open = "", .name_close = "", .call_close = MAYBE_NEWLINE "</tool_call>",
      .key_open = MAYBE_NEWLINE "<arg_key>", .key_close = "</arg_key>" MAYBE_NEWLINE "<arg_value>",
      .value_close = "</arg_value>"},
+    {"llama3", .opener = "{", .closer = "}", .bare = true, .json_envelope = true, .opens_each_call = true,
+     .call_open = "\"name\": \"", .name_close = "\", \"parameters\": ", .call_close = ""},
 };
 /* clang-format on */
 

@@ -15,13 +15,15 @@
 
 typedef struct {
     const char *name;
-    const char *token; /* the part of `opener` that its models have as one token */
+    const char *token; /* the part of `opener` that its models have as one token; may be NULL */
     const char *opener, *call_open, *name_close, *call_close, *closer;
     const char *key_open, *key_close, *value_close;
     const char *json_key_close; /* stands for `key_close` before a value that is not raw text; may be NULL */
     bool padded_values;         /* a line break on each side of a value is not part of it */
     bool opens_each_call;       /* parallel calls each have an opener and a closer */
     bool json_envelope;         /* a whole call is one JSON object, whose members may come in any order */
+    bool may_omit_opener;       /* `call_open` is distinct enough to start a call by itself */
+    bool bare; /* `opener` is that object's own brace, so only a known tool at the reply's start is a call */
 } tool_format;
 
 extern const tool_format TOOL_FORMATS[];

@@ -1,5 +1,7 @@
 #include "router/text/text_stream.h"
 
+#include <string.h>
+
 #include "base/alloc.h"
 #include "base/error.h"
 #include "base/macros.h"
@@ -74,6 +76,12 @@ bool text_stream_push(text_stream *s, const char *bytes, size_t length, bool may
     size_t start = s->held.length;
     utf8_decode(&s->decoder, bytes, length, &s->held);
     return search(s, start, may_stop, out);
+}
+
+void text_stream_restart(text_stream *s, buf *out)
+{
+    release(s, s->held.length, out);
+    memset(s->n_matched, 0, s->stops->count * sizeof *s->n_matched);
 }
 
 bool text_stream_finish(text_stream *s, bool may_stop, buf *out)

@@ -37,7 +37,10 @@ typedef struct {
  * with `may_stop`; nothing may be pushed after that. */
 bool text_stream_push(text_stream *s, const char *bytes, size_t length, bool may_stop, buf *out);
 
-/* The same for the end of the bytes: nothing stays held. */
+/* Releases what is held, so that no stop string can begin in the text so far. */
+void text_stream_restart(text_stream *s, buf *out);
+
+/* As text_stream_push, for the end of the bytes: nothing stays held. */
 bool text_stream_finish(text_stream *s, bool may_stop, buf *out);
 
 void text_stream_free(text_stream *s);

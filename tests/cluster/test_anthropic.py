@@ -190,6 +190,7 @@ def test_what_claude_code_sends_is_served_from_the_cache(client: anthropic.Anthr
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0x"}}
 ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}}
 
 
@@ -198,6 +199,8 @@ ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}
     [
         (user([IMAGE]), "messages[0].content[0], an image, is refused: this model takes only text"),
         (user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]), "content[0].content[0], an image"),
+        (user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]), "capability_rejected: image_block"),
+        (user([{"type": "tool_result", "tool_use_id": "a", "content": [PDF]}]), "capability_rejected: document_block"),
         (user([{"type": "tool_use", "id": "a", "name": "b", "input": {}}]), "belongs in a message of the assistant"),
         ({"messages": []}, "messages must be"),
         ({"system": 5}, "system must be"),
@@ -216,6 +219,12 @@ def test_a_refusal_names_the_field_as_anthropic_does(client: anthropic.Anthropic
         client.messages.create(**complete(user("Repeat: fox"), **fields))
     assert refused.value.body["type"] == "error" and refused.value.body["error"]["type"] == "invalid_request_error"
     assert words in refused.value.body["error"]["message"] and refused.value.request_id
+
+
+def test_a_plain_document_reads_as_its_title_and_text(client: anthropic.Anthropic) -> None:
+    note = {"type": "document", "title": "A", "source": {"type": "text", "media_type": "text/plain", "data": "b c"}}
+    counts = [client.messages.count_tokens(model=MODEL, **user(content)) for content in ([note], "A\nb c")]
+    assert counts[0] == counts[1]
 
 
 def test_keys_routes_and_a_full_context_are_reported_in_anthropics_terms() -> None:

@@ -218,8 +218,11 @@ def test_bad_requests_get_json_errors_that_name_the_field(tiny: Cluster, client:
     assert refusal(tiny, CHAT, REPEAT | {"model": "other"}) == (404, "model_not_found", "model")
     assert refusal(tiny, CHAT, REPEAT | {"echo": True}) == (400, "unsupported_parameter", "echo")
     assert refusal(tiny, "/detokenize", {"tokens": [768]}) == (400, "invalid_value", "tokens")
-    for body in (b"", b"{", b"[]", b"[" * 100_000, b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}'):
+    for body in (b"", b"{", b"[]", b"[" * 100_000, b'{"prompt": "\xff"}'):
         assert refusal(tiny, COMPLETIONS, body) == (400, "invalid_json", None)
+    repaired = tiny.call("/tokenize", b'\xef\xbb\xbf{"prompt": "\\ud800", "a": 18446744073709551615}')
+    assert json.loads(repaired[1]) == tiny.json("/tokenize", {"prompt": "\ufffd"})
+    assert tiny.ask(REPEAT, max_tokens=context).finish == "stop"
     assert refusal(tiny, CHAT, b" " * (32 * 2**20 + 1)) == (413, "request_too_large", None)
     assert refusal(tiny, "/v2/chat") == (404, "unknown_route", None)
     assert refusal(tiny, CHAT) == refusal(tiny, "/health", {}) == (405, "method_not_allowed", None)

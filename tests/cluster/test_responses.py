@@ -6,7 +6,7 @@ from typing import Any, Literal
 import openai
 import pydantic
 import pytest
-from cluster import PAGE, TINY, Cluster, Json, user
+from cluster import PAGE, TINY, Cluster, Json, user, wait_for
 from openai.types.responses import Response
 
 MODEL = str(TINY)
@@ -190,15 +190,17 @@ ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}
         ({"background": True}, "background", "nothing is stored"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "item_reference"),
         ({"input": user([{"type": "input_file"}])["messages"]}, "input[0].content[0].type", "input_file"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
+        ({"input": [{"type": "file_search_call"}]}, "input[0].type", "file_search_call"),
         ({"input": []}, "input", "at least one"),
         ({"input": "fox " * 40_000}, "input", "maximum context length"),
-        ({"tools": [WEATHER, {"type": "web_search"}]}, "tools[1].type", "web_search"),
+        ({"tools": [WEATHER, {"type": "file_search"}]}, "tools[1].type", "file_search"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name", "earlier tool"),
         ({"tools": [WEATHER | {"parameters": ODD_SCHEMA}]}, "tools[0].parameters", "not"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "file_search"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": ODD_SCHEMA}}}, "text.format.schema", "not"),
-        ({"top_logprobs": 2}, "top_logprobs", "/v1/chat/completions"),
+        ({"top_logprobs": 2}, "top_logprobs", "/v1/responses"),
+        ({"extra_body": {"lora_path": "a"}}, "lora_path", "not supported"),
+        ({"extra_body": {"n": 2}}, "n", "other than 1"),
         ({"max_output_tokens": 0}, "max_output_tokens", "whole number"),
     ],
 )
@@ -206,7 +208,34 @@ def test_a_refusal_names_the_field_as_it_was_sent(client: openai.OpenAI, fields:
     with pytest.raises(openai.BadRequestError) as refused:
         client.responses.create(**complete({"input": "Repeat: fox"} | fields))
     message = refused.value.body["message"]
-    assert refused.value.param == param and message.startswith(param) and words in message
+    assert refused.value.param == param and param in message and words in message
+
+
+def test_codexs_default_tools_and_its_search_for_more_are_served(client: openai.OpenAI, tiny: Cluster) -> None:
+    query = {"type": "object", "properties": {"q": {"const": "sky"}}, "required": ["q"]}
+    search = {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": query}
+    tools = [{"type": "web_search"}, {"type": "image_generation"}, search]
+    forcing = complete({"input": [QUESTION], "tools": tools, "tool_choice": "required", "parallel_tool_calls": False})
+    (call,) = client.responses.create(**forcing).output
+    items = [event.item for event in client.responses.create(**forcing, stream=True) if hasattr(event, "item")]
+    assert [item.arguments for item in items] == [{}, call.arguments]
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"q": "sky"})
+    found = {"type": "tool_search_output", "call_id": call.call_id, "execution": "client", "tools": [WEATHER]}
+    added = {"type": "additional_tools", "role": "developer", "tools": [WEATHER]}
+    picture = [{"type": "input_image", "image_url": "data:,"}, {"type": "input_file", "file_data": "JVBERi0x"}]
+    seen = {"type": "function_call_output", "call_id": "a", "output": picture}
+    for history in ([call, found, added], [added, seen]):
+        forced = {"type": "function", "name": "get_weather"}
+        (use,) = ask(client, input=[*history, QUESTION], tools=tools, tool_choice=forced).output
+        assert use.name == "get_weather"
+    wait_for(lambda: '"ignored_fields":["tools.web_search","tools.image_generation"]' in tiny.log, "the log")
+
+
+def test_chats_own_fields_are_honoured(client: openai.OpenAI) -> None:
+    extra = {"guided_choice": ["wolf"], "include_reasoning": False}
+    response = ask(client, input="Repeat: fox", reasoning=REASONING, extra_body=extra)
+    assert [text_of(item) for item in response.output] == ["wolf"]
+    assert response.usage.output_tokens_details.reasoning_tokens > 0
 
 
 def test_a_stored_response_cannot_be_fetched_or_deleted(client: openai.OpenAI) -> None:

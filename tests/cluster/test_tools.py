@@ -144,6 +144,14 @@ def test_vllms_spellings_constrain_chats_and_completions(tiny: Cluster) -> None:
             assert Toy.model_validate_json(tiny.ask(request, **fields).text)
 
 
+def test_stop_strings_apply_to_the_answer_alone(tiny: Cluster, client: openai.OpenAI) -> None:
+    request = user("Repeat: red fox", thinking=True)
+    reasoning = summary(both_ways(client, request))[0]
+    stopped = both_ways(client, request | {"stop": [reasoning[2:6], "think", "\n", " fox"]})
+    assert summary(stopped) == (reasoning, "red", [], "stop") and stopped.choices[0].message.reasoning == reasoning
+    assert {"tool_format": "deepseek-v3.1", "reasoning_format": "think"}.items() <= tiny.json("/cluster").items()
+
+
 def test_a_budget_ends_the_reasoning(client: openai.OpenAI) -> None:
     for budget in (0, 3):
         reply = both_ways(client, user("Repeat: green", **THINKING, thinking_token_budget=budget, max_tokens=20))

@@ -15,11 +15,13 @@ static parse_rules rules_from(uint8_t format, uint8_t settings)
                          .think_token = THINK,
                          .end_think_token = END_THINK,
                          .format = format < N_TOOL_FORMATS ? &TOOL_FORMATS[format] : NULL,
-                         .has_call_token = settings & 4,
+                         .has_call_token =
+                             format < N_TOOL_FORMATS && TOOL_FORMATS[format].token && settings & 4,
                          .call_token = CALL,
                          .schemas = schemas,
                          .single_call = settings & 8,
                          .content_excludes_calls = settings & 16,
+                         .lenient = format < N_TOOL_FORMATS && settings & 128,
                          .exact_content = settings & 32};
 }
 
@@ -42,8 +44,10 @@ static void describe(const pieces *said, buf *out)
 /* Each character is a token, and the text so far is pushed after one in `stride` of them. */
 static buf play(const parse_rules *rules, text_span reply, uint32_t stride, bool cut)
 {
-    const char *const markers[] = {
-        [THINK] = "<think>", [END_THINK] = "</think>", [CALL] = rules->format ? rules->format->token : "?"};
+    const char *const markers[] = {[THINK] = "<think>",
+                                   [END_THINK] = "</think>",
+                                   [CALL] =
+                                       rules->format && rules->format->token ? rules->format->token : "?"};
     parser p;
     parser_init(&p, rules);
     pieces said = {0};
@@ -104,15 +108,16 @@ static void setup(void)
                         "array", "null");
     for (int i = 0; i < (int)N_TOOL_FORMATS; i++) {
         const tool_format *f = &TOOL_FORMATS[i];
-        const char *token = strstr(f->opener, f->token);
+        const char *marker = f->token ? f->token : "", *token = strstr(f->opener, marker);
         buf calls = {0};
-        buf_format(&calls, "%.*s%c%s", (int)(token - f->opener), f->opener, CALL, token + strlen(f->token));
+        buf_format(&calls, "%.*s%c%s", (int)(token - f->opener), f->opener, f->token ? CALL : ' ',
+                   token + strlen(marker));
         write_call(f, &calls);
         if (f->opens_each_call)
             buf_format(&calls, "%s\n%s", f->closer, f->opener);
         write_call(f, &calls);
-        fuzz_seed_text("%c%c%cHm\n%c\n\nYes %s%s no", i, THOUGHT_POSSIBLE, THINK, END_THINK, calls.data,
-                       f->closer);
+        fuzz_seed_text("%c%c%cHm\n%c\n\nYes %s%s no", i, THOUGHT_POSSIBLE | (i % 2 ? 128 : 0), THINK,
+                       END_THINK, calls.data, f->closer);
         if (f->json_envelope)
             fuzz_seed_text("%c%c%s{`arguments`: `{}`, `name`: `f`}%s", i, THOUGHT_NONE, f->opener, f->closer);
         buf_free(&calls);

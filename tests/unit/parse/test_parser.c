@@ -25,7 +25,7 @@ typedef struct {
 static script script_of(const char *sample, const tool_format *format)
 {
     const char *const markers[] = {
-        [THINK] = "<think>", [END_THINK] = "</think>", [CALL] = format ? format->token : ""};
+        [THINK] = "<think>", [END_THINK] = "</think>", [CALL] = format && format->token ? format->token : ""};
     script s = {0};
     for (const char *at = sample; *at;) {
         token t = {.offset = s.text.length, .length = 1};
@@ -114,6 +114,7 @@ static parse_rules rules_for(void **state, const char *format, thought_state sta
                          .end_think_token = END_THINK,
                          .format = format ? tool_format_named(format) : NULL,
                          .call_token = CALL,
+                         .lenient = format != NULL,
                          .schemas = *state};
 }
 
@@ -263,6 +264,78 @@ static void a_models_usual_slips_are_forgiven(void **state)
            "f:{'n': 1, 'b': true};");
 }
 
+static void a_call_may_lack_its_opener_if_it_names_a_tool_at_the_start_of_a_line(void **state)
+{
+    expect(state, "qwen3.5", "a\n<function=f>\n" XML_VALUE("n", "1") "</function>\n</tool_call>",
+           "[a]f:{'n': 1};");
+    expect(state, "qwen3.5", "<function=f>\n</function>\n<function=f></function>\nDone.",
+           "f:{};f:{};[Done.]");
+    expect(state, "qwen3", "{'name': 'f', 'arguments': {'n': 1}}\n</tool_call>", "f:{'n': 1};");
+    expect(state, "deepseek-v4", DSML_CALL("f", DSML_VALUE("n", "false", "1")), "f:{'n': 1};");
+    expect(state, "qwen3.5", "Use <function=f></function>\n<function=x></function>",
+           "[Use <function=f></function>\n<function=x></function>]");
+    expect(state, "qwen3", "So:\n{'name': 'f', 'arguments': {}}", "[So:\n{'name': 'f', 'arguments': {}}]");
+    parse_rules bound = rules_for(state, "qwen3.5", THOUGHT_NONE);
+    bound.lenient = false;
+    expect_under(&bound, "<function=f></function>", "[<function=f></function>]");
+}
+
+static void closing_tags_may_be_missing(void **state)
+{
+    static const char *const ENDS[] = {"</function>\n</tool_call>", "</function>", "</parameter>",
+                                       "</parameter>\n</function>\n"};
+    for (size_t i = 0; i < COUNT_OF(ENDS); i++) {
+        char *sample = xformat("<tool_call>\n<function=f>\n<parameter=n>\n1\n<parameter=s>\nx\n%s", ENDS[i]);
+        expect(state, "qwen3.5", sample, "f:{'n': 1, 's': 'x'};");
+        free(sample);
+    }
+    expect(state, "glm", GLM_CALL("f", "<arg_key>n</arg_key><arg_value>1"), "f:{'n': 1};");
+    expect(state, "deepseek-v4",
+           DSML_BLOCK("tool_calls", DSML_CALL("f", "<｜DSML｜parameter name='n' string='false'>1")),
+           "f:{'n': 1};");
+    expect(state, "qwen3.5", XML_CALL("f", XML_VALUE("s", "a\n<parameter=z>\n</function>\nb")),
+           "f:{'s': 'a\\n<parameter=z>\\n</function>\\nb'};");
+    expect(state, "qwen3.5", "<tool_call>\n<function=f>\n<parameter=s>\nx", "f:{'s': 'x cut");
+}
+
+static void calls_in_a_thought_count_only_if_the_model_ends_there(void **state)
+{
+    for (size_t i = 0; i < COUNT_OF(PARALLEL); i++) {
+        char *sample = xformat("@<think>a < b\n%s", PARALLEL[i][1]);
+        expect(state, PARALLEL[i][0], sample, "(a < b)f:" ARGUMENTS ";g:{};");
+        free(sample);
+    }
+    expect(state, "glm", "@<think>a <tool_call> b " GLM_CALL("f", ""), "(a <tool_call> b)f:{};");
+    expect(state, "glm", "@<think>a <tool_call>f<arg_key>", "(a <tool_call>f<arg_key>)");
+}
+
+static void a_bare_object_is_a_call_if_it_leads_and_names_a_tool(void **state)
+{
+    parse_rules rules = rules_for(state, "llama3", THOUGHT_NONE);
+    rules.content_excludes_calls = true;
+    expect_under(&rules,
+                 "{'name': 'f', 'parameters': {'n': 1}}; {'type': 'function', 'name': 'f', 'parameters': {}}",
+                 "f:{'n': 1};f:{};");
+    expect_under(&rules, "{'name': 'Ann', 'parameters': {}}", "[{'name': 'Ann', 'parameters': {}}]");
+    expect_under(&rules, "{'a': 1", "[{'a': 1]");
+    expect_under(&rules, "As {'name': 'f', 'parameters': {}}", "[As {'name': 'f', 'parameters': {}}]");
+}
+
+static void pythons_literals_become_json(void **state)
+{
+    static const char CALL_TEXT[] =
+        XML_CALL("f", XML_VALUE("o", "{'a': ['it\\'s', \"\\x41'\", 'q\"True', (1, None,), True,]}"));
+    parse_rules rules = rules_for(state, "qwen3.5", THOUGHT_NONE);
+    parser p;
+    pieces said = {0};
+    parser_init(&p, &rules);
+    parser_push(&p, CALL_TEXT, strlen(CALL_TEXT), &said);
+    assert_string_equal(said.text.data,
+                        "f{\"o\": {\"a\": [\"it's\", \"\\u0041'\", \"q\\\"True\", [1, null], true]}}");
+    parser_free(&p);
+    pieces_free(&said);
+}
+
 static void reasoning_starts_in_the_state_that_the_prompt_leaves(void **state)
 {
     parse_rules rules = rules_for(state, NULL, THOUGHT_OPEN);
@@ -372,6 +445,11 @@ int main(void)
         cmocka_unit_test(a_marker_that_has_a_token_is_plain_text_when_spelt_otherwise),
         cmocka_unit_test(the_schema_decides_the_types_of_bare_values),
         cmocka_unit_test(a_models_usual_slips_are_forgiven),
+        cmocka_unit_test(a_call_may_lack_its_opener_if_it_names_a_tool_at_the_start_of_a_line),
+        cmocka_unit_test(closing_tags_may_be_missing),
+        cmocka_unit_test(calls_in_a_thought_count_only_if_the_model_ends_there),
+        cmocka_unit_test(a_bare_object_is_a_call_if_it_leads_and_names_a_tool),
+        cmocka_unit_test(pythons_literals_become_json),
         cmocka_unit_test(reasoning_starts_in_the_state_that_the_prompt_leaves),
         cmocka_unit_test(rules_can_limit_where_and_how_often_a_call_is_made),
         cmocka_unit_test(a_string_goes_out_before_its_end_is_known),
