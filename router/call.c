@@ -49,7 +49,8 @@ bool call_hold_memory(call *c, api_error *err)
         return false;
     return http_hold(c->exchange, read_bytes + reply_bytes) ||
            (c->reply ? reply_bytes : read_bytes) <= share ||
-           API_FAIL(err, 503, "overloaded", "", "the memory of open requests is at its limit of %d MiB",
+           API_FAIL(err, 503, "overloaded", "",
+                    "the memory of open requests is at its limit of %d MiB, or at this key's part of it",
                     o->max_buffered_mib);
 }
 
@@ -104,7 +105,8 @@ static void after_reading(void *context)
         proceed(c, c->valid);
         return;
     }
-    image_order order = {c->endpoint, &c->read, c->max_context, &c->error, proceed, c, c->tenant.id};
+    image_order order = {c->endpoint, &c->read, c->max_context,          &c->error,
+                         proceed,     c,        tenant_owner(&c->tenant)};
     if (!(c->images = image_job_start(c->service->images, &order)))
         proceed(c, false);
 }

@@ -1,6 +1,7 @@
 #include "router/image_intake.h"
 
 #include "base/clock.h"
+#include "base/quota.h"
 #include "router/api/data_url.h"
 #include "router/fetch/fetcher.h"
 #include "router/offload.h"
@@ -13,6 +14,7 @@ struct image_intake {
     const options *options;
     const served_model *model;
     budget memory;
+    quota pixels;     /* the tenants' parts of that */
     offload *threads; /* not the router's own, so that text never waits for images */
     host_list *hosts;
     fetcher *fetcher; /* NULL without hosts */
@@ -26,6 +28,7 @@ struct image_job {
     size_t index; /* of the image that is being fetched or prepared */
     fetch fetch;
     size_t file_bytes, pixel_bytes; /* taken from the budget */
+    size_t quota_bytes;
     bool ok;
     atomic_bool cancelled;
 };
@@ -42,6 +45,7 @@ image_intake *image_intake_create(struct event_base *base, const options *o, con
     *intake = (image_intake){.options = o,
                              .model = m,
                              .memory.limit_bytes = (size_t)o->image_memory_mib << 20,
+                             .pixels.limit = (size_t)o->image_memory_mib << 20,
                              .threads = m->config.vision.n_layers ? offload_create(base) : NULL,
                              .hosts = hosts};
     if (hosts)
@@ -56,6 +60,7 @@ void image_intake_free(image_intake *intake)
     fetcher_free(intake->fetcher);
     offload_free(intake->threads);
     host_list_free(intake->hosts);
+    quota_free(&intake->pixels);
     free(intake);
 }
 
@@ -72,8 +77,9 @@ static void conclude(image_job *job)
 
 static bool refuse_for_memory(const image_job *job)
 {
-    return API_FAIL(job->order.err, 503, "overloaded", "",
-                    "the images of open requests have filled the router's --image-memory-mib");
+    return API_FAIL(
+        job->order.err, 503, "overloaded", "",
+        "the images of open requests have filled the router's --image-memory-mib, or this key's part of it");
 }
 
 static void prepare(void *context)
@@ -105,7 +111,9 @@ static void place(void *context)
 static bool take_memory(image_job *job)
 {
     image_intake *intake = job->intake;
-    return budget_take(&intake->memory, images_pixel_bytes(intake->model, job->images), &job->pixel_bytes) ||
+    size_t n_bytes = images_pixel_bytes(intake->model, job->images);
+    return (quota_hold(&intake->pixels, job->order.tenant, &job->quota_bytes, n_bytes) &&
+            budget_take(&intake->memory, n_bytes, &job->pixel_bytes)) ||
            refuse_for_memory(job);
 }
 
@@ -213,7 +221,9 @@ bool image_job_cancel(image_job *job)
 
 void image_job_free(image_job *job)
 {
-    if (job)
-        budget_return(&job->intake->memory, &job->pixel_bytes);
+    if (!job)
+        return;
+    budget_return(&job->intake->memory, &job->pixel_bytes);
+    quota_hold(&job->intake->pixels, job->order.tenant, &job->quota_bytes, 0);
     free(job);
 }

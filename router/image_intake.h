@@ -25,7 +25,7 @@ typedef struct {
     api_error *err;
     void (*done)(void *context, bool ok); /* called once, from the loop, and never from image_job_start */
     void *context;
-    uint64_t tenant;
+    uint64_t tenant; /* an owner, as in base/quota.h */
 } image_order;
 
 /* Fetches and places the images and then, unless the prompt is only to be counted, prepares them. NULL, with

@@ -213,7 +213,7 @@ static void on_head(void *context, http_exchange *x)
     else if (r->get)
         http_reply(x, 200, &body);
     else
-        http_read_body(x);
+        http_read_body(x, tenant_owner(t));
     buf_free(&body);
 }
 

@@ -2,7 +2,7 @@
 
 #include "base/macros.h"
 
-enum { OLDEST_SHARE_DIVISOR = 4 };
+enum { OLDEST_SHARE_DIVISOR = 4, DEPTH_PER_WEIGHT = 16384, MAX_WEIGHT = 8 };
 
 static int remaining(const sequence *seq)
 {
@@ -39,6 +39,12 @@ static bool next_page_is_planned(const step *s, const sequence *seq)
     return false;
 }
 
+/* Attention makes a token dearer the deeper it lies, and the replies in a step wait for all of it. */
+static int token_weight(const step *s, const sequence *seq)
+{
+    return s->groups.count ? MIN(1 + seq->n_computed / DEPTH_PER_WEIGHT, MAX_WEIGHT) : 1;
+}
+
 void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_limits *limits)
 {
     if (!ready->count)
@@ -58,10 +64,10 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_lim
         }
         if (!n_tokens || !n_chunks || next_page_is_planned(s, seq))
             continue;
-        step_chunk chunk = {seq, seq->n_computed,
-                            sequence_plan_chunk(seq, pool, MIN(n_tokens, remaining(seq)))};
+        int weight = token_weight(s, seq), n_most = MIN(CEIL_DIV(n_tokens, weight), remaining(seq));
+        step_chunk chunk = {seq, seq->n_computed, sequence_plan_chunk(seq, pool, n_most)};
         vec_push(&s->chunks, chunk);
-        n_tokens -= chunk.n_tokens;
+        n_tokens -= MIN(n_tokens, chunk.n_tokens * weight);
         n_chunks--;
     }
 }

@@ -348,6 +348,7 @@ bool tokenizer_guard(const tokenizer *t, const char *text, size_t length, buf *o
     }
     if (copied)
         buf_append(out, whole.data + copied, whole.length - copied);
+    allowance_take(copied ? whole.length : 0); /* NFKC may have made it far longer than the body. */
     buf_free(&storage);
     return copied;
 }

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/macros.h"
+#include "base/quota.h"
 #include "base/vec.h"
 
 enum {
@@ -214,6 +215,8 @@ key_ring *key_ring_load(const char *key, const char *path, error *err)
         if (!find(ring, &e.key))
             vec_push(&ring->entries, e);
     }
+    for (size_t i = 0; i < ring->entries.count; i++)
+        ring->entries.items[i].tenant.has_rivals = ring->entries.count > 1;
     return ring;
 }
 
@@ -253,4 +256,9 @@ void tenant_confine_salt(const tenant *t, buf *salt)
 int tenant_precedence(const tenant *t, int64_t priority)
 {
     return (int)MAX(MIN(priority, 0), t->priority);
+}
+
+uint64_t tenant_owner(const tenant *t)
+{
+    return t->has_rivals ? t->id : QUOTA_SOLE_OWNER;
 }

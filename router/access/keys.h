@@ -16,6 +16,7 @@ typedef struct {
     int max_requests; /* 0: no limit of its own */
     int priority;     /* the most urgent that counts against other tenants */
     bool is_operator;
+    bool has_rivals;
 } tenant;
 
 typedef struct key_ring key_ring;
@@ -33,3 +34,6 @@ void tenant_confine_salt(const tenant *t, buf *salt);
 
 /* What a request's `priority` counts for against other tenants' requests. Lower goes first. */
 int tenant_precedence(const tenant *t, int64_t priority);
+
+/* As base/quota.h knows it. */
+uint64_t tenant_owner(const tenant *t);

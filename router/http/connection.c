@@ -38,23 +38,21 @@ static void enter(http_exchange *x, connection_phase phase)
     event_del(x->deadline);
 }
 
-/* Puts it last in its list. */
-static void set_admitted(http_exchange *x, bool admitted)
+/* Puts it last in its list. False if there is no room for it there. */
+static bool set_admitted(http_exchange *x, bool admitted)
 {
     http_server *server = x->server;
     connection_list *from = x->request.admitted ? &server->admitted : &server->others;
     connection_list *to = admitted ? &server->admitted : &server->others;
     TAILQ_REMOVE(from, x, entry);
     TAILQ_INSERT_TAIL(to, x, entry);
-    server->n_admitted += admitted;
-    server->n_admitted -= x->request.admitted;
-    x->request.admitted = admitted;
+    return quota_hold(&server->admissions, x->request.owner, &x->request.admitted, admitted);
 }
 
 static void release_body(http_exchange *x)
 {
-    x->server->buffered_bytes -= x->request.buffered_bytes;
-    x->request.buffered_bytes = x->request.held_bytes = 0;
+    x->request.body_bytes = 0;
+    http_hold(x, 0);
     buf_free(&x->request.body);
 }
 
@@ -130,16 +128,16 @@ static void read_body(http_exchange *x)
     frame_status status =
         frame_body(&r->frame, bufferevent_get_input(x->socket), limits->max_body_bytes, &r->body);
     /* Bytes count once they have come, or announcing a body would be enough to keep others out. */
-    server->buffered_bytes += r->body.length - r->buffered_bytes;
-    r->buffered_bytes = r->body.length;
+    r->body_bytes = r->body.length;
+    bool has_memory = http_hold(x, 0);
     if (status == FRAME_TOO_LARGE) {
         refuse(x, 413, "request_too_large", "the body is larger than the limit of %zu MiB",
                limits->max_body_bytes >> 20);
     } else if (status == FRAME_MALFORMED) {
         refuse(x, 400, "invalid_http", "the body's chunks are malformed");
-    } else if (r->body.length > HTTP_SMALL_BODY_BYTES &&
-               server->buffered_bytes > limits->max_buffered_bytes) {
-        refuse(x, 503, "overloaded", "the memory of open requests is at its limit of %zu MiB",
+    } else if (r->body.length > HTTP_SMALL_BODY_BYTES && !has_memory) {
+        refuse(x, 503, "overloaded",
+               "the memory of open requests is at its limit of %zu MiB, or at this key's part of it",
                limits->max_buffered_bytes >> 20);
     } else if (status == FRAME_COMPLETE) {
         r->fully_read = true;
@@ -152,15 +150,18 @@ static void read_body(http_exchange *x)
     }
 }
 
-void http_read_body(http_exchange *x)
+void http_read_body(http_exchange *x, uint64_t owner)
 {
     request_state *r = &x->request;
     size_t limit = x->server->settings.max_connections;
-    if (x->server->n_admitted >= limit) {
-        refuse(x, 503, "overloaded", "the router is at its limit of %zu connections with a request", limit);
+    r->owner = owner;
+    if (!set_admitted(x, true)) {
+        set_admitted(x, false);
+        refuse(x, 503, "overloaded",
+               "the router is at its limit of %zu connections with a request, or at this key's part of it",
+               limit);
         return;
     }
-    set_admitted(x, true);
     r->frame = frame_body_start(&r->head);
     r->body_started_ms = clock_ms();
     enter(x, READING_BODY);

@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "base/quota.h"
 #include "router/http/framing.h"
 #include "router/http/server.h"
 #include "router/http/tls.h"
@@ -21,7 +22,8 @@ struct http_server {
 
     connection_list admitted; /* from http_read_body to the end of the reply */
     connection_list others;   /* the one that has waited longest is first */
-    size_t n_admitted, n_connections, n_answering, buffered_bytes;
+    quota admissions, memory; /* against `max_connections` and `max_buffered_bytes` */
+    size_t n_connections, n_answering;
 
     struct {
         connection_list behind; /* those that have one, in the order in which they fell behind */
@@ -46,10 +48,11 @@ typedef struct {
     body_frame frame;
     buf body;
     char id[HTTP_MAX_ID_LENGTH + 1];
-    size_t buffered_bytes; /* the body's, and `held_bytes` */
-    size_t held_bytes;
+    uint64_t owner;
+    size_t body_bytes;     /* that have come, whoever has them now */
+    size_t buffered_bytes; /* those, and what the handler holds */
     int64_t body_started_ms;
-    bool admitted;
+    size_t admitted; /* 0 or 1 */
     bool fully_read;
 
     buf reply_headers;

@@ -44,11 +44,8 @@ buf http_take_body(http_exchange *x)
 
 bool http_hold(http_exchange *x, size_t n_bytes)
 {
-    size_t change = n_bytes - x->request.held_bytes;
-    x->request.held_bytes = n_bytes;
-    x->request.buffered_bytes += change;
-    x->server->buffered_bytes += change;
-    return x->server->buffered_bytes <= x->server->settings.max_buffered_bytes;
+    request_state *r = &x->request;
+    return quota_hold(&x->server->memory, r->owner, &r->buffered_bytes, r->body_bytes + n_bytes);
 }
 
 void http_on_leave(http_exchange *x, void (*left)(void *context), void *context)

@@ -68,6 +68,8 @@ http_server *http_server_open(struct event_base *base, const http_settings *sett
     *server = (http_server){.base = base,
                             .settings = *settings,
                             .handlers = *handlers,
+                            .admissions.limit = settings->max_connections,
+                            .memory.limit = settings->max_buffered_bytes,
                             .accept_timer = evtimer_new(base, resume_accepting, server),
                             .keep_alive = true};
     CHECK(server->accept_timer);
@@ -87,9 +89,11 @@ void http_server_close(http_server *server)
     if (!server)
         return;
     while (server->n_connections)
-        connection_close(TAILQ_FIRST(server->n_admitted ? &server->admitted : &server->others));
+        connection_close(TAILQ_FIRST(server->admissions.used ? &server->admitted : &server->others));
     if (server->listener)
         evconnlistener_free(server->listener);
+    quota_free(&server->admissions);
+    quota_free(&server->memory);
     event_free(server->accept_timer);
     event_free(server->backlog.shedding);
     tls_free(server->tls);
@@ -119,7 +123,7 @@ void http_server_stop_keep_alive(http_server *server)
 http_load http_server_load(const http_server *server)
 {
     return (http_load){.n_connections = server->n_connections,
-                       .body_bytes = server->buffered_bytes,
+                       .body_bytes = server->memory.used,
                        .unread_bytes = server->backlog.bytes,
                        .n_dropped = server->backlog.n_dropped};
 }

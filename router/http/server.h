@@ -84,14 +84,14 @@ void http_set_id(http_exchange *x, const char *id);
 const char *http_id(const http_exchange *x);
 
 /* Gives the exchange back to the server. `on_body` or `on_refusal` follows, unless the client
- * leaves first. */
-void http_read_body(http_exchange *x);
+ * leaves first. The connection and its memory count for `owner`, as in base/quota.h. */
+void http_read_body(http_exchange *x, uint64_t owner);
 
 /* The caller frees it. */
 buf http_take_body(http_exchange *x);
 
-/* Counts so many bytes, in place of the last such number, beside the body. False if all requests together are
- * now past `max_buffered_bytes`. */
+/* Counts so many bytes, in place of the last such number, beside the body. False if that is more than
+ * its owner may have of `max_buffered_bytes`. */
 bool http_hold(http_exchange *x, size_t n_bytes);
 
 /* For a handler that answers later. `left` is called from the loop, never from inside these functions. */

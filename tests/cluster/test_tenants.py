@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from hashlib import sha256
 
 import pytest
-from cluster import COMPLETIONS, PAGE, Cluster, Json, events, start, wait_for
+from cluster import CHAT, COMPLETIONS, PAGE, Cluster, Json, events, start, user, wait_for
 
 QUIET, GREEDY, LIMITED, ADMIN = (f"sk-{name}-0123456789abcdef" for name in ("quiet", "greedy", "limited", "admin"))
 KEYS = f"{QUIET}\n{GREEDY} name=greedy\n{LIMITED} name=limited max-requests=2\n{ADMIN} operator\n"
@@ -18,7 +18,7 @@ STORY = {"prompt": "Tell a story", "seed": 1, "ignore_eos": True, "return_token_
 def shared(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     path = tmp_path_factory.mktemp("keys") / "keys.txt"
     path.write_text(KEYS)
-    limits = f"--max-requests {MAX_REQUESTS} --max-batch {MAX_BATCH} --kv-tokens {128 * PAGE}"
+    limits = f"--max-requests {MAX_REQUESTS} --max-batch {MAX_BATCH} --kv-tokens {128 * PAGE} --max-buffered-mib 64"
     with start(f"--api-key flag-key --api-key-file {path} {limits} --split always --threads 1") as cluster:
         yield cluster
         assert "0123456789abcdef" not in cluster.log and "flag-key" not in cluster.log
@@ -50,6 +50,18 @@ def test_a_flood_neither_shuts_out_nor_holds_up_another_key(shared: Cluster) -> 
         assert flood["completion_tokens"] < 7000, "it waited for one of the flood's choices to end"
         assert next(chunks)["choices"]
         wait_for(lambda: shared.workers("decode")[0]["preemptions"], "a preemption to be reported")
+
+
+def test_what_a_key_keeps_of_its_json_counts_and_leaves_memory_for_others(shared: Cluster) -> None:
+    """Each body has 0.4 MB, and keeps 29 MiB of the router's 64."""
+    tool = {"function": {"name": "f", "parameters": {"examples": [{}] * 110_000}}}
+    heavy = user("Repeat: fox", tools=[tool], ignore_eos=True, stream=True, n=8)
+    with shared.open(CHAT, heavy, **{"x-api-key": GREEDY}) as first:
+        assert first.status == 200, first.read()
+        status, data = shared.call(CHAT, heavy, **{"x-api-key": GREEDY})
+        assert (status, json.loads(data)["error"]["code"]) == (503, "overloaded")
+        assert read(shared, QUIET, CHAT, heavy | {"stream": False, "n": 1, "max_tokens": 1})["choices"]
+    shared.wait_until_clean()
 
 
 def test_a_request_past_its_keys_limit_is_served_in_parts(shared: Cluster) -> None:

@@ -89,6 +89,7 @@ static void on_generate(fake_worker *fake, const Wire__Generate *generate)
     for (size_t i = 0; i < generate->n_generated; i++)
         assert_int_equal(generate->generated[i], fake_token(sampling->seed, i));
     fake->local_limit = generate->local_limit;
+    fake->grammar_bytes += generate->constraint ? generate->constraint->grammar.len : 0;
     if (!accepts(fake, generate->id, generate->key_root))
         return;
     Wire__Reserved reserved = WIRE__RESERVED__INIT;

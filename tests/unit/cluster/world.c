@@ -164,6 +164,7 @@ void client_ask(fake_client *client, uint32_t max_tokens)
                                   .images = &client->images,
                                   .cell_bytes = client->cell_bytes,
                                   .sampling = WIRE__SAMPLING__INIT,
+                                  .constraint = client->constraint,
                                   .salt = "salt",
                                   .salt_length = 4,
                                   .on_output = on_output,

@@ -45,6 +45,7 @@ typedef struct {
     uint32_t local_limit;
     digest key_root;
     uint64_t request_id;
+    size_t grammar_bytes; /* of all Generate messages */
 
     buf pixels; /* every piece so far */
 } fake_worker;
@@ -55,6 +56,7 @@ typedef struct {
     token_vec prompt;
     prompt_image_vec images;
     size_t cell_bytes;
+    Wire__Constraint *constraint;
     uint64_t seed;
     uint32_t n_tokens; /* each is checked on arrival */
     generation_route route;

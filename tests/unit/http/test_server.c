@@ -59,7 +59,7 @@ static void look(void *context, http_exchange *x)
     if (strcmp(http_path(x), "/early") == 0)
         refuse(context, x, 401, "", "answered early");
     else
-        http_read_body(x);
+        http_read_body(x, 0);
 }
 
 static void keep(void *context, http_exchange *x)

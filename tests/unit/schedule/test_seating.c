@@ -1,6 +1,7 @@
-/* Seating and the roster, under a role whose sequences hold their prompts' pages and never grow. */
+/* Seating, the roster and chunking, under a role whose sequences hold their prompts' pages and never grow. */
 #include "base/macros.h"
 #include "base/random.h"
+#include "schedule/chunking.h"
 #include "schedule/seating.h"
 #include "tests/unit/unit.h"
 
@@ -170,6 +171,21 @@ static void tenants_go_first_with_their_prompts_about_equally_often(void **state
     close_rig(&r);
 }
 
+static void a_deep_prompt_gets_smaller_chunks_while_replies_wait_for_them(void **state)
+{
+    (void)state;
+    static const int CASES[][3] = {
+        {0, 1, 512}, {16000, 1, 512}, {40000, 1, 171}, {1000000, 1, 64}, {1000000, 0, 512}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        sequence prompt = {.n_prompt = 2000000, .n_computed = CASES[i][0]}, *ready = &prompt;
+        step s = {.groups.count = CASES[i][1]};
+        chunking_plan(&s, &(sequence_vec){.items = &ready, .count = 1}, NULL,
+                      &(step_limits){.max_prompt_tokens = 512, .max_chunks = 4});
+        assert_int_equal(s.chunks.items[0].n_tokens, CASES[i][2]);
+        vec_free(&s.chunks);
+    }
+}
+
 static void any_mix_settles_so_that_nothing_is_displaced_for_ever(void **state)
 {
     (void)state;
@@ -205,6 +221,7 @@ int main(void)
         cmocka_unit_test(tenants_take_turns_at_a_single_slot),
         cmocka_unit_test(priority_orders_a_tenants_own_and_precedence_outranks_others),
         cmocka_unit_test(tenants_go_first_with_their_prompts_about_equally_often),
+        cmocka_unit_test(a_deep_prompt_gets_smaller_chunks_while_replies_wait_for_them),
         cmocka_unit_test(any_mix_settles_so_that_nothing_is_displaced_for_ever),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
