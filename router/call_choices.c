@@ -94,7 +94,8 @@ static void start_choice(call *c)
                                  .on_attempt = on_attempt,
                                  .on_failure = on_failure,
                                  .context = &c->strands[i],
-                                 .constraint = request->shape.constraint};
+                                 .constraint = request->shape.constraint,
+                                 .more_follow = c->n_started < c->n_strands};
     if (api_request_scores_prompt(request, i))
         wanted.on_prompt_scores = on_prompt_scores;
     c->strands[i].call = c;

@@ -6,19 +6,27 @@
 
 enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21, MAX_IMAGE_ASPECT = 200 };
 
+enum {
+    MAX_AUTO_CHUNK_TOKENS = 16384,
+    ROWS_PER_EXPERT = 1024,    /* that hide the reading of its weights, however unevenly rows are routed */
+    ITEMS_PER_STEP = 1 << 24,  /* rows times their width, that hide the gaps between kernels and steps */
+    KV_PER_WORKSPACE = 4,      /* a larger chunk must leave this many times the memory that it adds, */
+    AMPLE_KV_TOKENS = 1 << 21, /* or a pool of this many tokens */
+};
+
 typedef struct {
     int chunk_tokens, max_batch;
-    size_t overhead_bytes; /* without staging */
+    size_t overhead_bytes; /* without staging and the experts' rows */
 } device_defaults;
 
 static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)128 << 20};
-static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)1792 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)1536 << 20};
 
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
 {
     step_limits limits = {
         .max_context = flags->max_context ? flags->max_context : c->config->max_context,
-        .max_prompt_tokens = flags->chunk_tokens ? flags->chunk_tokens : defaults->chunk_tokens,
+        .max_prompt_tokens = flags->chunk_tokens,
         .drafting = flags->draft_tokens != 0 && model_has_draft_layer(c->config, c->files),
         .takes_images = c->config->vision.n_layers > 0,
     };
@@ -35,21 +43,25 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
     return limits;
 }
 
-bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error *err)
+/* A GPU's backend keeps the hidden and the output row of every expert that a row chose. */
+static size_t expert_scratch_bytes(const model_config *config, int n_rows)
+{
+    return (size_t)n_rows * config->moe.n_chosen * (config->width + config->moe.width) * sizeof(bf16);
+}
+
+/* `flags` give the chunk. */
+static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *out, error *err)
 {
     const device_defaults *defaults = c->on_gpu ? &GPU_DEFAULTS : &CPU_DEFAULTS;
-    if (flags->max_context > c->config->max_context)
-        return FAIL(err, "--max-context %d is beyond the model's limit of %d", flags->max_context,
-                    c->config->max_context);
     *out = (sizing){.limits = choose_limits(c, flags, defaults),
                     .spec = {.config = c->config,
                              .files = c->files,
                              .fp8_kv = c->fp8_kv,
                              .rank = flags->tp_rank,
-                             .n_ranks = flags->tp},
-                    .overhead_bytes =
-                        defaults->overhead_bytes + (size_t)STAGING_BUFFERS * STAGING_DEFAULT_BYTES};
+                             .n_ranks = flags->tp}};
     runner_size_model(&out->limits, &out->spec);
+    out->overhead_bytes = defaults->overhead_bytes + (size_t)STAGING_BUFFERS * STAGING_DEFAULT_BYTES +
+                          (c->on_gpu ? expert_scratch_bytes(c->config, out->spec.max_rows) : 0);
     if (!model_measure(&out->spec, &out->model, err))
         return false;
     out->limits.n_state_pages = out->model.n_state_pages;
@@ -59,6 +71,59 @@ bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error 
         (tower_spec){c->config, c->files, flags->vision_attention, step_images_max_tokens(&out->limits),
                      sizing_image_rules(c->config, out->limits.max_context).max_tokens};
     return tower_measure(&out->tower, &out->tower_bytes, err);
+}
+
+static bool gains_from_more_rows(const model_config *config, int n_rows)
+{
+    const moe_config *moe = &config->moe;
+    return n_rows < MAX_AUTO_CHUNK_TOKENS && ((int64_t)n_rows * config->width < ITEMS_PER_STEP ||
+                                              n_rows * moe->n_chosen < ROWS_PER_EXPERT * moe->n_experts);
+}
+
+typedef struct {
+    int64_t bytes, tokens;
+} pool_room;
+
+/* What a chunk of this size leaves to the pool. Every rank does the leader's sum, so that all agree. */
+static pool_room room_beside_chunk(const sizing_case *c, const options *flags, int chunk_tokens)
+{
+    sizing_case by_config = *c;
+    options leaders = *flags;
+    by_config.files = NULL;
+    leaders.tp_rank = 0;
+    leaders.chunk_tokens = chunk_tokens;
+    sizing plan;
+    if (!plan_with_chunk(&by_config, &leaders, &plan, &(error){0}))
+        return (pool_room){0};
+    int64_t bytes = (int64_t)c->share_bytes - (int64_t)(sizing_fixed_bytes(&plan) + plan.overhead_bytes);
+    return (pool_room){.bytes = bytes, .tokens = bytes / (int64_t)sizing_page_bytes(&plan) * PAGE_TOKENS};
+}
+
+/* Experts and narrow models want large chunks, as far as memory allows. */
+static int choose_chunk_tokens(const sizing_case *c, const options *flags)
+{
+    if (!c->on_gpu)
+        return CPU_DEFAULTS.chunk_tokens;
+    int chunk_tokens = GPU_DEFAULTS.chunk_tokens;
+    int64_t most_bytes = room_beside_chunk(c, flags, chunk_tokens).bytes;
+    for (; gains_from_more_rows(c->config, chunk_tokens); chunk_tokens *= 2) {
+        pool_room left = room_beside_chunk(c, flags, 2 * chunk_tokens);
+        if (left.tokens <= MAX(flags->kv_tokens, flags->max_context) ||
+            (left.tokens < AMPLE_KV_TOKENS && left.bytes < KV_PER_WORKSPACE * (most_bytes - left.bytes)))
+            break;
+    }
+    return chunk_tokens;
+}
+
+bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error *err)
+{
+    if (flags->max_context > c->config->max_context)
+        return FAIL(err, "--max-context %d is beyond the model's limit of %d", flags->max_context,
+                    c->config->max_context);
+    options chosen = *flags;
+    if (!chosen.chunk_tokens)
+        chosen.chunk_tokens = choose_chunk_tokens(c, flags);
+    return plan_with_chunk(c, &chosen, out, err);
 }
 
 bool sizing_wants_fp8(const model_config *config, const options *flags, bool has_fp8)

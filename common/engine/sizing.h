@@ -11,6 +11,7 @@ typedef struct {
     const model_config *config;
     const safetensors *files; /* NULL to go by the config alone */
     bool on_gpu, samples, fp8_kv;
+    size_t share_bytes; /* of the device, that the worker may fill; the same on every rank */
 } sizing_case;
 
 typedef struct {

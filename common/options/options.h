@@ -66,7 +66,7 @@ typedef struct {
     double memory_share; /* the part of the device's memory that this worker may fill; 0.9 */
     kv_dtype kv_dtype;
     int max_context;  /* 0: the lesser of the model's limit and the pool */
-    int chunk_tokens; /* prompt tokens in one step; 0: the device's default */
+    int chunk_tokens; /* prompt tokens in one step; 0: from the model and the device */
     int max_batch;    /* sequences in one step; 0: the device's default */
     bool prefix_cache, graphs;
     int draft_tokens; /* 0 to 4, or DRAFT_TOKENS_AUTO */

@@ -52,17 +52,35 @@ static bool check_ranks_agree(const engine *e, const options *flags, error *err)
     return ranks_agree(e->ranks, "settings", own, err);
 }
 
+static size_t least_of_ranks(const engine *e, size_t own)
+{
+    size_t all[RANK_LIMIT];
+    all[ranks_own(e->ranks)] = own;
+    ranks_pool(e->ranks, RANK_STEPS, all, sizeof *all);
+    for (int rank = 0; rank < ranks_count(e->ranks); rank++)
+        own = MIN(own, all[rank]);
+    return own;
+}
+
 static bool load_model(engine *e, const options *flags, bool samples, const safetensors *files, sizing *plan,
                        error *err)
 {
     backend *b = e->backend;
     e->fp8_kv = choose_fp8_kv(e, flags);
-    if (!sizing_plan(&(sizing_case){&e->config, files, b->is_gpu, samples, e->fp8_kv}, flags, plan, err))
+    size_t free_bytes, total_bytes;
+    b->memory(b, &free_bytes, &total_bytes);
+    size_t share_bytes = MIN(free_bytes, (size_t)(flags->memory_share * (double)total_bytes));
+    sizing_case worker = {.config = &e->config,
+                          .files = files,
+                          .on_gpu = b->is_gpu,
+                          .samples = samples,
+                          .fp8_kv = e->fp8_kv,
+                          .share_bytes = least_of_ranks(e, share_bytes)};
+    if (!sizing_plan(&worker, flags, plan, err))
         return false;
     e->limits = plan->limits;
     if (e->ranks && !(check_ranks_agree(e, flags, err) && ranks_attach(e->ranks, b, err)))
         return false;
-    size_t free_bytes, total_bytes;
     b->memory(b, &free_bytes, &total_bytes);
     if (sizing_fixed_bytes(plan) > free_bytes)
         return FAIL(err, "too little memory: the model needs %.1f GB, and %s has %.1f GB free",
@@ -107,11 +125,7 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
     e->store = plan->model.pages;
     if (!size_pool(e, flags, plan, err))
         return false;
-    int n_pages[RANK_LIMIT];
-    n_pages[ranks_own(e->ranks)] = e->store.n_pages;
-    ranks_pool(e->ranks, RANK_STEPS, n_pages, sizeof *n_pages);
-    for (int rank = 0; rank < ranks_count(e->ranks); rank++)
-        e->store.n_pages = MIN(e->store.n_pages, n_pages[rank]);
+    e->store.n_pages = (int)least_of_ranks(e, e->store.n_pages);
     int pool_tokens = (e->store.n_pages - e->limits.n_state_pages) * PAGE_TOKENS;
     if (flags->max_context > pool_tokens)
         return FAIL(err, "--max-context %d is more than the KV pool's %d tokens", flags->max_context,

@@ -17,6 +17,8 @@
 #include "worker/routers.h"
 #include "worker/team.h"
 
+enum { GATHER_US = 2000, NO_TIMEOUT = -1 };
+
 typedef struct {
     uint64_t id;
     team team;
@@ -33,6 +35,7 @@ typedef struct {
     step step;
     step_timing timing;
     cache_feed feed;
+    bool expects_more; /* prompts, by the word of the latest */
 } worker;
 
 static atomic_int n_stop_signals;
@@ -227,11 +230,21 @@ static void take_transfer_events(const worker *w, transfer *from)
     }
 }
 
+static void note_message(worker *w, const Wire__ToWorker *message)
+{
+    if (message->body_case == WIRE__TO_WORKER__BODY_MOVE)
+        open_mover(w);
+    else if (message->body_case == WIRE__TO_WORKER__BODY_GENERATE)
+        w->expects_more = message->generate->more_follow;
+    else if (message->body_case == WIRE__TO_WORKER__BODY_PREFILL)
+        w->expects_more = message->prefill->more_follow;
+}
+
 static void take_events(worker *w)
 {
     for (router_event event; mailbox_take(routers_events(w->routers), &event);) {
-        if (event.message && event.message->body_case == WIRE__TO_WORKER__BODY_MOVE)
-            open_mover(w);
+        if (event.message)
+            note_message(w, event.message);
         if (!event.message)
             role_on_router_lost(w->role, event.link);
         else if (event.message->body_case == WIRE__TO_WORKER__BODY_RESYNC)
@@ -244,7 +257,7 @@ static void take_events(worker *w)
     take_transfer_events(w, w->mover);
 }
 
-static void wait_for_events(const worker *w)
+static void wait_for_events(const worker *w, int timeout_ms)
 {
     struct pollfd fds[] = {
         {.fd = mailbox_fd(routers_events(w->routers)), .events = POLLIN},
@@ -253,9 +266,19 @@ static void wait_for_events(const worker *w)
         {.fd = stop_fd, .events = POLLIN},
     };
     eventfd_t count;
-    vitals_rest(&engine_vitals, clock_ms());
-    poll(fds, COUNT_OF(fds), -1);
+    poll(fds, COUNT_OF(fds), timeout_ms);
     eventfd_read(stop_fd, &count);
+}
+
+/* After a rest, prompts that arrive together share their first step, instead of the first having it alone. */
+static void gather_events(worker *w)
+{
+    w->expects_more = false;
+    take_events(w);
+    if (!w->expects_more || !step_is_empty(&w->step))
+        return;
+    for (int64_t end_us = clock_us() + GATHER_US; w->expects_more && clock_us() < end_us; take_events(w))
+        wait_for_events(w, 1);
 }
 
 static bool run_step(worker *w, error *err)
@@ -280,7 +303,7 @@ static bool worker_run(worker *w, error *err)
     while (n_stop_signals < 2) {
         vitals_work(&engine_vitals, clock_ms());
         r->draining = engine_vitals.draining;
-        take_events(w);
+        gather_events(w);
         step_clear(&w->step);
         r->type->plan(r, &w->step, clock_ms());
         cache_feed_flush(&w->feed);
@@ -292,7 +315,8 @@ static bool worker_run(worker *w, error *err)
         } else if (r->draining && !load.n_requests) {
             break;
         } else {
-            wait_for_events(w);
+            vitals_rest(&engine_vitals, clock_ms());
+            wait_for_events(w, NO_TIMEOUT);
         }
     }
     return true;

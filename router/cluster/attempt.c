@@ -133,6 +133,7 @@ void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
     body.n_prompt = g->request.prompt->count;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
     body.held_pages = held_pages;
+    body.more_follow = g->request.more_follow;
     body.decode_worker = g->decode->id;
     body.transfer_address = g->decode->status->transfer_address;
     body.standing = &standing;

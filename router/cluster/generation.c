@@ -165,6 +165,7 @@ static bool start_attempt(cluster *c, generation *g)
     Wire__Generate body = WIRE__GENERATE__INIT;
     body.id = g->id;
     body.local_limit = choice.local_limit;
+    body.more_follow = g->request.more_follow;
     attempt_send_generate(c, g, g->decode, body);
     return true;
 }

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from cluster import DATA, PAGE
+from cluster import DATA
 from command import baton
 
 QWEN3, V2_LITE = DATA / "shapes/qwen3-8b", DATA / "shapes/deepseek-v2-lite"
@@ -18,11 +18,20 @@ def size(model, flags=""):
 
 @pytest.mark.parametrize(("model", "parameters", "token_bytes"), [(QWEN3, 8.19e9, 147_456), (V2_LITE, 15.7e9, 31_104)])
 def test_weights_and_kv_fill_the_share(model, parameters, token_bytes):
-    found = size(model, "--gpu-gib 80 --memory-share 0.75")
+    found = size(model, "--gpu-gib 80 --memory-share 0.75 --chunk-tokens 4096")
     assert (found["gpus"], found["kv_bytes_per_token"]) == (1, token_bytes)
     assert 2 * parameters < found["model_bytes"] < 2 * parameters + GIB
-    unused = 60 * GIB - 2.25 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
-    assert 0 <= unused < PAGE * token_bytes
+    set_aside = 60 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
+    assert 2 * GIB <= set_aside < 2.25 * GIB
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "chunk_tokens"),
+    [(QWEN3, "", 4096), (V2_LITE, "", 16384), (V2_LITE, "--gpu-gib 38", 4096), (V2_LITE, "--chunk-tokens 99", 99)],
+)
+def test_experts_get_large_chunks_where_memory_allows(model, flags, chunk_tokens):
+    found = size(model, flags)
+    assert (found["gpus"], found["chunk_tokens"]) == (1, chunk_tokens)
 
 
 def test_fp8_rows_hold_more_tokens():

@@ -43,7 +43,7 @@ static const command SIZE = {
 
 typedef struct {
     size_t model_bytes, token_bytes, state_bytes; /* on the fullest GPU */
-    int n_gpus, kv_tokens;
+    int n_gpus, kv_tokens, chunk_tokens;
 } estimate;
 
 static bool estimate_for(const size_flags *f, const model_config *config, int n_gpus, estimate *out,
@@ -51,16 +51,21 @@ static bool estimate_for(const size_flags *f, const model_config *config, int n_
 {
     options flags = f->worker;
     flags.tp = n_gpus;
+    double share = flags.memory_share < 0 ? DEFAULT_MEMORY_SHARE : flags.memory_share;
+    size_t share_bytes = (size_t)(share * f->gpu_gib * (1 << 30));
     sizing plan;
     sizing_case worker = {config, .on_gpu = true, .samples = true,
-                          .fp8_kv = sizing_wants_fp8(config, &flags, true)};
+                          .fp8_kv = sizing_wants_fp8(config, &flags, true), .share_bytes = share_bytes};
     if (!sizing_plan(&worker, &flags, &plan, err))
         return false;
-    double share = flags.memory_share < 0 ? DEFAULT_MEMORY_SHARE : flags.memory_share;
-    size_t share_bytes = (size_t)(share * f->gpu_gib * (1 << 30)), page_bytes = sizing_page_bytes(&plan);
+    size_t page_bytes = sizing_page_bytes(&plan);
     int n_pages = sizing_pool_pages(&plan, share_bytes, SIZE_MAX) - plan.model.n_state_pages;
-    *out = (estimate){sizing_fixed_bytes(&plan), page_bytes / PAGE_TOKENS,
-                      page_bytes * plan.model.n_state_pages, n_gpus, MAX(0, n_pages) * PAGE_TOKENS};
+    *out = (estimate){.model_bytes = sizing_fixed_bytes(&plan),
+                      .token_bytes = page_bytes / PAGE_TOKENS,
+                      .state_bytes = page_bytes * plan.model.n_state_pages,
+                      .n_gpus = n_gpus,
+                      .kv_tokens = MAX(0, n_pages) * PAGE_TOKENS,
+                      .chunk_tokens = plan.limits.max_prompt_tokens};
     return true;
 }
 
@@ -79,9 +84,10 @@ static bool make_estimate(const size_flags *f, const model_config *config, estim
 
 static void print_json(const estimate *e)
 {
-    json_t *object = json_pack("{s:I, s:I, s:I, s:i, s:i}", "model_bytes", (json_int_t)e->model_bytes,
+    json_t *object = json_pack("{s:I, s:I, s:I, s:i, s:i, s:i}", "model_bytes", (json_int_t)e->model_bytes,
                                "kv_bytes_per_token", (json_int_t)e->token_bytes, "state_bytes_per_sequence",
-                               (json_int_t)e->state_bytes, "gpus", e->n_gpus, "kv_tokens", e->kv_tokens);
+                               (json_int_t)e->state_bytes, "gpus", e->n_gpus, "kv_tokens", e->kv_tokens,
+                               "chunk_tokens", e->chunk_tokens);
     json_dumpf(object, stdout, JSON_INDENT(2));
     putchar('\n');
     json_decref(object);
@@ -95,6 +101,7 @@ static void print_table(const size_flags *f, const model_config *config, const e
     printf("Model                   %s\n", description);
     printf("Weights and workspace   %.1f GB%s\n", gigabytes(e->model_bytes), each);
     printf("KV                      %.1f kB a token%s\n", (double)e->token_bytes / 1e3, each);
+    printf("Chunk                   %d prompt tokens a step\n", e->chunk_tokens);
     if (e->state_bytes)
         printf("State                   %.1f MB a sequence%s\n", (double)e->state_bytes / 1e6, each);
     if (e->n_gpus == 1)
