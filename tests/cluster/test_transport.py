@@ -1,6 +1,7 @@
-"""--transport. What needs NCCL runs with BATON_TEST_FLAGS='--device cuda', on one GPU or more."""
+"""--transport. What needs a GPU runs with BATON_TEST_FLAGS='--device cuda', on one GPU or more."""
 
 import os
+import re
 import signal
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from command import baton
 
 CASES = golden("recall-100")[:2] + golden()[:6]
 needs_gpu = pytest.mark.skipif(
-    "cuda" not in os.environ.get("BATON_TEST_FLAGS", ""), reason="NCCL needs a GPU: BATON_TEST_FLAGS='--device cuda'"
+    "cuda" not in os.environ.get("BATON_TEST_FLAGS", ""), reason="this needs a GPU: BATON_TEST_FLAGS='--device cuda'"
 )
 
 
@@ -65,6 +66,22 @@ def test_a_library_that_does_not_load_ends_start_up_with_one_line(tmp_path) -> N
 
 
 @needs_gpu
+def test_kv_goes_from_gpu_memory_and_a_peers_death_harms_nobody() -> None:
+    with start("--split always", env={"UCX_PROTO_INFO": "y"}) as cluster:
+        assert_kv_travels(cluster)
+        assert all("GPU memory" in worker["transport"] for worker in cluster.workers())
+        assert re.search(r"zero-copy.*\| cuda_ipc/cuda", cluster.log), (
+            "UCX chose no direct path between the GPU buffers"
+        )
+        for role, other in (("prefill", "decode"), ("decode", "prefill")):
+            (victim,), (survivor,) = cluster.workers(role), cluster.workers(other)
+            os.kill(victim["pid"], signal.SIGKILL)
+            wait_for(lambda: [w for w in cluster.workers(victim["role"]) if w["id"] != victim["id"]], "its successor")  # noqa: B023
+            assert_kv_travels(cluster)
+            assert [worker["id"] for worker in cluster.workers(other)] == [survivor["id"]]
+
+
+@needs_gpu
 def test_kv_travels_over_nccl(nccl: Cluster) -> None:
     assert_kv_travels(nccl)
     assert_status_shows(nccl, "nccl 2.")
@@ -87,7 +104,7 @@ def test_a_restarted_worker_pairs_afresh(nccl: Cluster, role: str) -> None:
 
 @needs_gpu
 def test_workers_with_different_transports_are_never_paired() -> None:
-    with start("--prefill 0 --transport ucx --split always --memory-share 0.4") as cluster:
+    with start("--prefill 0 --transport ucx --split always --memory-share 0.4 --insecure-cluster on") as cluster:
         flags = ["--router", cluster.json("/cluster")["control_address"], "--device", "cuda", "--kv-tokens", 32768]
         with launch("baton-prefill", "--model", TINY, "--transport", "nccl", *flags):
             wait_for(lambda: 'never paired: transport is "nccl 2.' in cluster.log, "the router to name the field")

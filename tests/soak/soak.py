@@ -85,7 +85,8 @@ class Soak:
         for member, samples in self.usage.items():
             folder = Path(f"/proc/{member.running.process.pid}")
             assert member.running.process.poll() is None, f"{member} exited with {member.running.process.returncode}"
-            mib = int((folder / "statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+            # What is allocated, not what is resident: pools and buffers are touched bit by bit, for hours.
+            mib = int((folder / "statm").read_text().split()[5]) * resource.getpagesize() / 2**20
             samples.append((mib, len(os.listdir(folder / "fd"))))
 
     def run(self, seconds: int, kinds: list[str]) -> None:
