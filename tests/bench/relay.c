@@ -14,7 +14,7 @@
 
 #include "base/clock.h"
 #include "base/vec.h"
-#include "checkpoint/config.h"
+#include "router/api/served_model.h"
 #include "rpc/rpc.h"
 
 enum {
@@ -31,7 +31,8 @@ typedef struct {
     rpc_inbox *inbox;
     rpc_link *link;
     Wire__Status status;
-    char model[256], address[NET_TEXT_SIZE];
+    served_model *model;
+    char address[NET_TEXT_SIZE];
     int64_t reported_ms;
     bool pinged;
     VEC(uint64_t) ids;
@@ -177,17 +178,16 @@ static double measure(rig *r, uint32_t first_index, int n_ahead)
 
 static bool describe_worker(rig *r, const char *model, error *err)
 {
-    model_config config;
-    if (!model_config_load(model, &config, err) ||
+    if (!(r->model = served_model_load(&(served_model_settings){.model = model}, err)) ||
         !(r->inbox = rpc_inbox_open("127.0.0.1", 0, &(cluster_key){0}, err)))
         return false;
-    model_config_describe(&config, r->model, sizeof r->model);
     wire__status__init(&r->status);
     r->status.protocol = RPC_PROTOCOL;
     r->status.role = WIRE__ROLE__ROLE_DECODE;
     r->status.address = (char *)net_format(rpc_inbox_address(r->inbox), r->address);
-    r->status.model = r->model;
-    r->status.max_context = config.max_context;
+    r->status.model = r->model->description;
+    r->status.weights = r->model->weights.text;
+    r->status.max_context = r->model->config.max_context;
     return true;
 }
 
