@@ -39,7 +39,7 @@ def test_a_request_over_its_budget_is_refused(capped: Cluster, make, words: str)
 
 
 def test_every_choice_follows_a_grammar_that_was_sent_once(capped: Cluster) -> None:
-    requests = [costly.large_enum(256), costly.large_enum(3, "other")]
+    requests = [costly.large_enum(256, salt) for salt in "abc"]
     for (_, body), (status, data) in zip(requests, at_once(lambda r: send(capped, r), requests), strict=True):
         assert status == 200, data
         values = json.dumps(body["response_format"]["json_schema"]["schema"]["enum"])

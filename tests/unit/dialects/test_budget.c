@@ -208,7 +208,7 @@ static size_t serve(const served_model *m, const api_endpoint *e, const api_requ
         longest = MAX(longest, request->prompts.items[i].tokens.count);
     if (n_scores * longest > MAX_SERVED_SCORES && (request->sampling.top_logprobs >= 0 || request->n > 1))
         return 0; /* It would take the test too long. */
-    size_t n_tokens = MAX(1, MIN(request->sampling.max_tokens, MAX_SERVED_SCORES / 8 / n_scores));
+    size_t n_tokens = MAX(1, MIN(request->sampling.max_tokens, MAX_SERVED_SCORES / 8 / (n_scores + 1)));
     reply *r = reply_create(e->format, &(reply_origin){request, m->tokenizer, 1, 1, "fp"});
     generate(r, request, n_tokens);
     assert_true(reply_untold_bytes(r) > 0);
@@ -292,7 +292,8 @@ static void reading_stops_cleanly_wherever_the_budget_ends_or_the_client_leaves(
         &body, "{\"messages\":[{\"role\":\"user\",\"content\":\"é <think>\"}],\"tool_choice\":\"required\"");
     add_tools(&body, &CHAT_ENDPOINT, &random);
     buf_append_byte(&body, '}');
-    assert_int_equal(ending_of(*state, &body, budget_for_reading(&(atomic_bool){true})), ALLOWANCE_WITHDRAWN);
+    atomic_bool has_left = true;
+    assert_int_equal(ending_of(*state, &body, budget_for_reading(&has_left)), ALLOWANCE_WITHDRAWN);
     allowance scant = {.bytes = BUDGET_BYTES, .work_ns = 100};
     while (ending_of(*state, &body, scant) == ALLOWANCE_NO_WORK)
         scant.work_ns += scant.work_ns / 50;
