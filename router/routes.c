@@ -63,6 +63,20 @@ static bool get_activity(service *s, const http_exchange *x, buf *out, api_error
     return true;
 }
 
+static bool get_version(service *s, const http_exchange *x, buf *out, api_error *err)
+{
+    (void)s, (void)x, (void)err;
+    buf_format(out, "{\"version\":\"%s\"}", BATON_VERSION);
+    return true;
+}
+
+static bool get_tokenizer_info(service *s, const http_exchange *x, buf *out, api_error *err)
+{
+    (void)x, (void)err;
+    buf_append_text(out, s->model->tokenizer_info);
+    return true;
+}
+
 static bool get_models(service *s, const http_exchange *x, buf *out, api_error *err)
 {
     (void)x, (void)err;
@@ -104,6 +118,8 @@ static const route ROUTES[] = {
     {"/detokenize", .call = &DETOKENIZE_ENDPOINT},
     {"/v1/models", .get = get_models},
     {MODEL_PATH, .get = get_model},
+    {"/tokenizer_info", .get = get_tokenizer_info},
+    {"/version", .get = get_version},
     {"/cluster", .get = get_cluster},
     {"/activity", .get = get_activity},
     {"/metrics", .get = get_metrics, .content_type = PROMETHEUS_CONTENT_TYPE, .needs_no_key = true},

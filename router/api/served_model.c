@@ -25,14 +25,32 @@ static void add_end_token(served_model *m, const json_t *eos)
         vec_push(&m->end_tokens, token);
 }
 
+/* As in vLLM: the tokenizer's settings, with each special token as its text. */
+static void describe_tokenizer(served_model *m, json_t *settings)
+{
+    const char *key;
+    json_t *value, *info = json_object();
+    json_object_foreach(settings, key, value)
+    {
+        json_t *text = json_object_get(value, "content");
+        if (strcmp(key, "added_tokens_decoder") != 0)
+            json_object_set(info, key, text ? text : value);
+    }
+    const char *source = m->chat_template ? chat_template_source(m->chat_template) : NULL;
+    json_object_set_new(info, "chat_template", source ? json_string(source) : json_null());
+    m->tokenizer_info = json_dumps(info, JSON_COMPACT);
+    json_decref(info);
+}
+
 /* Some checkpoints name the token that ends a turn only in tokenizer_config.json. */
-static bool load_end_tokens(served_model *m, const char *dir, error *err)
+static bool load_tokenizer_settings(served_model *m, const char *dir, error *err)
 {
     vec_append(&m->end_tokens, m->config.eos_tokens, m->config.n_eos_tokens);
     char *path = xformat("%s/tokenizer_config.json", dir);
     json_t *settings = NULL;
     bool ok = !m->tokenizer || !file_exists(path) || (settings = file_read_json(path, err));
     add_end_token(m, json_object_get(settings, "eos_token"));
+    describe_tokenizer(m, settings);
     json_decref(settings);
     free(path);
     return ok;
@@ -95,7 +113,7 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     served_model *m = xcalloc(1, sizeof *m);
     bool ok = model_config_load(dir, &m->config, err) &&
               name_weights(m, dir, settings->random_weights, err) && load_tokenizer(m, dir, err) &&
-              load_end_tokens(m, dir, err) && load_template(m, dir, settings->template_path, err) &&
+              load_template(m, dir, settings->template_path, err) && load_tokenizer_settings(m, dir, err) &&
               chat_traits_find(m->chat_template, m->tokenizer, settings->tool_format, &m->traits, err);
     free(dir);
     if (!ok) {
@@ -119,6 +137,7 @@ void served_model_free(served_model *m)
         free(m->names.items[i]);
     vec_free(&m->names);
     vec_free(&m->end_tokens);
+    free(m->tokenizer_info);
     chat_template_free(m->chat_template);
     if (m->tokenizer)
         tokenizer_free(m->tokenizer);

@@ -18,7 +18,8 @@ typedef struct {
     bool allow_control_tokens;                          /* in the text of a chat */
     int max_images, max_image_tokens, image_memory_mib; /* as in options.h */
     token_vec end_tokens;
-    VEC(char *) names; /* at least one */
+    char *tokenizer_info; /* the body of /tokenizer_info */
+    VEC(char *) names;    /* at least one */
     bool any_name;
 } served_model;
 

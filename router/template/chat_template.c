@@ -11,6 +11,7 @@ enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 struct chat_template {
     jinja *usual, *tool_use; /* Either may be NULL. */
     json_t *defaults;
+    bool built_in;
 };
 
 static bool compile(const char *origin, const char *source, size_t length, jinja **out, error *err)
@@ -137,7 +138,13 @@ chat_template *chat_template_create(const char *source, const json_t *variables)
     error unused;
     CHECK(compile("built in", source, strlen(source), &t->usual, &unused));
     json_object_update(t->defaults, (json_t *)variables);
+    t->built_in = true;
     return t;
+}
+
+const char *chat_template_source(const chat_template *t)
+{
+    return t->usual && !t->built_in ? jinja_source(t->usual) : NULL;
 }
 
 bool chat_template_load(const char *model_dir, const char *override_path, chat_template **out, error *err)

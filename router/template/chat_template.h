@@ -22,3 +22,6 @@ void chat_template_free(chat_template *t);
  * The tokenizer's special tokens (`bos_token`, ...) are added to it. Steps, depth, memory and output are
  * bounded. A failure, `raise_exception` included, is the request's fault. */
 bool chat_template_render(const chat_template *t, const json_t *variables, buf *out, error *err);
+
+/* The checkpoint's or the flag's text, or NULL for a template that is part of the program. */
+const char *chat_template_source(const chat_template *t);

@@ -7,6 +7,7 @@
 struct jinja {
     runtime memory; /* Owns the tree. */
     syntax_tree tree;
+    char *source;
 };
 
 typedef struct {
@@ -30,6 +31,7 @@ static void compile(runtime *rt, void *data)
 jinja *jinja_compile(const char *source, size_t length, error *err)
 {
     jinja *j = xcalloc(1, sizeof *j);
+    j->source = xformat("%.*s", (int)length, source);
     if (runtime_try(&j->memory, compile, &(compile_job){source, length, &j->tree}, err))
         return j;
     jinja_free(j);
@@ -41,7 +43,13 @@ void jinja_free(jinja *j)
     if (!j)
         return;
     runtime_free(&j->memory);
+    free(j->source);
     free(j);
+}
+
+const char *jinja_source(const jinja *j)
+{
+    return j->source;
 }
 
 static value read_global(runtime *rt, const render_job *job, value name)

@@ -12,6 +12,7 @@ typedef struct jinja jinja;
 /* Does not keep `source`. */
 jinja *jinja_compile(const char *source, size_t length, error *err);
 void jinja_free(jinja *j);
+const char *jinja_source(const jinja *j);
 
 /* Appends to `out`, or leaves it alone on failure. `variables` hide `defaults`; each is an object or NULL. */
 bool jinja_render(const jinja *j, const json_t *variables, const json_t *defaults, buf *out, error *err);
