@@ -44,16 +44,11 @@ int automaton_plain_reach(const automaton *a, automaton_state state)
     return words.words[words.count - 1];
 }
 
-static int ascending(const void *left, const void *right)
-{
-    return *(const int32_t *)left - *(const int32_t *)right;
-}
-
 /* Makes `stacks` a state. */
 static automaton_state add_state(automaton *a, int32_t plain_reach)
 {
+    word_vec_sort_unique(&a->stacks);
     vec_push(&a->stacks, plain_reach);
-    qsort(a->stacks.items, a->stacks.count - 1, sizeof *a->stacks.items, ascending);
     automaton_state state = interner_put(&a->states, word_vec_span(&a->stacks));
     if ((size_t)state == a->rows.count)
         vec_push(&a->rows, (transition_row){0});
@@ -121,6 +116,56 @@ static int32_t expand_repeat(automaton *a, frame top, const int32_t *repeat)
     return rule_of(a, repeat[REPEAT_ITEM])->any_plain ? repeat[REPEAT_MAX] - top.at : 0;
 }
 
+/* A frame's place is the steps taken, if they are limited, times the number of states, plus the state. */
+static int32_t expand_machine(automaton *a, frame top, word_span body, int64_t *cost)
+{
+    const int32_t *edges = body.words + MACHINE_EDGES;
+    int32_t n_states = body.words[MACHINE_STATES], state = top.at % n_states, n_steps = top.at / n_states;
+    int32_t n_left = body.words[MACHINE_LONGEST] - n_steps, reach = 0;
+    int32_t next_count = body.words[MACHINE_LONGEST] == GRAMMAR_UNBOUNDED ? 0 : n_steps + 1;
+    int first = 0, n_edges = (body.count - MACHINE_EDGES) / EDGE_WORDS;
+    for (int end = n_edges; first < end;) {
+        int middle = (first + end) / 2;
+        if (edges[middle * EDGE_WORDS + EDGE_FROM] < state)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    for (const int32_t *edge = edges + first * EDGE_WORDS;
+         edge < body.words + body.count && edge[EDGE_FROM] == state && ++*cost <= MAX_EDGE_COST;
+         edge += EDGE_WORDS) {
+        if (edge[EDGE_TO] == MACHINE_EXIT) {
+            visit(a, top.below);
+        } else if (edge[EDGE_LEAST] <= n_left) {
+            frame next = {top.rule, next_count * n_states + edge[EDGE_TO], top.below};
+            enter(a, edge[EDGE_RULE], stack_of(&a->table, next));
+            if (edge[EDGE_TO] == state && rule_of(a, edge[EDGE_RULE])->any_plain)
+                reach = n_left - edge[EDGE_LEAST] + 1;
+        }
+    }
+    return reach;
+}
+
+/* A frame's place is the set of members that are used up, and whether one has just ended. */
+static void expand_any_order(automaton *a, frame top, word_span body)
+{
+    enum { AFTER_MEMBER = 1 << MAX_ORDER_MEMBERS };
+    bool may_go_on = false;
+    for (int i = 0; i < body.count - ORDER_MEMBERS; i++) {
+        int32_t member = body.words[ORDER_MEMBERS + i], bit = 1 << i & ~body.words[ORDER_REPEATABLE];
+        if (top.at & bit || !rule_of(a, member)->possible)
+            continue;
+        may_go_on = true;
+        if (!(top.at & AFTER_MEMBER))
+            enter(a, member, stack_of(&a->table, (frame){top.rule, top.at | bit | AFTER_MEMBER, top.below}));
+    }
+    if (top.at & AFTER_MEMBER && may_go_on)
+        enter(a, body.words[ORDER_SEPARATOR],
+              stack_of(&a->table, (frame){top.rule, top.at & ~AFTER_MEMBER, top.below}));
+    if (top.at & AFTER_MEMBER && !(body.words[ORDER_REQUIRED] & ~top.at))
+        visit(a, top.below);
+}
+
 /* Keeps a stack that waits for input, and replaces any other by those that it leads to. A long choice is
  * paid for here too, since its options may be impossible. */
 static int32_t expand(automaton *a, int32_t stack, int64_t *cost)
@@ -131,6 +176,10 @@ static int32_t expand(automaton *a, int32_t stack, int64_t *cost)
         vec_push(&a->stacks, stack);
     } else if (rule->kind == RULE_REPEAT) {
         return expand_repeat(a, top, rule->body.words);
+    } else if (rule->kind == RULE_MACHINE) {
+        return expand_machine(a, top, rule->body, cost);
+    } else if (rule->kind == RULE_ANY_ORDER) {
+        expand_any_order(a, top, rule->body);
     } else if (rule->kind == RULE_CHOICE) {
         *cost += MAX(0, rule->body.count - FREE_OPTIONS);
         for (int i = 0; i < rule->body.count && *cost <= MAX_EDGE_COST; i++)

@@ -5,6 +5,7 @@
 
 #include "base/allowance.h"
 #include "base/macros.h"
+#include "grammar/terms.h"
 
 enum {
     RULE_FORWARD = N_RULE_KINDS, /* an index into `targets`; written out as a sequence of one */
@@ -74,9 +75,9 @@ grammar_builder *grammar_begin(const tokenizer *t)
 {
     grammar_builder *b = xcalloc(1, sizeof *b);
     b->tokenizer = t;
-    b->merged = json_array();
     CHECK(interner_put(&b->rules, (word_span){&(int32_t){RULE_CHOICE}, 1}) == NODE_NOTHING);
     CHECK(interner_put(&b->rules, (word_span){&(int32_t){RULE_SEQUENCE}, 1}) == NODE_EMPTY);
+    terms_begin(b);
     return b;
 }
 
@@ -109,7 +110,8 @@ bool grammar_finish(grammar_builder *b, grammar_node root, buf *out, error *err)
     interner_free(&b->memo_keys);
     vec_free(&b->targets);
     vec_free(&b->scratch);
-    json_decref(b->merged);
+    interner_free(&b->terms);
+    vec_free(&b->term_facts);
     vec_free(&b->memos);
     free(b);
     return ok;
@@ -131,10 +133,17 @@ void builder_define(grammar_builder *b, grammar_node forward, grammar_node targe
 static grammar_node *memo_of(grammar_builder *b, memo_kind kind, uint64_t first, uint64_t second)
 {
     int32_t key[] = {kind, (int32_t)first, (int32_t)(first >> 32), (int32_t)second, (int32_t)(second >> 32)};
-    int32_t id = interner_put(&b->memo_keys, (word_span){key, COUNT_OF(key)});
+    uint64_t id = builder_key(b, (word_span){key, COUNT_OF(key)});
+    return &b->memos.items[id];
+}
+
+uint64_t builder_key(grammar_builder *b, word_span list)
+{
+    builder_spend(b, list.count / 2);
+    int32_t id = interner_put(&b->memo_keys, list);
     if ((size_t)id == b->memos.count)
         vec_push(&b->memos, NODE_UNSEEN);
-    return &b->memos.items[id];
+    return (uint64_t)id;
 }
 
 grammar_node builder_recall(grammar_builder *b, memo_kind kind, uint64_t first, uint64_t second)
@@ -210,4 +219,21 @@ grammar_node grammar_repeat(grammar_builder *b, grammar_node item, int min, int 
     if (min == 1 && max == 1)
         return item;
     return builder_rule(b, RULE_REPEAT, (word_span){(int32_t[]){item, min, max}, REPEAT_WORDS});
+}
+
+grammar_node builder_any_order(grammar_builder *b, word_span members, int32_t required, int32_t repeatable,
+                               grammar_node separator)
+{
+    word_vec needed = {0}, body = {0};
+    for (int i = 0; i < members.count; i++)
+        if (!required || required >> i & 1)
+            vec_push(&needed, members.words[i]);
+    grammar_node witness = take_list(b, required ? RULE_SEQUENCE : RULE_CHOICE, &needed);
+    if (witness == NODE_NOTHING)
+        return witness;
+    vec_append(&body, ((int32_t[]){witness, separator, required, repeatable}), ORDER_MEMBERS);
+    vec_append(&body, members.words, (uint32_t)members.count);
+    grammar_node node = builder_rule(b, RULE_ANY_ORDER, word_vec_span(&body));
+    vec_free(&body);
+    return node;
 }

@@ -19,7 +19,8 @@ struct grammar_builder {
     error failure;
     interner memo_keys;
     word_vec memos;
-    json_t *merged; /* schemas made along the way, kept so that their addresses stay theirs */
+    interner terms; /* as `rules` */
+    VEC(struct term_facts) term_facts;
 };
 
 /* Keeps the first error. Returns NODE_NOTHING. */
@@ -43,7 +44,9 @@ typedef enum {
     MEMO_CHARACTER,
     MEMO_ESCAPES,
     MEMO_INTEGER,
-    MEMO_FORMAT,
+    MEMO_PATTERN,
+    MEMO_TERM,
+    MEMO_MACHINE,
     MEMO_ANY_VALUE,
     MEMO_SCHEMA
 } memo_kind;
@@ -55,6 +58,9 @@ grammar_node builder_recall(grammar_builder *b, memo_kind kind, uint64_t first, 
 grammar_node builder_remember(grammar_builder *b, memo_kind kind, uint64_t first, uint64_t second,
                               grammar_node node);
 
+/* A number that stands for this list, as a part of a memo's key. */
+uint64_t builder_key(grammar_builder *b, word_span list);
+
 grammar_node builder_rule(grammar_builder *b, rule_kind kind, word_span body);
 grammar_node builder_range(grammar_builder *b, int32_t first, int32_t last);
 
@@ -62,6 +68,10 @@ grammar_node builder_range(grammar_builder *b, int32_t first, int32_t last);
 grammar_node builder_take_chars(grammar_builder *b, word_vec *tidy_set);
 grammar_node builder_take_choice(grammar_builder *b, word_vec *options);
 grammar_node builder_take_sequence(grammar_builder *b, word_vec *parts);
+
+/* As RULE_ANY_ORDER. No repeatable member is required. */
+grammar_node builder_any_order(grammar_builder *b, word_span members, int32_t required, int32_t repeatable,
+                               grammar_node separator);
 
 typedef VEC(text_span) text_list;
 

@@ -53,9 +53,33 @@ grammar_node grammar_repeat(grammar_builder *b, grammar_node item, int min, int 
 /* One of the strings in a JSON array, as bare text. */
 grammar_node grammar_string_choice(grammar_builder *b, const json_t *strings);
 
+/* One of these tokens. */
+grammar_node grammar_token_choice(grammar_builder *b, const int32_t *tokens, size_t n_tokens);
+
+/* A text that a regular expression matches whole. */
+grammar_node grammar_regex(grammar_builder *b, const char *pattern, size_t length);
+
+/* A text of the rule `root` of a grammar in llama.cpp's and XGrammar's EBNF (GBNF). */
+grammar_node grammar_ebnf(grammar_builder *b, const char *source, size_t length);
+
+/* Any text in which none of the strings in a JSON array stands as a whole word. */
+grammar_node grammar_text_without_words(grammar_builder *b, const json_t *words);
+
 /* JSON values have no whitespace before or after them. */
 grammar_node grammar_json_object(grammar_builder *b);
 
-/* A value that `schema` accepts; NULL accepts any. Each $ref is looked up in `document`, which is usually
- * the schema itself. Both outlive the builder. */
+/* A value that `schema` accepts, with members in the schema's order; NULL accepts any. Each $ref is looked up
+ * in `document`, which is usually the schema itself. Both outlive the builder. */
 grammar_node grammar_json_schema(grammar_builder *b, const json_t *schema, const json_t *document);
+
+/* The markup of parameters that are written one after another, with strings as bare text. */
+typedef struct {
+    grammar_node key_open;
+    grammar_node text_open, json_open, value_close; /* around a value, from the end of its key on */
+    grammar_node any_text;                          /* all of that for a string that may be any */
+    const char *banned;                             /* in a bare string */
+} parameter_tags;
+
+/* An object that `schema` accepts, with members in any order: as JSON or, with `tags`, as parameters. A
+ * builder takes only one kind of tags. */
+grammar_node grammar_arguments(grammar_builder *b, const json_t *schema, const parameter_tags *tags);

@@ -43,6 +43,23 @@ bool word_span_equal(word_span a, word_span b)
     return a.count == b.count && (!a.count || memcmp(a.words, b.words, a.count * sizeof *a.words) == 0);
 }
 
+static int ascending(const void *left, const void *right)
+{
+    return *(const int32_t *)left - *(const int32_t *)right;
+}
+
+void word_vec_sort_unique(word_vec *list)
+{
+    if (list->count < 2)
+        return;
+    qsort(list->items, list->count, sizeof *list->items, ascending);
+    size_t n_kept = 1;
+    for (size_t i = 1; i < list->count; i++)
+        if (list->items[i] != list->items[n_kept - 1])
+            list->items[n_kept++] = list->items[i];
+    list->count = n_kept;
+}
+
 int32_t interner_put(interner *t, word_span list)
 {
     if (2 * t->ends.count >= t->n_slots)

@@ -21,6 +21,8 @@ typedef struct {
 
 bool word_span_equal(word_span a, word_span b);
 
+void word_vec_sort_unique(word_vec *list);
+
 /* `list` must not point into the interner. */
 int32_t interner_put(interner *t, word_span list);
 void interner_free(interner *t);

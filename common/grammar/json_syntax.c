@@ -245,7 +245,7 @@ static void print_real(double value, buf *out)
     buf_format(out, "%s%s", text, strpbrk(text, ".e") ? "" : ".0");
 }
 
-static void print_scalar(const json_t *value, buf *out)
+void syntax_print_scalar(const json_t *value, buf *out)
 {
     if (json_is_string(value)) {
         buf_append_byte(out, '"');
@@ -296,7 +296,7 @@ grammar_node syntax_values(grammar_builder *b, const json_t *const *values, size
         if (json_is_array(values[i]) || json_is_object(values[i])) {
             vec_push(&options, exact_container(b, values[i]));
         } else {
-            print_scalar(values[i], &scalars.bytes);
+            syntax_print_scalar(values[i], &scalars.bytes);
             vec_push(&scalars.ends, scalars.bytes.length);
         }
     }

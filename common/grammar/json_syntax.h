@@ -37,6 +37,8 @@ grammar_node syntax_list(grammar_builder *b, const char *brackets, grammar_node 
 grammar_node syntax_member(grammar_builder *b, grammar_node key, grammar_node value);
 grammar_node syntax_any_value(grammar_builder *b);
 
+void syntax_print_scalar(const json_t *value, buf *out);
+
 /* Any one of these values. */
 grammar_node syntax_values(grammar_builder *b, const json_t *const *values, size_t count);
 

@@ -1,6 +1,7 @@
 #include "grammar/regex.h"
 
 #include <ctype.h>
+#include <utf8proc.h>
 
 #include "base/macros.h"
 
@@ -11,20 +12,8 @@ typedef struct {
     text_span text;
     size_t at;
     const char *keyword;
+    bool folds_case, dot_takes_all;
 } parser;
-
-/* A node, and the lengths of its texts. */
-typedef struct {
-    grammar_node node;
-    count_range length;
-} fragment;
-
-typedef struct {
-    fragment atom;
-    count_range count;
-} piece;
-
-typedef VEC(piece) piece_vec;
 
 static void refuse(parser *p, const char *what)
 {
@@ -57,14 +46,15 @@ static int32_t take(parser *p)
 
 static int32_t take_hex(parser *p, int n_digits)
 {
-    int32_t code = 0;
+    int64_t code = 0;
     for (; n_digits && isxdigit(peek(p)); n_digits--) {
         int digit = tolower(take(p));
         code = 16 * code + (isdigit(digit) ? digit - '0' : digit - 'a' + 10);
     }
-    if (n_digits || (code >= FIRST_SURROGATE && code <= LAST_SURROGATE))
-        refuse(p, "an escape does not name a character");
-    return code;
+    if (!n_digits && code <= MAX_CODE)
+        return (int32_t)code;
+    refuse(p, "an escape does not name a character");
+    return 0;
 }
 
 static void add_named_class(word_vec *set, int letter)
@@ -90,6 +80,33 @@ static void add_named_class(word_vec *set, int letter)
     vec_free(&named);
 }
 
+/* After \p or \P. Only general categories, such as L or Nd, are known. */
+static void add_category(parser *p, word_vec *set, bool negated)
+{
+    char name[3] = "";
+    bool opened = skip(p, "{");
+    for (size_t i = 0; i < sizeof name - 1 && isalpha(peek(p)); i++)
+        name[i] = (char)take(p);
+    word_vec named = {0};
+    bool known = opened && *name && skip(p, "}") && builder_spend(p->b, MAX_CODE / 8);
+    for (int32_t code = 0; known && code <= MAX_CODE; code++) {
+        const char *category = utf8proc_category_string(code);
+        if (category[0] != name[0] || (name[1] && category[1] != name[1]))
+            continue;
+        if (named.count && named.items[named.count - 1] == code - 1)
+            named.items[named.count - 1] = code;
+        else
+            charset_add(&named, code, code);
+    }
+    if (!named.count)
+        refuse(p, "a Unicode property is not a general category, such as \\p{L}");
+    charset_tidy(&named);
+    if (negated)
+        charset_negate(&named);
+    vec_append(set, named.items, named.count);
+    vec_free(&named);
+}
+
 /* Returns one character, or adds a class such as \d to `set` and returns NOT_ONE. */
 static int32_t take_member(parser *p, word_vec *set)
 {
@@ -99,15 +116,30 @@ static int32_t take_member(parser *p, word_vec *set)
     int32_t code = take(p);
     if (code > 0x7f || !isalnum(code))
         return code;
-    if (code == 'x' || code == 'u')
-        return take_hex(p, code == 'x' ? 2 : 4);
+    if (code == 'x' || code == 'u' || code == 'U')
+        return take_hex(p, code == 'x' ? 2 : code == 'u' ? 4 : 8);
+    if (code == '0' && !isdigit(peek(p)))
+        return 0;
     if (strchr(LETTERS, code))
         return '\t' + (int32_t)(strchr(LETTERS, code) - LETTERS);
     if (strchr("dwsDWS", code))
         add_named_class(set, code);
+    else if (code == 'p' || code == 'P')
+        add_category(p, set, code == 'P');
     else
-        refuse(p, "back-references, boundaries and Unicode properties are not supported");
+        refuse(p, "back-references and boundaries are not supported");
     return NOT_ONE;
+}
+
+/* Adds the other case of each ASCII letter, if the pattern asks for that, and tidies the set. */
+static void finish_set(const parser *p, word_vec *set)
+{
+    for (size_t i = 0, count = set->count; p->folds_case && i < count; i += 2) {
+        int32_t first = set->items[i], last = set->items[i + 1];
+        charset_add(set, MAX(first, 'a') + 'A' - 'a', MIN(last, 'z') + 'A' - 'a');
+        charset_add(set, MAX(first, 'A') + 'a' - 'A', MIN(last, 'Z') + 'a' - 'A');
+    }
+    charset_tidy(set);
 }
 
 static void take_class(parser *p, word_vec *set)
@@ -132,49 +164,55 @@ static void take_class(parser *p, word_vec *set)
             refuse(p, "a range runs backwards");
         charset_add(set, first, last);
     }
-    charset_tidy(set);
+    finish_set(p, set);
     if (negated)
         charset_negate(set);
 }
 
-static fragment take_character(parser *p)
+static term take_character(parser *p)
 {
     static const int32_t LINE_ENDS[] = {'\n', '\n', '\r', '\r', 0x2028, 0x2029};
     word_vec set = {0};
     if (skip(p, "[")) {
         take_class(p, &set);
     } else if (skip(p, ".")) {
-        vec_append(&set, LINE_ENDS, COUNT_OF(LINE_ENDS));
+        vec_append(&set, LINE_ENDS, p->dot_takes_all ? 0 : COUNT_OF(LINE_ENDS));
         charset_negate(&set);
     } else {
         int32_t code = take_member(p, &set);
+        if (code >= FIRST_SURROGATE && code <= LAST_SURROGATE)
+            refuse(p, "an escape names half of a character");
         if (code != NOT_ONE)
             charset_add(&set, code, code);
+        finish_set(p, &set);
     }
-    return (fragment){syntax_take_character(p->b, &set), {1, 1}};
+    return term_take_chars(p->b, &set);
 }
 
-static fragment take_alternatives(parser *p, const count_range *whole_length);
+static term take_alternatives(parser *p);
 
-static fragment take_atom(parser *p)
+static term take_atom(parser *p)
 {
     if (peek(p) > 0 && strchr("*+?", peek(p)))
         refuse(p, "a quantifier has nothing to repeat");
-    if (peek(p) == '^' || peek(p) == '$')
-        refuse(p, "anchors are supported only at the two ends");
+    if (skip(p, "^") || skip(p, "\\A"))
+        return TERM_START;
+    if (skip(p, "$") || skip(p, "\\Z") || skip(p, "\\z"))
+        return TERM_END;
     if (!skip(p, "("))
         return take_character(p);
-    if (skip(p, "?<=") || skip(p, "?<!") || skip(p, "?=") || skip(p, "?!"))
-        refuse(p, "look-arounds are not supported");
+    bool wanted = skip(p, "?="), looks_ahead = wanted || skip(p, "?!");
+    if (skip(p, "?<=") || skip(p, "?<!"))
+        refuse(p, "look-behinds are not supported");
     if (skip(p, "?<") || skip(p, "?P<"))
         while (take(p) != '>' && !p->b->failed)
             ;
     else if (!skip(p, "?:") && skip(p, "?"))
-        refuse(p, "flags are not supported");
-    fragment group = take_alternatives(p, NULL);
+        refuse(p, "the only flags are (?i) and (?s), at the start");
+    term group = take_alternatives(p);
     if (!skip(p, ")"))
         refuse(p, "a group is not closed");
-    return group;
+    return looks_ahead ? term_ahead(p->b, term_then(p->b, group, TERM_ANYTHING), wanted) : group;
 }
 
 static int take_number(parser *p)
@@ -188,6 +226,13 @@ static int take_number(parser *p)
     return number;
 }
 
+/* Any other brace is itself. */
+static bool opens_count(const parser *p)
+{
+    const char *at = p->text.data + p->at;
+    return peek(p) == '{' && p->at + 1 < p->text.length && (isdigit((uint8_t)at[1]) || at[1] == ',');
+}
+
 static count_range take_quantifier(parser *p)
 {
     count_range count = {1, 1};
@@ -197,7 +242,7 @@ static count_range take_quantifier(parser *p)
         count.max = GRAMMAR_UNBOUNDED;
     } else if (skip(p, "?")) {
         count.min = 0;
-    } else if (skip(p, "{")) {
+    } else if (opens_count(p) && skip(p, "{")) {
         count.min = count.max = take_number(p);
         if (skip(p, ","))
             count.max = peek(p) == '}' ? GRAMMAR_UNBOUNDED : take_number(p);
@@ -210,105 +255,59 @@ static count_range take_quantifier(parser *p)
     return count;
 }
 
-static int capped(int64_t length)
+static term take_sequence(parser *p)
 {
-    return (int)MIN(length, GRAMMAR_UNBOUNDED);
-}
-
-static count_range total_length(const piece_vec *pieces, const piece *left_out)
-{
-    count_range total = {0, 0};
-    for (const piece *at = pieces->items; at && at < pieces->items + pieces->count; at++) {
-        if (at == left_out)
-            continue;
-        total.min = capped(total.min + (int64_t)at->atom.length.min * at->count.min);
-        total.max = capped(total.max + (int64_t)at->atom.length.max * at->count.max);
-    }
-    return total;
-}
-
-/* Exact only when a single repeated character decides the length. */
-static void fit_length(parser *p, piece_vec *pieces, count_range wanted)
-{
-    count_range total = total_length(pieces, NULL);
-    if (wanted.min <= total.min && total.max <= wanted.max)
-        return;
-    piece *elastic = NULL;
-    for (size_t i = 0; i < pieces->count; i++)
-        if (pieces->items[i].count.min < pieces->items[i].count.max)
-            elastic = &pieces->items[i];
-    count_range others = total_length(pieces, elastic);
-    if (!elastic || elastic->atom.length.min != 1 || elastic->atom.length.max != 1 ||
-        others.min != others.max) {
-        builder_fail(p->b, "\"%s\" is not supported together with this \"%s\"",
-                     wanted.min > total.min ? "minLength" : "maxLength", p->keyword);
-        return;
-    }
-    elastic->count.min = MAX(elastic->count.min, wanted.min - others.min);
-    if (wanted.max != GRAMMAR_UNBOUNDED)
-        elastic->count.max = MIN(elastic->count.max, wanted.max - others.max);
-}
-
-static bool ends_alternative(const parser *p)
-{
-    return peek(p) == END || peek(p) == '|' || peek(p) == ')';
-}
-
-/* `whole_length` is NULL inside a group. Outside, any text may stand where there is no anchor. */
-static fragment take_sequence(parser *p, const count_range *whole_length)
-{
-    piece padding = {{syntax_any_character(p->b), {1, 1}}, ANY_COUNT};
-    piece_vec pieces = {0};
-    bool closed = !whole_length;
-    if (whole_length && !skip(p, "^"))
-        vec_push(&pieces, padding);
-    while (!ends_alternative(p)) {
-        if (whole_length && skip(p, "$")) {
-            closed = true;
-            if (!ends_alternative(p))
-                refuse(p, "anchors are supported only at the two ends");
-        } else {
-            piece next = {.atom = take_atom(p)};
-            next.count = take_quantifier(p);
-            vec_push(&pieces, next);
-        }
-    }
-    if (!closed)
-        vec_push(&pieces, padding);
-    if (whole_length)
-        fit_length(p, &pieces, *whole_length);
     word_vec parts = {0};
-    for (size_t i = 0; i < pieces.count; i++) {
-        const piece *each = &pieces.items[i];
-        vec_push(&parts, grammar_repeat(p->b, each->atom.node, each->count.min, each->count.max));
+    while (peek(p) != END && peek(p) != '|' && peek(p) != ')') {
+        term atom = take_atom(p);
+        count_range count = take_quantifier(p);
+        vec_push(&parts, term_repeat(p->b, atom, count.min, count.max));
     }
-    fragment all = {builder_take_sequence(p->b, &parts), total_length(&pieces, NULL)};
-    vec_free(&pieces);
-    return all;
+    return term_take_sequence(p->b, &parts);
 }
 
-static fragment take_alternatives(parser *p, const count_range *whole_length)
+static term take_alternatives(parser *p)
 {
-    fragment any = {NODE_NOTHING, {GRAMMAR_UNBOUNDED, 0}};
     if (!builder_descend(p->b))
-        return any;
+        return TERM_NOTHING;
     word_vec options = {0};
     do {
-        fragment option = take_sequence(p, whole_length);
-        vec_push(&options, option.node);
-        any.length =
-            (count_range){MIN(any.length.min, option.length.min), MAX(any.length.max, option.length.max)};
+        term option = take_sequence(p);
+        vec_push(&options, option);
     } while (builder_spend(p->b, 8) && skip(p, "|"));
-    any.node = builder_ascend(p->b, builder_take_choice(p->b, &options));
-    return any;
+    return builder_ascend(p->b, term_take_choice(p->b, &options));
 }
 
-grammar_node regex_compile(grammar_builder *b, text_span pattern, count_range length, const char *keyword)
+term regex_parse(grammar_builder *b, text_span pattern, const char *keyword)
 {
-    parser p = {b, pattern, 0, keyword};
+    parser p = {.b = b, .text = pattern, .keyword = keyword};
     builder_spend(b, pattern.length);
-    grammar_node node = take_alternatives(&p, &length).node;
+    bool both = skip(&p, "(?is)") || skip(&p, "(?si)");
+    p.folds_case = both || skip(&p, "(?i)");
+    p.dot_takes_all = both || skip(&p, "(?s)");
+    term t = take_alternatives(&p);
     if (peek(&p) != END)
         refuse(&p, "a group is not opened");
-    return node;
+    return t;
+}
+
+grammar_node grammar_regex(grammar_builder *b, const char *pattern, size_t length)
+{
+    term whole = regex_parse(b, (text_span){pattern, length}, "regex");
+    return term_grammar(b, term_search(b, term_then(b, TERM_START, term_then(b, whole, TERM_END))), ANY_COUNT,
+                        SPELT_BARE);
+}
+
+grammar_node grammar_text_without_words(grammar_builder *b, const json_t *words)
+{
+    static const char BEFORE[] = "(?s)(.*\\W)?", AFTER[] = "(?s)(\\W.*)?";
+    word_vec options = {0};
+    for (size_t i = 0; i < json_array_size(words); i++) {
+        const json_t *word = json_array_get(words, i);
+        vec_push(&options, term_literal(b, (text_span){json_string_value(word), json_string_length(word)}));
+    }
+    term found =
+        term_then(b, term_take_choice(b, &options), regex_parse(b, (text_span){AFTER, strlen(AFTER)}, ""));
+    found = term_then(b, regex_parse(b, (text_span){BEFORE, strlen(BEFORE)}, ""), found);
+    return term_grammar(b, term_not(b, found), ANY_COUNT, SPELT_BARE);
 }

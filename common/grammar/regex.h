@@ -1,10 +1,10 @@
-/* A schema's `pattern` and `format`, as the inside of a JSON string. */
+/* Regular expressions, as terms. */
 #pragma once
 
-#include "grammar/json_syntax.h"
+#include "grammar/terms.h"
 
-/* Strings of these lengths in which ECMAScript would find the pattern. Errors name `keyword`. */
-grammar_node regex_compile(grammar_builder *b, text_span pattern, count_range length, const char *keyword);
+/* The texts that an ECMAScript pattern matches whole. Errors name `keyword`. */
+term regex_parse(grammar_builder *b, text_span pattern, const char *keyword);
 
-/* A pattern for strings of a format: "" if every string will do, and NULL for an unknown format. */
-const char *regex_of_format(const char *format);
+/* The strings of a format. One that is not known allows any. */
+term regex_of_format(grammar_builder *b, const char *format);

@@ -5,9 +5,10 @@
 
 static word_span parts_of(const grammar_rule *rule)
 {
-    if (rule->kind == RULE_TEXT || rule->kind == RULE_CHARS)
+    if (rule->kind == RULE_TEXT || rule->kind == RULE_CHARS || rule->kind == RULE_MACHINE)
         return (word_span){0};
-    return (word_span){rule->body.words, rule->kind == RULE_REPEAT ? 1 : rule->body.count};
+    bool only_first = rule->kind == RULE_REPEAT || rule->kind == RULE_ANY_ORDER;
+    return (word_span){rule->body.words, only_first ? 1 : rule->body.count};
 }
 
 static bool split_rules(grammar_rules *g)
@@ -31,6 +32,28 @@ static bool all_below(word_span list, int64_t bound)
     return true;
 }
 
+static bool machine_is_sound(const grammar_rules *g, word_span body)
+{
+    if (body.count < MACHINE_EDGES || (body.count - MACHINE_EDGES) % EDGE_WORDS)
+        return false;
+    int32_t n_states = body.words[MACHINE_STATES], longest = body.words[MACHINE_LONGEST];
+    if (n_states < 1 || longest < 0 || (longest != GRAMMAR_UNBOUNDED && longest >= INT32_MAX / n_states))
+        return false;
+    for (const int32_t *edge = body.words + MACHINE_EDGES; edge < body.words + body.count; edge += EDGE_WORDS)
+        if ((uint32_t)edge[EDGE_RULE] >= g->rules.count || edge[EDGE_TO] < MACHINE_EXIT ||
+            edge[EDGE_TO] >= n_states || edge[EDGE_LEAST] < (edge[EDGE_TO] != MACHINE_EXIT))
+            return false;
+    return true;
+}
+
+static bool order_is_sound(const grammar_rules *g, word_span body)
+{
+    int n_members = body.count - ORDER_MEMBERS;
+    return n_members >= 1 && n_members <= MAX_ORDER_MEMBERS &&
+           all_below((word_span){body.words, ORDER_REQUIRED}, (int64_t)g->rules.count) &&
+           all_below((word_span){body.words + ORDER_MEMBERS, n_members}, (int64_t)g->rules.count);
+}
+
 static bool is_sound(const grammar_rules *g, const grammar_rule *rule, int vocab)
 {
     const int32_t *words = rule->body.words;
@@ -38,6 +61,10 @@ static bool is_sound(const grammar_rules *g, const grammar_rule *rule, int vocab
         return all_below(rule->body, (int64_t)FIRST_TOKEN_SYMBOL + vocab);
     if (rule->kind == RULE_CHARS)
         return charset_is_tidy(rule->body);
+    if (rule->kind == RULE_MACHINE)
+        return machine_is_sound(g, rule->body);
+    if (rule->kind == RULE_ANY_ORDER)
+        return order_is_sound(g, rule->body);
     if (rule->kind == RULE_REPEAT &&
         (rule->body.count != REPEAT_WORDS || words[REPEAT_MIN] < 0 || words[REPEAT_MIN] > words[REPEAT_MAX]))
         return false;
@@ -53,6 +80,7 @@ static int parts_needed(const grammar_rule *rule)
     case RULE_SEQUENCE:
         return rule->body.count;
     case RULE_CHOICE:
+    case RULE_ANY_ORDER:
         return 1;
     case RULE_REPEAT:
         return rule->body.words[REPEAT_MIN] > 0;
@@ -118,7 +146,8 @@ bool grammar_rules_load(grammar_rules *g, const void *bytes, size_t n_bytes, int
             return FAIL(err, "the grammar's rule %zu is malformed", id);
     mark_possible(g);
     mark_plain(g);
-    return g->rules.items[g->root].possible || FAIL(err, "no output can satisfy the constraint");
+    return g->rules.items[g->root].possible ||
+           FAIL(err, "no output that can be written satisfies the constraint");
 }
 
 void grammar_rules_free(grammar_rules *g)

@@ -1,7 +1,5 @@
-/* A schema's types, and the keywords of strings, numbers and listed values. */
+/* A schema's choices and types. */
 #include "grammar/schema.h"
-
-#include <math.h>
 
 #include "base/json_field.h"
 #include "base/macros.h"
@@ -9,162 +7,226 @@
 
 enum { NODE_UNFINISHED = NODE_UNSEEN - 1 };
 
-static long double exact_value(const json_t *number)
+static bool is_bare(value_form form)
 {
-    return json_is_integer(number) ? (long double)json_integer_value(number) : json_real_value(number);
+    return form == AS_PARAMETER || form == AS_PARAMETER_KEY;
 }
 
-/* `inwards` is 1 for the lower bound, and -1 for the upper one. */
-static number_bound bound_of(const schema_compiler *c, const json_t *schema, int inwards)
+static grammar_node enclose_string(const schema_compiler *c, grammar_node inside, value_form form)
 {
-    static const char *const NAMES[2][2] = {{"maximum", "exclusiveMaximum"}, {"minimum", "exclusiveMinimum"}};
-    number_bound bound = {.value = -inwards * INFINITY};
-    for (int exclusive = 0; exclusive < 2; exclusive++) {
-        const char *keyword = NAMES[inwards > 0][exclusive];
-        const json_t *number = json_field(schema, keyword);
-        if (number && !json_is_number(number))
-            builder_fail(c->b, "\"%s\" must be a number", keyword);
-        else if (number && inwards * exact_value(number) >= inwards * bound.value)
-            bound = (number_bound){exact_value(number), exclusive};
-    }
-    return bound;
+    if (form == AS_PARAMETER)
+        return GRAMMAR_SEQUENCE(c->b, c->tags->text_open, inside, c->tags->value_close);
+    return form == AS_JSON ? syntax_quoted(c->b, inside) : inside;
 }
 
-static grammar_node compile_number(const schema_compiler *c, const json_t *schema, type_set types)
+static grammar_node enclose_json(const schema_compiler *c, grammar_node value, value_form form)
 {
-    const json_t *step = json_field(schema, "multipleOf");
-    if (step && json_number_value(step) != 1)
-        return builder_fail(c->b, "\"multipleOf\" is not supported, unless it is 1");
-    number_bound low = bound_of(c, schema, 1), high = bound_of(c, schema, -1);
-    return types & TYPE_FRACTION && !step ? syntax_number(c->b, low, high) : syntax_integer(c->b, low, high);
+    return form == AS_PARAMETER ? GRAMMAR_SEQUENCE(c->b, c->tags->json_open, value, c->tags->value_close)
+                                : value;
 }
 
-static grammar_node string_content(const schema_compiler *c, const json_t *schema)
-{
-    count_range length = schema_count_range(c, schema, "minLength", "maxLength");
-    const json_t *pattern = schema_member(c, schema, "pattern", JSON_STRING);
-    const char *format = json_string_value(schema_member(c, schema, "format", JSON_STRING));
-    const char *formatted = format ? regex_of_format(format) : "";
-    if (!formatted)
-        return builder_fail(c->b, "\"format\" is not supported with the value \"%.*s\"",
-                            (int)utf8_valid_length((text_span){format, strnlen(format, 64)}), format);
-    if (pattern && *formatted)
-        return builder_fail(c->b, "\"pattern\" is not supported together with \"format\"");
-    if (pattern)
-        return regex_compile(c->b, (text_span){json_string_value(pattern), json_string_length(pattern)},
-                             length, "pattern");
-    if (!*formatted)
-        return grammar_repeat(c->b, syntax_any_character(c->b), length.min, length.max);
-    uint64_t lengths = (uint64_t)length.min << 32 | (uint32_t)length.max;
-    grammar_node known = builder_recall(c->b, MEMO_FORMAT, (uintptr_t)formatted, lengths);
-    if (known != NODE_UNSEEN)
-        return known;
-    return builder_remember(c->b, MEMO_FORMAT, (uintptr_t)formatted, lengths,
-                            regex_compile(c->b, (text_span){formatted, strlen(formatted)}, length, "format"));
-}
-
-static bool within_bounds(const schema_compiler *c, const json_t *schema, const json_t *value)
-{
-    if (json_is_number(value)) {
-        number_bound low = bound_of(c, schema, 1), high = bound_of(c, schema, -1);
-        long double number = exact_value(value);
-        return (low.exclusive ? number > low.value : number >= low.value) &&
-               (high.exclusive ? number < high.value : number <= high.value);
-    }
-    if (!json_is_string(value))
-        return true;
-    count_range length = schema_count_range(c, schema, "minLength", "maxLength");
-    int64_t n_characters =
-        (int64_t)utf8_count_characters(json_string_value(value), json_string_length(value));
-    return length.min <= n_characters && n_characters <= length.max;
-}
-
-/* Listed values are checked against types, bounds and lengths only. */
-static grammar_node compile_listed(const schema_compiler *c, const json_t *schema, type_set concerned)
-{
-    const json_t *only = json_object_get(schema, "const"),
-                 *list = schema_member(c, schema, "enum", JSON_ARRAY);
-    type_set types = schema_allowed_types(c, schema), found = 0;
-    VEC(const json_t *) values = {0};
-    for (size_t i = 0; i < (list ? json_array_size(list) : 1); i++) {
-        const json_t *value = list ? json_array_get(list, i) : only;
-        if (!builder_spend(c->b, 8 + json_string_length(value)))
-            break;
-        if (schema_type_of(value) & types && (!only || schema_values_equal(c, value, only)) &&
-            within_bounds(c, schema, value)) {
-            vec_push(&values, value);
-            found |= schema_type_of(value);
-        }
-    }
-    const char *listing = only ? "const" : "enum";
-    if (found & TYPE_STRING && json_field(schema, "pattern"))
-        builder_fail(c->b, "\"pattern\" is not supported together with \"%s\"", listing);
-    if (found & TYPE_NUMBER && json_field(schema, "multipleOf"))
-        builder_fail(c->b, "\"multipleOf\" is not supported together with \"%s\"", listing);
-    if (found & concerned & (TYPE_ARRAY | TYPE_OBJECT))
-        builder_fail(c->b, "\"%s\" is not supported together with keywords for arrays or objects", listing);
-    grammar_node node = syntax_values(c->b, values.items, values.count);
-    vec_free(&values);
-    return node;
-}
-
-static grammar_node compile_types(const schema_compiler *c, const json_t *schema, type_set types)
+static grammar_node compile_listed(const schema_compiler *c, const demands *d, value_form form)
 {
     grammar_builder *b = c->b;
+    json_list values = schema_listed_values(c, d);
     word_vec options = {0};
-    if (types & TYPE_NULL)
-        vec_push(&options, builder_text(b, "null"));
-    if (types & TYPE_BOOLEAN)
-        vec_push(&options, GRAMMAR_CHOICE(b, builder_text(b, "true"), builder_text(b, "false")));
-    if (types & TYPE_NUMBER)
-        vec_push(&options, compile_number(c, schema, types));
-    if (types & TYPE_STRING)
-        vec_push(&options, syntax_quoted(b, string_content(c, schema)));
-    if (types & TYPE_ARRAY)
-        vec_push(&options, schema_array(c, schema));
-    if (types & TYPE_OBJECT)
-        vec_push(&options, schema_object(c, schema));
+    size_t n_json = 0;
+    for (size_t i = 0; i < values.count; i++) {
+        const json_t *value = values.items[i];
+        text_span text = {json_string_value(value), json_string_length(value)};
+        if (form == AS_JSON || !text.data) {
+            values.items[n_json++] = value;
+        } else if (form != AS_PARAMETER || !strstr(text.data, c->tags->banned)) {
+            grammar_node inside =
+                is_bare(form) ? grammar_literal(b, text.data, text.length) : syntax_escaped(b, text);
+            vec_push(&options, enclose_string(c, inside, form));
+        }
+    }
+    if (n_json && form == AS_PARAMETERS)
+        builder_fail(b, "\"enum\" and \"const\" are not supported for a whole call in this model's format");
+    vec_push(&options, enclose_json(c, syntax_values(b, values.items, n_json), form));
+    vec_free(&values);
     return builder_take_choice(b, &options);
 }
 
-static grammar_node compile_keywords(const schema_compiler *c, const json_t *schema)
+static grammar_node compile_string(const schema_compiler *c, const demands *d, value_form form)
 {
-    type_set concerned = schema_check_keywords(c, schema);
-    const char *branching = schema_branching_keyword(schema);
-    if (branching)
-        return schema_branches(c, schema, branching);
-    if (json_object_get(schema, "const") || json_field(schema, "enum"))
-        return compile_listed(c, schema, concerned);
-    if (json_field(schema, "type"))
-        return compile_types(c, schema, schema_allowed_types(c, schema));
-    /* Whoever lists properties without a type means an object. */
-    return concerned ? compile_types(c, schema, concerned) : syntax_any_value(c->b);
+    static const char BARE_KEY[] = "[\\w.$-]{1,64}";
+    grammar_builder *b = c->b;
+    count_range length = demands_count_range(c, d, "minLength", "maxLength");
+    term strings = schema_string_term(c, d);
+    if (form == AS_PARAMETER && strings == TERM_ANYTHING && !length.min && length.max == GRAMMAR_UNBOUNDED)
+        return c->tags->any_text;
+    if (form == AS_PARAMETER) {
+        term banned = term_literal(b, (text_span){c->tags->banned, strlen(c->tags->banned)});
+        strings = term_both(b, term_not(b, term_search(b, banned)), strings);
+    } else if (form == AS_PARAMETER_KEY) {
+        strings = term_both(b, strings, regex_parse(b, (text_span){BARE_KEY, strlen(BARE_KEY)}, ""));
+    }
+    return enclose_string(
+        c, term_grammar(b, strings, length, is_bare(form) ? SPELT_BARE : SPELT_IN_JSON_STRING), form);
 }
 
-grammar_node schema_compile(const schema_compiler *c, const json_t *schema)
+static grammar_node unless_listed(const schema_compiler *c, const demands *d, const json_t *value)
+{
+    FOR_EACH_DEMAND (each, d, DEMAND_UNLISTED)
+        if (schema_lists(c, each->json, value))
+            return NODE_NOTHING;
+    return syntax_values(c->b, &value, 1);
+}
+
+/* Whoever lists properties without a type means an object. Containers cannot be kept from a list one by one,
+ * so their types go whole. */
+type_set schema_written_types(const schema_compiler *c, const demands *d)
+{
+    type_set types = demands_types(c, d), concerned = 0;
+    bool typed = false;
+    FOR_EACH_DEMAND (each, d, DEMAND_KEYWORDS) {
+        typed |= json_field(each->json, "type") != NULL;
+        concerned |= schema_check_keywords(c, each->json);
+    }
+    const json_t *value;
+    FOR_EACH_DEMAND (each, d, DEMAND_UNLISTED)
+        for (size_t i = 0; (value = schema_listed_value(each->json, i)) && builder_spend(c->b, 1); i++)
+            types &= ~(schema_type_of(value) & (TYPE_ARRAY | TYPE_OBJECT));
+    return !typed && types & concerned ? types & concerned : types;
+}
+
+static grammar_node compile_types(const schema_compiler *c, const demands *d, value_form form)
 {
     grammar_builder *b = c->b;
-    if (!schema || json_is_boolean(schema))
-        return json_is_false(schema) ? NODE_NOTHING : syntax_any_value(b);
-    if (!json_is_object(schema))
-        return builder_fail(b, "a schema must be an object, true or false");
-    uintptr_t address = (uintptr_t)schema, document = (uintptr_t)c->document;
-    grammar_node known = builder_recall(b, MEMO_SCHEMA, address, document);
+    type_set types = schema_written_types(c, d);
+    grammar_node strings = types & TYPE_STRING ? compile_string(c, d, form) : NODE_NOTHING;
+    if (form == AS_PARAMETER && strings == c->tags->any_text && c->tags->json_open == c->tags->text_open)
+        return strings;
+    word_vec options = {0};
+    if (types & TYPE_NULL)
+        vec_push(&options, unless_listed(c, d, json_null()));
+    if (types & TYPE_BOOLEAN)
+        vec_push(&options,
+                 GRAMMAR_CHOICE(b, unless_listed(c, d, json_true()), unless_listed(c, d, json_false())));
+    if (types & TYPE_NUMBER)
+        vec_push(&options, schema_number(c, d, types));
+    if (types & TYPE_ARRAY)
+        vec_push(&options, schema_array(c, d));
+    if (types & TYPE_OBJECT)
+        vec_push(&options, schema_object(c, d, form == AS_PARAMETERS ? form : AS_JSON));
+    return GRAMMAR_CHOICE(b, strings, enclose_json(c, builder_take_choice(b, &options), form));
+}
+
+static void add_dependants(const schema_compiler *c, demands *d, const json_t *dependency)
+{
+    if (!json_is_array(dependency))
+        demands_add_schema(c, d, dependency);
+    for (size_t i = 0; i < json_array_size(dependency); i++) {
+        const char *key = json_string_value(json_array_get(dependency, i));
+        if (key)
+            demands_add(c, d, (demand){.kind = DEMAND_HAS, .key = key});
+        else
+            builder_fail(c->b, "a dependency must be a schema or a list of strings");
+    }
+}
+
+static void add_branch(const schema_compiler *c, demands *d, const demand *choice, size_t index)
+{
+    const json_t *json = choice->json;
+    if (choice->kind == DEMAND_IF) {
+        if (index)
+            demands_add(c, d, (demand){.kind = DEMAND_NOT, .json = json_field(json, "if")});
+        else
+            demands_add_schema(c, d, json_field(json, "if"));
+        demands_add_schema(c, d, json_field(json, index ? "else" : "then"));
+    } else if (choice->kind == DEMAND_DEPENDENCY) {
+        demands_add(c, d, (demand){.kind = index ? DEMAND_LACKS : DEMAND_HAS, .key = choice->key});
+        if (!index) {
+            demands_add(c, d, (demand){.kind = DEMAND_TYPES, .number = TYPE_OBJECT});
+            add_dependants(c, d, json);
+        }
+    } else {
+        demands_add_schema(c, d, json_array_get(json, index));
+        if (choice->key)
+            demands_add(c, d, (demand){.kind = DEMAND_HAS, .key = choice->key});
+        for (size_t i = 0; choice->kind == DEMAND_ONE_OF && i < json_array_size(json) && !c->b->failed; i++)
+            if (i != index)
+                demands_add(c, d, (demand){.kind = DEMAND_NOT, .json = json_array_get(json, i)});
+    }
+}
+
+static grammar_node compile_choice(const schema_compiler *c, const demands *d, size_t index, value_form form)
+{
+    const demand *choice = &d->items[index];
+    size_t n_branches = choice->kind <= DEMAND_ONE_OF ? json_array_size(choice->json) : 2;
+    word_vec options = {0};
+    for (size_t i = 0; i < n_branches && !c->b->failed; i++) {
+        demands branch = demands_without(d, index);
+        add_branch(c, &branch, choice, i);
+        vec_push(&options, schema_take(c, &branch, form));
+    }
+    word_vec_sort_unique(&options);
+    return builder_take_choice(c->b, &options);
+}
+
+static grammar_node compile(const schema_compiler *c, demands *d, value_form form)
+{
+    if (!demands_types(c, d))
+        return NODE_NOTHING;
+    for (size_t i = 0; i < d->count; i++)
+        if (d->items[i].kind < DEMAND_NOT)
+            return compile_choice(c, d, i, form);
+    grammar_node node = schema_negations(c, d, form);
+    if (node != NODE_UNSEEN)
+        return node;
+    return demands_listing(d) ? compile_listed(c, d, form) : compile_types(c, d, form);
+}
+
+static grammar_node compile_once(const schema_compiler *c, demands *d, value_form form)
+{
+    grammar_builder *b = c->b;
+    if (!d->count && form == AS_JSON)
+        return syntax_any_value(b);
+    word_vec words = {0};
+    vec_reserve(&words, 1 + d->count * sizeof(demand) / sizeof(int32_t));
+    words.count = d->count * sizeof(demand) / sizeof(int32_t);
+    if (d->count)
+        memcpy(words.items, d->items, d->count * sizeof(demand));
+    uint64_t key = builder_key(b, word_vec_span(&words)) << 8 | form << 1 | c->any_order;
+    vec_free(&words);
+    uintptr_t document = (uintptr_t)c->document;
+    grammar_node known = builder_recall(b, MEMO_SCHEMA, key, document);
     if (known == NODE_UNFINISHED)
-        return builder_remember(b, MEMO_SCHEMA, address, document, builder_forward(b));
+        return builder_remember(b, MEMO_SCHEMA, key, document, builder_forward(b));
     if (known != NODE_UNSEEN)
         return known;
     if (!builder_descend(b))
         return NODE_NOTHING;
-    builder_remember(b, MEMO_SCHEMA, address, document, NODE_UNFINISHED);
-    grammar_node node = builder_ascend(b, compile_keywords(c, schema));
-    grammar_node forward = builder_recall(b, MEMO_SCHEMA, address, document);
+    builder_remember(b, MEMO_SCHEMA, key, document, NODE_UNFINISHED);
+    grammar_node node = builder_ascend(b, compile(c, d, form));
+    grammar_node forward = builder_recall(b, MEMO_SCHEMA, key, document);
     if (forward != NODE_UNFINISHED)
         builder_define(b, forward, node);
-    return builder_remember(b, MEMO_SCHEMA, address, document, node);
+    return builder_remember(b, MEMO_SCHEMA, key, document, node);
+}
+
+grammar_node schema_take(const schema_compiler *c, demands *d, value_form form)
+{
+    grammar_node node = c->b->failed ? NODE_NOTHING : compile_once(c, d, form);
+    vec_free(d);
+    return node;
 }
 
 grammar_node grammar_json_schema(grammar_builder *b, const json_t *schema, const json_t *document)
 {
-    return schema_compile(&(schema_compiler){b, document}, schema);
+    schema_compiler c = {.b = b, .document = document};
+    demands d = {0};
+    demands_add_schema(&c, &d, schema);
+    return schema_take(&c, &d, AS_JSON);
+}
+
+grammar_node grammar_arguments(grammar_builder *b, const json_t *schema, const parameter_tags *tags)
+{
+    schema_compiler c = {.b = b, .document = schema, .any_order = true, .tags = tags};
+    demands d = {0};
+    demands_add_schema(&c, &d, schema);
+    demands_add(&c, &d, (demand){.kind = DEMAND_TYPES, .number = TYPE_OBJECT});
+    return schema_take(&c, &d, tags ? AS_PARAMETERS : AS_JSON);
 }

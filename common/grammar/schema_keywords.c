@@ -2,22 +2,16 @@
 
 #include "base/json_field.h"
 #include "base/macros.h"
+#include "grammar/regex.h"
 #include "grammar/schema.h"
 
 typedef struct {
     const char *name;
-    type_set applies_to; /* 0 for all alike */
+    type_set applies_to;
     bool refused;
 } keyword_entry;
 
 static const keyword_entry KEYWORDS[] = {
-    {.name = "type"},
-    {.name = "enum"},
-    {.name = "const"},
-    {.name = "$ref"},
-    {.name = "allOf"},
-    {.name = "anyOf"},
-    {.name = "oneOf"},
     {"minimum", TYPE_NUMBER, false},
     {"maximum", TYPE_NUMBER, false},
     {"exclusiveMinimum", TYPE_NUMBER, false},
@@ -39,13 +33,8 @@ static const keyword_entry KEYWORDS[] = {
     {"propertyNames", TYPE_OBJECT, false},
     {"minProperties", TYPE_OBJECT, false},
     {"maxProperties", TYPE_OBJECT, false},
-    {"not", .refused = true},
-    {"if", .refused = true},
+    {"patternProperties", TYPE_OBJECT, false},
     {"contains", .refused = true},
-    {"patternProperties", .refused = true},
-    {"dependencies", .refused = true},
-    {"dependentRequired", .refused = true},
-    {"dependentSchemas", .refused = true},
     {"unevaluatedItems", .refused = true},
     {"unevaluatedProperties", .refused = true},
     {"$dynamicRef", .refused = true},
@@ -66,11 +55,6 @@ static const keyword_entry *find_keyword(const char *name)
         if (name[0] == KEYWORDS[i].name[0] && strcmp(name, KEYWORDS[i].name) == 0)
             return &KEYWORDS[i];
     return NULL;
-}
-
-bool schema_is_constraint(const char *keyword)
-{
-    return find_keyword(keyword) != NULL;
 }
 
 type_set schema_check_keywords(const schema_compiler *c, const json_t *schema)
@@ -110,15 +94,6 @@ type_set schema_allowed_types(const schema_compiler *c, const json_t *schema)
     return types;
 }
 
-json_t *schema_type_names(type_set types)
-{
-    json_t *names = json_array();
-    for (size_t i = 0; i < COUNT_OF(TYPES); i++)
-        if ((types & TYPES[i].types) == TYPES[i].types)
-            json_array_append_new(names, json_string(TYPES[i].name));
-    return names;
-}
-
 type_set schema_type_of(const json_t *value)
 {
     if (json_is_number(value))
@@ -132,21 +107,54 @@ type_set schema_type_of(const json_t *value)
     return json_is_null(value) ? TYPE_NULL : TYPE_BOOLEAN;
 }
 
-/* In about bytes read. The parser has bounded the depth. */
-static size_t value_size(const json_t *value)
+/* As JSON Schema compares: 1 equals 1.0. The parser has bounded the depth. */
+static bool values_equal(const schema_compiler *c, const json_t *a, const json_t *b)
 {
-    size_t size = 4 + json_string_length(value), length;
+    if (a == b || !b || !builder_spend(c->b, 1 + json_string_length(a) / 64))
+        return a == b;
+    if (json_typeof(a) != json_typeof(b))
+        return json_is_number(a) && json_is_number(b) && json_number_value(a) == json_number_value(b);
+    if (json_array_size(a) != json_array_size(b) || json_object_size(a) != json_object_size(b))
+        return false;
     const char *key;
     const json_t *item;
-    for (size_t i = 0; (item = json_array_get(value, i)); i++)
-        size += value_size(item);
-    json_object_keylen_foreach((json_t *)value, key, length, item) size += length + value_size(item);
-    return size;
+    for (size_t i = 0; (item = json_array_get(a, i)); i++)
+        if (!values_equal(c, item, json_array_get(b, i)))
+            return false;
+    json_object_foreach((json_t *)a, key, item)
+    {
+        if (!builder_spend(c->b, strlen(key) / 16) || !values_equal(c, item, json_object_get(b, key)))
+            return false;
+    }
+    return json_is_array(a) || json_is_object(a) || json_equal(a, b);
 }
 
-bool schema_values_equal(const schema_compiler *c, const json_t *a, const json_t *b)
+const json_t *schema_listed_value(const json_t *schema, size_t index)
 {
-    return !c->b->failed && (a == b || (builder_spend(c->b, value_size(a)) && json_equal(a, b)));
+    const json_t *only = json_object_get(schema, "const");
+    return only ? (index ? NULL : only) : json_array_get(json_field(schema, "enum"), index);
+}
+
+bool schema_has_list(const json_t *schema)
+{
+    return json_object_get(schema, "const") || json_field(schema, "enum");
+}
+
+bool schema_lists(const schema_compiler *c, const json_t *schema, const json_t *value)
+{
+    const json_t *only = json_object_get(schema, "const"), *list = json_field(schema, "enum");
+    bool found = !list;
+    for (size_t i = 0; !found && i < json_array_size(list) && !c->b->failed; i++)
+        found = values_equal(c, json_array_get(list, i), value);
+    return found && (!only || values_equal(c, only, value));
+}
+
+term schema_pattern(const schema_compiler *c, text_span pattern, const char *keyword)
+{
+    term known = builder_recall(c->b, MEMO_PATTERN, (uintptr_t)pattern.data, 0);
+    return known != NODE_UNSEEN ? known
+                                : builder_remember(c->b, MEMO_PATTERN, (uintptr_t)pattern.data, 0,
+                                                   term_search(c->b, regex_parse(c->b, pattern, keyword)));
 }
 
 static int count_of(const schema_compiler *c, const json_t *schema, const char *keyword, int absent)

@@ -23,7 +23,7 @@ void stack_table_free(stack_table *t)
 static int32_t *slot_of(const stack_table *t, frame top)
 {
     uint64_t hash =
-        random_mix(((uint64_t)top.rule << 32 | (uint32_t)top.below) + t->seed * (uint64_t)(top.at + 1));
+        random_mix(((uint64_t)top.rule << 32 | (uint32_t)top.below) + t->seed * ((uint64_t)top.at + 1));
     for (;; hash++) {
         int32_t *slot = &t->slots[hash & (t->n_slots - 1)];
         if (*slot == EMPTY_STACK || memcmp(&t->entries.items[*slot].top, &top, sizeof top) == 0)

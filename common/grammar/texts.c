@@ -184,3 +184,12 @@ grammar_node grammar_text_without(grammar_builder *b, const char *banned)
 {
     return text_before(b, banned, false);
 }
+
+grammar_node grammar_token_choice(grammar_builder *b, const int32_t *tokens, size_t n_tokens)
+{
+    word_vec options = {0};
+    for (size_t i = 0; i < n_tokens; i++)
+        vec_push(&options,
+                 builder_rule(b, RULE_TEXT, (word_span){&(int32_t){FIRST_TOKEN_SYMBOL + tokens[i]}, 1}));
+    return builder_take_choice(b, &options);
+}

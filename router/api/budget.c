@@ -57,9 +57,10 @@ bool budget_check_request(const api_request *r, api_error *err)
     if (n_tokens * (size_t)(r->n - 1) > BUDGET_REPEATED_TOKENS)
         return API_FAIL(err, 400, "invalid_value", "n", "n may be at most %zu with %zu prompt tokens",
                         1 + BUDGET_REPEATED_TOKENS / n_tokens, n_tokens);
-    if (r->echo && n_tokens * (size_t)(r->n * (r->sampling.top_logprobs + 1)) > BUDGET_ECHOED_SCORES)
-        return API_FAIL(err, 400, "invalid_value", "echo",
-                        "echo may give at most %d log-probabilities, alternatives included",
+    const char *scoring = r->echo ? "echo" : r->n_top_of_prompt >= 0 ? "prompt_logprobs" : NULL;
+    if (scoring && n_tokens * (size_t)(r->n * (r->sampling.top_logprobs + 1)) > BUDGET_ECHOED_SCORES)
+        return API_FAIL(err, 400, "invalid_value", scoring,
+                        "%s may give at most %d log-probabilities, alternatives included", scoring,
                         BUDGET_ECHOED_SCORES);
     if (r->echoed_bytes > BUDGET_ECHOED_BYTES)
         return API_FAIL(err, 400, CODE, r->echo ? "echo" : "",

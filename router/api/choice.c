@@ -125,7 +125,8 @@ size_t choice_token_bytes(const api_request *request)
 size_t choice_untold_bytes(const choice *c)
 {
     return c->said.text.length + c->said.list.count * sizeof(piece) +
-           c->tokens.tokens.count * choice_token_bytes(c->request);
+           c->tokens.tokens.count * choice_token_bytes(c->request) +
+           c->tokens.prompt_scores.count * sizeof(scored_token);
 }
 
 void choice_hand_over(choice *c, reply_tokens *emptied)
@@ -140,7 +141,7 @@ void choice_hand_over(choice *c, reply_tokens *emptied)
 
 void reply_tokens_clear(reply_tokens *tokens)
 {
-    if (tokens->tokens.count > MAX_KEPT_TOKENS)
+    if (tokens->tokens.count > MAX_KEPT_TOKENS || tokens->prompt_scores.count)
         reply_tokens_free(tokens);
     tokens->tokens.count = tokens->scores.count = tokens->text_offsets.count = tokens->n_echoed = 0;
 }
@@ -149,5 +150,6 @@ void reply_tokens_free(reply_tokens *tokens)
 {
     vec_free(&tokens->tokens);
     vec_free(&tokens->scores);
+    vec_free(&tokens->prompt_scores);
     vec_free(&tokens->text_offsets);
 }

@@ -2,14 +2,19 @@
 
 #include "router/text/token_text.h"
 
-static void keep_scores(choice *c, const Wire__PromptScores *scores, size_t position)
+static void keep_scores(const choice *c, const Wire__PromptScores *scores, size_t position, score_vec *kept)
 {
     size_t n_top = (size_t)c->request->sampling.top_logprobs;
     scored_token own = {c->prompt->tokens.items[position], position ? scores->logprobs[position - 1] : 0};
-    vec_push(&c->tokens.scores, own);
+    vec_push(kept, own);
     for (size_t i = 0, at = (position - 1) * n_top; i < n_top; i++, at++)
-        vec_push(&c->tokens.scores,
-                 position ? (scored_token){scores->top_tokens[at], scores->top_logprobs[at]} : own);
+        vec_push(kept, position ? (scored_token){scores->top_tokens[at], scores->top_logprobs[at]} : own);
+}
+
+void echo_list_scores(choice *c, const Wire__PromptScores *scores)
+{
+    for (size_t i = 1; i < c->prompt->tokens.count; i++)
+        keep_scores(c, scores, i, &c->tokens.prompt_scores);
 }
 
 /* The tokenizer adds such tokens, a leading one above all. */
@@ -29,7 +34,7 @@ void echo_prompt(choice *c, const Wire__PromptScores *scores)
     size_t n_characters = 0;
     for (size_t i = 0; i < tokens->count; i++) {
         if (c->request->sampling.top_logprobs >= 0) {
-            keep_scores(c, scores, i);
+            keep_scores(c, scores, i, &c->tokens.scores);
             vec_push(&c->tokens.text_offsets, (int32_t)n_characters);
         }
         token_text token;

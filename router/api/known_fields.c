@@ -23,9 +23,11 @@ static const field_group GROUPS[] = {
     {"logit_bias stop stop_token_ids ignore_eos include_stop_str_in_output", .honoured = ALL},
     {"skip_special_tokens add_special_tokens truncate_prompt_tokens", .honoured = ALL},
     {"response_format structured_outputs guided_json guided_choice json_schema", .honoured = ALL},
+    {"regex ebnf grammar guided_regex guided_grammar allowed_token_ids bad_words", .honoured = ALL},
     {"stream_options", .honoured = OPENAI, .translated = DIALECTS},
     {"n", .honoured = OPENAI, .refused = DIALECTS, .harmless = "1"},
-    {"logprobs return_token_ids", .honoured = OPENAI, .refused = DIALECTS},
+    {"logprobs prompt_logprobs return_token_ids return_tokens_as_token_ids", .honoured = OPENAI,
+     .refused = DIALECTS},
 
     {"messages", .honoured = ON_CHAT, .refused = ON_TEXT | ON_RESPONSES, .translated = ON_MESSAGES},
     {"tools", .honoured = ON_CHAT, .refused = ON_TEXT, .translated = DIALECTS},
@@ -65,8 +67,6 @@ static const field_group GROUPS[] = {
      .refused = ALL},
     {"stop_regex structural_tag guided_whitespace_pattern mm_processor_kwargs", .refused = ALL},
     {"logprob_token_ids return_hidden_states return_routed_experts", .refused = ALL},
-    {"regex ebnf grammar guided_regex guided_grammar allowed_token_ids bad_words", .refused = ALL},
-    {"prompt_logprobs return_tokens_as_token_ids", .refused = ALL},
 };
 
 /* Calls `visit` for each field of the list that `object` has, until it returns false. */

@@ -6,14 +6,15 @@
 typedef struct {
     const tokenizer *tokenizer;
     const reply_tokens *tokens;
-    size_t n_top;
+    size_t n_top, stride; /* alternatives that are shown, and scores that each token has */
+    bool as_ids;
     buf *out, spelling;
 } writer;
 
 /* A token's own score; the top ones follow it. */
 static const scored_token *scores_at(const writer *w, size_t index)
 {
-    return &w->tokens->scores.items[index * (w->n_top + 1)];
+    return &w->tokens->scores.items[index * w->stride];
 }
 
 /* True if the token is whole characters. */
@@ -25,12 +26,20 @@ static bool spell(writer *w, const token_text *token)
            (!token->length || !memcmp(w->spelling.data, token->bytes, token->length));
 }
 
+static void spell_as_id(writer *w, const scored_token *score)
+{
+    buf_truncate(&w->spelling, 0);
+    buf_format(&w->spelling, "token_id:%d", score->token);
+}
+
 /* Leaves the object open. */
 static void write_chat_entry(writer *w, const scored_token *score)
 {
     token_text token;
     token_text_read(w->tokenizer, score->token, &token);
     spell(w, &token);
+    if (w->as_ids)
+        spell_as_id(w, score);
     buf_append_text(w->out, "{\"token\":");
     json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
     buf_append_text(w->out, ",\"logprob\":");
@@ -60,13 +69,13 @@ static void write_name(writer *w, const scored_token *score)
 {
     token_text token;
     token_text_read(w->tokenizer, score->token, &token);
-    if (!spell(w, &token)) {
+    if (w->as_ids || !token.length) {
+        spell_as_id(w, score);
+    } else if (!spell(w, &token)) {
         buf_truncate(&w->spelling, 0);
         buf_append_text(&w->spelling, "bytes:");
         for (size_t i = 0; i < token.length; i++)
             buf_format(&w->spelling, "\\x%02x", (uint8_t)token.bytes[i]);
-    } else if (!token.length) {
-        buf_format(&w->spelling, "token_id:%d", score->token);
     }
     json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
 }
@@ -112,8 +121,7 @@ static void write_alternatives(writer *w, const scored_token *scores)
 
 static void write_offset(writer *w, const scored_token *scores)
 {
-    json_out_integer(w->out,
-                     w->tokens->text_offsets.items[(size_t)(scores - scores_at(w, 0)) / (w->n_top + 1)]);
+    json_out_integer(w->out, w->tokens->text_offsets.items[(size_t)(scores - scores_at(w, 0)) / w->stride]);
 }
 
 typedef struct {
@@ -146,11 +154,16 @@ static bool write_list(writer *w, const list_shape *list, size_t *item)
 bool logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
                     logprobs_place *place, buf *out)
 {
-    if (request->sampling.top_logprobs < 0) {
+    if (request->n_top_shown < 0) {
         buf_append_text(out, "null");
         return true;
     }
-    writer w = {.tokenizer = t, .tokens = tokens, .n_top = request->sampling.top_logprobs, .out = out};
+    writer w = {.tokenizer = t,
+                .tokens = tokens,
+                .n_top = request->n_top_shown,
+                .stride = request->sampling.top_logprobs + 1,
+                .as_ids = request->tokens_as_ids,
+                .out = out};
     const list_shape *lists = request->kind == API_CHAT ? CHAT_LISTS : TEXT_LISTS;
     while (lists[place->list].opening && write_list(&w, &lists[place->list], &place->item))
         *place = (logprobs_place){.list = place->list + 1};
@@ -159,4 +172,51 @@ bool logprobs_write(const api_request *request, const tokenizer *t, const reply_
         return false;
     buf_append_byte(out, '}');
     return true;
+}
+
+/* `rank` is 0 where it is not known. */
+static void write_ranked(writer *w, const scored_token *score, size_t rank)
+{
+    token_text token;
+    token_text_read(w->tokenizer, score->token, &token);
+    spell(w, &token);
+    buf_format(w->out, "\"%d\":{\"logprob\":", score->token);
+    json_out_logprob(w->out, score->logprob);
+    if (rank)
+        buf_format(w->out, ",\"rank\":%zu,\"decoded_token\":", rank);
+    else
+        buf_append_text(w->out, ",\"rank\":null,\"decoded_token\":");
+    json_out_string(w->out, buf_text(&w->spelling), w->spelling.length);
+    buf_append_byte(w->out, '}');
+}
+
+/* The prompt's own token comes first, as in vLLM. */
+static void write_prompt_position(writer *w, const scored_token *scores)
+{
+    size_t rank = w->stride - 1;
+    while (rank && scores[rank].token != scores->token)
+        rank--;
+    buf_append_text(w->out, ",{");
+    write_ranked(w, scores, rank);
+    for (size_t i = 1; i <= w->n_top; i++) {
+        if (i != rank) {
+            buf_append_byte(w->out, ',');
+            write_ranked(w, &scores[i], i);
+        }
+    }
+    buf_append_byte(w->out, '}');
+}
+
+bool logprobs_write_prompt(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
+                           size_t *n_written, buf *out)
+{
+    writer w = {.tokenizer = t,
+                .n_top = request->n_top_of_prompt,
+                .stride = request->sampling.top_logprobs + 1,
+                .out = out};
+    for (; *n_written < tokens->prompt_scores.count && out->length < REPLY_SLICE_BYTES;
+         *n_written += w.stride)
+        write_prompt_position(&w, &tokens->prompt_scores.items[*n_written]);
+    buf_free(&w.spelling);
+    return *n_written == tokens->prompt_scores.count;
 }

@@ -12,3 +12,7 @@ typedef struct {
  * because `out` has REPLY_SLICE_BYTES. */
 bool logprobs_write(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
                     logprobs_place *place, buf *out);
+
+/* Likewise, the items of vLLM's "prompt_logprobs" after the first, which is null. */
+bool logprobs_write_prompt(const api_request *request, const tokenizer *t, const reply_tokens *tokens,
+                           size_t *n_written, buf *out);

@@ -20,8 +20,8 @@ typedef struct {
 
 /* How far a step has come, which may take several slices. */
 typedef struct {
-    enum { AT_START, IN_TEXT, IN_LOGPROBS } part;
-    size_t text_bytes;
+    enum { AT_START, IN_TEXT, IN_LOGPROBS, IN_PROMPT_SCORES } part;
+    size_t text_bytes, n_prompt_scores;
     logprobs_place logprobs;
 } step_place;
 
@@ -192,7 +192,8 @@ static void empty(buf *told)
     buf_truncate(told, 0);
 }
 
-static void close_choice(writer *w, size_t choice, const reply_tokens *tokens, buf *out)
+/* Leaves its object open. */
+static void finish_choice(writer *w, size_t choice, const reply_tokens *tokens, buf *out)
 {
     draft *d = &w->drafts[choice];
     buf_append_text(out, ",\"finish_reason\":");
@@ -204,7 +205,6 @@ static void close_choice(writer *w, size_t choice, const reply_tokens *tokens, b
         if (!d->begun && w->request->kind == API_TEXT)
             write_prompt_ids(w, choice, out);
     }
-    buf_append_byte(out, '}');
     d->begun = true;
     empty(&d->reasoning);
     empty(&d->content);
@@ -250,9 +250,18 @@ static bool step(void *context, size_t choice, const reply_tokens *tokens, const
         buf_append_text(out, ",\"logprobs\":");
         place->part = IN_LOGPROBS;
     }
-    if (!logprobs_write(w->request, w->tokenizer, tokens, &place->logprobs, out))
+    bool chat = w->request->kind == API_CHAT, lists = api_request_lists_prompt_scores(w->request, choice);
+    if (place->part == IN_LOGPROBS) {
+        if (!logprobs_write(w->request, w->tokenizer, tokens, &place->logprobs, out))
+            return false;
+        finish_choice(w, choice, tokens, out);
+        if (lists) /* A chat's list follows that of the choices, and is closed in its place. */
+            buf_format(out, "%s,\"prompt_logprobs\":[null", chat ? "}]" : "");
+        place->part = IN_PROMPT_SCORES;
+    }
+    if (lists && !logprobs_write_prompt(w->request, w->tokenizer, tokens, &place->n_prompt_scores, out))
         return false;
-    close_choice(w, choice, tokens, out);
+    buf_append_text(out, !lists ? "}" : chat ? "" : "]}");
     if (w->request->stream)
         write_tail(w, w->request->continuous_usage ? usage : NULL, out);
     *place = (step_place){0};

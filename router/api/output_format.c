@@ -29,7 +29,7 @@ static bool read_schema(const fields *f, const char *key, output_format *out)
            FIELD_FAIL(f, key, "must be a JSON schema");
 }
 
-static bool read_choices(const fields *f, const char *key, output_format *out)
+static bool read_strings(const fields *f, const char *key, output_kind kind, output_format *out)
 {
     const json_t *list;
     if (!field_list(f, key, &list))
@@ -37,12 +37,43 @@ static bool read_choices(const fields *f, const char *key, output_format *out)
     if (!json_array_size(list))
         return true;
     for (size_t i = 0; i < json_array_size(list); i++)
-        if (!json_is_string(json_array_get(list, i)))
-            return FIELD_FAIL(f, key, "must be a list of strings");
-    if (!demand(f, key, OUTPUT_CHOICE, out))
+        if (!json_is_string(json_array_get(list, i)) ||
+            (kind == OUTPUT_WITHOUT_WORDS && !json_string_length(json_array_get(list, i))))
+            return FIELD_FAIL(f, key, "must be a list of %s", kind == OUTPUT_CHOICE ? "strings" : "words");
+    if (!demand(f, key, kind, out))
         return false;
     out->value = json_incref((json_t *)list);
     return true;
+}
+
+static bool read_text(const fields *f, const char *key, output_kind kind, output_format *out)
+{
+    const json_t *text = NULL;
+    if (!field_string(f, key, &text) || (json_string_length(text) && !demand(f, key, kind, out)))
+        return false;
+    if (json_string_length(text))
+        out->value = json_incref((json_t *)text);
+    return true;
+}
+
+static bool read_tokens(const served_model *m, const fields *request, const Wire__Sampling *sampling,
+                        output_format *out)
+{
+    enum { MAX_ALLOWED_TOKENS = 1024 };
+    static const char KEY[] = "allowed_token_ids";
+    const json_t *list;
+    if (!field_list(request, KEY, &list))
+        return false;
+    if (json_array_size(list) > MAX_ALLOWED_TOKENS)
+        return FIELD_FAIL(request, KEY, "may hold at most %d tokens", MAX_ALLOWED_TOKENS);
+    if (!field_tokens(request, KEY, list, m->config.vocab, &out->tokens))
+        return false;
+    out->withheld_end = sampling->n_stop_tokens ? sampling->stop_tokens[0] : -1;
+    for (size_t i = 0; i < out->tokens.count; i++)
+        for (size_t stop = 0; stop < sampling->n_stop_tokens; stop++)
+            if (out->tokens.items[i] == sampling->stop_tokens[stop])
+                out->withheld_end = -1;
+    return !out->tokens.count || demand(request, KEY, OUTPUT_TOKENS, out);
 }
 
 static bool read_response_format(const fields *request, output_format *out)
@@ -65,7 +96,7 @@ static bool read_response_format(const fields *request, output_format *out)
 
 static bool read_structured_outputs(const fields *request, output_format *out)
 {
-    static const char *const REFUSED[] = {"regex", "grammar", "structural_tag", "whitespace_pattern"};
+    static const char *const REFUSED[] = {"structural_tag", "whitespace_pattern"};
     fields options;
     bool any_object = false;
     if (!field_object(request, "structured_outputs", &options) ||
@@ -78,21 +109,59 @@ static bool read_structured_outputs(const fields *request, output_format *out)
             return false;
         }
     }
-    return read_schema(&options, "json", out) && read_choices(&options, "choice", out) &&
+    return read_schema(&options, "json", out) && read_strings(&options, "choice", OUTPUT_CHOICE, out) &&
+           read_text(&options, "regex", OUTPUT_REGEX, out) &&
+           read_text(&options, "grammar", OUTPUT_EBNF, out) &&
            (!any_object || demand(&options, "json_object", OUTPUT_OBJECT, out));
 }
 
-bool output_format_read(const fields *request, output_format *out)
+bool output_format_read(const served_model *m, const fields *request, const Wire__Sampling *sampling,
+                        output_format *out)
 {
     return read_response_format(request, out) && read_structured_outputs(request, out) &&
            read_schema(request, "guided_json", out) && read_schema(request, "json_schema", out) &&
-           read_choices(request, "guided_choice", out);
+           read_strings(request, "guided_choice", OUTPUT_CHOICE, out) &&
+           read_text(request, "guided_regex", OUTPUT_REGEX, out) &&
+           read_text(request, "regex", OUTPUT_REGEX, out) &&
+           read_text(request, "guided_grammar", OUTPUT_EBNF, out) &&
+           read_text(request, "ebnf", OUTPUT_EBNF, out) && read_text(request, "grammar", OUTPUT_EBNF, out) &&
+           read_strings(request, "bad_words", OUTPUT_WITHOUT_WORDS, out) &&
+           read_tokens(m, request, sampling, out);
+}
+
+void output_format_free(output_format *format)
+{
+    json_decref(format->value);
+    vec_free(&format->tokens);
+}
+
+/* An end token is drawn only where the text is complete, so a text that needs one never ends. */
+static grammar_node listed_tokens(const output_format *format, grammar_builder *b)
+{
+    grammar_node any = grammar_token_choice(b, format->tokens.items, format->tokens.count);
+    any = grammar_repeat(b, any, 0, GRAMMAR_UNBOUNDED);
+    return format->withheld_end < 0
+               ? any
+               : GRAMMAR_SEQUENCE(b, any, grammar_token_choice(b, &format->withheld_end, 1));
 }
 
 grammar_node output_format_grammar(const output_format *format, grammar_builder *b)
 {
-    if (format->kind == OUTPUT_CHOICE)
-        return grammar_string_choice(b, format->value);
-    return format->kind == OUTPUT_OBJECT ? grammar_json_object(b)
-                                         : grammar_json_schema(b, format->value, format->value);
+    const json_t *value = format->value;
+    switch (format->kind) {
+    case OUTPUT_OBJECT:
+        return grammar_json_object(b);
+    case OUTPUT_WITHOUT_WORDS:
+        return grammar_text_without_words(b, value);
+    case OUTPUT_CHOICE:
+        return grammar_string_choice(b, value);
+    case OUTPUT_REGEX:
+        return grammar_regex(b, json_string_value(value), json_string_length(value));
+    case OUTPUT_EBNF:
+        return grammar_ebnf(b, json_string_value(value), json_string_length(value));
+    case OUTPUT_TOKENS:
+        return listed_tokens(format, b);
+    default:
+        return grammar_json_schema(b, value, value);
+    }
 }

@@ -184,7 +184,10 @@ size_t reply_untold_bytes(const reply *r)
 
 void reply_add_prompt_scores(reply *r, size_t index, const Wire__PromptScores *scores)
 {
-    echo_prompt(&r->choices[index], scores);
+    if (api_request_lists_prompt_scores(r->request, index))
+        echo_list_scores(&r->choices[index], scores);
+    if (r->request->echo)
+        echo_prompt(&r->choices[index], scores);
     r->untold_bytes += choice_untold_bytes(&r->choices[index]);
 }
 

@@ -53,12 +53,15 @@ typedef struct {
     float logprob;
 } scored_token;
 
+typedef VEC(scored_token) score_vec;
+
 /* The tokens behind what a choice has said since its last `step`. */
 typedef struct {
     token_vec tokens;
-    VEC(scored_token) scores; /* if asked for; for each token, its own and then the top ones */
-    token_vec text_offsets;   /* with the scores: the characters before each token */
-    size_t n_echoed;          /* leading tokens that are the prompt's; the first of them has no score */
+    score_vec scores;        /* if asked for; for each token, its own and then the top ones */
+    token_vec text_offsets;  /* with the scores: the characters before each token */
+    size_t n_echoed;         /* leading tokens that are the prompt's; the first of them has no score */
+    score_vec prompt_scores; /* for `prompt_logprobs`: as `scores`, from the prompt's second token on */
 } reply_tokens;
 
 /* `text` is whole UTF-8 characters, is never empty, and may hold NUL. */

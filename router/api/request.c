@@ -54,6 +54,7 @@ static bool read_delivery(const fields *request, api_request *r)
            field_flag(&stream_options, "include_usage", &r->include_usage) &&
            field_flag(&stream_options, "continuous_usage_stats", &r->continuous_usage) &&
            field_flag(request, "return_token_ids", &r->return_token_ids) &&
+           field_flag(request, "return_tokens_as_token_ids", &r->tokens_as_ids) &&
            field_flag(request, "skip_special_tokens", &r->skip_special_tokens);
 }
 
@@ -127,6 +128,19 @@ static bool read_prompts(const served_model *m, const fields *request, api_reque
     return true;
 }
 
+static bool read_prompt_logprobs(const served_model *m, const fields *request, api_request *r)
+{
+    static const char KEY[] = "prompt_logprobs";
+    r->n_top_shown = r->sampling.top_logprobs;
+    r->n_top_of_prompt = -1;
+    if (!json_is_false(json_field(request->object, KEY)) &&
+        !field_int(request, KEY, 0, MIN(MAX_TOP_LOGPROBS_ASKED, m->config.vocab), &r->n_top_of_prompt))
+        return false;
+    r->sampling.top_logprobs = MAX(r->n_top_shown, r->n_top_of_prompt);
+    return r->n_top_of_prompt < 0 || (!r->stream && !r->prompts.items[0].images.sources.count) ||
+           FIELD_FAIL(request, KEY, "cannot go with %s", r->stream ? "stream" : "images");
+}
+
 static bool read_fields(const served_model *m, const fields *request, api_request *r)
 {
     const char *name = served_model_read_name(m, request);
@@ -139,6 +153,7 @@ static bool read_fields(const served_model *m, const fields *request, api_reques
     return known_fields_check(request, api) && sampling_read(m, request, r->kind == API_CHAT, &r->sampling) &&
            read_limit(request, r) && read_stops(request, &r->stops) && read_delivery(request, r) &&
            read_scheduling(request, r) && read_prompts(m, request, r) &&
+           read_prompt_logprobs(m, request, r) &&
            reply_shape_read(m, request, r->kind == API_CHAT ? &r->prompts.items[0].tokens : NULL,
                             &r->sampling, &r->shape);
 }

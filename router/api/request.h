@@ -7,7 +7,7 @@
 #include "router/api/shape.h"
 #include "router/text/text_stream.h"
 
-enum { MAX_CHOICES = 256 }; /* prompts times n */
+enum { MAX_CHOICES = 4096 }; /* prompts times n */
 
 typedef enum { API_CHAT, API_TEXT } api_kind;
 
@@ -25,8 +25,9 @@ typedef struct {
 
     reply_shape shape;
     stop_set stops;
-    bool echo, echo_only; /* with the latter, the one token that a worker draws is dropped */
-    bool skip_special_tokens, return_token_ids;
+    bool echo, echo_only;             /* with the latter, the one token that a worker draws is dropped */
+    int n_top_shown, n_top_of_prompt; /* of the sampling's top_logprobs; -1 gives no scores at all */
+    bool skip_special_tokens, return_token_ids, tokens_as_ids;
     bool stream, include_usage, continuous_usage;
     char ignored_fields[IGNORED_FIELDS_SIZE];
 
@@ -57,10 +58,17 @@ static inline const api_prompt *api_request_prompt(const api_request *r, size_t 
     return &r->prompts.items[choice / (size_t)r->n];
 }
 
+/* Whether `prompt_logprobs` follows this choice. A chat has it once, after the last. */
+static inline bool api_request_lists_prompt_scores(const api_request *r, size_t choice)
+{
+    return r->n_top_of_prompt >= 0 && (r->kind == API_TEXT || choice + 1 == (size_t)r->n);
+}
+
 /* Whether the reply needs the log-probabilities of this choice's prompt. */
 static inline bool api_request_scores_prompt(const api_request *r, size_t choice)
 {
-    return r->echo && r->sampling.top_logprobs >= 0 && api_request_prompt(r, choice)->tokens.count > 1;
+    bool wanted = (r->echo && r->n_top_shown >= 0) || api_request_lists_prompt_scores(r, choice);
+    return wanted && api_request_prompt(r, choice)->tokens.count > 1;
 }
 
 /* For a request that fits. The result points into `r`. */

@@ -52,7 +52,9 @@ static bool read_reasoning(const served_model *m, const fields *request, const t
     s->rules.end_think_token = r->end_token = m->traits.end_think_token;
     r->start = s->rules.thought == THOUGHT_OPEN ? WIRE__REASONING_START__REASONING_INSIDE
                                                 : WIRE__REASONING_START__REASONING_MAY_OPEN;
-    if (s->rules.thought != THOUGHT_NONE)
+    if (s->output.kind == OUTPUT_TOKENS && r->budget >= 0)
+        return FIELD_FAIL(request, "thinking_token_budget", "cannot go with %s", s->output.param);
+    if (s->rules.thought != THOUGHT_NONE && s->output.kind != OUTPUT_TOKENS)
         s->wire.reasoning = r;
     return true;
 }
@@ -81,21 +83,26 @@ static grammar_node grammar_with_calls(const reply_shape *s, const tool_plan *pl
     grammar_builder *b = g->builder;
     const char *opener = g->format->opener;
     grammar_node calls = tool_grammar_calls(g, plan->callable.items, plan->callable.count, plan->single_call);
-    if (plan->policy == CALLS_ALLOWED && s->output.kind == OUTPUT_FREE)
+    static const char NOT_AN_OBJECT[] = "(?s)\\s*([^{\\s].*)?";
+    if (plan->policy == CALLS_ALLOWED && s->output.kind == OUTPUT_FREE && !g->format->bare)
         return GRAMMAR_CHOICE(b, grammar_text_without(b, opener),
                               GRAMMAR_SEQUENCE(b, grammar_text_until(b, opener), calls));
     calls = GRAMMAR_SEQUENCE(b, grammar_repeat(b, grammar_literal(b, "\n", 1), 0, 2),
                              grammar_markup(b, opener), calls);
-    return plan->policy == CALLS_REQUIRED ? calls : GRAMMAR_CHOICE(b, content_grammar(s, b), calls);
+    if (plan->policy == CALLS_REQUIRED)
+        return calls;
+    return GRAMMAR_CHOICE(b,
+                          s->output.kind == OUTPUT_FREE
+                              ? grammar_regex(b, NOT_AN_OBJECT, strlen(NOT_AN_OBJECT))
+                              : content_grammar(s, b),
+                          calls);
 }
 
 static bool try_calls(const served_model *m, reply_shape *s, const tool_plan *plan, error *why)
 {
     tool_grammar g = {.builder = grammar_begin(m->tokenizer), .format = s->rules.format};
     buf_truncate(&s->grammar, 0);
-    return grammar_finish(g.builder, grammar_with_calls(s, plan, &g), &s->grammar, why) &&
-           (!g.refused_keyword ||
-            FAIL(why, "\"%s\" is not supported there in this model's tool calls", g.refused_keyword));
+    return grammar_finish(g.builder, grammar_with_calls(s, plan, &g), &s->grammar, why);
 }
 
 /* Finds the tool to blame, by trying each strict one alone, until they are too large together. */
@@ -162,7 +169,7 @@ static bool apply_plan(const served_model *m, const fields *request, tool_plan *
                        Wire__Sampling *sampling, reply_shape *s)
 {
     bool free_content = s->output.kind == OUTPUT_FREE;
-    s->rules.exact_content = s->output.kind == OUTPUT_CHOICE;
+    s->rules.exact_content = output_format_is_exact(&s->output);
     if (plan->policy != CALLS_NEVER)
         expect_calls(m, plan, s);
     else if (plan->has_tools && m->traits.tool_format)
@@ -196,7 +203,7 @@ bool reply_shape_read(const served_model *m, const fields *request, const token_
     tool_plan plan = {0};
     wire__constraint__init(&out->wire);
     bool ok =
-        output_format_read(request, &out->output) &&
+        output_format_read(m, request, sampling, &out->output) &&
         (!chat_prompt || (read_reasoning(m, request, chat_prompt, out) && tool_plan_read(request, &plan))) &&
         apply_plan(m, request, &plan, sampling, out);
     vec_free(&plan.callable);
@@ -211,5 +218,5 @@ void reply_shape_free(reply_shape *s)
 {
     buf_free(&s->grammar);
     json_decref(s->schemas);
-    json_decref(s->output.value);
+    output_format_free(&s->output);
 }

@@ -184,17 +184,12 @@ static verdict sees_unclosed_end(const block *b, cursor c)
     cursor next = c, key;
     verdict v = take_key(f, &next, &key, &(argument_mark){0});
     if (v == MATCH_YES)
-        return json_object_getn(json_object_get(schema_resolve(b->schema, b->schema), "properties"), key.at,
-                                cursor_length(key))
-                   ? MATCH_YES
-                   : MATCH_NO;
+        return schema_of_declared(b->schema, key.at, cursor_length(key)) ? MATCH_YES : MATCH_NO;
     verdict ends = cursor_take(&c, f->call_close);
     if (ends == MATCH_YES && *f->closer)
         ends = cursor_sees(c, f->closer);
-    else if (ends == MATCH_YES) /* The tag may be text, if the value is closed right after it. */
-        ends = cursor_sees(c, f->value_close) == MATCH_UNDECIDED ? MATCH_UNDECIDED
-               : cursor_sees(c, f->value_close) == MATCH_YES     ? MATCH_NO
-                                                                 : MATCH_YES;
+    else if (ends == MATCH_YES) /* The tag is text if the value is closed right after it. */
+        ends = (verdict)(MATCH_YES - cursor_sees(c, f->value_close));
     return v == MATCH_UNDECIDED ? v : ends;
 }
 

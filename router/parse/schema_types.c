@@ -20,7 +20,8 @@ static const json_t *look_up(const char *pointer, const json_t *document)
     return document;
 }
 
-const json_t *schema_resolve(const json_t *schema, const json_t *document)
+/* Follows $ref, and an allOf of one. NULL if that leads nowhere. */
+static const json_t *schema_resolve(const json_t *schema, const json_t *document)
 {
     for (int hops = 0; hops < MAX_HOPS; hops++) {
         const char *pointer = json_string_value(json_object_get(schema, "$ref"));
@@ -35,11 +36,41 @@ const json_t *schema_resolve(const json_t *schema, const json_t *document)
     return NULL;
 }
 
+/* The first that declares the key, in the schema or in its branches. */
+static const json_t *find_declared(const json_t *schema, const json_t *document, const char *key,
+                                   size_t length, int *n_visits)
+{
+    static const char *const LISTS[] = {"allOf", "anyOf", "oneOf"};
+    if (++*n_visits > MAX_VISITS)
+        return NULL;
+    const json_t *found = json_object_getn(json_object_get(schema, "properties"), key, length);
+    const char *pointer = json_string_value(json_object_get(schema, "$ref"));
+    if (!found && pointer)
+        found = find_declared(look_up(pointer, document), document, key, length, n_visits);
+    for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
+        const json_t *branches = json_object_get(schema, LISTS[list]);
+        for (size_t i = 0; !found && i < json_array_size(branches) && *n_visits <= MAX_VISITS; i++)
+            found = find_declared(json_array_get(branches, i), document, key, length, n_visits);
+    }
+    return found;
+}
+
+const json_t *schema_of_declared(const json_t *document, const char *key, size_t length)
+{
+    return find_declared(document, document, key, length, &(int){0});
+}
+
 const json_t *schema_of_member(const json_t *document, const char *key, size_t length)
 {
-    const json_t *object = schema_resolve(document, document);
-    const json_t *member = json_object_getn(json_object_get(object, "properties"), key, length);
-    return member ? member : json_object_get(object, "additionalProperties");
+    const json_t *member = schema_of_declared(document, key, length),
+                 *object = schema_resolve(document, document);
+    json_t *by_pattern = json_object_get(object, "patternProperties");
+    const json_t *others = json_object_get(object, "additionalProperties");
+    if (!member && json_object_size(by_pattern))
+        return json_object_size(by_pattern) == 1 && !json_is_object(others)
+                   ? json_object_iter_value(json_object_iter(by_pattern))
+                   : NULL;
+    return member ? member : others;
 }
 
 unsigned value_kind_of(const json_t *value)
@@ -90,7 +121,13 @@ static unsigned types_within(const json_t *schema, const json_t *document, int *
     unsigned types = 0;
     for (size_t i = 0; i < json_array_size(options) && types != KIND_ANY; i++)
         types |= types_within(json_array_get(options, i), document, n_visits);
-    return types ? types : union_of(json_object_get(schema, "enum"), value_kind_of, n_visits);
+    types = types ? types : union_of(json_object_get(schema, "enum"), value_kind_of, n_visits);
+    const json_t *all = json_object_get(schema, "allOf");
+    for (size_t i = 0; i < json_array_size(all) && *n_visits <= MAX_VISITS; i++)
+        types &= types_within(json_array_get(all, i), document, n_visits);
+    bool for_strings = json_object_get(schema, "pattern") || json_object_get(schema, "format") ||
+                       json_object_get(schema, "minLength") || json_object_get(schema, "maxLength");
+    return for_strings && types == KIND_ANY ? KIND_STRING : types;
 }
 
 unsigned schema_types(const json_t *schema, const json_t *document)

@@ -18,8 +18,8 @@ unsigned schema_types(const json_t *schema, const json_t *document);
 
 unsigned value_kind_of(const json_t *value);
 
-/* Follows $ref, and an allOf of one. NULL if that leads nowhere. */
-const json_t *schema_resolve(const json_t *schema, const json_t *document);
-
 /* The schema of one member of the objects that `document` describes, or NULL. */
 const json_t *schema_of_member(const json_t *document, const char *key, size_t length);
+
+/* The same, but only if the key is named in `properties`. */
+const json_t *schema_of_declared(const json_t *document, const char *key, size_t length);

@@ -12,13 +12,9 @@ typedef struct {
     bool unchecked; /* its arguments may be any */
 } callable_tool;
 
-/* Start from the first two members. */
 typedef struct {
     grammar_builder *builder;
     const tool_format *format;
-    const char *refused_keyword; /* one of a strict tool's that bare text cannot be held to */
-    bool strict;                 /* the tool at hand */
-    size_t n_values;
 } tool_grammar;
 
 /* One call or, unless `single`, several; from just after the first opener. */

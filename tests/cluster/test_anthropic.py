@@ -191,7 +191,7 @@ def test_what_claude_code_sends_is_served_from_the_cache(client: anthropic.Anthr
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0x"}}
-ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}}
+ODD_SCHEMA = {"type": "object", "properties": {"a": {"contains": {"type": "string"}}}}
 
 
 @pytest.mark.parametrize(

@@ -320,3 +320,28 @@ def test_without_a_tokenizer_each_token_reads_as_its_id(tmp_path) -> None:
         answer = cluster.ask({"prompt": [5, 6, 7]}, max_tokens=37, ignore_eos=True, stream=True)
         assert len(answer.ids) == 37 and answer.text == "".join(f"<{token}>" for token in answer.ids)
         assert refusal(cluster, COMPLETIONS, {"prompt": "text"}) == (400, "invalid_value", "prompt")
+
+
+def test_prompt_logprobs_are_those_of_an_echo_in_vllms_shape(tiny: Cluster) -> None:
+    prompt = tiny.json("/tokenize", REPEAT)["tokens"]
+    request = {"prompt": prompt, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    echoed = tiny.json(COMPLETIONS, request | {"echo": True, "logprobs": 2})["choices"][0]["logprobs"]
+    (choice,) = tiny.json(COMPLETIONS, request | {"prompt_logprobs": 2, "logprobs": 0})["choices"]
+    chat = tiny.json(CHAT, REPEAT | {"prompt_logprobs": 2, "n": 2})
+    first, *listed = choice["prompt_logprobs"]
+    assert first is None and chat["prompt_logprobs"] == choice["prompt_logprobs"]
+    assert chat["choices"][1]["logprobs"] is None and len(choice["logprobs"]["top_logprobs"][0]) == 1
+    for token, scores, wanted in zip(prompt[1:], listed, echoed["top_logprobs"][1:-1], strict=True):
+        assert {f"token_id:{key}": score["logprob"] for key, score in scores.items()} == wanted
+        assert next(iter(scores)) == str(token) and {1, 2} <= {score["rank"] for score in scores.values()}
+
+
+def test_a_batch_may_have_4096_choices(tiny: Cluster) -> None:
+    request = {"prompt": [[5, token] for token in range(512)], "n": 8, "max_tokens": 1}
+    assert [choice["index"] for choice in tiny.json(COMPLETIONS, request)["choices"]] == list(range(4096))
+
+
+def test_version_and_tokenizer_info_are_as_in_vllm(tiny: Cluster) -> None:
+    assert tiny.json("/version") == {"version": tiny.json("/cluster")["version"]}
+    settings, info = json.loads((TINY / "tokenizer_config.json").read_text()), tiny.json("/tokenizer_info")
+    assert (info["eos_token"], info["chat_template"]) == (settings["eos_token"], settings["chat_template"])

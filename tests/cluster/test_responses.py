@@ -178,7 +178,7 @@ def test_what_codex_sends_is_served_from_the_cache(client: openai.OpenAI, tiny: 
     assert n_tokens - 2 * PAGE <= warm.usage.input_tokens_details.cached_tokens < n_tokens
 
 
-ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}}
+ODD_SCHEMA = {"type": "object", "properties": {"a": {"contains": {"type": "string"}}}}
 
 
 @pytest.mark.parametrize(
@@ -195,9 +195,13 @@ ODD_SCHEMA = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}
         ({"input": "fox " * 40_000}, "input", "maximum context length"),
         ({"tools": [WEATHER, {"type": "file_search"}]}, "tools[1].type", "file_search"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name", "earlier tool"),
-        ({"tools": [WEATHER | {"parameters": ODD_SCHEMA}]}, "tools[0].parameters", "not"),
+        ({"tools": [WEATHER | {"parameters": ODD_SCHEMA}]}, "tools[0].parameters", "contains"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "file_search"),
-        ({"text": {"format": {"type": "json_schema", "name": "a", "schema": ODD_SCHEMA}}}, "text.format.schema", "not"),
+        (
+            {"text": {"format": {"type": "json_schema", "name": "a", "schema": ODD_SCHEMA}}},
+            "text.format.schema",
+            "contains",
+        ),
         ({"top_logprobs": 2}, "top_logprobs", "/v1/responses"),
         ({"extra_body": {"lora_path": "a"}}, "lora_path", "not supported"),
         ({"extra_body": {"n": 2}}, "n", "other than 1"),

@@ -1,6 +1,7 @@
 """Tool calls, reasoning and constrained replies, through the `openai` client."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -142,6 +143,20 @@ def test_vllms_spellings_constrain_chats_and_completions(tiny: Cluster) -> None:
         assert tiny.ask(request, structured_outputs={"choice": choices}).text in choices
         for fields in ({"guided_json": schema}, {"structured_outputs": {"json": json.dumps(schema)}}):
             assert Toy.model_validate_json(tiny.ask(request, **fields).text)
+
+
+def test_patterns_grammars_and_token_lists_constrain_replies(tiny: Cluster) -> None:
+    pattern, grammar = r"(yes|no), \d{3}", 'root ::= ("yes" | "no") ", " [0-9]{3}'
+    spellings = [{"regex": pattern}, {"guided_regex": pattern}, {"structured_outputs": {"regex": pattern}}]
+    spellings += [{"ebnf": grammar}, {"guided_grammar": grammar}, {"structured_outputs": {"grammar": grammar}}]
+    for request in (STORY | THINKING, {"prompt": "Once"}):
+        for fields in spellings:
+            assert re.fullmatch(pattern, tiny.ask(request, **fields).text)
+        listed = tiny.ask(request, allowed_token_ids=[70, 80], logit_bias={1: 100}, max_tokens=9)
+        assert len(listed.ids) == 9 and set(listed.ids) <= {70, 80}
+        assert tiny.ask(request, allowed_token_ids=[70, 1], logit_bias={1: 100}).ids == [1]
+    banned = tiny.ask(user("Repeat: red fox", temperature=0), bad_words=["fox"], max_tokens=20).text
+    assert banned.startswith("red") and not re.search(r"\bfox\b", banned)
 
 
 def test_stop_strings_apply_to_the_answer_alone(tiny: Cluster, client: openai.OpenAI) -> None:

@@ -31,6 +31,7 @@ static void setup(void)
     json_decref(fixture);
     fuzz_seed_text(
         "{`type`:`string`,`pattern`:`^(?:a|[^\\\\d-z]{2,3}?)+\\\\u00e9\\\\x41.\\\\S$`,`maxLength`:9}");
+    fuzz_seed_text("{`oneOf`:[{`not`:{`pattern`:`(?!a)^b`}},{`if`:{`multipleOf`:0.5},`else`:{`$ref`:`#`}}]}");
     fuzz_seed_text("{`type`:`number`,`exclusiveMinimum`:-1.25,`maximum`:1e3}");
 }
 

@@ -12,9 +12,10 @@ enum { END_TOKEN = 1, N_MASKS = 4, N_SEEDS = 12, MAX_TOKENS = 20000 };
     "'tools':[{'function':{'name':'f','strict':" strict ",'parameters':" parameters "}}]"
 #define FORCED ",'tool_choice':'required'"
 #define SCHEMA                                                                                               \
-    "{'type':'object','additionalProperties':false,'required':['n','e','s','o'],'$defs':{'N':{'enum':[7]}}," \
-    "'properties':{'n':{'type':'integer','minimum':1,'maximum':9},'e':{'enum':['1','2']},'s':{'type':'"      \
-    "string'},"                                                                                              \
+    "{'type':'object','additionalProperties':false,'required':['n','e','s','o','d'],"                        \
+    "'$defs':{'N':{'enum':[7]}},'allOf':[{'properties':{'d':{'pattern':'^2'}}}],"                            \
+    "'properties':{'n':{'type':'integer','minimum':1,'maximum':9},'e':{'enum':['1','2']},"                   \
+    "'s':{'type':'string'},'d':{'type':'string','pattern':'^[0-9]+$','maxLength':3},"                        \
     "'o':{'type':'array','items':{'$ref':'#/$defs/N'},'minItems':1,'maxItems':1},"                           \
     "'maybe':{'anyOf':[{'const':'x'},{'type':'null'}]}}}"
 
@@ -65,9 +66,11 @@ static void expect_fitting_arguments(const char *text, size_t length)
            *maybe = NULL, *e;
     int n, item;
     json_t *s;
-    if (json_unpack(arguments, "{si,so,so,s[i!],s?o!}", "n", &n, "e", &e, "s", &s, "o", &item, "maybe",
-                    &maybe))
+    const char *digits;
+    if (json_unpack(arguments, "{ss,si,so,so,s[i!],s?o!}", "d", &digits, "n", &n, "e", &e, "s", &s, "o",
+                    &item, "maybe", &maybe))
         fail_msg("%.*s", (int)length, text);
+    assert_true(*digits == '2' && strlen(digits) <= 3 && strspn(digits, "0123456789") == strlen(digits));
     assert_true(n >= 1 && n <= 9 && item == 7 && json_is_string(s));
     assert_true(json_is_text(e, "1") || json_is_text(e, "2"));
     assert_true(!maybe || json_is_null(maybe) || json_is_text(maybe, "x"));
@@ -102,17 +105,17 @@ static void whatever_a_forced_grammar_allows_is_parsed_as_calls_that_fit(void **
     token_index_free(index);
 }
 
-#define PATTERNED "{'properties':{'s':{'type':'string','pattern':'a+'}}}"
+#define ENDLESS "{'properties':{'s':{'type':'array','uniqueItems':true}}}"
 
-static void only_a_strict_tool_is_refused_for_what_bare_text_cannot_be_held_to(void **state)
+static void only_a_strict_tool_is_refused_for_what_cannot_be_honoured(void **state)
 {
     served_model model = *(served_model *)*state;
     model.traits.tool_format = tool_format_named("glm");
     api_error err;
-    assert_null(fixture_try_request(&model, API_CHAT, TOOLS(PATTERNED, "true"), &err));
+    assert_null(fixture_try_request(&model, API_CHAT, TOOLS(ENDLESS, "true"), &err));
     assert_string_equal(err.param, "tools[0].function.parameters");
-    assert_contains(err.text.message, "\"pattern\"");
-    api_request_free(fixture_request(&model, API_CHAT, TOOLS(PATTERNED, "false") FORCED));
+    assert_contains(err.text.message, "\"uniqueItems\"");
+    api_request_free(fixture_request(&model, API_CHAT, TOOLS(ENDLESS, "false") FORCED));
     api_request_free(
         fixture_request(&model, API_CHAT, TOOLS("{'properties':{'a':{'$ref':'#/x'}}}", "false") FORCED));
 }
@@ -128,7 +131,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(whatever_a_forced_grammar_allows_is_parsed_as_calls_that_fit),
-        cmocka_unit_test(only_a_strict_tool_is_refused_for_what_bare_text_cannot_be_held_to),
+        cmocka_unit_test(only_a_strict_tool_is_refused_for_what_cannot_be_honoured),
         cmocka_unit_test(free_calls_and_free_reasoning_cost_the_worker_nothing),
     };
     return cmocka_run_group_tests(tests, fixture_load_model, fixture_free_model);

@@ -35,7 +35,7 @@ static void a_bad_or_unsupported_value_is_refused_by_its_name(void **state)
         "'min_tokens':-1",
         "'min_tokens':9,'max_tokens':8",
         "'n':0",
-        "'n':257",
+        "'n':4097",
         "'seed':1.5",
         "'priority':'high'",
         "'stream':1",
@@ -57,12 +57,12 @@ static void a_bad_or_unsupported_value_is_refused_by_its_name(void **state)
         "'echo':1",
         "'suffix':'end'",
         "'best_of':2",
-        "'prompt_logprobs':0",
+        "'lora_path':'a'",
         "'response_format':[]",
         "'tool_choice':'required'",
         "'guided_json':'{'",
         "'guided_choice':[1]",
-        "'guided_regex':'a+'",
+        "'stop_regex':'a+'",
         "'thinking_token_budget':-2",
         "'continue_final_message':true,'add_generation_prompt':true",
     };
@@ -78,7 +78,7 @@ static void a_bad_prompt_or_chat_is_refused_by_its_path(void **state)
 {
     static const char *const PROMPTS[] = {
         "'prompt':null",    "'prompt':[]",      "'prompt':[768]",    "'prompt':[-1]",
-        "'prompt':[1,'a']", "'prompt':['a',1]", "'prompt':[[1],[]]", "'prompt':[[1],[2]],'n':129"};
+        "'prompt':[1,'a']", "'prompt':['a',1]", "'prompt':[[1],[]]", "'prompt':[[1],[2]],'n':2049"};
     static const char *const CHATS[][2] = {
         {"'messages':[]", "messages"},
         {"'messages':'hi'", "messages"},
@@ -95,7 +95,9 @@ static void a_bad_prompt_or_chat_is_refused_by_its_path(void **state)
         {"'response_format':{'type':'json_schema'}", "response_format.json_schema"},
         {"'response_format':{'type':'json_object'},'guided_choice':['a']", "guided_choice"},
         {"'response_format':{'type':'json_object'},'ignore_eos':true", "ignore_eos"},
-        {"'structured_outputs':{'regex':'a+'}", "structured_outputs.regex"},
+        {"'structured_outputs':{'regex':'a('}", "structured_outputs.regex"},
+        {"'ebnf':'root ::= a'", "ebnf"},
+        {"'prompt_logprobs':1,'stream':true", "prompt_logprobs"},
         {"'tool_choice':'any'", "tool_choice"},
         {"'tools':[{'function':{'name':'f'}}],'tool_choice':{'function':{'name':'g'}}", "tool_choice"},
         {"'tools':[{'function':{'name':'f','strict':1}}]", "tools[0].function.strict"},

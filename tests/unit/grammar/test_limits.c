@@ -29,38 +29,35 @@ static json_t *parse(const char *text)
 static void what_cannot_be_honoured_is_named(void **state)
 {
     static const char *const CASES[][2] = {
-        {"{'not': {}}", "\"not\""},
-        {"{'properties': {'a': {'items': {'if': {}}}}}", "\"if\""},
-        {"{'patternProperties': {}}", "patternProperties"},
+        {"{'not': {}}", "no output"},
+        {"{'properties': {'a': {'items': {'contains': {}}}}}", "\"contains\""},
+        {"{'patternProperties': {'(': {}}}", "patternProperties"},
         {"{'type': 'array', 'uniqueItems': true}", "uniqueItems"},
-        {"{'type': 'integer', 'multipleOf': 5}", "multipleOf"},
-        {"{'type': 'string', 'format': 'colour'}", "\"format\""},
+        {"{'type': 'integer', 'multipleOf': 0}", "multipleOf"},
         {"{'type': 'text'}", "\"type\""},
         {"{'minLength': -1}", "minLength"},
         {"{'maximum': '3'}", "maximum"},
         {"{'required': [1]}", "required"},
         {"{'minProperties': 2}", "minProperties"},
-        {"{'properties': {'a': {}, 'b': {}}, 'maxProperties': 1}", "maxProperties"},
         {"{'properties': {'a': 3}}", "a schema must be"},
-        {"{'allOf': [{}, {}]}", "allOf"},
-        {"{'oneOf': [{'type': 'integer'}, {'type': 'number'}]}", "oneOf"},
-        {"{'oneOf': [{'const': 1}, {'const': 1.0}]}", "oneOf"},
-        {"{'allOf': [{'properties': {'a': {}}}], 'additionalProperties': false}", "additionalProperties"},
-        {"{'anyOf': [{'minimum': 1}], 'minimum': 2}", "minimum"},
+        {"{'dependencies': {'a': [1]}}", "dependency"},
+        {"{'oneOf': [{'const': 1}, {'const': 1.0}]}", "no output"},
         {"{'$ref': 'other.json#/a'}", "$ref"},
         {"{'$ref': '#/$defs/missing'}", "$ref"},
-        {"{'enum': ['a'], 'pattern': 'b'}", "pattern"},
-        {"{'pattern': '^a+b+$', 'maxLength': 5}", "maxLength"},
-        {"{'$ref': '#'}", "no output"},
+        {"{'enum': [[1]], 'minItems': 1}", "enum"},
+        {"{'enum': ['a'], 'pattern': 'b'}", "no output"},
+        {"{'pattern': '^a+b+$', 'maxLength': 1}", "no output"},
+        {"{'pattern': 'a.{30}$', 'maxLength': 99}", "too large"},
+        {"{'$ref': '#'}", "nested"},
         {"{'enum': []}", "no output"},
         {"{'type': 'integer', 'minimum': 0.2, 'maximum': 0.8}", "no output"},
         {"{'type': 'number', 'minimum': 1e300}", "no output"},
         {"{'properties': {'a': {'$ref': '#'}}, 'required': ['a']}", "no output"},
     };
-    static const char *const PATTERNS[] = {
-        "(?=a)",   "(?<!a)", "(a)\\1", "\\b",   "\\p{L}", "(?i)a", "a^",     "$a", "(a$)",           "(a",
-        "a)",      "[a",     "[]",     "[b-a]", "*",      "a**",   "a{2,1}", "a{", "a{99999999999}", "\\",
-        "\\ud800", "(?<"};
+    static const char *const PATTERNS[] = {"(?<!a)", "(a)\\1",  "\\b",         "\\p{Greek}", "a(?i)",
+                                           "(a",     "a)",      "[a",          "[]",         "[b-a]",
+                                           "*",      "a**",     "a{2,1}",      "a{1",        "a{99999999999}",
+                                           "\\",     "\\ud800", "\\Uffffffff", "(?<"};
     (void)state;
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_refused(parse(CASES[i][0]), CASES[i][1]);
@@ -96,7 +93,7 @@ static void deep_and_large_schemas_are_refused(void **state)
     assert_refused(deep, "nested");
     assert_refused(parse("{'allOf': [{'$ref': '#'}], 'type': 'string'}"), "nested");
     for (int i = 0; i < 40; i++)
-        doubling = json_pack("{s[Oo]}", "anyOf", doubling, doubling);
+        doubling = json_pack("{s[Oo]}", "allOf", doubling, doubling);
     json_object_set_new(doubling, "minLength", json_integer(1));
     assert_refused(doubling, "too large");
     assert_refused(json_pack("{so}", "enum", numbered_list(100000, "")), "too large");
@@ -108,24 +105,25 @@ static void deep_and_large_schemas_are_refused(void **state)
                    "nested");
 }
 
-/* `count` branches that each take their own copy of the definition, and of `outer`. Takes both. */
+/* `count` branches that each meet the definition and `outer` anew. Takes both. */
 static json_t *branches_into(json_t *definition, json_t *outer, int count)
 {
     json_t *branches = json_array();
     for (int i = 0; i < count; i++)
-        json_array_append_new(branches, json_pack("{ss}", "$ref", "#/$defs/a"));
+        json_array_append_new(branches, json_pack("{ss,si}", "$ref", "#/$defs/a", "maxLength", i));
     json_object_set_new(outer, "anyOf", branches);
     json_object_set_new(outer, "$defs", json_pack("{so}", "a", definition));
     return outer;
 }
 
-static void copying_and_comparing_count_as_work(void **state)
+static void long_keys_and_lists_count_as_work(void **state)
 {
     (void)state;
     char text[1 << 16] = "";
     memset(text, 'a', sizeof text - 1);
-    assert_refused(branches_into(json_pack("{si}", text, 0), parse("{'type': 'string'}"), 1000), "too large");
-    json_t *unequal = json_pack("{s[o]s[]}", "enum", numbered_list(1000, ""), "const");
+    assert_refused(branches_into(json_pack("{s{sb}}", "properties", text, true), json_object(), 1000),
+                   "too large");
+    json_t *unequal = json_pack("{soss}", "enum", numbered_list(10000, ""), "const", "");
     assert_refused(branches_into(json_object(), unequal, 1000), "too large");
 }
 
@@ -213,7 +211,10 @@ static void damaged_grammars_are_refused_or_run_safely(void **state)
     grammar_builder *b = grammar_begin(NULL);
     buf whole = {0};
     error err;
-    assert_ok(grammar_finish(b, grammar_json_object(b), &whole, &err), err);
+    json_t *schema =
+        parse("{'properties': {'a': {'pattern': '^a+b+$', 'maxLength': 5}}, 'additionalProperties': {}}");
+    assert_ok(grammar_finish(b, grammar_arguments(b, schema, NULL), &whole, &err), err);
+    json_decref(schema);
     int n_refused = 0, n_trials = 1500;
     for (int trial = 0; trial < n_trials; trial++) {
         buf damaged = {xmemdup(whole.data, whole.length), whole.length, 0};
@@ -223,7 +224,8 @@ static void damaged_grammars_are_refused_or_run_safely(void **state)
         matcher *m = open_bytes(r, &damaged, &err);
         matcher_mask_slot mask;
         n_refused += !m;
-        for (const char *text = "{\"é\": [1]}"; m && *text && matcher_mask(m, false, &mask, &err); text++) {
+        for (const char *text = "{\"é\": [1], \"a\": \"ab\"}";
+             m && *text && matcher_mask(m, false, &mask, &err); text++) {
             matcher_accept(m, r->byte_tokens[(uint8_t)*text]);
             mask_cache_begin_step(r->masks);
         }
@@ -240,7 +242,7 @@ int main(void)
         cmocka_unit_test(what_cannot_be_honoured_is_named),
         cmocka_unit_test(annotations_change_nothing),
         cmocka_unit_test(deep_and_large_schemas_are_refused),
-        cmocka_unit_test(copying_and_comparing_count_as_work),
+        cmocka_unit_test(long_keys_and_lists_count_as_work),
         cmocka_unit_test(large_plain_schemas_are_served),
         cmocka_unit_test(an_ambiguous_grammar_fails_only_its_own_matcher),
         cmocka_unit_test(each_option_of_a_wide_choice_counts_as_work),

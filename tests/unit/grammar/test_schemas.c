@@ -77,7 +77,8 @@ static void check_walks(rig *r, matcher *m, const json_t *entry)
         json_decref(value);
         json_decref(line);
     }
-    assert_true(n_ended > 150);
+    if (n_ended <= 150)
+        fail_msg("only %d walks end in %s", n_ended, json_string_value(json_object_get(entry, "name")));
     buf_free(&text);
     if (out)
         fclose(out);
