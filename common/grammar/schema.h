@@ -58,9 +58,11 @@ typedef struct {
 /* A conjunction. Schemas are never merged, so those in a recursion come back as the same list. */
 typedef VEC(demand) demands;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define FOR_EACH_DEMAND(each, list, wanted_kind)                                                             \
     for (const demand *each = (list)->items; each && each < (list)->items + (list)->count; each++)           \
         if (each->kind == (wanted_kind))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 typedef VEC(const json_t *) json_list;
 

@@ -196,6 +196,7 @@ static void add_key(const schema_compiler *c, key_list *keys, const char *name, 
         return;
     const json_t *place = json_object_get(keys->places, name);
     if (place) {
+        CHECK(keys->list.items);
         keys->list.items[json_integer_value(place)].required |= required;
         return;
     }

@@ -153,6 +153,8 @@ static grammar_node members_in_order(const record *r, int n_counted)
     count_range count = r->count;
     bool bounded = count.max != GRAMMAR_UNBOUNDED, may_stop = true;
     word_vec from = {0}; /* by the members so far: the rest, from the key at hand on */
+    vec_reserve(&from, 1 + (size_t)n_counted);
+    from.items[0] = NODE_NOTHING;
     for (int n = 0; n <= n_counted && builder_spend(b, 8); n++) {
         grammar_node more = grammar_repeat(b, GRAMMAR_SEQUENCE(b, r->next_key, r->extra), 0,
                                            bounded ? count.max - n - 1 : count.max);
@@ -168,7 +170,7 @@ static grammar_node members_in_order(const record *r, int n_counted)
         }
         may_stop &= !r->keys.list.items[i].required;
     }
-    grammar_node members = b->failed ? NODE_NOTHING : from.items[0];
+    grammar_node members = from.items[0];
     vec_free(&from);
     return members;
 }

@@ -225,9 +225,8 @@ static bool read_between_calls(block *b, cursor *c, pieces *out)
     b->in_head = v == MATCH_UNDECIDED && cursor_sees(*c, b->format->call_open) == MATCH_YES;
     if (v == MATCH_YES)
         start_call(b, name, out);
-    else if (v == MATCH_NO && (v = take_closer(b->format, c)) == MATCH_YES)
-        b->state = BLOCK_OUTSIDE;
-    else if (v == MATCH_NO && b->unopened && !is_blank(*c->at) && *c->at != '}')
+    else if (v == MATCH_NO && ((v = take_closer(b->format, c)) == MATCH_YES ||
+                               (v == MATCH_NO && b->unopened && !is_blank(*c->at) && *c->at != '}')))
         b->state = BLOCK_OUTSIDE;
     else if (v == MATCH_NO)
         c->at++;

@@ -115,24 +115,25 @@ static verdict open_block(parser *p, cursor c)
     return v == MATCH_YES ? block_open_at_call(&p->block, c) : v;
 }
 
+/* Where markup could start, or the end. */
 static const char *find_mark(cursor c)
 {
     while (c.at < c.end && *c.at != '<' && *c.at != '{')
         c.at++;
-    return c.at < c.end ? c.at : NULL;
+    return c.at;
 }
 
 /* Up to an opener. False when it needs more text. */
 static bool read_content(parser *p, cursor *c, pieces *out)
 {
     while (c->at < c->end) {
-        const char *mark = may_call(p) ? find_mark(*c) : NULL;
-        say(p, (cursor){c->at, mark ? mark : c->end}, out);
-        c->at = mark ? mark : c->end;
-        verdict v = mark && may_call(p) ? open_block(p, *c) : MATCH_NO;
+        const char *mark = may_call(p) ? find_mark(*c) : c->end;
+        say(p, (cursor){c->at, mark}, out);
+        c->at = mark;
+        verdict v = mark < c->end && may_call(p) ? open_block(p, *c) : MATCH_NO;
         if (v != MATCH_NO)
             return v == MATCH_YES;
-        if (mark)
+        if (mark < c->end)
             say(p, (cursor){mark, ++c->at}, out);
     }
     return false;
@@ -143,7 +144,7 @@ static bool read_thought(parser *p, cursor *c, pieces *out)
 {
     cursor told = *c;
     if (p->thought.state == THOUGHT_OPEN && p->rules->lenient && !p->rules->format->bare) {
-        for (cursor rest = *c; (rest.at = find_mark(rest)) && told.end == c->end; rest.at++)
+        for (cursor rest = *c; (rest.at = find_mark(rest)) < rest.end && told.end == c->end; rest.at++)
             if (sees_markup(p, rest, p->rules->format->opener) != MATCH_NO)
                 told.end = rest.at;
     }

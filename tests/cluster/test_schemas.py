@@ -65,7 +65,9 @@ def judge(folder: Path, cases: list[tuple[Json | bool, list[Any]]]) -> tuple[str
         validator = Validator(schema)
         tests = [{"data": value, "valid": validator.is_valid(value)} for value in values]
         (folder / str(number)).write_text(json.dumps({"schema": schema, "tests": tests}))
-    run = subprocess.run([BIN.parent / "tests/bench_schemas", *folder.iterdir()], capture_output=True, text=True)
+    run = subprocess.run(
+        [BIN.parent / "tests/bench_schemas", *folder.iterdir()], check=False, capture_output=True, text=True
+    )
     assert run.returncode == 0, [run.stderr, *(line for line in run.stdout.splitlines() if "but accepted" in line)]
     return run.stdout, [int(figure) for figure in re.findall(r"\d+", "".join(run.stdout.splitlines(True)[-2:]))]
 

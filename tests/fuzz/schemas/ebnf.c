@@ -1,5 +1,6 @@
 /* Sections: a grammar in EBNF or a regular expression, and the start of a reply. No reply may come to a dead
  * end. Left recursion is refused by the worker. */
+#include "grammar/grammar.h"
 #include "tests/fuzz/schemas/walk.h"
 
 static void run(text_span input)

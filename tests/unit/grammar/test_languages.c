@@ -34,8 +34,8 @@ static void a_regex_matches_the_whole_text_without_escapes(void **state)
 static void ebnf_has_rules_literals_classes_counts_and_recursion(void **state)
 {
     static const char *const CASES[][7] = {
-        {"\xef\xbb\xbf# sums\r\nroot ::= sum \"=\" # why\r\nsum ::= sum [+-] an-item\r\n  | an-item\r\n"
-         "an-item ::= [0-9]{1,2} | \"(\" sum \")\"\r\n",
+        {("\xef\xbb\xbf# sums\r\nroot ::= sum \"=\" # why\r\nsum ::= sum [+-] an-item\r\n  | an-item\r\n"
+          "an-item ::= [0-9]{1,2} | \"(\" sum \")\"\r\n"),
          "+1+(22-3)=", "-1+=", "-123=", "-(1="},
         {"root ::= (\"a.\\\"\\n\\u00e9#\" | [^\\]a-z[]) 'b'? .{2}", "+a.\"\né#xy", "+Abxy", "-]xy",
          "-ax\"\né#xy"},
