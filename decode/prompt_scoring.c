@@ -3,7 +3,7 @@
 #include "base/macros.h"
 #include "decode/reply.h"
 
-void prompt_scoring_plan(step *s)
+void prompt_scoring_plan(step *s, const step_limits *limits)
 {
     int room = MAX_SCORED_ROWS, first_row = 0;
     size_t kept = 0;
@@ -15,8 +15,10 @@ void prompt_scoring_plan(step *s)
         int n_wanted =
             r->score_from ? MIN(chunk.first_position + chunk.n_tokens + 1, r->seq.n_prompt) - first : 0;
         int n_scored = MIN(n_wanted, room), n_before = first - 1 - chunk.first_position;
-        if (n_scored < n_wanted)
+        if (n_scored < n_wanted) {
+            n_scored -= limits->whole_pages ? (n_before + n_scored) % PAGE_TOKENS : 0;
             chunk.n_tokens = n_before + n_scored;
+        }
         if (n_scored > 0) {
             vec_push(&s->scorings, (step_scoring){.seq = chunk.seq,
                                                   .first_row = first_row + n_before,

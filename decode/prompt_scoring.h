@@ -5,7 +5,7 @@
 
 /* Adds scorings for the step's chunks, which are of replies, and shortens or drops chunks to keep within
  * MAX_SCORED_ROWS. */
-void prompt_scoring_plan(step *s);
+void prompt_scoring_plan(step *s, const step_limits *limits);
 
 /* Sends the step's scores to their routers. */
 void prompt_scoring_commit(const role *r, const step *s);

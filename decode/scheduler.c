@@ -279,7 +279,7 @@ static void plan(role *r, step *s, int64_t now_ms)
             vec_push(&self->prefilling, &ranked(r, i)->seq);
     role_gather_pixels(r, &self->prefilling);
     chunking_plan(s, &self->prefilling, r->setup.pool, &r->setup.limits);
-    prompt_scoring_plan(s);
+    prompt_scoring_plan(s, &r->setup.limits);
 }
 
 /* One message for each router. */

@@ -29,7 +29,10 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
         .max_prompt_tokens = flags->chunk_tokens,
         .drafting = flags->draft_tokens != 0 && model_has_draft_layer(c->config, c->files),
         .takes_images = c->config->vision.n_layers > 0,
+        .whole_pages = c->config->recurrence.n_value_heads > 0,
     };
+    if (limits.whole_pages)
+        limits.max_prompt_tokens = ROUND_UP(limits.max_prompt_tokens, PAGE_TOKENS);
     limits.max_chunks = MIN(MAX_CHUNKS, limits.max_prompt_tokens);
     if (!c->samples)
         return limits;

@@ -20,6 +20,7 @@ typedef struct {
     int max_groups, max_edits; /* 0 on a worker that never samples */
     int max_context, n_state_pages;
     bool takes_images;
+    bool whole_pages;           /* chunks start on pages, and max_prompt_tokens is a multiple of them */
     bool drafting;              /* the MTP layer's KV is kept, even in a step without drafts */
     int min_drafts, max_drafts; /* the range of step.n_drafts */
 } step_limits;

@@ -142,7 +142,7 @@ static const flag FLAGS[] = {
     {"max-context", "N", FLAG_INT, AT(max_context), .max = 1 << 24, .audiences = COMPUTING,
      .help = "The longest sequence; by default, the lesser of the model's limit and the pool"},
     {"chunk-tokens", "N", FLAG_INT, AT(chunk_tokens), .max = 1 << 20, .audiences = COMPUTING,
-     .help = "Most prompt tokens in one step; the default suits the model and the device"},
+     .help = "Most prompt tokens in one step; for Qwen3.5, rounded up to a multiple of 64; the default suits the model and the device"},
     {"max-batch", "N", FLAG_INT, AT(max_batch), .max = 4096, .audiences = COMPUTING,
      .help = "Most sequences in one step; the default suits the device"},
     {"prefix-cache", NULL, FLAG_ON_OFF, AT(prefix_cache), "on", .audiences = COMPUTING,

@@ -45,6 +45,13 @@ static int token_weight(const step *s, const sequence *seq)
     return s->groups.count ? MIN(1 + seq->n_computed / DEPTH_PER_WEIGHT, MAX_WEIGHT) : 1;
 }
 
+/* With `whole_pages`, a chunk that leaves some of its prompt ends on a page. It may then be empty. */
+static int round_chunk(const sequence *seq, const step_limits *limits, int n_wanted, int n_most)
+{
+    int unit = limits->whole_pages ? PAGE_TOKENS : 1, n_tokens = MIN(ROUND_UP(n_wanted, unit), n_most);
+    return n_tokens < remaining(seq) ? n_tokens / unit * unit : remaining(seq);
+}
+
 void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_limits *limits)
 {
     if (!ready->count)
@@ -52,7 +59,8 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_lim
     for (size_t i = 0; i < ready->count; i++)
         sequence_adopt_cached(ready->items[i], pool);
     const sequence *oldest = ready->items[0];
-    int reserved_tokens = MIN(remaining(oldest), CEIL_DIV(limits->max_prompt_tokens, OLDEST_SHARE_DIVISOR));
+    int reserved_tokens = round_chunk(
+        oldest, limits, CEIL_DIV(limits->max_prompt_tokens, OLDEST_SHARE_DIVISOR), limits->max_prompt_tokens);
     int n_tokens = limits->max_prompt_tokens - reserved_tokens, n_chunks = limits->max_chunks - 1;
 
     qsort(ready->items, ready->count, sizeof *ready->items, by_urgency);
@@ -62,9 +70,10 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_lim
             n_tokens += reserved_tokens;
             n_chunks++;
         }
-        if (!n_tokens || !n_chunks || next_page_is_planned(s, seq))
+        int weight = token_weight(s, seq),
+            n_most = round_chunk(seq, limits, CEIL_DIV(n_tokens, weight), n_tokens);
+        if (!n_most || !n_chunks || next_page_is_planned(s, seq))
             continue;
-        int weight = token_weight(s, seq), n_most = MIN(CEIL_DIV(n_tokens, weight), remaining(seq));
         step_chunk chunk = {seq, seq->n_computed, sequence_plan_chunk(seq, pool, n_most)};
         vec_push(&s->chunks, chunk);
         n_tokens -= MIN(n_tokens, chunk.n_tokens * weight);

@@ -40,6 +40,13 @@ def test_preempted_replies_are_computed_again_and_drained_ones_move_with_the_sam
         assert "failed a request" not in cluster.log
 
 
+def test_prompts_that_share_steps_are_scored_as_they_are_alone() -> None:
+    """Scoring cuts chunks short, and the recurrence needs those cuts at pages too."""
+    requests = [sampled(seed, 200 + 41 * seed, 2) | {"echo": True} for seed in range(4)]
+    with start("--prefill 0 --chunk-tokens 1000 --threads 1", model=QWEN3_5) as cluster:
+        assert at_once(cluster.ask, requests * 2) == [cluster.ask(request) for request in requests] * 2
+
+
 def test_v4_in_fp8_stays_near_transformers_with_the_same_bits_when_split() -> None:
     cases = cases_of(V4)
     requests = list(map(request_for, cases))

@@ -160,6 +160,7 @@ void toy_run(toy_model *model, const step_limits *limits, step *s)
     int n_prompt_tokens = 0;
     for (size_t i = 0; i < s->chunks.count; i++) {
         n_prompt_tokens += s->chunks.items[i].n_tokens;
+        assert_true(!limits->whole_pages || s->chunks.items[i].first_position % PAGE_TOKENS == 0);
         run_chunk(model, &s->chunks.items[i]);
     }
     assert_in_range(n_prompt_tokens, s->chunks.count, limits->max_prompt_tokens);

@@ -206,6 +206,9 @@ void worker_start(const role_type *type, char layout, toy_class numerics)
     setup.rules.prefix_cache = below(4) > 0;
     setup.limits.max_chunks = 1 + (int)below(4);
     setup.limits.max_prompt_tokens = 8 + (int)below(200);
+    setup.limits.whole_pages = world.n_state_pages && setup.limits.max_prompt_tokens % 2;
+    if (setup.limits.whole_pages)
+        setup.limits.max_prompt_tokens = ROUND_UP(setup.limits.max_prompt_tokens, PAGE_TOKENS);
     setup.limits.max_groups = 1 + (int)below(N_CLIENTS);
     setup.limits.min_drafts = below(2) ? world.n_drafts : 0;
     transfers_attach(w, &setup.io);
