@@ -31,8 +31,8 @@ struct backend {
     char name[96];           /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
     char numeric_class[160]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
     bool is_gpu;
-    bool lacks_fp8; /* a GPU below compute capability 8.9 */
-    bool has_e4m3_matrices, has_e2m1_matrices;
+    bool lacks_fp8;  /* a GPU below compute capability 8.9 */
+    bool codes_rows; /* Products with coded weights round their inputs to FP8. */
 
     void (*close)(backend *b);
 

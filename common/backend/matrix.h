@@ -6,10 +6,11 @@
  *   DTYPE_E4M3   a byte                              128 rows by 128 columns  F32
  *   DTYPE_E2M1   half a byte, the even column low    1 row by 32 columns      E8M0
  *
- * Activations stay BF16 and sums F32. A backend either rounds each code * scale to BF16, or sums a block's
- * products with the bare codes and adds that sum times the scale, block after block. It does the same at
- * every row count. E4M3's NaN, which no checkpoint holds, may count as 480. A GPU needs scales below
- * 256 in E4M3 and of at most 2 in E2M1, or the weights are not finite. */
+ * A block's products with the bare codes are summed, and that sum times the scale is added in F32, block
+ * after block. A backend that `codes_rows` multiplies by the activations' own codes, as in coded_rows.h, and
+ * others by their BF16 values. Each does the same at every row count. E4M3's NaN, which no checkpoint holds,
+ * may count as 480. A GPU may round E2M1 weights whose scale is less than 2^-11 of the largest in their row.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -27,6 +28,8 @@ typedef struct {
     int count, n_out, n_in; /* n_out and n_in are multiples of WIDTH_ALIGN; in E2M1, n_in of 32 */
     void *data;
     dtype type; /* BF16, E4M3 or E2M1. Only `matmul` and `moe_experts` take the last two. */
+    bool
+        has_offset_blocks; /* for the backend: some tensor was loaded from a row that is no multiple of 128 */
 } matrix;
 
 PORTABLE bool matrix_type_is_coded(dtype type)

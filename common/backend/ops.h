@@ -13,6 +13,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "backend/coded_rows.h"
 #include "backend/fp8_row.h"
 #include "backend/matrix.h"
 #include "base/dtype.h"
@@ -30,6 +31,7 @@ enum {
     MAX_LATENT_ROPE = 64,
     MAX_EXPERTS = 512,
     MAX_CHOSEN_EXPERTS = 16,
+    MAX_ROUTE_PARTS = 4,
 };
 
 /* A key that sorts as the number does. NaN comes below everything, and the two zeros are equal. */
@@ -56,6 +58,7 @@ typedef struct {
     bf16 *out;
     int n_rows, width, in_stride, out_stride;
     float eps;
+    coded_rows coded; /* of `out`; it takes a width of whole blocks */
 } norm_op;
 
 /* out = in · weightsᵀ. With several matrices (one a head), matrix i reads the columns from
@@ -64,12 +67,18 @@ typedef struct {
     const matrix *weights;
     const bf16 *in;
     void *out;
-    bool f32_out; /* else BF16; single matrices only */
+    bool f32_out; /* else BF16 */
     int n_rows, in_stride, out_stride, in_step, out_step;
-    bf16
-        *activated; /* or NULL; gets what swiglu_op would make of a dense BF16 `out`, which is then scratch */
-    bool independent; /* of the operation just before it, which it may therefore overlap */
-    float limit;      /* for `activated`, as in swiglu_op */
+
+    /* Or NULL. Gets what swiglu_op would make of a dense BF16 `out`, which is then scratch. */
+    bf16 *activated;
+    float limit; /* as in swiglu_op */
+
+    /* The codes of `in`, from the operation that wrote it. Several matrices must then be adjacent blocks. */
+    coded_rows coded_in;
+
+    /* With this, `activated` is fit only to be the `in` of a product with coded weights and these codes. */
+    coded_rows coded_activated;
 } matmul_op;
 
 typedef struct {
@@ -238,23 +247,34 @@ typedef enum {
 
 /* Chooses experts in F32. Groups and experts rank by score + bias, and ties go to the lower index. Weights
  * are the unbiased scores, divided by (their sum + 1e-20) if `normalize`, times `scale`. Ids are valid and
- * distinct even when the input is NaN. With `hashed`, a row's ids are its token's, which may repeat. */
+ * distinct even when the input is NaN. With `hashed`, a row's ids are its token's, which may repeat.
+ *
+ * Logits come in parts, from runs of the row's columns, so that more processors share so small a product. */
 typedef struct {
-    const bf16 *in;    /* [n_rows, width] */
-    const float *gate; /* [n_experts, width] */
-    const float *bias; /* [n_experts] or NULL */
-    int32_t *ids;      /* [n_rows, n_chosen], best first */
-    float *weights;    /* [n_rows, n_chosen] */
-    int n_rows, width, n_experts, n_chosen, n_groups, n_kept_groups;
+    const float *logits; /* [n_rows, n_parts, part_stride] */
+    const float *bias;   /* [n_experts] or NULL */
+    int32_t *ids;        /* [n_rows, n_chosen], best first */
+    float *weights;      /* [n_rows, n_chosen] */
+    int n_rows, n_parts, part_stride, n_experts, n_chosen, n_groups, n_kept_groups;
     route_scoring scoring;
     bool normalize;
     float scale;
     const int32_t *hashed; /* [vocabulary, n_chosen] or NULL */
     const int32_t *tokens; /* [n_rows], for `hashed` */
+    float *shared_weights; /* [n_rows] or NULL: the sigmoid of the logit that follows the experts' */
 } moe_route_op;
 
-/* out = shared + the sum, in order of choice, of weight * down(swiglu(gate_up(in))). The matrices hold the
- * experts from `first_expert` on; a choice of any other adds nothing. */
+PORTABLE float route_logit(const moe_route_op *op, int64_t row, int index)
+{
+    const float *parts = op->logits + row * op->n_parts * op->part_stride + index;
+    float sum = 0;
+    for (int i = 0; i < MAX_ROUTE_PARTS; i++)
+        sum += i < op->n_parts ? parts[i * op->part_stride] : 0;
+    return sum;
+}
+
+/* out = the sum, in order of choice, of weight * down(swiglu(gate_up(in))), plus shared * its weight. The
+ * matrices hold the experts from `first_expert` on; a choice of any other adds nothing. */
 typedef struct {
     const bf16 *in;        /* [n_rows, width] */
     const matrix *gate_up; /* n_experts of [gate | up, width] */
@@ -264,9 +284,10 @@ typedef struct {
     const bf16 *shared; /* [n_rows, width] or NULL; may be `out` */
     bf16 *out;
     int n_rows, n_chosen;
-    bool independent; /* as in matmul_op, but for `shared` and `out` */
-    float limit;      /* as in swiglu_op */
+    float limit; /* as in swiglu_op */
     int first_expert;
+    const float *shared_weights; /* [n_rows], or NULL for 1 */
+    coded_rows coded_in;         /* as in matmul_op */
 } moe_experts_op;
 
 /* Which of `count` matrices holds expert `id`, or -1. */

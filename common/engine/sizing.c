@@ -49,7 +49,10 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
 /* A GPU's backend keeps the hidden and the output row of every expert that a row chose. */
 static size_t expert_scratch_bytes(const model_config *config, int n_rows)
 {
-    return (size_t)n_rows * config->moe.n_chosen * (config->width + config->moe.width) * sizeof(bf16);
+    const moe_config *moe = &config->moe;
+    size_t items = (size_t)moe->n_chosen * (config->width + moe->width);
+    size_t codes = moe->n_chosen ? (size_t)moe->n_chosen * moe->width + config->width : 0;
+    return n_rows * (items * sizeof(bf16) + codes + codes / E4M3_BLOCK * sizeof(float));
 }
 
 /* `flags` give the chunk. */

@@ -52,7 +52,7 @@ layer family_load_layer(const workspace *ws, int index)
     l.attention = load_attention(&for_attention, index);
     l.before_feed_forward = joint_load(ws, ws->names->feed_forward_norm, "hc_ffn");
     l.feed_forward = c->moe.in_layer[index] ? moe_load(ws, c->moe.hashed[index])
-                                            : mlp_load(ws, ws->names->feed_forward, c->ffn_width, false);
+                                            : mlp_load(ws, ws->names->feed_forward, c->ffn_width);
     return l;
 }
 

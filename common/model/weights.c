@@ -260,22 +260,13 @@ dtype weights_type_for(const weights *w, const char *name, cut rows, cut cols)
     return matrix_type_is_coded(type) && keeps_blocks ? type : DTYPE_BF16;
 }
 
-static bool check_matrix_type(const backend *b, const matrix *m, error *err)
-{
-    if (m->type == DTYPE_E2M1 && m->n_in % E2M1_BLOCK)
-        return FAIL(err, "FP4 weights need a multiple of %d columns, not %d", E2M1_BLOCK, m->n_in);
-    return m->type == DTYPE_BF16 || (m->type == DTYPE_E4M3 ? b->has_e4m3_matrices : b->has_e2m1_matrices) ||
-           FAIL(err, "%s has no kernels for %s weights: use --device cpu or a BF16 checkpoint", b->name,
-                m->type == DTYPE_E4M3 ? "FP8" : "FP4");
-}
-
 matrix *weights_matrix_in(weights *w, dtype type, int count, int n_out, int n_in)
 {
     matrix *m = weights_object(w, sizeof *m);
     *m = (matrix){count, ROUND_UP(n_out, WIDTH_ALIGN), ROUND_UP(n_in, WIDTH_ALIGN), .type = type};
     w->bytes += (size_t)count * m->n_out * matrix_row_bytes(m);
-    if (loading(w))
-        w->failed = !check_matrix_type(w->backend, m, &w->failure);
+    if (m->type == DTYPE_E2M1 && m->n_in % E2M1_BLOCK)
+        weights_fail(w, "FP4 weights need a multiple of %d columns, not %d", E2M1_BLOCK, m->n_in);
     if (!loading(w))
         return m;
     if (w->backend->matrix_alloc(w->backend, m))
@@ -283,26 +274,6 @@ matrix *weights_matrix_in(weights *w, dtype type, int count, int n_out, int n_in
     else
         ran_out_of_memory(w);
     return m;
-}
-
-/* See matrix.h. No trained weight comes near, so a checkpoint that does is better refused than answered with
- * NaN. */
-static void check_scales(weights *w, const char *name, const matrix_rows *rows)
-{
-    size_t count = (size_t)CEIL_DIV(rows->n_rows, scale_block_rows(rows->type)) *
-                   scales_in_row(rows->type, rows->n_cols);
-    float largest = 0;
-    if (rows->scale_type == DTYPE_E8M0) { /* there may be billions */
-        uint8_t code = 0;
-        for (size_t i = 0; i < count; i++)
-            code = MAX(code, ((const uint8_t *)rows->scales)[i]);
-        largest = dtype_read(&code, DTYPE_E8M0, 0);
-    }
-    for (size_t i = 0; i < count && rows->scale_type != DTYPE_E8M0; i++)
-        largest = fmaxf(largest, dtype_read(rows->scales, rows->scale_type, i));
-    if (!(rows->type == DTYPE_E2M1 ? largest <= 2 : largest < 256))
-        weights_fail(w, "tensor %s has a scale of %g, which is more than a GPU takes",
-                     name_in_full(w, name).text, largest);
 }
 
 static void announce_rounding(weights *w, const char *name, dtype source)
@@ -325,8 +296,6 @@ static bool begin_fill(weights *w, matrix *m, int index, int first_row, const ch
     announce_rounding(w, name, found->type);
     found->index = index;
     found->first_row = first_row;
-    if (w->backend->is_gpu && matrix_type_is_coded(m->type))
-        check_scales(w, name, found);
     return loading(w);
 }
 

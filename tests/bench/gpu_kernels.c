@@ -11,11 +11,10 @@
 
 enum { MAX_ROWS = 8192, MAX_BATCH = 64, N_SETS = 8, N_TURNS = 3 * N_SETS, CONTEXT = 1024 };
 
-/* Qwen3-8B's layers, with the experts and latent heads of DeepSeek-V2-Lite. */
+/* Qwen3-8B's layers, with the latent heads of DeepSeek-V2-Lite. */
 enum { WIDTH = 4096, INNER = 12288, VOCAB = 151936, N_HEADS = 32, N_KV_HEADS = 8, HEAD_DIM = 128 };
 enum { KV_WIDTH = 2 * N_KV_HEADS * HEAD_DIM, QKV_WIDTH = WIDTH + KV_WIDTH };
-enum { MOE_WIDTH = 2048, EXPERT_WIDTH = 1408, N_EXPERTS = 64, N_CHOSEN = 6, MLA_HEADS = 16, RANK = 512 };
-enum { V4_EXPERTS = 256, V4_EXPERT_WIDTH = 2048 }; /* of DeepSeek V4 Flash, which is WIDTH wide */
+enum { MLA_HEADS = 16, RANK = 512 };
 enum { QKV, OUTPUT, GATE_UP, DOWN, N_DENSE };
 
 typedef struct bench bench;
@@ -27,13 +26,10 @@ struct bench {
     double bytes_per_us, flops_per_us;
     int n_rows;
     bf16 *in, *out;            /* [MAX_ROWS, 2 * INNER] */
-    float *residual, *numbers; /* `numbers` serves as norm weights, angles and a router's gate */
+    float *residual, *numbers; /* `numbers` serves as norm weights and angles */
     const matrix *weights;     /* [N_SETS], for `product` */
-    matrix dense[N_DENSE][N_SETS], gate_up[N_SETS], down[N_SETS];
+    matrix dense[N_DENSE][N_SETS];
     paged_kv kv[N_SETS];
-    int32_t *ids;
-    float *expert_weights;
-    int n_experts; /* routed among; the matrices may hold fewer */
     sample_op sample;
 };
 
@@ -72,15 +68,10 @@ static matrix random_matrix(bench *s, int count, int n_out, int n_in, float boun
     return randomized(s, (matrix){count, n_out, n_in}, bound);
 }
 
-static void random_sets_in(bench *s, matrix *sets, dtype type, int count, int n_out, int n_in)
-{
-    for (int set = 0; set < N_SETS; set++)
-        sets[set] = randomized(s, (matrix){count, n_out, n_in, .type = type}, sqrtf(3.0f / n_in));
-}
-
 static void random_sets(bench *s, matrix *sets, int count, int n_out, int n_in)
 {
-    random_sets_in(s, sets, DTYPE_BF16, count, n_out, n_in);
+    for (int set = 0; set < N_SETS; set++)
+        sets[set] = random_matrix(s, count, n_out, n_in, sqrtf(3.0f / n_in));
 }
 
 /* Bell-shaped, with a standard deviation of `spread`. */
@@ -285,58 +276,6 @@ static void time_dense_layer(bench *s)
     }
 }
 
-static void route(bench *s, int set)
-{
-    (void)set;
-    s->b->moe_route(s->b,
-                    &(moe_route_op){s->in, s->numbers, NULL, s->ids, s->expert_weights, s->n_rows,
-                                    s->down->n_out, s->n_experts, N_CHOSEN, 1, 1, ROUTE_SOFTMAX, false, 1});
-}
-
-static void experts(bench *s, int set)
-{
-    s->b->moe_experts(s->b, &(moe_experts_op){s->in, &s->gate_up[set], &s->down[set], s->ids,
-                                              s->expert_weights, NULL, s->out, s->n_rows, N_CHOSEN});
-}
-
-/* Counts the picks of held experts, and those experts that have any. */
-static void count_picks(bench *s, int *n_picks, int *n_used)
-{
-    static int32_t ids[MAX_ROWS * N_CHOSEN];
-    bool used[MAX_EXPERTS] = {0};
-    s->b->download(s->b, ids, s->ids, sizeof ids);
-    finish(s);
-    *n_picks = *n_used = 0;
-    for (int i = 0; i < s->n_rows * N_CHOSEN; i++) {
-        bool held = ids[i] < s->down->count;
-        *n_picks += held;
-        *n_used += held && !used[ids[i]];
-        used[ids[i]] = true;
-    }
-}
-
-/* `down` is the shape of the held experts' second matrices. */
-static void time_experts(bench *s, const char *name, int n_experts, matrix down)
-{
-    static const int counts[] = {1, 2, 8, 16, MAX_BATCH, 256, 1024, 4096, MAX_ROWS};
-    random_sets_in(s, s->gate_up, down.type, down.count, 2 * down.n_in, down.n_out);
-    random_sets_in(s, s->down, down.type, down.count, down.n_out, down.n_in);
-    s->n_experts = n_experts;
-    double expert_items = 3.0 * down.n_out * down.n_in,
-           expert_bytes = 3.0 * down.n_out * matrix_row_bytes(&down);
-    for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        s->n_rows = counts[i];
-        report(s, "route", route, (4.0 * n_experts + 2.0 * s->n_rows) * down.n_out, 0);
-        int n_picks, n_used;
-        count_picks(s, &n_picks, &n_used);
-        report(s, name, experts, expert_bytes * n_used, 2 * expert_items * n_picks);
-    }
-    for (int set = 0; set < N_SETS; set++) {
-        s->b->matrix_release(s->b, &s->gate_up[set]);
-        s->b->matrix_release(s->b, &s->down[set]);
-    }
-}
-
 static backend *open_prepared(const backend_limits *limits)
 {
     error err;
@@ -346,19 +285,6 @@ static backend *open_prepared(const backend_limits *limits)
         exit(1);
     }
     return b;
-}
-
-/* On a backend of their own, since the limits say how many experts the picks are spread over. */
-static void time_fp4_experts(bench s, backend_limits limits)
-{
-    limits.n_experts = V4_EXPERTS;
-    limits.expert_width = V4_EXPERT_WIDTH;
-    s.b = open_prepared(&limits);
-    matrix down = {V4_EXPERTS, WIDTH, V4_EXPERT_WIDTH, .type = DTYPE_E2M1};
-    time_experts(&s, "FP4 experts", V4_EXPERTS, down);
-    down.count /= 4;
-    time_experts(&s, "FP4 experts, a quarter held", V4_EXPERTS, down);
-    s.b->close(s.b);
 }
 
 static void time_heads(bench *s)
@@ -428,10 +354,7 @@ int main(void)
                                           .n_heads = N_HEADS,
                                           .n_kv_heads = N_KV_HEADS,
                                           .qk_dim = HEAD_DIM,
-                                          .v_dim = HEAD_DIM,
-                                          .n_experts = N_EXPERTS,
-                                          .n_chosen_experts = N_CHOSEN,
-                                          .expert_width = EXPERT_WIDTH};
+                                          .v_dim = HEAD_DIM};
     static bench s;
     int64_t start = clock_ms();
     s.b = open_prepared(&limits);
@@ -441,12 +364,8 @@ int main(void)
     s.out = random_matrix(&s, 1, MAX_ROWS, 2 * INNER, 1).data;
     s.residual = device_copy(&s, NULL, MAX_ROWS * INNER * sizeof(float));
     s.numbers = random_floats(&s, MAX_ROWS * HEAD_DIM, 0.05f);
-    s.ids = device_copy(&s, NULL, MAX_ROWS * N_CHOSEN * sizeof *s.ids);
-    s.expert_weights = device_copy(&s, NULL, MAX_ROWS * N_CHOSEN * sizeof *s.expert_weights);
     make_caches(&s);
     measure_ceilings(&s);
-    time_fp4_experts(s, limits);
-    time_experts(&s, "experts", N_EXPERTS, (matrix){N_EXPERTS, MOE_WIDTH, EXPERT_WIDTH});
     time_heads(&s);
     time_dense_layer(&s);
     time_sampling(&s);

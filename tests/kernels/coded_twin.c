@@ -1,4 +1,4 @@
-/* Coded weights, read from the formats' definitions and with none of the backends' code. */
+/* Coded weights and inputs, read from the formats' definitions and with none of the backends' code. */
 #include "tests/kernels/harness.h"
 
 static double e4m3_value(int code)
@@ -11,6 +11,39 @@ static double e2m1_value(int code)
 {
     static const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     return (code & 8 ? -1 : 1) * sizes[code & 7];
+}
+
+/* Ties go to the even code. */
+static double nearest_e4m3(double value)
+{
+    int best = 0;
+    for (int code = 1; code < 127; code++) {
+        double gain = fabs(e4m3_value(best) - fabs(value)) - fabs(e4m3_value(code) - fabs(value));
+        best = gain > 0 || (gain == 0 && code % 2 == 0) ? code : best;
+    }
+    return copysign(e4m3_value(best), value);
+}
+
+void round_as_input(const rig *r, const matrix *m, double *row)
+{
+    for (int first = 0; first < m->n_in && r->b->codes_rows && m->type != DTYPE_BF16; first += 128) {
+        int end = MIN(first + 128, m->n_in);
+        double largest = 0;
+        for (int i = first; i < end; i++)
+            largest = fmax(largest, fabs(row[i]));
+        double scale = exp2(ceil(log2(largest / 448)));
+        for (int i = first; i < end && largest > 0; i++)
+            row[i] = nearest_e4m3(row[i] / scale) * scale;
+    }
+}
+
+coded_rows rig_coded_rows(rig *r, int max_rows, int width)
+{
+    size_t n_codes = (size_t)max_rows * width;
+    return (coded_rows){.codes = tensor_poisoned(r, n_codes / 2, DTYPE_BF16).device,
+                        .scales = tensor_poisoned(r, n_codes / 128, DTYPE_F32).device,
+                        .stride = width,
+                        .max_rows = max_rows};
 }
 
 /* Writes a scale of at most `largest`, and returns it. */

@@ -248,10 +248,6 @@ matrix *rig_matrix(rig *r, int count, int n_out, int n_in)
 
 matrix *rig_matrix_in(rig *r, dtype type, int count, int n_out, int n_in)
 {
-    if (type != DTYPE_BF16 && !(type == DTYPE_E4M3 ? r->b->has_e4m3_matrices : r->b->has_e2m1_matrices)) {
-        print_message("skipped: %s has no kernels for this type of weights\n", r->b->name);
-        skip();
-    }
     matrix *m = rig_host(r, 1, sizeof *m);
     *m = (matrix){.count = count, .n_out = n_out, .n_in = n_in, .type = type};
     assert_true(r->b->matrix_alloc(r->b, m));

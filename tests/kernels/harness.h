@@ -94,8 +94,7 @@ typedef struct {
 } test_matrix;
 
 matrix *rig_matrix(rig *r, int count, int n_out, int n_in); /* zeros */
-matrix *rig_matrix_in(rig *r, dtype type, int count, int n_out,
-                      int n_in); /* skips a type the backend lacks */
+matrix *rig_matrix_in(rig *r, dtype type, int count, int n_out, int n_in);
 test_matrix test_matrix_random(rig *r, int count, int n_out, int n_in, float bound);
 
 /* In any type. Coded ones get scales that are powers of two, so that `host` is exact. */
@@ -104,6 +103,18 @@ test_matrix test_matrix_random_in(rig *r, dtype type, int count, int n_out, int 
 /* Loads random codes and scales of `rows`' types and sizes from odd addresses, and writes the weights that
  * they stand for to `weights`, which is [n_out, n_in]. No weight exceeds `bound`. */
 void load_random_codes(rig *r, matrix *m, matrix_rows rows, float bound, double *weights);
+
+/* Rounds a row of inputs as a product with `m` does on this backend. */
+void round_as_input(const rig *r, const matrix *m, double *row);
+
+/* FP8 tensor cores keep about 14 bits of a block's sum. */
+static inline double fp8_sum_tolerance(const rig *r, const matrix *m)
+{
+    return r->b->is_gpu && r->b->codes_rows && matrix_type_is_coded(m->type) ? 0.003 : 0;
+}
+
+/* Room for codes, which is poisoned. */
+coded_rows rig_coded_rows(rig *r, int max_rows, int width);
 
 /* Page tables for sequences that own scattered pages of a pool, some of whose pages nobody owns. */
 typedef struct {

@@ -99,6 +99,45 @@ static void queued_and_replayed_work_equals_work_done_a_step_at_a_time(void **st
     b->graph_release(b, graph);
 }
 
+/* Products between a few buffers at random, so that neighbours conflict in every way, and often in none. */
+static void products_in_a_graph_overlap_only_where_that_changes_nothing(void **state)
+{
+    enum { SIDE = 1024, N_BUFFERS = 5, FEW = 2, BUFFER_ITEMS = FEW * SIDE, N_PRODUCTS = 60 };
+    rig *r = start_gpu(state);
+    backend *b = r->b;
+    error err;
+    const matrix *weights[] = {test_matrix_random(r, 1, SIDE, SIDE, sqrtf(3.0f / SIDE)).device,
+                               test_matrix_random_in(r, DTYPE_E4M3, 1, SIDE, SIDE, 0.06f).device};
+    tensor stepped = tensor_random_bf16(r, N_BUFFERS * BUFFER_ITEMS, 1), replayed = tensor_clone(r, &stepped);
+    matmul_op ops[N_PRODUCTS];
+    assert_ok(b->matmul_prepare(b, &(matmul_op){.weights = weights[1], .n_rows = FEW}, &err), err);
+    for (int i = 0; i < N_PRODUCTS; i++) {
+        const int32_t *order = rig_shuffled(r, N_BUFFERS);
+        matmul_op op = {.weights = weights[order[2] % 2],
+                        .in = (bf16 *)stepped.device + order[0] * BUFFER_ITEMS,
+                        .out = (bf16 *)stepped.device + order[1] * BUFFER_ITEMS,
+                        .n_rows = FEW,
+                        .in_stride = SIDE,
+                        .out_stride = SIDE};
+        b->matmul(b, &op);
+        rig_finish(r);
+        op.in = (bf16 *)replayed.device + order[0] * BUFFER_ITEMS;
+        op.out = (bf16 *)replayed.device + order[1] * BUFFER_ITEMS;
+        ops[i] = op;
+    }
+    b->graph_begin(b);
+    for (int i = 0; i < N_PRODUCTS; i++)
+        b->matmul(b, &ops[i]);
+    backend_graph *graph = b->graph_end(b, &err);
+    assert_ok(graph, err);
+    b->graph_launch(b, graph);
+    tensor_download(r, &stepped);
+    tensor_download(r, &replayed);
+    b->graph_release(b, graph);
+    assert_true(isnormal(tensor_at(&stepped, 0)));
+    assert_same_bits(&replayed, 0, &stepped, 0, stepped.count);
+}
+
 static void *checksum_fresh_memory(void *argument)
 {
     backend *b = argument;
@@ -144,18 +183,32 @@ static void a_large_e2m1_matrix_arrives_whole(void **state)
     rig *r = start_gpu(state);
     test_matrix m = test_matrix_random_in(r, DTYPE_E2M1, 1, N_OUT, N_IN, 1);
     tensor in = tensor_random_bf16(r, N_IN, 1), out = tensor_poisoned(r, N_OUT, DTYPE_F32);
-    r->b->matmul(r->b, &(matmul_op){m.device, in.device, out.device, true, 1, N_IN, N_OUT});
+    matmul_op op = {.weights = m.device,
+                    .in = in.device,
+                    .out = out.device,
+                    .f32_out = true,
+                    .n_rows = 1,
+                    .in_stride = N_IN,
+                    .out_stride = N_OUT};
+    error err;
+    assert_ok(r->b->matmul_prepare(r->b, &op, &err), err);
+    r->b->matmul(r->b, &op);
     tensor_download(r, &out);
     double *expected = rig_host(r, N_OUT, sizeof *expected);
+    double *x = rig_host(r, N_IN, sizeof *x);
+    for (size_t i = 0; i < N_IN; i++)
+        x[i] = tensor_at(&in, i);
+    round_as_input(r, m.device, x);
     for (size_t i = 0; i < (size_t)N_OUT * N_IN; i++)
-        expected[i / N_IN] += bf16_to_float(m.host[i]) * tensor_at(&in, i % N_IN);
-    assert_close(&out, 0, expected, N_OUT, 1e-4);
+        expected[i / N_IN] += bf16_to_float(m.host[i]) * x[i % N_IN];
+    assert_close(&out, 0, expected, N_OUT, 1e-4 + fp8_sum_tolerance(r, m.device));
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(queued_and_replayed_work_equals_work_done_a_step_at_a_time),
+        cmocka_unit_test(products_in_a_graph_overlap_only_where_that_changes_nothing),
         cmocka_unit_test(the_transfer_thread_works_while_a_graph_is_recorded),
         cmocka_unit_test(a_large_matrix_arrives_whole),
         cmocka_unit_test(a_large_e2m1_matrix_arrives_whole),

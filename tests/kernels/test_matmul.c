@@ -7,6 +7,7 @@ typedef struct {
     bool f32_out;
     dtype type;
     float limit;
+    bool codes_rows; /* on a CPU too */
 } shape;
 
 /* Rows and heads lie a little apart, so that a wrong stride or a stray write shows. */
@@ -24,7 +25,10 @@ static rig *start_for(void **state, const shape *s)
 {
     backend_limits limits = small_model_limits;
     limits.max_rows = s->max_rows;
-    return rig_start(state, &limits);
+    rig *r = rig_start(state, &limits);
+    if (s->codes_rows && !r->b->is_gpu)
+        r->b->codes_rows = r->other_threads->codes_rows = true;
+    return r;
 }
 
 static tensor poisoned_output(rig *r, const matmul_op *op)
@@ -56,16 +60,20 @@ static void check_row(rig *r, const matmul_op *op, const bf16 *weights, const te
                       size_t row)
 {
     const matrix *m = op->weights;
-    double *expected = rig_host(r, m->n_out, sizeof *expected);
+    double *expected = rig_host(r, m->n_out, sizeof *expected), *x = rig_host(r, m->n_in, sizeof *x);
+    double tolerance = (op->f32_out ? F32_TOLERANCE : BF16_TOLERANCE) + fp8_sum_tolerance(r, m);
     for (int head = 0; head < m->count; head++) {
         size_t in_at = row * op->in_stride + head * op->in_step,
                out_at = row * op->out_stride + head * op->out_step;
+        for (int k = 0; k < m->n_in; k++)
+            x[k] = tensor_at(in, in_at + k);
+        round_as_input(r, m, x);
         for (int n = 0; n < m->n_out; n++) {
             expected[n] = 0;
             for (int k = 0; k < m->n_in; k++)
-                expected[n] += tensor_at(in, in_at + k) * bf16_to_float(*weights++);
+                expected[n] += x[k] * bf16_to_float(*weights++);
         }
-        assert_close(out, out_at, expected, m->n_out, op->f32_out ? F32_TOLERANCE : BF16_TOLERANCE);
+        assert_close(out, out_at, expected, m->n_out, tolerance);
         assert_untouched(out, out_at + m->n_out, op->out_step - m->n_out);
     }
 }
@@ -102,6 +110,7 @@ static void each_head_has_its_own_matrix(void **state)
 {
     check_against_twin(state, &(shape){5, 40, 24, 11, false});
     check_against_twin(state, &(shape){3, 128, 512, 100, false});
+    check_against_twin(state, &(shape){4, 72, 128, 140, true});
 }
 
 static int next_row_count(int n_rows)
@@ -184,6 +193,7 @@ static void a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size(void **
 {
     rig_needs_gpu(state);
     check_activation(state, &(shape){1, 24560, 1024, 260});
+    check_activation(state, &(shape){1, 12288, 512, 1030, false, DTYPE_E4M3});
 }
 
 static void e4m3_products_match_the_twin_with_the_same_bits_in_any_batch(void **state)
@@ -204,12 +214,67 @@ static void e2m1_products_match_the_twin_with_the_same_bits_in_any_batch(void **
     check_promise(state, &(shape){1, 136, 288, 300, true, DTYPE_E2M1});
 }
 
+static void products_of_fp8_inputs_match_the_twin(void **state)
+{
+    check_against_twin(state, &(shape){2, 72, 392, 21, true, DTYPE_E4M3, .codes_rows = true});
+    check_promise(state, &(shape){1, 40, 288, 70, true, DTYPE_E2M1, .codes_rows = true});
+}
+
+/* A norm, a gated product and the one after it. */
+static tensor feed_forward(rig *r, norm_op norm, matmul_op gate_up, matmul_op down, int n_rows)
+{
+    tensor out = tensor_poisoned(r, (size_t)n_rows * norm.width, DTYPE_BF16);
+    norm.n_rows = gate_up.n_rows = down.n_rows = n_rows;
+    down.out = out.device;
+    r->b->norm(r->b, &norm);
+    r->b->matmul(r->b, &gate_up);
+    r->b->matmul(r->b, &down);
+    tensor_download(r, &out);
+    return out;
+}
+
+static void codes_have_the_same_bits_whichever_kernel_makes_them(void **state)
+{
+    enum { WIDTH = 384, INNER = 4224, N_ROWS = 1030 };
+    rig_needs_gpu(state);
+    rig *r = start_for(state, &(shape){.max_rows = N_ROWS});
+    norm_op norm = {.in = tensor_random_bf16(r, N_ROWS * WIDTH, 1).device,
+                    .weight = tensor_random_f32(r, WIDTH, 2).device,
+                    .out = tensor_poisoned(r, N_ROWS * WIDTH, DTYPE_BF16).device,
+                    .width = WIDTH,
+                    .in_stride = WIDTH,
+                    .out_stride = WIDTH};
+    matmul_op gate_up = {.weights = test_matrix_random_in(r, DTYPE_E4M3, 1, 2 * INNER, WIDTH, 0.2f).device,
+                         .in = norm.out,
+                         .n_rows = N_ROWS,
+                         .in_stride = WIDTH,
+                         .out_stride = 2 * INNER,
+                         .activated = tensor_poisoned(r, N_ROWS * INNER, DTYPE_BF16).device};
+    matmul_op down = {.weights = test_matrix_random_in(r, DTYPE_E4M3, 1, WIDTH, INNER, 0.1f).device,
+                      .in = gate_up.activated,
+                      .n_rows = N_ROWS,
+                      .in_stride = INNER,
+                      .out_stride = WIDTH};
+    prepare(r, gate_up);
+    prepare(r, down);
+    tensor apart = feed_forward(r, norm, gate_up, down, N_ROWS);
+    assert_true(isnormal(tensor_at(&apart, 0)));
+    for (int n_rows = N_ROWS; n_rows > 0 && r->b->codes_rows; n_rows /= 2) {
+        norm.coded = gate_up.coded_in = rig_coded_rows(r, N_ROWS, WIDTH);
+        down.coded_in = gate_up.coded_activated = rig_coded_rows(r, N_ROWS, INNER);
+        down.in = gate_up.activated = tensor_poisoned(r, N_ROWS * INNER, DTYPE_BF16).device;
+        tensor fused = feed_forward(r, norm, gate_up, down, n_rows);
+        assert_same_bits(&fused, 0, &apart, 0, fused.count);
+    }
+}
+
 static void coded_rows_have_the_same_bits_in_any_batch_at_real_sizes(void **state)
 {
     rig_needs_gpu(state);
     check_promise(state, &(shape){1, 6144, 4096, 4096, false, DTYPE_E4M3});
     check_promise(state, &(shape){1, 2112, 7168, 1024, false, DTYPE_E4M3});
     check_promise(state, &(shape){1, 4096, 2048, 1024, false, DTYPE_E2M1});
+    check_promise(state, &(shape){8, 1024, 1024, 1100, false, DTYPE_E4M3});
 }
 
 int main(void)
@@ -224,6 +289,8 @@ int main(void)
         cmocka_unit_test(a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size),
         cmocka_unit_test(e4m3_products_match_the_twin_with_the_same_bits_in_any_batch),
         cmocka_unit_test(e2m1_products_match_the_twin_with_the_same_bits_in_any_batch),
+        cmocka_unit_test(products_of_fp8_inputs_match_the_twin),
+        cmocka_unit_test(codes_have_the_same_bits_whichever_kernel_makes_them),
         cmocka_unit_test(coded_rows_have_the_same_bits_in_any_batch_at_real_sizes),
     };
     return run_kernel_tests(tests);

@@ -132,10 +132,10 @@ static void stacked_e2m1_tensors_load_exactly(void **state)
     assert_holds(r, m, 1, expected);
 }
 
-static void e2m1_scales_reach_from_tiny_to_two(void **state)
+static void e2m1_scales_reach_from_tiny_to_huge(void **state)
 {
     enum { N_ROWS = 8, N_COLS = E2M1_BLOCK };
-    static const uint8_t scales[N_ROWS] = {2, 20, 64, 100, 125, 126, 127, 128};
+    static const uint8_t scales[N_ROWS] = {2, 20, 64, 100, 125, 127, 128, 240};
     uint8_t codes[N_ROWS * N_COLS / 2];
     double expected[N_ROWS * N_COLS];
     for (size_t i = 0; i < COUNT_OF(codes); i++)
@@ -147,6 +147,26 @@ static void e2m1_scales_reach_from_tiny_to_two(void **state)
     matrix *m = rig_matrix_in(r, DTYPE_E2M1, 1, N_ROWS, N_COLS);
     r->b->matrix_load(r->b, m, &rows);
     assert_holds(r, m, 0, expected);
+}
+
+/* The last run of codes is zeros, with a scale far above the others. */
+static void e2m1_scales_may_differ_widely_within_a_row(void **state)
+{
+    enum { N_ROWS = 8, N_RUNS = 20, N_COLS = N_RUNS * E2M1_BLOCK, TOP = 120, EXACT_RUNS = 12 };
+    uint8_t codes[N_ROWS * N_COLS / 2], scales[N_ROWS * N_RUNS];
+    for (size_t i = 0; i < COUNT_OF(codes); i++)
+        codes[i] = i / 16 % N_RUNS == N_RUNS - 1 ? 0 : (uint8_t)(i % 16 * 15);
+    for (size_t i = 0; i < COUNT_OF(scales); i++)
+        scales[i] = i % N_RUNS == N_RUNS - 1 ? 200 : TOP - i % N_RUNS;
+    matrix_rows rows = {0, 0, N_ROWS, N_COLS, codes, DTYPE_E2M1, scales, DTYPE_E8M0};
+    rig *r = rig_start(state, NULL);
+    matrix *m = rig_matrix_in(r, DTYPE_E2M1, 1, N_ROWS, N_COLS);
+    r->b->matrix_load(r->b, m, &rows);
+    tensor items = read_back(r, m, 0);
+    for (int i = 0; i < N_ROWS * N_COLS; i++) {
+        double miss = fabs(tensor_at(&items, i) - matrix_rows_item(&rows, i / N_COLS, i % N_COLS));
+        assert_true(miss <= (i % N_COLS / E2M1_BLOCK < EXACT_RUNS ? 0 : ldexp(0.25, TOP - 127 - 11)));
+    }
 }
 
 static void random_codes_follow_the_shared_formula(void **state)
@@ -199,7 +219,8 @@ int main(void)
         cmocka_unit_test(random_weights_follow_the_shared_formula),
         cmocka_unit_test(stacked_e4m3_tensors_each_keep_their_own_blocks),
         cmocka_unit_test(stacked_e2m1_tensors_load_exactly),
-        cmocka_unit_test(e2m1_scales_reach_from_tiny_to_two),
+        cmocka_unit_test(e2m1_scales_reach_from_tiny_to_huge),
+        cmocka_unit_test(e2m1_scales_may_differ_widely_within_a_row),
         cmocka_unit_test(random_codes_follow_the_shared_formula),
         cmocka_unit_test(embedding_copies_each_tokens_row),
         cmocka_unit_test(a_matrix_too_large_for_memory_is_refused),

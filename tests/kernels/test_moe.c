@@ -20,23 +20,23 @@ static rig *start(void **state, int width, int expert_width, int n_experts)
 }
 
 static const moe_route_op ROUTERS[] = {
-    {.width = 264, .n_experts = 64, .n_chosen = 6, .n_groups = 1, .n_kept_groups = 1, .scale = 1},
-    {.width = 72, .n_experts = 160, .n_chosen = 6, .n_groups = 8, .n_kept_groups = 3, .scale = 16},
-    {.width = 8,
+    {.n_parts = 4, .n_experts = 64, .n_chosen = 6, .n_groups = 1, .n_kept_groups = 1, .scale = 1},
+    {.n_parts = 1, .n_experts = 160, .n_chosen = 6, .n_groups = 8, .n_kept_groups = 3, .scale = 16},
+    {.n_parts = 2,
      .n_experts = 3,
      .n_chosen = 3,
      .n_groups = 1,
      .n_kept_groups = 1,
      .normalize = true,
      .scale = 1},
-    {.width = 2312,
+    {.n_parts = 3,
      .n_experts = 10,
      .n_chosen = 2,
      .n_groups = 2,
      .n_kept_groups = 1,
      .scoring = ROUTE_SIGMOID,
      .scale = 1},
-    {.width = 40,
+    {.n_parts = 4,
      .n_experts = MAX_EXPERTS,
      .n_chosen = MAX_CHOSEN_EXPERTS,
      .n_groups = 64,
@@ -44,7 +44,7 @@ static const moe_route_op ROUTERS[] = {
      .scoring = ROUTE_SIGMOID,
      .normalize = true,
      .scale = 2.5f},
-    {.width = 72,
+    {.n_parts = 1,
      .n_experts = 256,
      .n_chosen = 6,
      .n_groups = 1,
@@ -57,17 +57,16 @@ static const moe_route_op ROUTERS[] = {
 /* All but softmax routers have a bias. */
 typedef struct {
     moe_route_op op;
-    tensor in, gate, bias, ids, weights;
+    tensor logits, bias, ids, weights, shared_weights;
     const int32_t *looked_up; /* host, [n_rows, n_chosen], if the ids are hashed */
 } routing;
 
 static routing routing_random(rig *r, const moe_route_op *shape, int n_rows)
 {
     routing s = {.op = *shape};
-    s.in = tensor_random_bf16(r, (size_t)n_rows * shape->width, 1);
-    s.gate = tensor_random_f32(r, (size_t)shape->n_experts * shape->width, 3 / sqrtf(shape->width));
+    s.op.part_stride = ROUND_UP(shape->n_experts + 1, WIDTH_ALIGN);
+    s.logits = tensor_random_f32(r, (size_t)n_rows * shape->n_parts * s.op.part_stride, 2);
     s.bias = tensor_random_f32(r, shape->n_experts, shape->scoring != ROUTE_SOFTMAX ? 0.2f : 0);
-    s.op.gate = s.gate.device;
     s.op.bias = shape->scoring != ROUTE_SOFTMAX ? s.bias.device : NULL;
     return s;
 }
@@ -76,13 +75,16 @@ static void route(rig *r, backend *b, routing *s, int first_row, int n_rows)
 {
     s->ids = tensor_poisoned(r, (size_t)n_rows * s->op.n_chosen, DTYPE_F32);
     s->weights = tensor_poisoned(r, s->ids.count, DTYPE_F32);
-    s->op.in = (bf16 *)s->in.device + first_row * s->op.width;
+    s->shared_weights = tensor_poisoned(r, n_rows, DTYPE_F32);
+    s->op.logits = (float *)s->logits.device + first_row * s->op.n_parts * s->op.part_stride;
+    s->op.shared_weights = s->shared_weights.device;
     s->op.ids = s->ids.device;
     s->op.weights = s->weights.device;
     s->op.n_rows = n_rows;
     b->moe_route(b, &s->op);
     tensor_download(r, &s->ids);
     tensor_download(r, &s->weights);
+    tensor_download(r, &s->shared_weights);
 }
 
 /* The first of the largest, which is then struck out. */
@@ -95,16 +97,20 @@ static int strike_best(double *values, int count)
     return best;
 }
 
+static double twin_logit(const routing *s, int row, int index)
+{
+    double sum = 0;
+    for (int part = row * s->op.n_parts; part < (row + 1) * s->op.n_parts; part++)
+        sum += tensor_at(&s->logits, part * s->op.part_stride + index);
+    return sum;
+}
+
 static void twin_scores(const routing *s, int row, double *scores)
 {
     const moe_route_op *op = &s->op;
     double total = 0;
-    for (int e = 0; e < op->n_experts; e++) {
-        double logit = 0;
-        for (int i = 0; i < op->width; i++)
-            logit += tensor_at(&s->in, row * op->width + i) * tensor_at(&s->gate, e * op->width + i);
-        total += scores[e] = exp(logit);
-    }
+    for (int e = 0; e < op->n_experts; e++)
+        total += scores[e] = exp(twin_logit(s, row, e));
     for (int e = 0; e < op->n_experts; e++)
         if (op->scoring == ROUTE_ROOT_SOFTPLUS)
             scores[e] = sqrt(log1p(scores[e]));
@@ -145,13 +151,15 @@ static void check_route(const routing *s, int row)
     for (int i = 0; i < op->n_chosen; i++)
         weights[i] *= op->scale / (op->normalize ? total : 1);
     assert_close(&s->weights, row * op->n_chosen, weights, op->n_chosen, 1e-5);
+    assert_close(&s->shared_weights, row, &(double){1 / (1 + exp(-twin_logit(s, row, op->n_experts)))}, 1,
+                 1e-5);
 }
 
 static void routes_match_the_twin_at_any_row_count(void **state)
 {
     enum { N_ROWS = 131 };
     static const int counts[] = {0, 1, 3, 128};
-    rig *r = start(state, 2312, 8, MAX_EXPERTS);
+    rig *r = start(state, 8, 8, MAX_EXPERTS);
     for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
         routing all = routing_random(r, &ROUTERS[i], N_ROWS), part = all;
         route(r, r->b, &all, 0, N_ROWS);
@@ -169,13 +177,14 @@ static void routes_match_the_twin_at_any_row_count(void **state)
 static void ties_go_to_the_lower_expert_and_nan_gets_distinct_ones(void **state)
 {
     enum { ZERO_ROW, NAN_ROW, SOUND_ROW, N_ROWS };
-    rig *r = start(state, 2312, 8, MAX_EXPERTS);
+    rig *r = start(state, 8, 8, MAX_EXPERTS);
     for (size_t i = 0; i < COUNT_OF(ROUTERS); i++) {
         routing s = routing_random(r, &ROUTERS[i], N_ROWS);
-        memset(s.in.host, 0, s.op.width * sizeof(bf16));
+        size_t row_bytes = s.logits.count / N_ROWS * sizeof(float);
+        memset((char *)s.logits.host + ZERO_ROW * row_bytes, 0, row_bytes);
+        memset((char *)s.logits.host + NAN_ROW * row_bytes, 0xff, row_bytes);
         memset(s.bias.host, 0, s.bias.count * sizeof(float));
-        tensor_set(&s.in, NAN_ROW * s.op.width, NAN);
-        tensor_upload(r, &s.in);
+        tensor_upload(r, &s.logits);
         tensor_upload(r, &s.bias);
         route(r, r->b, &s, 0, N_ROWS);
         const int32_t *ids = s.ids.host;
@@ -212,21 +221,18 @@ static void root_softplus_survives_extreme_logits(void **state)
 {
     static const float logits[] = {1e6f, 100, -40};
     const double expected[] = {1000, 10, exp(-20)};
-    enum { N_EXPERTS = COUNT_OF(logits), WIDTH = 8 };
-    rig *r = start(state, WIDTH, 8, MAX_EXPERTS);
+    enum { N_EXPERTS = COUNT_OF(logits) };
+    rig *r = start(state, 8, 8, MAX_EXPERTS);
     routing s = routing_random(r,
-                               &(moe_route_op){.width = WIDTH,
+                               &(moe_route_op){.n_parts = 1,
                                                .n_experts = N_EXPERTS,
                                                .n_chosen = N_EXPERTS,
                                                .scoring = ROUTE_ROOT_SOFTPLUS,
                                                .scale = 1},
                                1);
-    for (int i = 0; i < WIDTH; i++)
-        tensor_set(&s.in, i, i == 0);
     for (int e = 0; e < N_EXPERTS; e++)
-        tensor_set(&s.gate, e * WIDTH, logits[e]);
-    tensor_upload(r, &s.in);
-    tensor_upload(r, &s.gate);
+        tensor_set(&s.logits, e, logits[e]);
+    tensor_upload(r, &s.logits);
     route(r, r->b, &s, 0, 1);
     for (int e = 0; e < N_EXPERTS; e++)
         assert_close(&s.weights, e, &expected[e], 1, 1e-5);
@@ -237,12 +243,13 @@ typedef struct {
     dtype type;
     float limit;
     int first_expert, n_held; /* 0 holds all */
+    bool weighs_shared;
 } mixture_shape;
 
 typedef struct {
     mixture_shape shape;
     test_matrix gate_up, down;
-    tensor in, shared, weights;
+    tensor in, shared, weights, shared_weights;
     int32_t *ids, *device_ids;
 } mixture;
 
@@ -258,6 +265,7 @@ static mixture mixture_random(rig *r, mixture_shape shape)
                                    3 / sqrtf(shape.expert_width));
     m.in = tensor_random_bf16(r, (size_t)n_rows * width, 1);
     m.shared = tensor_random_bf16(r, m.in.count, 1);
+    m.shared_weights = tensor_random_f32(r, n_rows, 1);
     m.weights = tensor_random_f32(r, (size_t)n_rows * n_chosen, 1);
     for (int row = 0; row < n_rows; row++) {
         const int32_t *order = rig_shuffled(r, shape.n_experts - 2);
@@ -282,7 +290,10 @@ static void mix(backend *b, const mixture *m, int first_row, int n_rows, const b
                                         .n_rows = n_rows,
                                         .n_chosen = m->shape.n_chosen,
                                         .limit = m->shape.limit,
-                                        .first_expert = m->shape.first_expert});
+                                        .first_expert = m->shape.first_expert,
+                                        .shared_weights = m->shape.weighs_shared
+                                                              ? (float *)m->shared_weights.device + first_row
+                                                              : NULL});
 }
 
 static double dot(const bf16 *weights, const double *x, int count)
@@ -293,6 +304,28 @@ static double dot(const bf16 *weights, const double *x, int count)
     return sum;
 }
 
+/* What every expert activates, by operations that other tests check. The twin cannot stand in where these are
+ * rounded to FP8, which magnifies the least difference. */
+static tensor activate_all(rig *r, const mixture *m, int row)
+{
+    int inner = m->shape.expert_width, n_held = m->shape.n_held;
+    tensor gate_up = tensor_poisoned(r, (size_t)n_held * 2 * inner, DTYPE_BF16),
+           activated = tensor_poisoned(r, gate_up.count / 2, DTYPE_BF16);
+    matmul_op op = {.weights = m->gate_up.device,
+                    .in = (bf16 *)m->in.device + row * m->shape.width,
+                    .out = gate_up.device,
+                    .n_rows = 1,
+                    .in_stride = m->shape.width,
+                    .out_stride = (int)gate_up.count,
+                    .out_step = 2 * inner};
+    error err;
+    assert_ok(r->b->matmul_prepare(r->b, &op, &err), err);
+    r->b->matmul(r->b, &op);
+    r->b->swiglu(r->b, &(swiglu_op){gate_up.device, activated.device, n_held, inner, m->shape.limit});
+    tensor_download(r, &activated);
+    return activated;
+}
+
 static void check_mixture(rig *r, const mixture *m, int row, bool has_shared, const tensor *out)
 {
     size_t width = m->shape.width, inner = m->shape.expert_width;
@@ -300,7 +333,10 @@ static void check_mixture(rig *r, const mixture *m, int row, bool has_shared, co
     for (size_t i = 0; i < width; i++) {
         x[i] = tensor_at(&m->in, row * width + i);
         sum[i] = has_shared ? tensor_at(&m->shared, row * width + i) : 0;
+        sum[i] *= m->shape.weighs_shared ? tensor_at(&m->shared_weights, row) : 1;
     }
+    bool is_coded = r->b->codes_rows && m->shape.type != DTYPE_BF16;
+    tensor activated = is_coded ? activate_all(r, m, row) : (tensor){0};
     double limit = m->shape.limit > 0 ? m->shape.limit : INFINITY;
     for (int pick = row * m->shape.n_chosen; pick < (row + 1) * m->shape.n_chosen; pick++) {
         int expert = m->ids[pick] - m->shape.first_expert;
@@ -311,7 +347,9 @@ static void check_mixture(rig *r, const mixture *m, int row, bool has_shared, co
         for (size_t i = 0; i < inner; i++) {
             double gate = fmin(dot(gates + i * width, x, width), limit);
             hidden[i] = gate / (1 + exp(-gate)) * fmax(-limit, fmin(dot(ups + i * width, x, width), limit));
+            hidden[i] = is_coded ? tensor_at(&activated, expert * inner + i) : hidden[i];
         }
+        round_as_input(r, m->down.device, hidden);
         for (size_t i = 0; i < width; i++)
             sum[i] += tensor_at(&m->weights, pick) * dot(down + i * inner, hidden, inner);
     }
@@ -327,7 +365,8 @@ static void experts_match_the_twin(void **state)
         {MAX_ROWS, 136, 72, 7, 2},
         {MAX_ROWS, 256, 128, 7, 2, .limit = 2, .n_held = 5}, /* whole tiles of channels */
         {70, 40, 24, MAX_EXPERTS, MAX_CHOSEN_EXPERTS},
-        {9, 72, 40, 6, 3, .limit = 0.75f},
+        {MAX_ROWS, 64, 8, 40, 9}, /* more picks than one block sorts */
+        {9, 72, 40, 6, 3, .limit = 0.75f, .weighs_shared = true},
         {3, 72, 40, 64, 5, .first_expert = 16, .n_held = 32},
         {90, 72, 40, 9, 3, .first_expert = 3, .n_held = 3},
         {9, 72, 40, 9, 3, .first_expert = 8, .n_held = 1},
@@ -393,7 +432,9 @@ static void coded_experts_of_a_real_size_give_the_same_bits_at_any_row_count(voi
 {
     rig_needs_gpu(state);
     check_row_counts(state, (mixture_shape){MAX_ROWS, 2048, 768, 8, 2, DTYPE_E4M3});
+    check_row_counts(state, (mixture_shape){MAX_ROWS, 640, 384, 40, 4, DTYPE_E4M3, .n_held = 30});
     check_row_counts(state, (mixture_shape){MAX_ROWS, 4096, 2048, 4, 2, DTYPE_E2M1});
+    check_row_counts(state, (mixture_shape){MAX_ROWS, 640, 384, 40, 4, DTYPE_E2M1, .n_held = 30});
 }
 
 int main(void)

@@ -87,8 +87,6 @@ static void cpu_copy(backend *b, void *to, const void *from, size_t bytes)
 }
 
 static const backend cpu_table = {
-    .has_e4m3_matrices = true,
-    .has_e2m1_matrices = true,
     .close = cpu_close,
     .prepare = cpu_prepare,
     .finish = cpu_finish,
@@ -167,6 +165,11 @@ backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err)
     }
     if (n_threads == 0)
         n_threads = thread_pool_default_size();
+    const char *activations = getenv("BATON_CPU_ACTIVATIONS") ?: "bf16";
+    if (strcmp(activations, "bf16") != 0 && strcmp(activations, "fp8") != 0) {
+        error_set(err, "BATON_CPU_ACTIVATIONS must be bf16 or fp8");
+        return NULL;
+    }
     const cpu_kernels *kernels = choose_kernels(kernel_set ? kernel_set : getenv("BATON_CPU_KERNELS"), err);
     thread_pool *pool = kernels ? thread_pool_create(n_threads, err) : NULL;
     if (!pool)
@@ -180,6 +183,8 @@ backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err)
     backend *b = &cpu->table;
     snprintf(b->name, sizeof b->name, "cpu (%s, %d thread%s)", kernels->name, n_threads,
              n_threads == 1 ? "" : "s");
-    snprintf(b->numeric_class, sizeof b->numeric_class, "cpu %s kernels %s", kernels->name, KERNEL_VERSION);
+    b->codes_rows = strcmp(activations, "fp8") == 0;
+    snprintf(b->numeric_class, sizeof b->numeric_class, "cpu %s kernels %s%s", kernels->name, KERNEL_VERSION,
+             b->codes_rows ? " fp8" : "");
     return b;
 }

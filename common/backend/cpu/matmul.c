@@ -23,6 +23,29 @@ void *stage_rows(cpu_worker *w, const bf16 *in, const int32_t *in_rows, size_t s
     return staged;
 }
 
+/* The twin of a GPU's FP8 arithmetic. A scale is a power of two, so code * scale is exact in BF16. */
+static void round_to_codes(bf16 *out, const bf16 *in, int width)
+{
+    for (int first = 0; first < width; first += E4M3_BLOCK) {
+        int end = MIN(first + E4M3_BLOCK, width);
+        float largest = 0;
+        for (int i = first; i < end; i++)
+            largest = fmaxf(largest, fabsf(bf16_to_float(in[i])));
+        float scale = coded_rows_scale(largest);
+        for (int i = first; i < end; i++)
+            out[i] = bf16_from_float(e4m3_to_float(e4m3_from_float(bf16_to_float(in[i]) / scale)) * scale);
+    }
+}
+
+static void stage_coded_rows(cpu_worker *w, const product_block *block, size_t stride, int n_in)
+{
+    bf16 *rounded = worker_scratch(w, SCRATCH_SUMS, (size_t)block->n_rows * n_in, sizeof *rounded);
+    for (size_t i = 0; i < (size_t)block->n_rows; i++)
+        round_to_codes(rounded + i * n_in,
+                       block->in + (block->in_rows ? (size_t)block->in_rows[i] : i) * stride, n_in);
+    stage_rows(w, rounded, NULL, n_in, block->n_rows, n_in);
+}
+
 static size_t out_item_bytes(const matmul_op *op)
 {
     return op->f32_out ? sizeof(float) : sizeof(bf16);
@@ -50,6 +73,7 @@ typedef struct {
     const product_block *blocks;
     uint64_t first_block_id;
     int n_strips;
+    bool codes_rows;
 } product_job;
 
 static void multiply_strip(cpu_worker *w, const void *context, int item)
@@ -62,7 +86,10 @@ static void multiply_strip(cpu_worker *w, const void *context, int item)
 
     uint64_t block_id = job->first_block_id + item / job->n_strips;
     if (w->staged_block != block_id) {
-        stage_rows(w, block->in, block->in_rows, op->in_stride, block->n_rows, m->n_in);
+        if (job->codes_rows)
+            stage_coded_rows(w, block, op->in_stride, m->n_in);
+        else
+            stage_rows(w, block->in, block->in_rows, op->in_stride, block->n_rows, m->n_in);
         w->staged_block = block_id;
     }
     int first_panel = item % job->n_strips * STRIP_PANELS, first_col = first_panel * panel_width;
@@ -104,6 +131,7 @@ void products_run(backend *b, const matmul_op *op)
         .blocks = cpu->product_blocks.items,
         .first_block_id = cpu->n_blocks_multiplied + 1,
         .n_strips = CEIL_DIV(op->weights->n_out, strip_width),
+        .codes_rows = b->codes_rows && matrix_type_is_coded(op->weights->type),
     };
     size_t strip_ns = (size_t)strip_width * op->weights->n_in * (job.blocks[0].n_rows + 4) / 48;
     cpu_run(b, n_blocks * job.n_strips, strip_ns, multiply_strip, &job);

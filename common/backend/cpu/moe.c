@@ -55,11 +55,11 @@ static void exclude_weak_groups(const moe_route_op *op, const float *ranks, bool
 static void route_row(cpu_worker *w, const void *job, int row)
 {
     const moe_route_op *op = job;
-    float *x = worker_scratch(w, SCRATCH_ROWS, op->width, sizeof *x);
     float scores[MAX_EXPERTS] = {0}, ranks[MAX_EXPERTS] = {0};
-    w->kernels->widen(x, op->in + (size_t)row * op->width, op->width);
     for (int i = 0; i < op->n_experts; i++)
-        scores[i] = w->kernels->dot(x, op->gate + (size_t)i * op->width, op->width);
+        scores[i] = route_logit(op, row, i);
+    if (op->shared_weights)
+        op->shared_weights[row] = sigmoid(route_logit(op, row, op->n_experts));
     score_experts(w->kernels, op->scoring, scores, op->n_experts);
     for (int i = 0; i < op->n_experts; i++)
         ranks[i] = op->bias ? scores[i] + op->bias[i] : scores[i];
@@ -81,7 +81,7 @@ static void route_row(cpu_worker *w, const void *job, int row)
 void cpu_moe_route(backend *b, const moe_route_op *op)
 {
     CHECK(op->n_experts <= MAX_EXPERTS && (op->n_groups <= 1 || op->n_experts % op->n_groups == 0));
-    cpu_run(b, op->n_rows, (size_t)op->n_experts * op->width / 8, route_row, op);
+    cpu_run(b, op->n_rows, (size_t)op->n_experts * 2 * op->n_chosen, route_row, op);
 }
 
 /* Some rows' choices, sorted by expert into slots. */
@@ -146,6 +146,8 @@ static void combine_row(cpu_worker *w, const void *job, int i)
         w->kernels->widen(sums, op->shared + row * width, (int)width);
     else
         memset(sums, 0, width * sizeof *sums);
+    for (size_t column = 0; op->shared_weights && column < width; column++)
+        sums[column] *= op->shared_weights[row];
     for (int choice = 0; choice < op->n_chosen; choice++) {
         int slot = batch->slot_of_choice[i * op->n_chosen + choice];
         if (slot >= 0)

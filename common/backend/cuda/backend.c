@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/experts/experts.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/product/matmul.h"
 #include "backend/cuda/runtime/loader.h"
@@ -25,7 +26,7 @@ typedef struct {
     /* From `prepare` on. */
     backend_limits limits;
     cuda_attention *attention;
-    float *route_logits, *stream_sums;
+    float *stream_sums;
     expert_scratch experts;
 } gpu;
 
@@ -54,11 +55,7 @@ static void close_gpu(backend *b)
     gpu *g = gpu_of(b);
     if (g->stream)
         cudaStreamSynchronize(g->stream);
-    cudaFree(g->experts.results);
-    cudaFree(g->experts.hidden);
-    cudaFree(g->experts.picks);
-    cudaFree(g->experts.tiles);
-    cudaFree(g->route_logits);
+    cuda_expert_scratch_free(&g->experts);
     cudaFree(g->stream_sums);
     cuda_attention_free(g->attention);
     cuda_mover_free(g->mover);
@@ -71,17 +68,8 @@ static void close_gpu(backend *b)
 
 static bool prepare_experts(gpu *g, error *err)
 {
-    const backend_limits *l = &g->limits;
-    size_t n_picks = (size_t)l->max_rows * l->n_chosen_experts;
-    expert_scratch *s = &g->experts;
-    s->n_experts = l->n_experts;
-    g->route_logits = cuda_alloc((size_t)l->max_rows * l->n_experts * sizeof(float));
-    s->tiles = cuda_alloc(cuda_expert_tiles(n_picks, l->n_experts, MIN_TILE_ROWS) * sizeof *s->tiles);
-    s->picks = cuda_alloc(n_picks * sizeof *s->picks);
-    s->hidden = cuda_alloc(n_picks * l->expert_width * sizeof *s->hidden);
-    s->results = cuda_alloc(n_picks * l->width * sizeof *s->results);
-    return (g->route_logits && s->tiles && s->picks && s->hidden && s->results) ||
-           FAIL(err, "too little GPU memory is left to run experts on %d rows at once", l->max_rows);
+    return cuda_expert_scratch_alloc(&g->experts, &g->limits) ||
+           FAIL(err, "too little GPU memory is left to run experts on %d rows at once", g->limits.max_rows);
 }
 
 static bool prepare_streams(gpu *g, error *err)
@@ -171,6 +159,7 @@ static void matrix_release(backend *b, matrix *m)
 
 static void matrix_load(backend *b, matrix *m, const matrix_rows *rows)
 {
+    m->has_offset_blocks |= m->type == DTYPE_E4M3 && rows->first_row % E4M3_BLOCK != 0;
     cuda_loader_load(gpu_of(b)->loader, m, rows);
 }
 
@@ -218,6 +207,7 @@ ON_STREAM(compress, compress_op)
 ON_STREAM(recurrence, recurrence_op)
 ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
+ON_STREAM(moe_route, moe_route_op)
 ON_STREAM(sample, sample_op)
 ON_STREAM(draft_accept, draft_accept_op)
 ON_ATTENTION(gqa_prefill, attention_op)
@@ -236,13 +226,6 @@ static void join_streams(backend *b, const join_streams_op *op)
     gpu *g = gpu_of(b);
     CHECK(g->stream_sums && op->n_rows <= g->limits.max_rows && op->width <= g->limits.width);
     cuda_join_streams(op, g->stream_sums, g->stream);
-}
-
-static void moe_route(backend *b, const moe_route_op *op)
-{
-    gpu *g = gpu_of(b);
-    CHECK(op->n_rows <= g->limits.max_rows && op->n_experts <= g->limits.n_experts);
-    cuda_moe_route(op, g->route_logits, g->stream);
 }
 
 static void moe_experts(backend *b, const moe_experts_op *op)
@@ -332,8 +315,6 @@ static void stream_close(backend *b, backend_stream *stream)
 
 static const backend TABLE = {
     .is_gpu = true,
-    .has_e4m3_matrices = true,
-    .has_e2m1_matrices = true,
     .close = close_gpu,
     .prepare = prepare,
     .finish = finish,
@@ -416,9 +397,11 @@ backend *baton_cuda_open(int index, error *err)
     snprintf(b->name, sizeof b->name, "cuda:%d (%.64s)", index, device.name);
     int major = cuda_attribute(cudaDevAttrComputeCapabilityMajor),
         minor = cuda_attribute(cudaDevAttrComputeCapabilityMinor);
-    snprintf(b->numeric_class, sizeof b->numeric_class, "cuda sm_%d%d kernels %s toolkit %d cublas %zu",
-             major, minor, KERNEL_VERSION, CUDART_VERSION, cublasLtGetVersion());
+    snprintf(b->numeric_class, sizeof b->numeric_class, "cuda sm_%d%d kernels %s toolkit %d cublas %zu%s",
+             major, minor, KERNEL_VERSION, CUDART_VERSION, cublasLtGetVersion(),
+             cuda_products_code_rows() ? " fp8" : "");
     b->lacks_fp8 = major == 8 && minor < 9;
+    b->codes_rows = cuda_products_code_rows();
     /* The last step also finds a module that was built for another architecture. */
     if (cuda_ok(cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking), "make a stream", err) &&
         (g->matmul = cuda_matmul_create(g->stream, err)) &&

@@ -31,6 +31,7 @@ typedef struct {
     page_plan *plan;
     page_store store;
     bf16 *in, *out; /* [max_rows, width]: a block reads its normalised input, and writes this rank's addend */
+    coded_rows coded_in; /* which whatever writes `in` fills too */
 
     const float *compressed_frequencies;
 
@@ -53,6 +54,9 @@ row_places workspace_places(const workspace *ws, const batch *rows);
 
 /* Activations [n_rows, width], shared between layers by name. */
 bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int width);
+
+/* Room for their codes, likewise, if products would read it. */
+coded_rows workspace_codes(const workspace *ws, const char *name, int n_rows, int width);
 
 /* `rows + n_columns`; while a model is only being measured, its buffers are NULL. */
 static inline bf16 *columns_from(bf16 *rows, int n_columns)
@@ -110,7 +114,7 @@ const attention *gqa_load(const workspace *ws);
 const attention *mla_load(const workspace *ws);
 const attention *window_load(const workspace *ws, int ratio);
 const attention *recurrence_load(const workspace *ws);
-const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router);
+const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width);
 const feed_forward *moe_load(const workspace *ws, bool hashed);
 
 int gqa_page_bytes(const workspace *ws);

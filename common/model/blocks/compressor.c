@@ -138,7 +138,6 @@ const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *in
 
     compressor *self = weights_object(ws->weights, sizeof *self);
     self->project = linear_load(ws, parts, uncut(c->width), ws->in, 0, projected);
-    self->project.product.independent = true;
     self->rows = self->keys = (compress_op){
         .inputs = {(const char *)projected, stride * (int)sizeof(bf16), n_slots,
                    workspace_take_state(ws, n_slots, ring_width * (int)sizeof(bf16))},

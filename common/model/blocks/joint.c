@@ -46,7 +46,9 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
 
 joint joint_load(const workspace *ws, const char *norm, const char *streams)
 {
-    return load(ws, norm, streams, false, ws->in, ws->config->width);
+    joint j = load(ws, norm, streams, false, ws->in, ws->config->width);
+    j.plain.coded = ws->coded_in;
+    return j;
 }
 
 joint joint_load_last(const workspace *ws, const char *norm, bf16 *hidden, int hidden_width)

@@ -8,6 +8,8 @@ enum { NAME_SIZE = 96 };
 
 linear linear_of(const workspace *ws, matmul_op product)
 {
+    if (product.in == ws->in && product.weights->count == 1 && product.weights->n_in == ws->config->width)
+        product.coded_in = ws->coded_in;
     weights_prepare_product(ws->weights, &product);
     return (linear){.product = product};
 }

@@ -29,7 +29,7 @@ static cut share_channels(const workspace *ws, int width)
     return (cut){share.first, MIN(share.count, width - share.first), width};
 }
 
-const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width, bool follows_router)
+const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width)
 {
     const model_config *c = ws->config;
     cut channels = share_channels(ws, inner_width), width = uncut(c->width);
@@ -48,11 +48,13 @@ const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_wi
     self->gate_up = linear_load(ws, (linear_part[]){{gate, channels, biased}, {up, channels, biased}, {0}},
                                 width, ws->in, 0, gate_up);
     self->gate_up.product.activated = biased ? NULL : inner;
-    self->gate_up.product.independent = follows_router;
     self->gate_up.product.limit = c->activation_limit;
     self->activation =
         (swiglu_op){.gate_up = gate_up, .out = inner, .width = padded, .limit = c->activation_limit};
     self->down = linear_load(ws, (linear_part[]){{down, width, biased}, {0}}, channels, inner, 0, ws->out);
+    if (!biased && matrix_type_is_coded(self->down.product.weights->type))
+        self->down.product.coded_in = self->gate_up.product.coded_activated =
+            workspace_codes(ws, "activated codes", ws->max_rows, padded);
     free(gate);
     free(up);
     free(down);

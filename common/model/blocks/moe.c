@@ -1,13 +1,14 @@
 /* Routed experts, each in one rank, beside shared ones that act as one dense block. */
 #include <stdio.h>
 
+#include "base/alloc.h"
 #include "base/macros.h"
 #include "model/blocks/block.h"
 
 typedef struct {
     feed_forward base;
     const feed_forward *shared;
-    linear shared_gate;
+    linear gate;
     moe_route_op route;
     moe_experts_op experts;
 } moe;
@@ -20,14 +21,10 @@ static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
     moe_experts_op experts = self->experts;
     route.n_rows = experts.n_rows = n_rows;
     route.tokens = ws->tokens;
+    linear_run(ws, &self->gate, n_rows);
     b->moe_route(b, &route);
     if (self->shared)
         self->shared->run(self->shared, ws, n_rows);
-    if (ws->config->moe.gated_shared_width) {
-        linear_run(ws, &self->shared_gate, n_rows);
-        b->gate(b,
-                &(gate_op){ws->out, self->shared_gate.product.out, n_rows, route.width, WIDTH_ALIGN, true});
-    }
     b->moe_experts(b, &experts);
 }
 
@@ -49,7 +46,44 @@ static block_name name_in_expert(const workspace *ws, int expert, const char *pa
     return name;
 }
 
-static moe_route_op load_router(const workspace *ws, bool hashed)
+/* A matrix for each part of the columns, with the gate of the shared expert after those of the others. */
+static linear load_gate(const workspace *ws)
+{
+    const moe_config *c = &ws->config->moe;
+    int width = ws->config->width, n_parts = width % (MAX_ROUTE_PARTS * E4M3_BLOCK) ? 1 : MAX_ROUTE_PARTS;
+    int n_logits = c->n_experts + (c->gated_shared_width > 0), n_in = width / n_parts;
+    matrix *stack = weights_matrix(ws->weights, n_parts, n_logits, n_in);
+    float *rows = xcalloc((size_t)n_logits * width, sizeof *rows),
+          *part = xcalloc((size_t)n_logits * n_in, sizeof *part);
+    bool loading =
+        weights_read(ws->weights, name_in_block(ws, "gate.weight").text, c->n_experts, width, rows);
+    if (c->gated_shared_width)
+        weights_read(ws->weights, "mlp.shared_expert_gate.weight", 1, width,
+                     rows + (size_t)c->n_experts * width);
+    for (int index = 0; index < n_parts && loading; index++) {
+        for (size_t row = 0; row < (size_t)n_logits; row++)
+            memcpy(part + row * n_in, rows + row * width + index * n_in, n_in * sizeof *part);
+        ws->backend->matrix_load(
+            ws->backend, stack,
+            &(matrix_rows){
+                .index = index, .n_rows = n_logits, .n_cols = n_in, .source = part, .type = DTYPE_F32});
+    }
+    free(part);
+    free(rows);
+    int stride = n_parts * stack->n_out;
+    return linear_of(ws, (matmul_op){.weights = stack,
+                                     .in = ws->in,
+                                     .out = weights_scratch(ws->weights, "expert logits",
+                                                            sizeof(float) * ws->max_rows * stride),
+                                     .f32_out = true,
+                                     .n_rows = ws->max_rows,
+                                     .in_stride = width,
+                                     .out_stride = stride,
+                                     .in_step = n_in,
+                                     .out_step = stack->n_out});
+}
+
+static moe_route_op load_router(const workspace *ws, const matmul_op *gate, bool hashed)
 {
     static const route_scoring SCORINGS[] = {[SCORES_SOFTMAX] = ROUTE_SOFTMAX,
                                              [SCORES_SIGMOID] = ROUTE_SIGMOID,
@@ -57,8 +91,9 @@ static moe_route_op load_router(const workspace *ws, bool hashed)
     const moe_config *c = &ws->config->moe;
     size_t n_choices = (size_t)ws->max_rows * c->n_chosen;
     moe_route_op route = {
-        .in = ws->in,
-        .width = ws->config->width,
+        .logits = gate->out,
+        .n_parts = gate->weights->count,
+        .part_stride = gate->out_step,
         .n_experts = c->n_experts,
         .n_chosen = c->n_chosen,
         .n_groups = c->n_groups,
@@ -69,8 +104,8 @@ static moe_route_op load_router(const workspace *ws, bool hashed)
     };
     route.ids = weights_scratch(ws->weights, "expert ids", n_choices * sizeof *route.ids);
     route.weights = weights_scratch(ws->weights, "expert weights", n_choices * sizeof *route.weights);
-    route.gate =
-        weights_floats(ws->weights, name_in_block(ws, "gate.weight").text, c->n_experts, route.width);
+    if (c->gated_shared_width)
+        route.shared_weights = weights_scratch(ws->weights, "shared weights", ws->max_rows * sizeof(float));
     if (hashed)
         route.hashed = weights_ids(ws->weights, name_in_block(ws, "gate.tid2eid").text, ws->config->vocab,
                                    c->n_chosen, c->n_experts);
@@ -145,25 +180,22 @@ static void load_experts(const workspace *ws, moe_experts_op *op)
     op->first_expert = own.first;
 }
 
-static void load_shared(const workspace *ws, moe *self)
+static const feed_forward *load_shared(const workspace *ws)
 {
     const moe_config *c = &ws->config->moe;
-    if (c->n_shared)
-        self->shared = mlp_load(ws, name_in_block(ws, "shared_experts").text, c->n_shared * c->width, true);
-    if (!c->gated_shared_width)
-        return;
-    self->shared = mlp_load(ws, "mlp.shared_expert", c->gated_shared_width, true);
-    self->shared_gate = linear_load(
-        ws, (linear_part[]){{"mlp.shared_expert_gate", uncut(1), .plain = true}, {0}},
-        uncut(ws->config->width), ws->in, 0, workspace_rows(ws, "shared gate", ws->max_rows, WIDTH_ALIGN));
+    if (c->gated_shared_width)
+        return mlp_load(ws, "mlp.shared_expert", c->gated_shared_width);
+    return c->n_shared ? mlp_load(ws, name_in_block(ws, "shared_experts").text, c->n_shared * c->width)
+                       : NULL;
 }
 
 const feed_forward *moe_load(const workspace *ws, bool hashed)
 {
     moe *self = weights_object(ws->weights, sizeof *self);
     self->base.run = moe_run;
-    load_shared(ws, self);
-    self->route = load_router(ws, hashed);
+    self->shared = load_shared(ws);
+    self->gate = load_gate(ws);
+    self->route = load_router(ws, &self->gate.product, hashed);
     self->experts = (moe_experts_op){
         .in = ws->in,
         .ids = self->route.ids,
@@ -171,7 +203,8 @@ const feed_forward *moe_load(const workspace *ws, bool hashed)
         .shared = self->shared ? ws->out : NULL,
         .out = ws->out,
         .n_chosen = ws->config->moe.n_chosen,
-        .independent = self->shared != NULL,
+        .shared_weights = self->route.shared_weights,
+        .coded_in = ws->coded_in,
         .limit = ws->config->activation_limit,
     };
     load_experts(ws, &self->experts);

@@ -6,6 +6,18 @@ bf16 *workspace_rows(const workspace *ws, const char *name, int n_rows, int widt
     return weights_scratch(ws->weights, name, (size_t)n_rows * width * sizeof(bf16));
 }
 
+coded_rows workspace_codes(const workspace *ws, const char *name, int n_rows, int width)
+{
+    if (!ws->config->fp8_weights || width % E4M3_BLOCK || (ws->backend && !ws->backend->codes_rows))
+        return (coded_rows){0};
+    size_t n_codes = (size_t)n_rows * width;
+    e4m3 *codes = weights_scratch(ws->weights, name, n_codes + n_codes / E4M3_BLOCK * sizeof(float));
+    if (!codes)
+        return (coded_rows){0};
+    return (coded_rows){
+        .codes = codes, .scales = (float *)(codes + n_codes), .stride = width, .max_rows = n_rows};
+}
+
 cut workspace_share(const workspace *ws, int count, int size)
 {
     int first = ws->rank * count / ws->n_ranks, end = (ws->rank + 1) * count / ws->n_ranks;

@@ -11,6 +11,7 @@ static void load_for_streams(const workspace *ws, draft_module *d, const char *p
     bf16 *seeds = workspace_rows(ws, "seeds", by_stream.max_rows, width.count);
     d->chosen_seeds = workspace_rows(ws, "chosen seeds", ws->max_decode_rows, STREAM_ROWS * width.count);
     d->embedding_norm.out = ws->in;
+    d->embedding_norm.coded = ws->coded_in;
     d->hidden_norm.out = workspace_rows(ws, "joined", by_stream.max_rows, width.count);
     d->project = linear_load(ws, (linear_part[]){{project, width}, {0}}, width, ws->in, 0, ws->out);
     d->project_streams =

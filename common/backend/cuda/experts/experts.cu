@@ -1,113 +1,184 @@
-/* Runs the chosen experts: sorts the picks, multiplies twice, and adds each row's results in order. */
-#include "backend/cuda/kernels.h"
+/* Runs the chosen experts: sorts the picks, multiplies twice (grouped GEMM), and adds each row's results in
+ * order. */
+#include "backend/cuda/experts/experts.h"
 #include "backend/cuda/runtime/device.cuh"
 
-constexpr int SORT_THREADS = 1024, COMBINE_THREADS = 128;
-static_assert(SORT_THREADS >= MAX_EXPERTS, "one thread lays out each expert");
+constexpr int SORT_THREADS = MAX_EXPERTS, THREAD_PICKS = 8, BLOCK_PICKS = SORT_THREADS * THREAD_PICKS;
+constexpr int COMBINE_THREADS = 64;
 
 struct sort_job {
     const int32_t *ids;
-    int32_t *picks;
+    int32_t *counts, *picks;
     row_tile *tiles;
     int n_picks, n_tiles, tile_rows, first_expert, n_held;
 };
 
-/* Calls visit(pick, expert) for all picks of held experts, with several loads in flight. */
-template <typename Visit> DEVICE void for_each_pick(const sort_job &job, Visit visit)
-{
-    constexpr int BATCH = 8;
-    for (int first = threadIdx.x; first < job.n_picks; first += BATCH * blockDim.x) {
-        int experts[BATCH];
-#pragma unroll
-        for (int i = 0, pick = first; i < BATCH; i++, pick += blockDim.x)
-            experts[i] = pick < job.n_picks ? job.ids[pick] : -1;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (int held = held_expert(experts[i], job.first_expert, job.n_held); held >= 0)
-                visit(first + i * blockDim.x, held);
+/* A thread's picks: the held expert of each or -1, and its place among the block's picks of that expert. That
+ * order varies from run to run, which no result depends on. */
+struct counted_picks {
+    int experts[THREAD_PICKS], places[THREAD_PICKS];
+
+    DEVICE int pick(int i)
+    {
+        return blockIdx.x * BLOCK_PICKS + i * SORT_THREADS + threadIdx.x;
     }
+
+    __device__ counted_picks(const sort_job &job, int (&counts)[SORT_THREADS])
+    {
+        counts[threadIdx.x] = 0;
+        __syncthreads();
+        await_inputs();
+        unrolled<THREAD_PICKS>([&](int i) {
+            experts[i] =
+                pick(i) < job.n_picks ? held_expert(job.ids[pick(i)], job.first_expert, job.n_held) : -1;
+        });
+        unrolled<THREAD_PICKS>(
+            [&](int i) { places[i] = experts[i] < 0 ? 0 : atomicAdd(&counts[experts[i]], 1); });
+        __syncthreads();
+    }
+};
+
+static __global__ void __launch_bounds__(SORT_THREADS) count_kernel(sort_job job)
+{
+    __shared__ int counts[SORT_THREADS];
+    counted_picks counted(job, counts);
+    job.counts[blockIdx.x * SORT_THREADS + threadIdx.x] = counts[threadIdx.x];
 }
 
-/* The order within one expert varies from run to run, which no result depends on. */
+/* A counting sort. Several blocks need `count_kernel` first. */
 static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
 {
-    __shared__ int counters[SORT_THREADS], pick_totals[WARP], tile_totals[WARP];
-    int expert = threadIdx.x, n_picks, n_used_tiles;
-    counters[expert] = 0;
-    __syncthreads();
-    await_inputs();
-    for_each_pick(job, [&](int, int id) { atomicAdd(&counters[id], 1); });
-    __syncthreads();
-
-    int count = counters[expert];
-    int first = block_prefix(count, pick_totals, n_picks);
-    counters[expert] = first;
+    __shared__ int counts[SORT_THREADS], pick_totals[WARP], tile_totals[WARP];
+    counted_picks own(job, counts);
+    int expert = threadIdx.x, count = gridDim.x == 1 ? counts[expert] : 0, before = 0, n_slots, n_used_tiles;
+#pragma unroll 8
+    for (unsigned block = 0; block < gridDim.x && gridDim.x > 1; block++) {
+        int in_block = job.counts[block * SORT_THREADS + expert];
+        count += in_block;
+        before += block < blockIdx.x ? in_block : 0;
+    }
+    int first = block_prefix(count, pick_totals, n_slots);
+    counts[expert] = first + before;
     int tile = block_prefix(CEIL_DIV(count, job.tile_rows), tile_totals, n_used_tiles);
+    unrolled<THREAD_PICKS>([&](int i) {
+        if (own.experts[i] >= 0)
+            job.picks[counts[own.experts[i]] + own.places[i]] = own.pick(i);
+    });
+    if (blockIdx.x > 0)
+        return;
     for (int done = 0; done < count; done += job.tile_rows)
         job.tiles[tile++] = {expert, first + done, min(job.tile_rows, count - done)};
-    for (tile = n_used_tiles + threadIdx.x; tile < job.n_tiles; tile += blockDim.x)
+    for (tile = n_used_tiles + threadIdx.x; tile < job.n_tiles; tile += SORT_THREADS)
         job.tiles[tile] = {};
-    for_each_pick(job, [&](int pick, int id) { job.picks[atomicAdd(&counters[id], 1)] = pick; });
 }
 
-static __global__ void combine_kernel(moe_experts_op op, const bf16 *results, int width, int n_held)
+static __global__ void __launch_bounds__(COMBINE_THREADS)
+    combine_kernel(moe_experts_op op, const bf16 *results, int width, int n_held)
 {
-    /* The ids are older than both products, so they can be read before the wait, past the first-level cache.
+    constexpr int BATCH = 8;
+    /* The route is older than both products, so it can be read before the wait, past the first-level cache.
      */
-    int64_t row = blockIdx.x;
-    int lane = threadIdx.x % WARP, id = lane < op.n_chosen ? __ldcg(&op.ids[row * op.n_chosen + lane]) : -1;
+    int64_t row = blockIdx.x, first_pick = row * op.n_chosen;
+    int lane = threadIdx.x % WARP, id = lane < op.n_chosen ? __ldcg(&op.ids[first_pick + lane]) : -1;
+    float own_weight = lane < op.n_chosen ? __ldcg(&op.weights[first_pick + lane]) : 0;
+    float shared_weight = op.shared_weights ? __ldcg(&op.shared_weights[row]) : 1;
     uint32_t held_choices = __ballot_sync(ALL_LANES, held_expert(id, op.first_expert, n_held) >= 0);
     await_inputs();
     int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
-    if (column >= width)
-        return;
-    float sum[8] = {}, shared[8] = {};
-    if (op.shared)
-        load8(shared, op.shared + row * width + column);
-#pragma unroll 2
-    for (int choice = 0; choice < op.n_chosen; choice++) {
-        int64_t pick = row * op.n_chosen + choice;
-        bool held = held_choices >> choice & 1;
-        uint4 bits = held ? *reinterpret_cast<const uint4 *>(results + pick * width + column) : uint4{};
-        float x[8], weight = held ? op.weights[pick] : 0;
+    auto read = [&](const bf16 *rows, int64_t index, bool present) {
+        return present && column < width ? *reinterpret_cast<const uint4 *>(rows + index * width + column)
+                                         : uint4{};
+    };
+    float sum[8] = {};
+    auto add = [&](uint4 bits, float weight) {
+        float x[8];
         unpack8(x, bits);
-        for (int i = 0; i < 8; i++)
-            sum[i] = fmaf(weight, x[i], sum[i]);
+        unrolled<8>([&](int i) { sum[i] = fmaf(weight, x[i], sum[i]); });
+    };
+    uint4 shared = read(op.shared, row, op.shared != nullptr), bits[BATCH];
+    for (int first = 0; first < op.n_chosen; first += BATCH) {
+        uint32_t held = held_choices >> first;
+        unrolled<BATCH>([&](int i) { bits[i] = read(results, first_pick + first + i, held >> i & 1); });
+        unrolled<BATCH>([&](int i) {
+            float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
+            add(bits[i], held >> i & 1 ? weight : 0);
+        });
     }
-    for (int i = 0; i < 8; i++)
-        sum[i] += shared[i];
-    store8(op.out + row * width + column, sum);
+    add(shared, shared_weight);
+    if (column < width)
+        store8(op.out + row * width + column, sum);
 }
 
-int cuda_expert_tiles(int n_picks, int n_experts, int tile_rows)
+/* The most that any routing can need: an expert's first tile takes at least one pick, and each further one
+ * takes a whole tile's more. */
+static int count_tiles(int n_picks, int n_experts, int tile_rows)
 {
-    /* An expert's first tile takes at least one pick, and each further one takes a whole tile's more. */
     int n_used = MIN(n_picks, n_experts);
     return n_used + (n_picks - n_used) / tile_rows;
 }
 
-static matmul_op dense_rows(const matrix *weights, const bf16 *in)
+template <typename Item> static bool allocate(Item *&items, size_t count)
+{
+    return (items = static_cast<Item *>(cuda_alloc(count * sizeof(Item))));
+}
+
+bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
+{
+    int n_picks = l->max_rows * l->n_chosen_experts;
+    s->n_experts = l->n_experts;
+    return allocate(s->tiles, count_tiles(n_picks, l->n_experts, MIN_TILE_ROWS)) &&
+           allocate(s->counts, CEIL_DIV(n_picks, BLOCK_PICKS) * SORT_THREADS) &&
+           allocate(s->picks, n_picks) && allocate(s->hidden, (size_t)n_picks * l->expert_width) &&
+           allocate(s->results, (size_t)n_picks * l->width) &&
+           cuda_coded_rows_grow(&s->coded_in, l->max_rows, 1, l->width) &&
+           cuda_coded_rows_grow(&s->coded_hidden, n_picks, 1, l->expert_width);
+}
+
+void cuda_expert_scratch_free(const expert_scratch *s)
+{
+    void *parts[] = {
+        s->tiles, s->counts, s->picks, s->hidden, s->results, s->coded_in.codes, s->coded_hidden.codes};
+    for (void *part : parts)
+        cudaFree(part);
+}
+
+static matmul_op dense_rows(const matrix *weights, const bf16 *in, int n_rows)
 {
     matmul_op op = {};
     op.weights = weights;
     op.in = in;
+    op.n_rows = n_rows;
     op.in_stride = weights->n_in;
     op.out_stride = weights->n_out;
     return op;
 }
 
+/* For the first product. */
 static row_groups group_picks(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
 {
-    int n_picks = op->n_rows * op->n_chosen, n_experts = scratch->n_experts, n_held = op->down->count;
-    if (op->n_rows == 1 ||
-        4 * n_picks <= n_experts) /* Few would share an expert, and those meet in the cache. */
-        return {nullptr, nullptr, op->ids, n_picks, 1, op->n_chosen, !op->independent, op->first_expert};
-    int tile_rows = cuda_tile_rows(CEIL_DIV(n_picks, n_experts));
-    int n_tiles = cuda_expert_tiles(n_picks, n_held, tile_rows);
-    launch(sort_kernel, 1, n_picks > 1024 ? SORT_THREADS : ROUND_UP(n_held, 4 * WARP), 0, stream,
-           sort_job{op->ids, scratch->picks, scratch->tiles, n_picks, n_tiles, tile_rows, op->first_expert,
-                    n_held});
-    return {scratch->tiles, scratch->picks, nullptr, n_tiles, tile_rows, op->n_chosen, true, 0};
+    int n_picks = op->n_rows * op->n_chosen, n_held = op->down->count,
+        n_blocks = CEIL_DIV(n_picks, BLOCK_PICKS);
+    row_groups groups = {};
+    groups.slots_per_input = op->n_chosen;
+    groups.just_listed = true;
+    if (op->n_rows == 1 || 4 * n_picks <= scratch->n_experts) {
+        /* Few would share an expert, and those meet in the cache. */
+        groups.matrices = op->ids;
+        groups.first_matrix = op->first_expert;
+        groups.n_tiles = n_picks;
+        groups.tile_rows = 1;
+        return groups;
+    }
+    groups.tiles = scratch->tiles;
+    groups.in_rows = scratch->picks;
+    groups.tile_rows = cuda_tile_rows(op->gate_up, CEIL_DIV(n_picks, scratch->n_experts));
+    groups.n_tiles = count_tiles(n_picks, n_held, groups.tile_rows);
+    sort_job job = {op->ids,        scratch->counts,  scratch->picks,   scratch->tiles, n_picks,
+                    groups.n_tiles, groups.tile_rows, op->first_expert, n_held};
+    if (n_blocks > 1)
+        launch(count_kernel, n_blocks, SORT_THREADS, 0, stream, job);
+    launch(sort_kernel, n_blocks, SORT_THREADS, 0, stream, job);
+    return groups;
 }
 
 void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
@@ -115,17 +186,22 @@ void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, c
     if (op->n_rows == 0)
         return;
     row_groups groups = group_picks(op, scratch, stream);
-    matmul_op gate_up = dense_rows(op->gate_up, op->in);
+    matmul_op gate_up = dense_rows(op->gate_up, op->in, op->n_rows);
+    gate_up.coded_in = op->coded_in;
     gate_up.activated = scratch->hidden;
     gate_up.limit = op->limit;
-    gate_up.independent = !groups.just_listed;
-    cuda_grouped_product(&gate_up, &groups, stream);
-
-    groups.outputs_per_input = 1;
-    groups.just_listed = false;
-    matmul_op down = dense_rows(op->down, scratch->hidden);
+    if (matrix_type_is_coded(op->down->type))
+        gate_up.coded_activated = scratch->coded_hidden;
+    matmul_op down = dense_rows(op->down, scratch->hidden, op->n_rows * op->n_chosen);
     down.out = scratch->results;
-    cuda_grouped_product(&down, &groups, stream);
+    if (cuda_product(&gate_up, &groups, &scratch->coded_in, stream))
+        down.coded_in = scratch->coded_hidden;
+
+    groups.out_rows = groups.in_rows;
+    groups.in_rows = nullptr;
+    groups.slots_per_input = 1;
+    groups.just_listed = false;
+    cuda_product(&down, &groups, &scratch->coded_hidden, stream);
 
     int width = op->down->n_out;
     launch(combine_kernel, dim3(op->n_rows, CEIL_DIV(width / 8, COMBINE_THREADS)), COMBINE_THREADS, 0, stream,

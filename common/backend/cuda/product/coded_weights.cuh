@@ -1,118 +1,105 @@
-/* How coded weights lie on a GPU, and how they become BF16.
+/* How coded weights lie on a GPU, and how they reach the tensor cores.
  *
- * A unit is a group of 8 rows by a panel of 64 columns. A matrix is [group, panel] units' codes, then their
- * scales. A unit's codes are one share for each lane of a warp: those that the lane gives to the panel's four
- * tensor-core steps, which is a pair of columns in every eight of row lane / 4. Their bits are placed so that
- * a few masks make pairs of BF16 numbers, each a tiny fixed multiple of its code. The scales make up for
- * that.
+ * Codes come first, as lines of 128 bytes that each cover a block of 128 columns: [row, block] in E4M3, and
+ * [pair of rows, block] in E2M1. Then come the scales, one unit for each [group of 8 rows, block].
  *
- * Every kernel decodes with `pair`, so all see the same weights. */
+ * An E4M3 unit is one F32 scale. E2M1 is widened to E4M3 in registers, scales and all: a row has one F32
+ * scale, and these follow the units, which hold a "lift" for each [row, 32 columns]. That is the power of two
+ * by which those codes are raised. */
 #pragma once
 
-#include "backend/cuda/runtime/device.cuh"
+#include "backend/cuda/runtime/warp_groups.cuh"
 
-constexpr int GROUP_ROWS = 8, PANEL_COLUMNS = 64, PANEL_STEPS = PANEL_COLUMNS / 16;
+constexpr int GROUP_ROWS = 8, LINE_STEPS = 4; /* a tensor-core step takes 32 bytes of a line */
 
-/* A word holds one step's codes, each of which becomes 2^-120 of itself. A unit has one scale, which must be
- * below 256, and is kept as the sum of two BF16 numbers. */
-struct e4m3_share {
-    static constexpr int CODE_BYTES = WARP * sizeof(uint4), SCALE_BYTES = sizeof(uint32_t); /* of a unit */
-    uint4 words;
-    uint32_t scale;
+/* 6 * 2^(lift - LIFT_BIAS) and 0.5 * 2^-LIFT_BIAS are normal in E4M3. */
+constexpr int MAX_LIFT = 11, LIFT_BIAS = 5;
 
-    __device__ void read(const char *unit_codes, const char *unit_scales, int lane)
+__host__ __device__ constexpr int rows_in_line(dtype type)
+{
+    return type == DTYPE_E2M1 ? 2 : 1;
+}
+
+__host__ __device__ constexpr int columns_in_line(dtype type)
+{
+    return type == DTYPE_BF16 ? LINE_ITEMS : E4M3_BLOCK;
+}
+
+__host__ __device__ constexpr int unit_bytes(dtype type)
+{
+    return type == DTYPE_BF16 ? 0 : type == DTYPE_E4M3 ? (int)sizeof(float) : GROUP_ROWS * LINE_STEPS;
+}
+
+struct coded_matrix {
+    int n_blocks;
+    size_t units_at, row_scales_at, bytes;
+
+    __host__ __device__ explicit coded_matrix(const matrix &m) : n_blocks(CEIL_DIV(m.n_in, E4M3_BLOCK))
     {
-        words = reinterpret_cast<const uint4 *>(unit_codes)[lane];
-        scale = *reinterpret_cast<const uint32_t *>(unit_scales);
-    }
-
-    /* The lane's weights among the columns from 8 * i on. */
-    __device__ uint32_t pair(int i) const
-    {
-        uint32_t word = i < 2 ? words.x : i < 4 ? words.y : i < 6 ? words.z : words.w;
-        uint32_t tiny = i % 2 == 0 ? word & 0x87f087f0 : (word << 4 & 0x80f080f0) | (word >> 4 & 0x07000700);
-        uint32_t high = (scale & 0xffff) * 0x10001, low = (scale >> 16) * 0x10001;
-        return fma_bf16(tiny, high, fma_bf16(tiny, low, BF16_MINUS_ZEROS));
-    }
-
-    /* Half a word, from the codes of a column and of every eighth after it. */
-    template <typename Code> DEVICE uint32_t interleave(Code code)
-    {
-        uint32_t first = code(0), second = code(1);
-        return (first & 0x80) << 8 | (first & 0x7f) << 4 | (second & 0x70) << 8 | (second & 0x80) << 4 |
-               (second & 0x0f);
-    }
-
-    DEVICE void write_scale(char *unit_scales, int row, int word, float scale)
-    {
-        float wide = scale * 0x1p120f, high = unpack_bf16(pack_bf16(wide, 0)).x;
-        if (row == 0 && word == 0)
-            *reinterpret_cast<uint32_t *>(unit_scales) = pack_bf16(high, wide - high);
+        size_t n_rows = (size_t)m.count * m.n_out;
+        units_at = n_rows / rows_in_line(m.type) * n_blocks * LINE_BYTES;
+        row_scales_at = units_at + n_rows / GROUP_ROWS * n_blocks * unit_bytes(m.type);
+        bytes = row_scales_at + (m.type == DTYPE_E2M1 ? n_rows * sizeof(float) : 0);
     }
 };
 
-/* A word holds two steps' codes, which share a scale, and each becomes 2^-126 of itself. A scale is kept as
- * the exponent of a BF16 number, [row, word]. One product a pair is all that the bandwidth leaves time for,
- * so a scale above 2 becomes infinite. */
-struct e2m1_share {
-    static constexpr int CODE_BYTES = WARP * sizeof(uint2), SCALE_BYTES = GROUP_ROWS * sizeof(uint16_t);
-    uint2 words;
-    uint32_t exponents;
+/* A lane's eight E2M1 codes for one step: four from column 4 * (lane % 4) on, and four 16 columns later.
+ * Their sizes are selectors for `prmt`, and their signs lie where one mask puts them in place. */
+template <typename Code> DEVICE uint32_t pack_e2m1(Code code)
+{
+    uint32_t word = 0;
+    unrolled<4>([&](int i) {
+        uint32_t first = code(i), second = code(16 + i);
+        word |= (first & 7) << 4 * i | (second & 7) << (16 + 4 * i) | (first & 8) << (8 * i + 4) |
+                (second & 8) << 8 * i;
+    });
+    return word;
+}
 
-    __device__ void read(const char *unit_codes, const char *unit_scales, int lane)
-    {
-        words = reinterpret_cast<const uint2 *>(unit_codes)[lane];
-        exponents = reinterpret_cast<const uint16_t *>(unit_scales)[lane / 4];
-    }
+DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors)
+{
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
 
-    __device__ uint32_t pair(int i) const
-    {
-        uint32_t word = i < 4 ? words.x : words.y;
-        uint32_t scale = __byte_perm(exponents, 0, i < 4 ? 0x4040 : 0x4141) << 7;
-        uint32_t tiny = i % 4 < 3
-                            ? word << 3 * (i % 4) & 0x81c081c0
-                            : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
-        return fma_bf16(tiny, scale, BF16_MINUS_ZEROS);
-    }
+/* A block of the 16 channels from `first` on, as a warp gives it to tensor cores. `units` are those of the
+ * tile's first group for this block, and the next group's are `unit_stride` bytes on. */
+DEVICE void widen_e2m1(uint32_t (&a)[LINE_STEPS][4], const char *panel, const char *units, int unit_stride,
+                       int first)
+{
+    int lane = threadIdx.x % WARP;
+    unrolled<2>([&](int side) {
+        int channel = first + side * GROUP_ROWS + lane / 4;
+        uint4 line = *reinterpret_cast<const uint4 *>(panel + piece_offset(channel / 2, lane % 8));
+        uint32_t lifts =
+            reinterpret_cast<const uint32_t *>(units + (first / GROUP_ROWS + side) * unit_stride)[lane / 4];
+        uint32_t words[] = {line.x, line.y, line.z, line.w};
+        unrolled<LINE_STEPS>([&](int step) {
+            uint32_t word = words[step], sizes = word & 0x77777777,
+                     lift = look_up_bytes(lifts, 0, 0x4440 + step);
+            uint32_t low = 0x14100800 + lift * 0x08080800, high = 0x24201c18 + lift * 0x08080808;
+            a[step][side] = look_up_bytes(low, high, sizes) | (word & 0x80808080);
+            a[step][2 + side] = look_up_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
+        });
+    });
+}
 
-    /* Three codes keep the shape that they have in BF16, and the fourth fills the gaps. */
-    template <typename Code> DEVICE uint32_t interleave(Code code)
-    {
-        uint32_t last = code(3), half = (last & 12) << 11 | (last & 3) << 10;
-        unrolled<3>([&](int i) { half |= ((code(i) & 8) << 12 | (code(i) & 7) << 6) >> 3 * i; });
-        return half;
-    }
+/* The block's scales of a lane's two channels, with the same arguments. */
+template <dtype TYPE> DEVICE float2 read_block_scales(const char *units, int unit_stride, int first)
+{
+    if constexpr (TYPE == DTYPE_E2M1)
+        return {1, 1};
+    const char *own = units + first / GROUP_ROWS * unit_stride;
+    return {*reinterpret_cast<const float *>(own), *reinterpret_cast<const float *>(own + unit_stride)};
+}
 
-    DEVICE void write_scale(char *unit_scales, int row, int word, float scale)
-    {
-        unit_scales[2 * row + word] = (char)min((float_to_bits(scale) >> 23) + 126, 255u);
-    }
-};
-
-template <typename Share> struct coded_matrix {
-    int n_panels;
-    size_t n_units;
-    char *codes, *scales;
-
-    __host__ __device__ explicit coded_matrix(const matrix &m)
-        : n_panels(CEIL_DIV(m.n_in, PANEL_COLUMNS)),
-          n_units((size_t)m.count * m.n_out / GROUP_ROWS * n_panels), codes(static_cast<char *>(m.data)),
-          scales(reinterpret_cast<char *>((uintptr_t)m.data + n_units * Share::CODE_BYTES))
-    {
-    }
-
-    size_t bytes() const
-    {
-        return n_units * (Share::CODE_BYTES + Share::SCALE_BYTES);
-    }
-
-    __device__ char *codes_of(int64_t unit) const
-    {
-        return codes + unit * Share::CODE_BYTES;
-    }
-
-    __device__ char *scales_of(int64_t unit) const
-    {
-        return scales + unit * Share::SCALE_BYTES;
-    }
-};
+/* Promotion: adds a block's sums, times their scales, to F32 totals. `across` are the scales of the lane's
+ * two rows of the instruction's result, and `along` those of its two columns. */
+DEVICE void promote(float (&totals)[4], const float (&sums)[4], float2 across, float2 along)
+{
+    totals[0] = fmaf(sums[0], across.x * along.x, totals[0]);
+    totals[1] = fmaf(sums[1], across.x * along.y, totals[1]);
+    totals[2] = fmaf(sums[2], across.y * along.x, totals[2]);
+    totals[3] = fmaf(sums[3], across.y * along.y, totals[3]);
+}

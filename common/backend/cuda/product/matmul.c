@@ -3,6 +3,7 @@
 #include <cublasLt.h>
 
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/product/product.h"
 #include "backend/cuda/runtime/runtime.h"
 #include "base/alloc.h"
 #include "base/log.h"
@@ -38,8 +39,7 @@ struct cuda_matmul {
     cublasLtMatmulPreferenceOpaque_t preference;
     plan *plans;
     int n_plans;
-    bf16 *decoded; /* room for the largest coded matrix */
-    size_t decoded_bytes;
+    coded_rows inputs; /* room for the largest */
 };
 
 /* cuBLASLt is column-major, so it computes outᵀ = weights · inᵀ. */
@@ -96,7 +96,7 @@ void cuda_matmul_free(cuda_matmul *matmul)
         return;
     if (matmul->library)
         cublasLtDestroy(matmul->library);
-    cudaFree(matmul->decoded);
+    cudaFree(matmul->inputs.codes);
     free(matmul->plans);
     free(matmul);
 }
@@ -136,7 +136,7 @@ static bool probe_open(probe *p, const matmul_op *op, cudaStream_t stream, error
                  .differs = cuda_alloc_host(sizeof *p->differs)};
     p->op.weights = &p->weights;
     p->op.activated = NULL;
-    p->op.independent = false;
+    p->op.coded_activated = (coded_rows){0};
     if (!p->weights.data || !p->expected || !p->differs)
         return FAIL(err, "too little GPU memory is left to test products of %d x %d", n_out, n_in);
     cuda_probe_fill(&p->op, stream);
@@ -144,7 +144,7 @@ static bool probe_open(probe *p, const matmul_op *op, cudaStream_t stream, error
     reference.out = p->expected;
     reference.out_stride = n_out;
     reference.n_rows = MIN(op->n_rows, PROBE_ROWS);
-    cuda_product(&reference, stream);
+    cuda_product(&reference, NULL, NULL, stream);
     return true;
 }
 
@@ -216,22 +216,6 @@ static const bucket *find_bucket(const cuda_matmul *matmul, const matmul_op *op)
     return NULL;
 }
 
-static size_t decoded_bytes(const matrix *m)
-{
-    return matrix_type_is_coded(m->type) ? (size_t)m->n_out * m->n_in * sizeof(bf16) : 0;
-}
-
-static bool make_room_to_decode(cuda_matmul *matmul, const matrix *m, error *err)
-{
-    if (decoded_bytes(m) <= matmul->decoded_bytes)
-        return true;
-    cudaFree(matmul->decoded);
-    matmul->decoded = cuda_alloc(decoded_bytes(m));
-    matmul->decoded_bytes = matmul->decoded ? decoded_bytes(m) : 0;
-    return matmul->decoded ||
-           FAIL(err, "too little GPU memory is left to decode weights of %d x %d", m->n_out, m->n_in);
-}
-
 static bool may_use_library(const matmul_op *op)
 {
     return op->weights->count == 1 && op->n_rows > 0 && !cuda_product_is_fastest(op);
@@ -239,12 +223,13 @@ static bool may_use_library(const matmul_op *op)
 
 bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
 {
-    if (op->weights->count > 1 || op->n_rows == 0 ||
-        (matrix_type_is_coded(op->weights->type) && !may_use_library(op)))
-        return true;
-    if (!make_room_to_decode(matmul, op->weights, err))
-        return false;
-    if (find_bucket(matmul, op))
+    const matrix *m = op->weights;
+    if (matrix_type_is_coded(m->type))
+        return !cuda_products_code_rows() ||
+               cuda_coded_rows_grow(&matmul->inputs, op->n_rows, m->count, m->n_in) ||
+               FAIL(err, "too little GPU memory is left to code %d rows of %d", op->n_rows,
+                    m->count * m->n_in);
+    if (!may_use_library(op) || find_bucket(matmul, op))
         return true;
     probe p;
     bool ok = probe_open(&p, op, matmul->stream, err);
@@ -260,21 +245,24 @@ bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
 static bool run_in_library(cuda_matmul *matmul, const matmul_op *op)
 {
     const bucket *b = may_use_library(op) ? find_bucket(matmul, op) : NULL;
-    if (!b || !b->has_algorithm || decoded_bytes(op->weights) > matmul->decoded_bytes)
+    if (!b || !b->has_algorithm || !run_algorithm(matmul, op, &b->algorithm))
         return false;
-    if (!matrix_type_is_coded(op->weights->type))
-        return run_algorithm(matmul, op, &b->algorithm);
-    cuda_matrix_decode(op->weights, matmul->decoded, matmul->stream);
-    matmul_op decoded = *op;
-    decoded.weights = &(matrix){1, op->weights->n_out, op->weights->n_in, matmul->decoded};
-    return run_algorithm(matmul, &decoded, &b->algorithm);
+    if (op->activated)
+        cuda_swiglu(&(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2, op->limit},
+                    matmul->stream);
+    return true;
 }
 
 void cuda_matmul_run(cuda_matmul *matmul, const matmul_op *op)
 {
-    if (!run_in_library(matmul, op))
-        cuda_product(op, matmul->stream);
-    else if (op->activated)
-        cuda_swiglu(&(swiglu_op){op->out, op->activated, op->n_rows, op->weights->n_out / 2, op->limit},
-                    matmul->stream);
+    bool has_coded = !run_in_library(matmul, op) && cuda_product(op, NULL, &matmul->inputs, matmul->stream);
+    int width = op->weights->n_out / 2;
+    if (op->coded_activated.codes && !has_coded && op->n_rows > FEW_ROWS)
+        cuda_quantize(&(quantize_op){.in = op->activated,
+                                     .out = op->coded_activated,
+                                     .n_rows = op->n_rows,
+                                     .in_stride = width,
+                                     .width = width,
+                                     .n_parts = 1},
+                      matmul->stream);
 }

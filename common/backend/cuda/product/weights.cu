@@ -1,6 +1,6 @@
 /* Fills weight matrices. */
-#include "backend/cuda/kernels.h"
 #include "backend/cuda/product/coded_weights.cuh"
+#include "backend/cuda/product/product.h"
 
 constexpr int THREADS = 256;
 
@@ -18,29 +18,72 @@ static void settle(cudaStream_t stream)
 
 size_t cuda_matrix_bytes(const matrix *m)
 {
-    return m->type == DTYPE_E4M3   ? coded_matrix<e4m3_share>(*m).bytes()
-           : m->type == DTYPE_E2M1 ? coded_matrix<e2m1_share>(*m).bytes()
-                                   : (size_t)m->count * m->n_out * m->n_in * sizeof(bf16);
+    return matrix_type_is_coded(m->type) ? coded_matrix(*m).bytes
+                                         : (size_t)m->count * m->n_out * m->n_in * sizeof(bf16);
 }
 
-template <typename Share, typename Code, typename Scale>
-DEVICE void store_shares(const matrix &m, int64_t row, int n_cols, Code code, Scale scale)
+DEVICE char *line_of(const matrix &m, int64_t row, int block)
 {
-    constexpr int WORDS = sizeof(Share::words) / sizeof(uint32_t), LANES = WARP / GROUP_ROWS;
-    coded_matrix<Share> to(m);
-    for (int i = threadIdx.x; i < CEIL_DIV(n_cols, PANEL_COLUMNS) * LANES * WORDS; i += THREADS) {
-        int panel = i / WORDS / LANES, lane = i / WORDS % LANES, word = i % WORDS,
-            in_group = row % GROUP_ROWS;
-        int column = panel * PANEL_COLUMNS + word * (PANEL_COLUMNS / WORDS) + lane * 2;
-        auto half_from = [&](int first) {
-            return Share::interleave(
-                [&](int j) -> uint32_t { return first + 8 * j < n_cols ? code(first + 8 * j) : 0; });
-        };
-        int64_t unit = row / GROUP_ROWS * to.n_panels + panel;
-        reinterpret_cast<uint32_t *>(to.codes_of(unit))[(in_group * LANES + lane) * WORDS + word] =
-            half_from(column) | half_from(column + 1) << 16;
-        if (lane == 0 && column < n_cols)
-            Share::write_scale(to.scales_of(unit), in_group, word, scale(column));
+    return (char *)m.data + (row / rows_in_line(m.type) * coded_matrix(m).n_blocks + block) * LINE_BYTES;
+}
+
+DEVICE char *unit_of(const matrix &m, int64_t row, int block)
+{
+    coded_matrix layout(m);
+    return (char *)m.data + layout.units_at +
+           (row / GROUP_ROWS * layout.n_blocks + block) * unit_bytes(m.type);
+}
+
+template <typename Byte, typename Scale>
+DEVICE void store_e4m3_row(const matrix &m, int64_t row, int n_cols, Byte byte, Scale scale)
+{
+    for (int column = threadIdx.x * 4; column < n_cols; column += THREADS * 4) {
+        uint32_t word = 0;
+        unrolled<4>([&](int i) { word |= column + i < n_cols ? (uint32_t)byte(column + i) << 8 * i : 0; });
+        *reinterpret_cast<uint32_t *>(line_of(m, row, 0) + column) = word;
+        if (row % GROUP_ROWS == 0 && column % E4M3_BLOCK == 0)
+            *reinterpret_cast<float *>(unit_of(m, row, column / E4M3_BLOCK)) = scale(column);
+    }
+}
+
+/* The nearest code to `code` / 2^shift. */
+DEVICE uint32_t shrink_e2m1(uint32_t code, int shift)
+{
+    constexpr uint32_t HALVES = 0xc8643210; /* each size, doubled */
+    int halves = (int)(((HALVES >> 4 * (code & 7) & 15) * 2 >> min(shift, 5)) + 1) / 2;
+    return (code & 8) | (halves <= 4 ? halves : 5);
+}
+
+/* Only a block whose scale is over MAX_LIFT powers of two below the row's largest is rounded. */
+template <typename Byte, typename Scale>
+DEVICE void store_e2m1_row(const matrix &m, int64_t row, int n_cols, Byte byte, Scale scale)
+{
+    __shared__ int largest;
+    auto exponent_at = [&](int column) { return (int)(float_to_bits(scale(column)) >> 23); };
+    if (threadIdx.x == 0)
+        largest = 0;
+    __syncthreads();
+    for (int column = threadIdx.x * E2M1_BLOCK; column < n_cols; column += THREADS * E2M1_BLOCK) {
+        bool is_zero = true; /* and then its scale may be anything */
+        for (int i = 0; i < E2M1_BLOCK / 2 && is_zero; i++)
+            is_zero = (byte(column / 2 + i) & 0x77) == 0;
+        if (!is_zero)
+            atomicMax(&largest, exponent_at(column));
+    }
+    __syncthreads();
+    if (threadIdx.x == 0)
+        reinterpret_cast<float *>((char *)m.data + coded_matrix(m).row_scales_at)[row] =
+            float_from_bits(largest << 23) / (1 << (MAX_LIFT - LIFT_BIAS));
+    for (int i = threadIdx.x; i < n_cols / 8; i += THREADS) {
+        int column = i / 4 * E2M1_BLOCK, lane = i % 4, step = i / 4 % LINE_STEPS, block = column / E4M3_BLOCK;
+        int lift = min(MAX_LIFT - largest + exponent_at(column), MAX_LIFT);
+        reinterpret_cast<uint32_t *>(line_of(m, row, block))[(row % 2 * 4 + lane) * LINE_STEPS + step] =
+            pack_e2m1([&](int j) {
+                uint32_t code = byte((column + 4 * lane + j) / 2) >> j % 2 * 4 & 15;
+                return lift < 0 ? shrink_e2m1(code, -lift) : code;
+            });
+        if (lane == 0)
+            unit_of(m, row, block)[row % GROUP_ROWS * LINE_STEPS + step] = (char)max(lift, 0);
     }
 }
 
@@ -48,11 +91,10 @@ DEVICE void store_shares(const matrix &m, int64_t row, int n_cols, Code code, Sc
 template <typename Byte, typename Scale>
 DEVICE void store_coded_row(const matrix &m, int64_t row, int n_cols, Byte byte, Scale scale)
 {
-    auto nibble = [&](int column) { return byte(column / 2) >> column % 2 * 4 & 15; };
     if (m.type == DTYPE_E4M3)
-        store_shares<e4m3_share>(m, row, n_cols, byte, scale);
+        store_e4m3_row(m, row, n_cols, byte, scale);
     else
-        store_shares<e2m1_share>(m, row, n_cols, nibble, scale);
+        store_e2m1_row(m, row, n_cols, byte, scale);
 }
 
 static __global__ void store_coded_kernel(matrix m, matrix_rows rows)
@@ -106,30 +148,4 @@ void cuda_matrix_randomize(const matrix *m, uint64_t seed, float bound, cudaStre
 {
     launch(randomize_kernel, m->count * m->n_out, THREADS, 0, stream, *m, seed, bound);
     settle(stream);
-}
-
-/* A warp takes one panel of one group, and turns it in shared memory so that it writes whole lines. */
-template <typename Share> static __global__ void __launch_bounds__(THREADS) decode_kernel(matrix m, bf16 *out)
-{
-    constexpr int LINE_WORDS = PANEL_COLUMNS / 2 + 4;
-    __shared__ __align__(16) uint32_t lines[THREADS / WARP][GROUP_ROWS][LINE_WORDS];
-    coded_matrix<Share> from(m);
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, panel = blockIdx.y * (THREADS / WARP) + warp;
-    int64_t group = blockIdx.x, unit = group * from.n_panels + min(panel, from.n_panels - 1);
-    Share share;
-    share.read(from.codes_of(unit), from.scales_of(unit), lane);
-    unrolled<2 * PANEL_STEPS>([&](int i) { lines[warp][lane / 4][4 * i + lane % 4] = share.pair(i); });
-    __syncwarp();
-    await_inputs();
-    int column = panel * PANEL_COLUMNS + lane % 8 * 8;
-    for (int row = lane / 8; row < GROUP_ROWS && column < m.n_in; row += WARP / 8)
-        *reinterpret_cast<uint4 *>(out + (group * GROUP_ROWS + row) * m.n_in + column) =
-            *reinterpret_cast<const uint4 *>(&lines[warp][row][lane % 8 * 4]);
-}
-
-void cuda_matrix_decode(const matrix *m, bf16 *out, cudaStream_t stream)
-{
-    dim3 grid(m->n_out / GROUP_ROWS, CEIL_DIV(m->n_in, THREADS / WARP * PANEL_COLUMNS));
-    launch(m->type == DTYPE_E4M3 ? decode_kernel<e4m3_share> : decode_kernel<e2m1_share>, grid, THREADS, 0,
-           stream, *m, out);
 }

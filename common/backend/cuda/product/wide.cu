@@ -1,198 +1,210 @@
-/* Experts' BF16 products for prompts on Hopper, in tiles of 128 rows by 256 channels.
- *
- * A block stays on its processor. One warp group loads, and runs on into the next tile while the two others,
- * which have half of the rows each, write this one. Each output is the same chain of steps as in product.cu.
+/* Hopper's products for many rows, in tiles of 128 rows by 256 channels. Two warp groups have half of the
+ * rows each, so one thread holds a gate and its partner, and four hold a whole block of what they activate.
  */
-#include "backend/cuda/product/loaders.cuh"
-#include "backend/cuda/runtime/tensor_copy.cuh"
+#include "backend/cuda/product/stages.cuh"
 
-constexpr int ROWS = TALL_TILE_ROWS, HALF_CHANNELS = 128, CHANNELS = 2 * HALF_CHANNELS, STAGES = 4;
-constexpr int THREADS = 3 * GROUP_THREADS, WARP_ROWS = 16, HALF_PIECES = HALF_CHANNELS / 8;
+constexpr int HALF_CHANNELS = WIDE_CHANNELS / 2, HALF_PIECES = HALF_CHANNELS / 8, WARP_ROWS = 16;
+constexpr int OUTPUT_BYTES = WIDE_ROWS * LINE_BYTES;
 
-struct wide_memory {
-    struct {
-        char weights[2][HALF_CHANNELS * LINE_BYTES], inputs[ROWS * LINE_BYTES];
-    } stages[STAGES];
-    char outputs[ROWS / WARP_ROWS][WARP_ROWS * LINE_BYTES];
-    tile_queue<STAGES> queue;
-};
+template <dtype TYPE> using wide_shape = stage_shape<TYPE, WIDE_ROWS, 1, 2>;
 
-/* Calls visit(rows, index among their tiles of channels). Empty tiles of rows come last. */
-template <typename Visit> DEVICE void each_tile(const product &p, Visit visit)
-{
-    int n_across = p.weights.n_out / CHANNELS;
-    for (int index = blockIdx.x; index < p.groups.n_tiles * n_across; index += gridDim.x) {
-        row_tile tile = p.groups.tiles[index / n_across];
-        tile.n_rows = agreed(tile.n_rows);
-        if (tile.n_rows == 0)
-            return;
-        visit(tile, index % n_across);
-    }
-}
+template <dtype TYPE> struct wide_sums {
+    const staged_product &job;
+    stage_ring ring;
+    int warp = warp_index() - GROUP_THREADS / WARP, lane = threadIdx.x % WARP;
+    int own_row; /* where the warp's row lane % 16 goes, or -1 */
+    float totals[2 * HALF_PIECES][4];
 
-/* A gated tile's second half holds the partners of its first. */
-DEVICE void load_tiles_in_turn(const product &p, const CUtensorMap &weights, wide_memory &shared)
-{
-    constexpr int PASS = GROUP_THREADS / 8, PASSES = ROWS / PASS;
-    int line = threadIdx.x / 8, piece = threadIdx.x % 8;
-    int halves_apart = halving(p) ? p.weights.n_out / 2 : HALF_CHANNELS;
-    unsigned n = 0;
-    each_tile(p, [&](const row_tile &tile, int across) {
-        const bf16 *lines[PASSES];
-        unrolled<PASSES>([&](int i) {
-            int row = output_row(p, tile, min(line + i * PASS, tile.n_rows - 1)) / p.groups.outputs_per_input;
-            lines[i] = p.op.in + (int64_t)row * p.op.in_stride + piece * 8;
-        });
-        int first = tile.matrix * p.weights.n_out + across * (CHANNELS >> halving(p));
-        for (int panel = 0; panel < p.weights.n_in / LINE_ITEMS; panel++, n++) {
-            auto &stage = shared.stages[n % STAGES];
-            arrival &filled = shared.queue.filled[n % STAGES];
-            shared.queue.await_room(n);
-            if (threadIdx.x == 0) {
-                filled.expect(sizeof stage.weights);
-                unrolled<2>([&](int half) {
-                    filled.copy_panels<false>(stage.weights[half], weights, first + half * halves_apart,
-                                              panel);
-                });
-            }
-            unrolled<PASSES>([&](int i) {
-                if (line + i * PASS < tile.n_rows)
-                    copy_async(shared_address(stage.inputs) + piece_offset(line, piece) +
-                                   i * PASS * LINE_BYTES,
-                               lines[i] + panel * LINE_ITEMS);
-            });
-            filled.arrive_after_copies();
-        }
-    });
-    copy_commit();
-    copy_wait<0>();
-}
-
-struct wide_sums {
-    const product &p;
-    wide_memory &shared;
-    int warp = warp_index() - GROUP_THREADS / WARP;
-    unsigned n = 0;
-    float sums[CHANNELS / 8][4];
-
-    template <bool ADDS> __device__ __forceinline__ void begin_stage()
+    __device__ auto input_steps() const
     {
-        auto &stage = shared.stages[n % STAGES];
-        uint64_t inputs = describe_lines(shared_address(stage.inputs) + warp / 4 * (ROWS / 2) * LINE_BYTES);
-        uint64_t weights = describe_lines(shared_address(stage.weights));
-        shared.queue.await_tile(n++);
-        publish_to_groups();
+        return steps_of(shared_address(ring.stage()) +
+                        (WIDE_CHANNELS + warp / 4 * WIDE_ROWS / 2) * LINE_BYTES);
+    }
+
+    __device__ void await_stage() const
+    {
+        ring.await_stage(job.p.groups.in_rows != nullptr);
+    }
+
+    /* Returns the stage's index. */
+    template <bool ADDS> __device__ __forceinline__ int begin_bf16()
+    {
+        await_stage();
+        auto inputs = input_steps(), weights = steps_of(shared_address(ring.stage()));
         group_begin();
-        group_mma<false, ADDS>(sums, inputs, weights);
-        unrolled<PANEL_STEPS - 1>(
-            [&](int i) { group_mma(sums, inputs + 2 * (i + 1), weights + 2 * (i + 1)); });
+        group_mma<false, ADDS>(totals, inputs(0), weights(0));
+        unrolled<LINE_STEPS - 1>([&](int i) { group_mma(totals, inputs(i + 1), weights(i + 1)); });
         group_end_batch();
+        int index = ring.index;
+        ring.advance();
+        return index;
     }
 
-    __device__ __forceinline__ void multiply(int n_panels)
+    __device__ __forceinline__ void multiply_bf16()
     {
-        pin(sums);
-        begin_stage<false>();
-        for (int panel = 1; panel < n_panels; panel++) {
-            begin_stage<true>();
+        pin(totals);
+        int before = begin_bf16<false>();
+        for (int step = 1; step < job.plan.n_steps; step++) {
+            int current = begin_bf16<true>();
             group_wait<1>();
-            shared.queue.free(n - 2);
+            ring.free(before);
+            before = current;
         }
         group_wait();
-        pin(sums);
-        shared.queue.free(n - 1);
+        pin(totals);
+        ring.free(before);
     }
 
-    /* 64 columns at a time through shared memory, so that they leave in whole lines. */
-    template <int N_PIECES, typename Pair>
-    __device__ __forceinline__ void write(bf16 *out, int stride, const int (&rows)[4], Pair pair)
+    /* While one warp group promotes, the other has the tensor cores. */
+    __device__ __forceinline__ void multiply_fp8()
     {
-        int lane = threadIdx.x % WARP;
-        char *lines = shared.outputs[warp];
+        float sums[HALF_PIECES][4];
+        unrolled<2 * HALF_PIECES, 4>([&](int piece, int i) { totals[piece][i] = 0; });
+        for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
+            await_stage();
+            auto weight_scales = reinterpret_cast<const float *>(ring.scales());
+            const float *row_scales =
+                weight_scales + WIDE_CHANNELS / GROUP_ROWS + warp * WARP_ROWS + lane / 4;
+            unrolled<2>([&](int half) {
+                group_begin();
+                group_line<TYPE, false>(
+                    sums, input_steps(),
+                    steps_of(shared_address(ring.stage()) + half * HALF_CHANNELS * LINE_BYTES));
+                group_end_batch();
+                float scale = weight_scales[half * HALF_PIECES];
+                float2 across = {row_scales[0] * scale, row_scales[8] * scale};
+                group_wait();
+                pin(sums);
+                if (half == 1)
+                    ring.free(ring.index);
+                unrolled<HALF_PIECES>([&](int piece) {
+                    promote(totals[half * HALF_PIECES + piece], sums[piece], across, {1, 1});
+                });
+                pin(totals);
+            });
+        }
+    }
+
+    __device__ char *lines() const
+    {
+        return ring.memory + job.plan.extra_at + warp * WARP_ROWS * LINE_BYTES;
+    }
+
+    /* The first `n_bytes` of each of the warp's lines leave shared memory. */
+    __device__ __forceinline__ void send_lines(void *out, int64_t row_bytes, int n_bytes) const
+    {
+        __syncwarp();
+        unrolled<4>([&](int i) {
+            int line = 4 * i + lane / 8, row = __shfl_sync(ALL_LANES, own_row, line);
+            if (row >= 0 && lane % 8 * 16 < n_bytes)
+                reinterpret_cast<uint4 *>((char *)out + row * row_bytes)[lane % 8] =
+                    *reinterpret_cast<const uint4 *>(lines() + piece_offset(line, lane % 8));
+        });
+        __syncwarp();
+    }
+
+    /* `pair(piece, side)` gives two BF16 values of the lane's upper or lower row. */
+    template <int N_PIECES, typename Pair>
+    __device__ __forceinline__ void write(bf16 *out, int stride, int n_columns, Pair pair) const
+    {
         unrolled<N_PIECES / 8>([&](int panel) {
-            unrolled<8, 2>([&](int piece, int half) {
-                *reinterpret_cast<uint32_t *>(lines + piece_offset(half * 8 + lane / 4, piece) +
-                                              lane % 4 * 4) = pair(panel * 8 + piece, 2 * half);
-            });
-            __syncwarp();
             unrolled<4>([&](int i) {
-                if (rows[i] >= 0)
-                    *reinterpret_cast<uint4 *>(out + (int64_t)rows[i] * stride + panel * LINE_ITEMS +
-                                               lane % 8 * 8) =
-                        *reinterpret_cast<const uint4 *>(lines + piece_offset(4 * i + lane / 8, lane % 8));
+                int piece = panel * 8 + 2 * i;
+                asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                                 shared_address(lines()) + piece_offset(lane % 16, 2 * i + lane / 16)),
+                             "r"(pair(piece, 0)), "r"(pair(piece, 1)), "r"(pair(piece + 1, 0)),
+                             "r"(pair(piece + 1, 1))
+                             : "memory");
             });
-            __syncwarp();
+            send_lines(out + panel * LINE_ITEMS, stride * sizeof(bf16), (n_columns - panel * LINE_ITEMS) * 2);
         });
     }
 
-    __device__ float activate(int piece, int i) const
+    __device__ uint32_t activated_pair(int piece, int side) const
     {
-        float2 rounded = unpack_bf16(pack_bf16(sums[piece][i], sums[HALF_PIECES + piece][i]));
-        return swiglu(rounded.x, rounded.y, p.op.limit);
+        const float *gates = totals[piece] + 2 * side, *ups = totals[HALF_PIECES + piece] + 2 * side;
+        return pack_bf16(activate(gates[0], ups[0], job.p.op.limit),
+                         activate(gates[1], ups[1], job.p.op.limit));
     }
 
-    __device__ __forceinline__ void compute(const row_tile &tile, int across)
+    __device__ __forceinline__ void write_codes(const coded_rows &to, int column) const
     {
-        int n_panels = p.weights.n_in / LINE_ITEMS, rows[4];
-        if (tile.n_rows <= warp / 4 * (ROWS / 2)) {
-            for (int panel = 0; panel < n_panels; panel++) {
-                shared.queue.await_tile(n);
-                __syncwarp();
-                shared.queue.free(n++);
+        unrolled<2>([&](int side) {
+            uint32_t pairs[HALF_PIECES];
+            float largest = 0;
+            unrolled<HALF_PIECES>([&](int piece) {
+                largest = largest_of(pairs[piece] = activated_pair(piece, side), largest);
+            });
+            float scale = coded_rows_scale(warp_max<4>(largest));
+            int line = side * 8 + lane / 4, row = __shfl_sync(ALL_LANES, own_row, line);
+            unrolled<HALF_PIECES>([&](int piece) {
+                *reinterpret_cast<uint16_t *>(lines() + piece_offset(line, piece / 2) + piece % 2 * 8 +
+                                              lane % 4 * 2) = code_pair(pairs[piece], scale);
+            });
+            if (row >= 0 && lane % 4 == 0)
+                scale_at(to, row, column) = scale;
+        });
+        send_lines(to.codes + column, to.stride, LINE_BYTES);
+    }
+
+    __device__ __forceinline__ void compute(const product_tile &tile)
+    {
+        const product &p = job.p;
+        if (agreed(tile.rows.n_rows) <= warp / 4 * (WIDE_ROWS / 2)) {
+            for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
+                ring.await_stage(false);
+                ring.free(ring.index);
             }
             return;
         }
-        unrolled<4>([&](int i) {
-            int row = warp * WARP_ROWS + 4 * i + threadIdx.x % WARP / 8;
-            rows[i] = row < tile.n_rows ? output_row(p, tile, row) : -1;
-        });
-        multiply(n_panels);
-        if (p.op.activated)
-            write<HALF_PIECES>(
-                p.op.activated + across * HALF_CHANNELS, p.weights.n_out / 2, rows,
-                [&](int piece, int i) { return pack_bf16(activate(piece, i), activate(piece, i + 1)); });
+        int slot = warp * WARP_ROWS + lane % WARP_ROWS, width = p.weights.n_out >> halving(p);
+        int column = tile.across * (WIDE_CHANNELS >> halving(p));
+        own_row = slot < tile.rows.n_rows ? output_row(p, tile.rows, slot) : -1;
+        if constexpr (TYPE == DTYPE_BF16)
+            multiply_bf16();
         else
-            write<2 * HALF_PIECES>(
-                (bf16 *)p.op.out + across * CHANNELS, p.op.out_stride, rows,
-                [&](int piece, int i) { return pack_bf16(sums[piece][i], sums[piece][i + 1]); });
+            multiply_fp8();
+        if (p.op.coded_activated.codes)
+            write_codes(p.op.coded_activated, column);
+        else if (p.op.activated)
+            write<HALF_PIECES>(p.op.activated + column, width, width - column,
+                               [&](int piece, int side) { return activated_pair(piece, side); });
+        else
+            write<2 * HALF_PIECES>((bf16 *)p.op.out + head_of(p, tile.rows) * p.op.out_step + column,
+                                   p.op.out_stride, width - column, [&](int piece, int side) {
+                                       return pack_bf16(totals[piece][2 * side], totals[piece][2 * side + 1]);
+                                   });
     }
 };
 
-static __global__ void __launch_bounds__(THREADS, 1)
-    wide_kernel(const __grid_constant__ product p, const __grid_constant__ CUtensorMap weights)
+template <dtype TYPE>
+static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
+    wide_kernel(const __grid_constant__ staged_product job)
 {
-    if constexpr (HAS_WARP_GROUPS) {
-        extern __shared__ __align__(1024) char wide_bytes[];
-        auto &shared = *reinterpret_cast<wide_memory *>(wide_bytes);
-        if (threadIdx.x == 0) {
-            shared.queue.open(GROUP_THREADS + 1); /* One loader also arrives for the copy engine. */
-            publish_to_groups();
-        }
-        __syncthreads();
-        await_inputs();
-        if (warp_index() < GROUP_THREADS / WARP) {
-            use_registers<72>();
-            load_tiles_in_turn(p, weights, shared);
-        } else {
-            use_registers<216>();
-            wide_sums sums = {p, shared};
-            each_tile(p, [&](const row_tile &tile, int across) { sums.compute(tile, across); });
-        }
-    }
+    if constexpr (HAS_WARP_GROUPS)
+        run_stages<wide_shape<TYPE>>(job, [&](stage_ring ring) {
+            wide_sums<TYPE> sums = {job, ring};
+            each_tile<wide_shape<TYPE>>(job, [&](const product_tile &tile) { sums.compute(tile); });
+        });
 }
 
-bool cuda_wide_product_takes(const matmul_op *op, const row_groups *groups)
+/* Each half of a tile has one scale. */
+bool wide_takes(const product &p)
 {
-    const matrix &m = *op->weights;
-    return device_has_warp_groups() && groups->tile_rows == ROWS && !matrix_type_is_coded(m.type) &&
-           !op->f32_out && m.n_out % CHANNELS == 0 && m.n_in % LINE_ITEMS == 0;
+    const matrix &m = p.weights;
+    return m.type != DTYPE_E2M1 && !m.has_offset_blocks && !p.op.f32_out &&
+           (!halving(p) || m.n_out % WIDE_CHANNELS == 0);
 }
 
-void cuda_wide_product(const matmul_op *op, const row_groups *groups, cudaStream_t stream)
+template <dtype TYPE> static void launch_type(const product &p, cudaStream_t stream)
 {
-    const matrix &m = *op->weights;
-    int n_blocks =
-        MIN(groups->n_tiles * (m.n_out / CHANNELS), cuda_attribute(cudaDevAttrMultiProcessorCount));
-    launch(wide_kernel, n_blocks, THREADS, sizeof(wide_memory), stream, product{m, *op, *groups},
-           describe_rows(m.data, m.n_in, HALF_CHANNELS, 1));
+    using S = wide_shape<TYPE>;
+    stage_plan plan = plan_stages<S>(p, WIDE_CHANNELS, WHOLE_SHARED_BYTES, OUTPUT_BYTES);
+    launch(wide_kernel<TYPE>, MIN(plan.n_tiles, cuda_attribute(cudaDevAttrMultiProcessorCount)), S::THREADS,
+           WHOLE_SHARED_BYTES, stream, describe_stages<S>(p, plan));
+}
+
+void launch_wide(const product &p, cudaStream_t stream)
+{
+    (p.weights.type == DTYPE_BF16 ? launch_type<DTYPE_BF16> : launch_type<DTYPE_E4M3>)(p, stream);
 }

@@ -1,6 +1,6 @@
 /* Operations on single rows. A thread takes eight items at a time, and blockIdx.x is the row. */
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/runtime/device.cuh"
+#include "backend/cuda/runtime/coding.cuh"
 
 constexpr int ROW_THREADS = 256, MAX_NORM_THREADS = 1024;
 
@@ -59,6 +59,8 @@ static __global__ void __launch_bounds__(MAX_NORM_THREADS) norm_kernel(norm_op o
         for (int i = 0; i < 8; i++)
             x[i] = weight[i] * (x[i] * scale);
         store8(op.out + row * op.out_stride + column, x);
+        if (op.coded.codes)
+            store8_coded(op.coded, row, column, pack8(x));
     }
 }
 

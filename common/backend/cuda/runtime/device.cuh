@@ -26,7 +26,7 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
     if (grid.x == 0 || grid.y == 0 || grid.z == 0)
         return;
     cudaFuncAttributes needs = {};
-    if (POSES_AS_86 && cudaFuncGetAttributes(&needs, kernel) == cudaSuccess)
+    if (POSES_AS && cudaFuncGetAttributes(&needs, kernel) == cudaSuccess)
         CHECK(needs.sharedSizeBytes + shared_bytes <= ANY_GPU_SHARED_BYTES);
     if (shared_bytes > 32 * 1024) /* With its static part, it may pass the default limit of 48 KB. */
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
@@ -141,13 +141,15 @@ template <typename T> DEVICE T block_prefix(T value, T (&warp_totals)[WARP], T &
     return warp_sum(lane < warp ? of_warp : 0) + through - value;
 }
 
+/* Without branches, since a product's epilogue does many in a row. Unlike fminf, these keep NaN. */
 DEVICE float swiglu(float gate, float up, float limit)
 {
-    if (limit > 0) { /* Comparisons keep NaN, which fminf would not. */
-        gate = gate > limit ? limit : gate;
-        up = fabsf(up) > limit ? copysignf(limit, up) : up;
-    }
-    return __fdividef(gate, 1.0f + __expf(-gate)) * up;
+    float bound = limit > 0 ? limit : INFINITY, power, inverse;
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(bound));
+    asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(up) : "f"(bound), "f"(-bound));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -(float)M_LOG2E));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+    return gate * inverse * up;
 }
 
 DEVICE uint32_t pack_bf16(float low, float high)

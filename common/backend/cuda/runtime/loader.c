@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "backend/cuda/kernels.h"
+#include "backend/cuda/product/product.h"
 #include "backend/cuda/runtime/runtime.h"
 #include "base/alloc.h"
 #include "base/macros.h"

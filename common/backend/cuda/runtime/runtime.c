@@ -6,11 +6,11 @@
 
 int cuda_attribute(enum cudaDeviceAttr attribute)
 {
-    if (POSES_AS_86 && attribute == cudaDevAttrComputeCapabilityMajor)
+    if (POSES_AS && attribute == cudaDevAttrComputeCapabilityMajor)
         return 8;
-    if (POSES_AS_86 && attribute == cudaDevAttrComputeCapabilityMinor)
-        return 6;
-    if (POSES_AS_86 && attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor)
+    if (POSES_AS && attribute == cudaDevAttrComputeCapabilityMinor)
+        return POSES_AS % 10;
+    if (POSES_AS && attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor)
         return ANY_GPU_SHARED_BYTES + 1024;
     int device = 0, value = 0;
     cudaGetDevice(&device);

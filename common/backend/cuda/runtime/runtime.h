@@ -5,9 +5,10 @@
 
 #include "base/error.h"
 
-/* A build for tests, in which a Hopper GPU runs the code of compute capability 8.6 within its limits. */
-#ifndef POSES_AS_86
-#define POSES_AS_86 0
+/* A build for tests, in which a Hopper GPU runs the code of compute capability 8.6 or 8.9 within its limits.
+ */
+#ifndef POSES_AS
+#define POSES_AS 0
 #endif
 
 /* The most shared memory of a block at compute capability 8.6, which has least. */

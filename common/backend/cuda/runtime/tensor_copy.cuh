@@ -6,21 +6,30 @@
 
 #include "backend/cuda/runtime/warp_groups.cuh"
 
-/* Describes rows of BF16, in whole panels, to be copied `n_panels` of `n_lines` at a time. The driver's
- * function is looked up, since the module must load where there is no driver. */
-static inline CUtensorMap describe_rows(void *first, int width, int n_lines, int n_panels)
+/* A tensor whose innermost dimension is a line, copied `box` at a time. The driver's function is looked up,
+ * since the module must load where there is no driver. */
+static inline CUtensorMap
+describe_tensor(CUtensorMapDataType type, int rank, void *first, const cuuint64_t *sizes,
+                const cuuint64_t *strides, const cuuint32_t *box,
+                CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
 {
     static auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
         dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuTensorMapEncodeTiled"));
-    cuuint64_t sizes[] = {LINE_ITEMS, INT32_MAX, (cuuint64_t)width / LINE_ITEMS};
-    cuuint64_t strides[] = {width * sizeof(bf16), LINE_BYTES};
-    cuuint32_t box[] = {LINE_ITEMS, (cuuint32_t)n_lines, (cuuint32_t)n_panels}, steps[] = {1, 1, 1};
+    cuuint32_t steps[] = {1, 1, 1, 1, 1};
     CUtensorMap map;
     CHECK(encode &&
-          encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, first, sizes, strides, box, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
+          encode(&map, type, rank, first, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
     return map;
+}
+
+/* Rows of BF16, in whole panels, to be copied `n_panels` of `n_lines` at a time. */
+static inline CUtensorMap describe_rows(void *first, int width, int n_lines, int n_panels)
+{
+    cuuint64_t sizes[] = {LINE_ITEMS, INT32_MAX, (cuuint64_t)width / LINE_ITEMS};
+    cuuint64_t strides[] = {width * sizeof(bf16), LINE_BYTES};
+    cuuint32_t box[] = {LINE_ITEMS, (cuuint32_t)n_lines, (cuuint32_t)n_panels};
+    return describe_tensor(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, first, sizes, strides, box);
 }
 
 /* With READ_ONCE the L2 cache keeps everything else in preference. */

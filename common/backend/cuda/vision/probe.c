@@ -1,5 +1,5 @@
 /* Tests another library's attention against our own kernel at start-up. */
-#include "backend/cuda/kernels.h"
+#include "backend/cuda/product/product.h"
 #include "backend/cuda/runtime/runtime.h"
 #include "backend/cuda/vision/vision.h"
 #include "base/alloc.h"

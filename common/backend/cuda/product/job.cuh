@@ -1,0 +1,208 @@
+/* What every product kernel is given, how it finds its tiles, and how sums leave shared memory. */
+#pragma once
+
+#include "backend/cuda/product/coded_weights.cuh"
+#include "backend/cuda/product/product.h"
+
+struct product {
+    matrix weights;
+    matmul_op op;      /* with `coded_in` only if the kernel is to read that */
+    row_groups groups; /* without tiles or matrices when every row meets every matrix */
+    bool overlaps;     /* the kernel before it, as overlap.h allows */
+};
+
+/* Blocks that start early crowd onto the processors that came free first. When there is one for each, asking
+ * for over half of Hopper's shared memory keeps them apart, and leaves room for a block that shares. */
+constexpr int ALONE_SHARED_BYTES = 115 * 1024, SHARING_SHARED_BYTES = 110 * 1024;
+
+/* A gated product's tile has gates in its first half and their partners in the second. */
+static inline __host__ __device__ int halving(const product &p)
+{
+    return p.op.activated != nullptr;
+}
+
+static inline __host__ __device__ bool is_grouped(const product &p)
+{
+    return p.groups.n_tiles > 0;
+}
+
+static inline int count_row_tiles(const product &p, int tile_rows)
+{
+    return is_grouped(p) ? p.groups.n_tiles : CEIL_DIV(p.op.n_rows, tile_rows);
+}
+
+/* The matrices that every row meets, each with columns of its own. */
+static inline int count_heads(const product &p)
+{
+    return is_grouped(p) ? 1 : p.weights.count;
+}
+
+/* Some slots, and the weights that they meet: the `across`th `channels` rows of a matrix. */
+struct product_tile {
+    row_tile rows;
+    int across, channels;
+};
+
+/* Lists may be read before `await_inputs`, so never from the first-level cache. */
+DEVICE row_tile find_rows(const product &p, int index, int head, int tile_rows)
+{
+    if (p.groups.tiles) {
+        const row_tile &listed = p.groups.tiles[index];
+        return {__ldcg(&listed.matrix), __ldcg(&listed.first), __ldcg(&listed.n_rows)};
+    }
+    if (p.groups.matrices) {
+        int held = held_expert(__ldcg(&p.groups.matrices[index]), p.groups.first_matrix, p.weights.count);
+        return {held, index, held >= 0};
+    }
+    return {head, index * tile_rows, min(tile_rows, p.op.n_rows - index * tile_rows)};
+}
+
+DEVICE int head_of(const product &p, const row_tile &rows)
+{
+    return is_grouped(p) ? 0 : rows.matrix;
+}
+
+DEVICE int input_row(const product &p, const row_tile &rows, int i)
+{
+    int slot = rows.first + i, listed = p.groups.in_rows ? __ldcg(&p.groups.in_rows[slot]) : slot;
+    return p.groups.slots_per_input > 1 ? listed / p.groups.slots_per_input : listed;
+}
+
+DEVICE int output_row(const product &p, const row_tile &rows, int i)
+{
+    return p.groups.out_rows ? __ldcg(&p.groups.out_rows[rows.first + i]) : rows.first + i;
+}
+
+/* The row of the stack that a channel of the tile reads, or -1 past the edge. */
+DEVICE int weight_row(const product &p, const product_tile &tile, int in_tile)
+{
+    int span = tile.channels >> halving(p), width = p.weights.n_out >> halving(p);
+    int half = in_tile >= span, channel = tile.across * span + in_tile - half * span;
+    return channel < width && in_tile < tile.channels
+               ? tile.rows.matrix * p.weights.n_out + half * width + channel
+               : -1;
+}
+
+/* What the totals of a lane's two channels, among the 16 from `first` on, are multiplied by at the end. */
+template <dtype TYPE> DEVICE float2 read_row_scales(const product &p, const product_tile &tile, int first)
+{
+    if constexpr (TYPE != DTYPE_E2M1)
+        return {1, 1};
+    auto scales =
+        reinterpret_cast<const float *>((char *)p.weights.data + coded_matrix(p.weights).row_scales_at);
+    int channel = first + threadIdx.x % WARP / 4;
+    return {scales[max(weight_row(p, tile, channel), 0)],
+            scales[max(weight_row(p, tile, channel + GROUP_ROWS), 0)]};
+}
+
+/* One loading thread's piece of the weights' scales, which lie in a stage as [group, BLOCKS] units. */
+template <dtype TYPE, int BLOCKS> struct unit_loader {
+    static constexpr int PIECE_BYTES = TYPE == DTYPE_E2M1 ? 16 : 4,
+                         UNIT_PIECES = unit_bytes(TYPE) / PIECE_BYTES;
+    const char *from = nullptr;
+    int n_blocks_left = 0;
+
+    __device__ unit_loader(const product &p, const product_tile &tile, int thread)
+    {
+        if constexpr (TYPE != DTYPE_BF16) {
+            coded_matrix layout(p.weights);
+            int in_group = thread % (BLOCKS * UNIT_PIECES);
+            int64_t row = weight_row(p, tile, thread / (BLOCKS * UNIT_PIECES) * GROUP_ROWS);
+            n_blocks_left = layout.n_blocks - in_group / UNIT_PIECES;
+            if (row >= 0)
+                from = (const char *)p.weights.data + layout.units_at +
+                       row / GROUP_ROWS * layout.n_blocks * unit_bytes(TYPE) + in_group * PIECE_BYTES;
+        }
+    }
+
+    __device__ void copy(uint32_t units, int thread, int step) const
+    {
+        if (!from)
+            return;
+        bool present = step * BLOCKS < n_blocks_left;
+        const char *piece = present ? from + step * BLOCKS * unit_bytes(TYPE) : from;
+        if constexpr (PIECE_BYTES == 16)
+            copy_async(units + thread * PIECE_BYTES, piece, present);
+        else
+            copy_word_async(units + thread * PIECE_BYTES, piece, present);
+    }
+};
+
+/* Likewise one of the inputs' scales, which lie as [BLOCKS, ROWS]. */
+template <int BLOCKS, int ROWS> struct input_scale_loader {
+    const float *from = nullptr;
+    int n_blocks_left = 0;
+
+    __device__ input_scale_loader(const product &p, const row_tile &rows, int thread)
+    {
+        const coded_rows &in = p.op.coded_in;
+        int n_blocks = CEIL_DIV(p.weights.n_in, E4M3_BLOCK), block = thread / ROWS;
+        n_blocks_left = n_blocks - block;
+        if (in.codes && block < BLOCKS && thread % ROWS < rows.n_rows)
+            from = in.scales +
+                   (int64_t)(head_of(p, rows) * n_blocks + min(block, n_blocks - 1)) * in.max_rows +
+                   input_row(p, rows, thread % ROWS);
+    }
+
+    __device__ void copy(const product &p, uint32_t scales, int thread, int step) const
+    {
+        bool present = step * BLOCKS < n_blocks_left;
+        if (from)
+            copy_word_async(scales + thread * sizeof(float),
+                            present ? from + step * BLOCKS * p.op.coded_in.max_rows : from, present);
+    }
+};
+
+/* A warp's totals of 16 channels by 8 rows, into [row, stride] from `to` on. */
+DEVICE void store_totals(float *to, int stride, const float (&totals)[4], float2 row_scales)
+{
+    int lane = threadIdx.x % WARP;
+    to += lane % 4 * 2 * stride + lane / 4;
+    to[0] = totals[0] * row_scales.x, to[stride] = totals[1] * row_scales.x;
+    to[GROUP_ROWS] = totals[2] * row_scales.y, to[stride + GROUP_ROWS] = totals[3] * row_scales.y;
+}
+
+DEVICE float activate(float gate, float up, float limit)
+{
+    float2 rounded = unpack_bf16(pack_bf16(gate, up));
+    return swiglu(rounded.x, rounded.y, limit);
+}
+
+/* `totals` is [tile.rows.n_rows, stride] in shared memory. */
+DEVICE void write_output(const product &p, const product_tile &tile, const float *totals, int stride,
+                         int thread, int n_threads)
+{
+    int span = tile.channels >> halving(p), width = p.weights.n_out >> halving(p), pieces = span / 8;
+    int in_tile = thread % pieces * 8, channel = tile.across * span + in_tile;
+    if (channel >= width)
+        return;
+    for (int i = thread / pieces; i < tile.rows.n_rows; i += n_threads / pieces) {
+        const float *from = totals + i * stride + in_tile;
+        int64_t row = output_row(p, tile.rows, i),
+                at = row * p.op.out_stride + head_of(p, tile.rows) * p.op.out_step + channel;
+        float x[8], up[8];
+        load8(x, from);
+        if (p.op.activated) {
+            load8(up, from + span);
+            unrolled<8>([&](int j) { x[j] = activate(x[j], up[j], p.op.limit); });
+            store8(p.op.activated + row * width + channel, x);
+        } else if (p.op.f32_out) {
+            store8((float *)p.op.out + at, x);
+        } else {
+            store8((bf16 *)p.op.out + at, x);
+        }
+    }
+}
+
+/* by_warps.cu, for any GPU */
+bool warps_multiply_fp8();
+void launch_by_warps(const product &p, int tile_rows, cudaStream_t stream);
+
+/* Hopper's: narrow.cu, in tiles of 16, 32, 64 or 128 rows, and wide.cu */
+constexpr int WIDE_ROWS = 128, WIDE_CHANNELS = 256;
+int narrow_channels(int tile_rows);
+bool few_rows_fit(const product &p);
+void launch_few_rows(const product &p, cudaStream_t stream);
+void launch_narrow(const product &p, int tile_rows, cudaStream_t stream);
+bool wide_takes(const product &p);
+void launch_wide(const product &p, cudaStream_t stream);

@@ -1,0 +1,289 @@
+/* The pipeline of Hopper's products (warp specialisation). A block stays on its processor. Its first warp
+ * group fills a ring of stages, with TMA but for scales and gathered rows, and runs on into the next tile
+ * while the other groups finish this one.
+ *
+ * Shared memory is the stages, each [panels of weights | panels of inputs]; then their scales, each
+ * [weights' | inputs']; then whatever the kernel adds. */
+#pragma once
+
+#include "backend/cuda/product/instructions.cuh"
+#include "backend/cuda/product/job.cuh"
+#include "backend/cuda/runtime/coding.cuh"
+#include "backend/cuda/runtime/tensor_copy.cuh"
+
+constexpr int MAX_STAGES = 12, WHOLE_SHARED_BYTES = 227 * 1024;
+
+/* Tiles of rows that go through the weights together, so that both stay in the second-level cache. */
+constexpr int BAND_TILES = 16;
+
+/* With OWN_INPUTS, those that multiply fetch the inputs by themselves. */
+template <dtype TYPE_, int ROWS_, int PANELS_, int GROUPS_, bool OWN_INPUTS_ = false> struct stage_shape {
+    static constexpr dtype TYPE = TYPE_;
+    static constexpr int ROWS = ROWS_, PANELS = PANELS_, GROUPS = GROUPS_,
+                         THREADS = (1 + GROUPS) * GROUP_THREADS;
+    static constexpr bool OWN_INPUTS = OWN_INPUTS_, CODED = TYPE != DTYPE_BF16;
+    static constexpr int LOADERS = OWN_INPUTS ? GROUP_THREADS - WARP : GROUP_THREADS;
+    static constexpr int INPUT_BYTES = OWN_INPUTS ? 0 : PANELS * ROWS * LINE_BYTES;
+    static constexpr int UNIT_STRIDE = PANELS * unit_bytes(TYPE);
+    static_assert(PANELS * ROWS <= GROUP_THREADS, "a loader copies one scale");
+};
+
+struct stage_plan {
+    int channels, n_across, n_row_tiles, n_tiles, n_panels, n_steps, n_stages;
+    int panel_bytes, stage_bytes, scales_at, scale_bytes,
+        input_scales_at; /* the last within a stage's scales */
+    int barriers_at, extra_at;
+};
+
+struct staged_product {
+    CUtensorMap weights, inputs;
+    product p;
+    stage_plan plan;
+};
+
+struct stage_barriers {
+    arrival filled[MAX_STAGES], freed[MAX_STAGES];
+};
+
+/* One thread's place in the ring. */
+struct stage_ring {
+    const stage_plan &plan;
+    char *memory;
+    int index = 0, round = 0;
+
+    __device__ stage_barriers &barriers() const
+    {
+        return *reinterpret_cast<stage_barriers *>(memory + plan.barriers_at);
+    }
+
+    __device__ char *stage() const
+    {
+        return memory + index * plan.stage_bytes;
+    }
+
+    __device__ char *scales() const
+    {
+        return memory + plan.scales_at + index * plan.scale_bytes;
+    }
+
+    __device__ void advance()
+    {
+        if (++index == plan.n_stages)
+            index = 0, round++;
+    }
+
+    /* Gathered rows come by another way than the one that tensor cores read by. */
+    __device__ void await_stage(bool gathered) const
+    {
+        barriers().filled[index].await(round);
+        if (gathered)
+            publish_to_groups();
+    }
+
+    __device__ void free(int which) const
+    {
+        __syncwarp();
+        if (threadIdx.x % WARP == 0)
+            barriers().freed[which].arrive();
+    }
+};
+
+DEVICE product_tile find_tile(const staged_product &job, int index, int tile_rows)
+{
+    const stage_plan &plan = job.plan;
+    if (index >= plan.n_tiles)
+        return {};
+    if (is_grouped(job.p))
+        return {find_rows(job.p, index / plan.n_across, 0, tile_rows), index % plan.n_across, plan.channels};
+    int in_head = plan.n_row_tiles * plan.n_across, head = index / in_head,
+        in_band = BAND_TILES * plan.n_across;
+    int first = index % in_head / in_band * BAND_TILES, height = min(BAND_TILES, plan.n_row_tiles - first);
+    index = index % in_head % in_band;
+    return {find_rows(job.p, first + index % height, head, tile_rows), index / height, plan.channels};
+}
+
+template <typename S, typename Visit> DEVICE void each_tile(const staged_product &job, Visit visit)
+{
+    product_tile next = find_tile(job, blockIdx.x, S::ROWS);
+    for (int index = blockIdx.x; agreed(next.rows.n_rows) > 0;) {
+        product_tile tile = next;
+        next = find_tile(job, index += gridDim.x, S::ROWS);
+        visit(tile);
+    }
+}
+
+DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line, int part, int panel)
+{
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled))
+                 : "memory");
+}
+
+/* One loader's pieces of listed rows. */
+template <typename S> struct row_gatherer {
+    static constexpr int PASS = GROUP_THREADS / 8, PASSES = CEIL_DIV(S::ROWS, PASS);
+    uint32_t starts[PASSES]; /* in pieces of 16 bytes */
+    int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+
+    __device__ row_gatherer(const product &p, const row_tile &rows)
+    {
+        int stride = S::CODED ? p.op.coded_in.stride / 16 : p.op.in_stride / 8;
+        unrolled<PASSES>([&](int i) {
+            bool wanted = p.groups.in_rows && line + i * PASS < rows.n_rows;
+            starts[i] = wanted ? input_row(p, rows, line + i * PASS) * stride + piece : UINT32_MAX;
+        });
+    }
+
+    __device__ void copy(const staged_product &job, uint32_t to, int step) const
+    {
+        auto in = S::CODED ? (const uint4 *)job.p.op.coded_in.codes : (const uint4 *)job.p.op.in;
+        to += piece_offset(line, piece);
+        unrolled<S::PANELS, PASSES>([&](int in_stage, int i) {
+            int panel = step * S::PANELS + in_stage;
+            bool present = S::PANELS == 1 || panel < job.plan.n_panels;
+            if (starts[i] != UINT32_MAX)
+                copy_async(to + (in_stage * S::ROWS + i * PASS) * LINE_BYTES,
+                           in + (starts[i] + (present ? panel * 8 : 0)), present);
+        });
+    }
+};
+
+template <typename S> DEVICE void load_stages(const staged_product &job, stage_ring ring)
+{
+    const product &p = job.p;
+    const stage_plan &plan = job.plan;
+    int thread = threadIdx.x, weight_bytes = S::PANELS * plan.panel_bytes;
+    bool has_waited = S::OWN_INPUTS || p.groups.just_listed, gathered = p.groups.in_rows != nullptr;
+    each_tile<S>(job, [&](const product_tile &tile) {
+        unit_loader<S::TYPE, S::PANELS> units(p, tile, thread);
+        int first_line = weight_row(p, tile, 0) / rows_in_line(S::TYPE), n_early = 0;
+        auto copy_weights = [&](const stage_ring &to, int step) {
+            if (thread == 0) {
+                arrival &filled = to.barriers().filled[to.index];
+                filled.expect(weight_bytes + (gathered ? 0 : S::INPUT_BYTES));
+                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS);
+            }
+            units.copy(shared_address(to.scales()), thread, step);
+        };
+        if (!has_waited) { /* Weights are settled, so they start to arrive while the input is being made. */
+            for (; n_early < min(plan.n_stages, plan.n_steps); n_early++)
+                copy_weights({plan, ring.memory, n_early}, n_early);
+            await_inputs();
+            has_waited = true;
+        }
+        row_gatherer<S> rows(p, tile.rows);
+        input_scale_loader<S::PANELS, S::ROWS> scales(p, tile.rows, thread);
+        for (int step = 0; step < plan.n_steps; step++, ring.advance()) {
+            arrival &filled = ring.barriers().filled[ring.index];
+            if (step >= n_early) {
+                ring.barriers().freed[ring.index].await(ring.round - 1);
+                copy_weights(ring, step);
+            }
+            if constexpr (!S::OWN_INPUTS) {
+                if (gathered)
+                    rows.copy(job, shared_address(ring.stage()) + weight_bytes, step);
+                else if (thread == 0)
+                    copy_box(filled, ring.stage() + weight_bytes, job.inputs, tile.rows.first,
+                             head_of(p, tile.rows), step * S::PANELS);
+                if constexpr (S::CODED)
+                    scales.copy(p, shared_address(ring.scales()) + plan.input_scales_at, thread, step);
+            }
+            filled.arrive_after_copies();
+        }
+    });
+    if (!has_waited)
+        await_inputs();
+    copy_commit();
+    copy_wait<0>();
+}
+
+/* The whole of a kernel, but for `multiply(ring)`. */
+template <typename S, typename Multiply> DEVICE void run_stages(const staged_product &job, Multiply multiply)
+{
+    extern __shared__ __align__(1024) char staged_memory[];
+    stage_ring ring = {job.plan, staged_memory};
+    if (threadIdx.x < job.plan.n_stages) {
+        ring.barriers().filled[threadIdx.x].open(S::LOADERS + 1); /* One also arrives for the copy engine. */
+        ring.barriers().freed[threadIdx.x].open(S::GROUPS * GROUP_THREADS / WARP);
+        publish_to_groups();
+    } else if (threadIdx.x == WARP) {
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&job.weights));
+        if (!S::OWN_INPUTS)
+            asm volatile("prefetch.tensormap [%0];" ::"l"(&job.inputs));
+    }
+    __syncthreads();
+    if (job.p.groups.just_listed && !job.p.overlaps)
+        await_inputs();
+    int warp = warp_index();
+    if (warp < GROUP_THREADS / WARP) {
+        if constexpr (S::GROUPS == 2)
+            use_registers<S::CODED ? 56 : 72>();
+        if (warp < S::LOADERS / WARP)
+            load_stages<S>(job, ring);
+        else
+            await_inputs(); /* for the block, so that the next kernel can start while this one overlaps */
+    } else {
+        if constexpr (S::GROUPS == 2)
+            use_registers<S::CODED ? 224 : 216>();
+        multiply(ring);
+    }
+}
+
+/* [panel, part, line] of 128 bytes, copied `box` at a time. What lies outside becomes zeros. */
+struct line_array {
+    const void *first;
+    size_t n_lines, n_parts, n_panels, line_stride, part_stride;
+};
+
+static inline CUtensorMap describe_box(const line_array &a, int n_lines, int n_parts, int n_panels)
+{
+    cuuint64_t sizes[] = {LINE_BYTES, a.n_lines, a.n_parts, a.n_panels};
+    cuuint64_t strides[] = {a.line_stride, a.n_parts > 1 ? a.part_stride : a.line_stride, LINE_BYTES};
+    cuuint32_t box[] = {LINE_BYTES, (cuuint32_t)n_lines, (cuuint32_t)n_parts, (cuuint32_t)n_panels};
+    return describe_tensor(CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void *>(a.first), sizes, strides, box,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
+/* As many stages as fit in `shared_bytes`, beside `extra_bytes` of the kernel's own. */
+template <typename S>
+static stage_plan plan_stages(const product &p, int channels, int shared_bytes, int extra_bytes)
+{
+    stage_plan plan = {};
+    plan.channels = channels;
+    plan.n_across = CEIL_DIV(p.weights.n_out, channels);
+    plan.n_row_tiles = count_row_tiles(p, S::ROWS);
+    plan.n_tiles = plan.n_across * plan.n_row_tiles * count_heads(p);
+    plan.n_panels = CEIL_DIV(p.weights.n_in, columns_in_line(S::TYPE));
+    plan.n_steps = CEIL_DIV(plan.n_panels, S::PANELS);
+    plan.panel_bytes = channels / rows_in_line(S::TYPE) * LINE_BYTES;
+    plan.stage_bytes = S::PANELS * plan.panel_bytes + S::INPUT_BYTES;
+    plan.input_scales_at = MAX(channels, 64) / GROUP_ROWS * S::UNIT_STRIDE;
+    plan.scale_bytes =
+        plan.input_scales_at + (S::CODED ? S::INPUT_BYTES / LINE_BYTES * (int)sizeof(float) : 0);
+    plan.extra_at = (shared_bytes - extra_bytes) / LINE_BYTES * LINE_BYTES;
+    plan.barriers_at = plan.extra_at - (int)sizeof(stage_barriers);
+    plan.n_stages = MIN(plan.barriers_at / (plan.stage_bytes + plan.scale_bytes), MAX_STAGES);
+    plan.scales_at = plan.n_stages * plan.stage_bytes;
+    return plan;
+}
+
+template <typename S> static staged_product describe_stages(const product &p, const stage_plan &plan)
+{
+    const matrix &m = p.weights;
+    size_t n_panels = plan.n_panels, row_bytes = n_panels * LINE_BYTES, n_halves = 1 + halving(p);
+    size_t lines = m.n_out / rows_in_line(S::TYPE), half_lines = halving(p) ? lines / 2 : 0;
+    staged_product job = {{}, {}, p, plan};
+    job.weights = describe_box(
+        {m.data, m.count * lines - half_lines, n_halves, n_panels, row_bytes, half_lines * row_bytes},
+        plan.panel_bytes / LINE_BYTES / (int)n_halves, (int)n_halves, S::PANELS);
+    if (S::OWN_INPUTS)
+        return job;
+    size_t n_rows = p.op.n_rows, n_heads = count_heads(p);
+    line_array coded = {p.op.coded_in.codes,          n_rows,   n_heads, n_panels,
+                        (size_t)p.op.coded_in.stride, row_bytes};
+    line_array plain = {
+        p.op.in, n_rows, n_heads, n_panels, p.op.in_stride * sizeof(bf16), p.op.in_step * sizeof(bf16)};
+    job.inputs = describe_box(S::CODED ? coded : plain, S::ROWS, 1, S::PANELS);
+    return job;
+}
