@@ -13,7 +13,7 @@ void handoff_expect(const role *r, reply *admitted)
     sequence *seq = &admitted->seq;
     page_vec pages = sequence_list_pages(seq, seq->n_computed / PAGE_TOKENS,
                                          CEIL_DIV(positions_to_receive(admitted), PAGE_TOKENS));
-    admitted->state = REPLY_RECEIVING;
+    reply_enter(admitted, REPLY_RECEIVING);
     r->setup.io.expect(r->setup.io.receiver, seq->id, pages.items, (int)pages.count);
     vec_free(&pages);
 }
@@ -31,7 +31,7 @@ static bool take_prompt(const role *r, reply *received, const Wire__Handoff *han
 
 static bool take_reply(const role *r, reply *received, const Wire__Handoff *handoff, error *err)
 {
-    received->state = REPLY_RUNNING;
+    reply_enter(received, REPLY_RUNNING);
     return reply_resume(received, handoff->later_tokens, handoff->n_later_tokens, &r->setup.rules, err);
 }
 
@@ -60,7 +60,7 @@ bool handoff_pause(const role *r, reply *leaving)
 {
     if (!has_own_kv(leaving) || leaving->seq.n_computed != (int)leaving->seq.tokens.count - 1)
         return false;
-    leaving->state = REPLY_PAUSED;
+    reply_enter(leaving, REPLY_PAUSED);
     Wire__Pause paused = WIRE__PAUSE__INIT;
     paused.id = leaving->seq.id;
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
@@ -94,7 +94,7 @@ bool handoff_move_out(role *r, reply *leaving, const Wire__Move *move, error *er
     Wire__Handoff handoff = WIRE__HANDOFF__INIT;
     handoff.later_tokens = seq->tokens.items + n_known;
     handoff.n_later_tokens = move->n_delivered - move->n_reserved;
-    leaving->state = REPLY_LEAVING;
+    reply_enter(leaving, REPLY_LEAVING);
     roster_rename(&r->requests, &leaving->seq, move->next_id);
     r->setup.io.begin(r->setup.io.sender, seq->id, move->decode_worker, move->transfer_address.data,
                       move->transfer_address.len);

@@ -1,6 +1,7 @@
 #include "decode/reply.h"
 
 #include "base/macros.h"
+#include "base/transition.h"
 #include "schedule/role.h"
 
 static int n_generated(const reply *r)
@@ -66,9 +67,25 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
     return r;
 }
 
+void reply_enter(reply *r, reply_state state)
+{
+    static const state_rule STATES[] = {
+        [REPLY_WAITING] = {"waiting", TO(REPLY_PREFILLING) | TO(REPLY_RECEIVING)},
+        [REPLY_PREFILLING] = {"prefilling", TO(REPLY_STARTING) | TO(REPLY_WAITING)},
+        [REPLY_RECEIVING] = {"receiving", TO(REPLY_STARTING) | TO(REPLY_RUNNING) | TO(REPLY_CANCELLING)},
+        [REPLY_STARTING] = {"starting", TO(REPLY_RUNNING) | TO(REPLY_WAITING)},
+        [REPLY_RUNNING] = {"running",
+                           TO(REPLY_RUNNING) | TO(REPLY_WAITING) | TO(REPLY_PAUSED) | TO(REPLY_LEAVING)},
+        [REPLY_PAUSED] = {"paused", TO(REPLY_PAUSED) | TO(REPLY_LEAVING)}, /* a Pause may be repeated */
+        [REPLY_LEAVING] = {"leaving", TO(REPLY_CANCELLING)},
+        [REPLY_CANCELLING] = {"cancelling", 0},
+    };
+    r->state = transition(STATES, r->state, state);
+}
+
 void reply_finish_prompt(reply *r, int n_cached)
 {
-    r->state = REPLY_STARTING;
+    reply_enter(r, REPLY_STARTING);
     if (!r->preempted)
         r->n_cached = n_cached;
 }
@@ -234,7 +251,7 @@ void reply_fail_not_finite(reply *r, int position)
 bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out)
 {
     begin_output(r, out);
-    r->state = REPLY_RUNNING;
+    reply_enter(r, REPLY_RUNNING);
     if (group->next_tokens[0] != NEXT_IS_SAMPLED) {
         sequence_advance(&r->seq, pool, group->first_position + group->n_rows);
         return true;

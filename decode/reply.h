@@ -19,7 +19,7 @@ typedef enum {
 
 typedef struct {
     sequence seq;
-    reply_state state;
+    reply_state state; /* changed only by reply_enter */
     sampler sampler;
     constraint constraint;
     int score_from; /* the next prompt position to score, or 0 */
@@ -51,6 +51,9 @@ typedef struct {
 reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_rules *rules,
                     constraint_pool *constraints, int64_t now_ms, bool *valid, error *err);
 void reply_free(reply *r, page_pool *pool);
+
+/* Checks that the state may follow the present one. */
+void reply_enter(reply *r, reply_state state);
 
 /* Adds tokens from outside that were generated elsewhere. They must leave the reply unfinished. */
 bool reply_resume(reply *r, const int32_t *tokens, size_t count, const sequence_rules *rules, error *err);

@@ -88,7 +88,7 @@ static void cancel(role *r, sequence *seq)
     const role_io *io = &r->setup.io;
     if (cancelled->state == REPLY_RECEIVING || cancelled->state == REPLY_LEAVING) {
         io->cancel(cancelled->state == REPLY_LEAVING ? io->sender : io->receiver, seq->id);
-        cancelled->state = REPLY_CANCELLING;
+        reply_enter(cancelled, REPLY_CANCELLING);
     } else if (cancelled->state != REPLY_CANCELLING) {
         retire(r, cancelled);
     }
@@ -162,9 +162,10 @@ static bool is_computed_elsewhere(const role *r, const reply *waiting)
 
 static void begin_prompt(const role *r, reply *admitted)
 {
-    admitted->state = REPLY_PREFILLING;
     if (admitted->seq.imported)
         handoff_expect(r, admitted);
+    else
+        reply_enter(admitted, REPLY_PREFILLING);
     if (!admitted->preempted)
         send_reserved(r, admitted);
 }
@@ -202,7 +203,7 @@ static bool preempt(role *r, sequence *seq)
     if (victim->state == REPLY_RECEIVING)
         return seating_send_back(r, seq);
     sequence_evict(seq, r->setup.pool);
-    victim->state = REPLY_WAITING;
+    reply_enter(victim, REPLY_WAITING);
     victim->preempted = true;
     r->n_preemptions++;
     if (victim->foreign_prompt && r->draining) {

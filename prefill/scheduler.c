@@ -1,13 +1,16 @@
 #include "prefill/scheduler.h"
 
+#include "base/transition.h"
 #include "schedule/chunking.h"
 #include "schedule/seating.h"
+
+typedef enum { WAITING, COMPUTING, SENDING, CANCELLING } prompt_state; /* all but the first have a transfer */
 
 /* A prompt takes all its pages at once, and the decode worker has reserved its own before, so a prompt that
  * has begun never waits for memory. */
 typedef struct {
     sequence seq;
-    enum { WAITING, COMPUTING, SENDING, CANCELLING } state; /* all but the first have a transfer */
+    prompt_state state;
     uint64_t decode_worker;
     void *address;
     size_t address_length;
@@ -18,6 +21,17 @@ typedef struct {
     role role;
     sequence_vec computing;
 } scheduler;
+
+static void enter(prompt *p, prompt_state state)
+{
+    static const state_rule STATES[] = {
+        [WAITING] = {"waiting", TO(COMPUTING)},
+        [COMPUTING] = {"computing", TO(SENDING) | TO(CANCELLING)},
+        [SENDING] = {"sending", TO(CANCELLING)},
+        [CANCELLING] = {"cancelling", 0},
+    };
+    p->state = transition(STATES, p->state, state);
+}
 
 static void prompt_free(const role *r, prompt *p)
 {
@@ -81,7 +95,7 @@ static void cancel(role *r, sequence *seq)
     if (p->state == WAITING) {
         retire(r, p);
     } else if (p->state != CANCELLING) {
-        p->state = CANCELLING;
+        enter(p, CANCELLING);
         r->setup.io.cancel(r->setup.io.sender, seq->id);
     }
 }
@@ -111,7 +125,7 @@ static void hand_off(const role *r, prompt *p)
         (ProtobufCBinaryData){r->setup.rules.width * sizeof *seq->hidden, (uint8_t *)seq->hidden};
     handoff.cached_tokens = seq->n_cached;
     role_hand_off(r, seq, p->n_pages_sent, (int)seq->pages.count, &handoff);
-    p->state = SENDING;
+    enter(p, SENDING);
 }
 
 static seat_state seat_state_of(const sequence *seq)
@@ -128,7 +142,7 @@ static bool try_seat(role *r, sequence *seq, int n_spare_pages)
     prompt *p = (prompt *)seq;
     if (!sequence_admit(seq, r->setup.pool, n_spare_pages))
         return false;
-    p->state = COMPUTING;
+    enter(p, COMPUTING);
     r->setup.io.begin(r->setup.io.sender, seq->id, p->decode_worker, p->address, p->address_length);
     send_complete_pages(r, p);
     return true;

@@ -1,9 +1,36 @@
 #include "router/cluster/attempt.h"
 
 #include "base/macros.h"
+#include "base/transition.h"
 #include "kv/page_key.h"
 
 enum { MAX_FAILED_TRANSFERS = 2 };
+
+void attempt_enter(generation *g, phase next)
+{
+    /* An Output may overtake Prefilled, which comes from another worker. */
+    static const state_rule PHASES[] = {
+        [UNLISTED] = {"unlisted", TO(WAITING)},
+        [WAITING] = {"waiting", TO(RESERVING)},
+        [RESERVING] = {"reserving", TO(PREFILLING) | TO(DECODING) | TO(UNLISTED)},
+        [PREFILLING] = {"prefilling", TO(PREFILLED) | TO(DECODING) | TO(UNLISTED)},
+        [PREFILLED] = {"prefilled", TO(DECODING) | TO(UNLISTED)},
+        [DECODING] = {"decoding", TO(DECODING) | TO(PREFILLING) | TO(UNLISTED)}, /* the second is a move */
+    };
+    CHECK(next == DECODING || g->pause == UNPAUSED);
+    g->phase = transition(PHASES, g->phase, next);
+}
+
+void attempt_set_pause(generation *g, pause_state next)
+{
+    static const state_rule STATES[] = {
+        [UNPAUSED] = {"unpaused", TO(UNPAUSED) | TO(PAUSING)},
+        [PAUSING] = {"pausing", TO(UNPAUSED) | TO(PAUSED)},
+        [PAUSED] = {"paused", TO(UNPAUSED)},
+    };
+    CHECK(next == UNPAUSED || g->phase == DECODING);
+    g->pause = transition(STATES, g->pause, next);
+}
 
 bool attempt_lacks_scores(const generation *g)
 {

@@ -5,12 +5,16 @@
 #include "router/cluster/state.h"
 
 typedef enum {
+    UNLISTED,   /* new, or its attempt has just ended */
     WAITING,    /* for an attempt to start */
     RESERVING,  /* Generate is sent */
     PREFILLING, /* Prefill or Move is sent */
     PREFILLED,  /* the pages have arrived, but the decode worker could still refuse their record */
     DECODING,
 } phase;
+
+/* Before a move with state. */
+typedef enum { UNPAUSED, PAUSING, PAUSED } pause_state;
 
 struct generation {
     TAILQ_ENTRY(generation) entry;
@@ -26,11 +30,11 @@ struct generation {
     worker *decode;
     worker *prefill; /* until PREFILLED; in a move, the worker that the reply leaves */
     claim decode_claim, prefill_claim;
-    char *key_class;                          /* the foreign class in its page keys */
-    bool prefill_left;                        /* before it was asked for anything */
-    bool was_moved;                           /* here from a draining worker */
-    bool has_output;                          /* so the decode worker has the KV of all tokens so far */
-    enum { UNPAUSED, PAUSING, PAUSED } pause; /* before a move with state */
+    char *key_class;   /* the foreign class in its page keys */
+    bool prefill_left; /* before it was asked for anything */
+    bool was_moved;    /* here from a draining worker */
+    bool has_output;   /* so the decode worker has the KV of all tokens so far */
+    pause_state pause;
     generation_route route;
     char *prefill_class; /* of the prefill worker, if it was used */
 
@@ -50,6 +54,10 @@ struct generation {
     bool saw_death; /* the last failure was the loss of a worker */
     int64_t not_before_ms, give_up_ms;
 };
+
+/* The only ways in which those two fields change. Each checks that the step is one that may be taken. */
+void attempt_enter(generation *g, phase next);
+void attempt_set_pause(generation *g, pause_state next);
 
 placement_need attempt_need(const cluster *c, generation *g);
 

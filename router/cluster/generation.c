@@ -25,7 +25,7 @@ static void report(const generation *g, attempt_event event)
 
 static void start_waiting(cluster *c, generation *g, int64_t delay_ms)
 {
-    g->phase = WAITING;
+    attempt_enter(g, WAITING);
     g->not_before_ms = c->now_ms + delay_ms;
     g->give_up_ms = c->now_ms + CLUSTER_WORKER_WAIT_MS;
     TAILQ_INSERT_TAIL(&c->waiting, g, entry);
@@ -38,11 +38,16 @@ static void stop_waiting(cluster *c, generation *g)
     c->n_waiting--;
 }
 
-static void start_decoding(generation *g)
+static void release_prefill_worker(generation *g)
 {
     claim_release(&g->prefill_claim);
     g->prefill = NULL;
-    g->phase = DECODING;
+}
+
+static void start_decoding(generation *g)
+{
+    release_prefill_worker(g);
+    attempt_enter(g, DECODING);
 }
 
 /* A request that kills workers takes its neighbours' attempts with it. So those that have often been present
@@ -72,10 +77,11 @@ static void end_attempt(cluster *c, generation *g, const worker *done)
         attempt_send_cancel(c, g->decode, g->id);
     if (g->phase == PREFILLING && g->prefill != done)
         attempt_send_cancel(c, g->prefill, g->id);
-    start_decoding(g);
+    release_prefill_worker(g);
     claim_release(&g->decode_claim);
     g->decode = NULL;
-    g->pause = UNPAUSED;
+    attempt_set_pause(g, UNPAUSED);
+    attempt_enter(g, UNLISTED);
     idmap_remove(&c->attempts, g->id);
     TAILQ_REMOVE(&c->running, g, entry);
 }
@@ -148,7 +154,7 @@ static bool start_attempt(cluster *c, generation *g)
     TAILQ_INSERT_TAIL(&c->running, g, entry);
     if (is_suspect(g))
         c->on_trial = g;
-    g->phase = RESERVING;
+    attempt_enter(g, RESERVING);
     g->id = cluster_mint_id(c);
     idmap_put(&c->attempts, g->id, g);
     g->decode_claim = choice.decode;
@@ -194,8 +200,7 @@ void cluster_cancel(cluster *c, generation *g)
  * comes. */
 static void drop_prefill_worker(generation *g)
 {
-    claim_release(&g->prefill_claim);
-    g->prefill = NULL;
+    release_prefill_worker(g);
     g->prefill_left = true;
 }
 
@@ -229,7 +234,7 @@ static void on_reserved(cluster *c, worker *from, const Wire__Reserved *reserved
     } else if (!g->prefill) {
         retry(c, g, NULL, "no prefill worker was there for the prompt");
     } else {
-        g->phase = PREFILLING;
+        attempt_enter(g, PREFILLING);
         g->route.prefill = g->prefill->id;
         replace_text(&g->prefill_class, g->prefill->status->numeric_class);
         attempt_send_prefill(c, g, reserved->held_pages);
@@ -244,9 +249,8 @@ static void on_prefilled(cluster *c, const worker *from, const Wire__Prefilled *
     if (worker_decodes(from))
         cluster_wake_within(c, 0); /* for its next move */
     pair_forget(g->decode, from->id);
-    claim_release(&g->prefill_claim);
-    g->prefill = NULL;
-    g->phase = PREFILLED;
+    release_prefill_worker(g);
+    attempt_enter(g, PREFILLED);
     report(g, (attempt_event){.milestone = ATTEMPT_TRANSFERRED});
 }
 

@@ -7,7 +7,7 @@ enum {
 
 static void send_pause(cluster *c, generation *g)
 {
-    g->pause = PAUSING;
+    attempt_set_pause(g, PAUSING);
     Wire__Pause body = WIRE__PAUSE__INIT;
     body.id = g->id;
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
@@ -71,7 +71,7 @@ void moving_on_paused(cluster *c, const worker *from, uint64_t id)
     generation *g = idmap_get(&c->attempts, id);
     if (!g || g->decode != from || g->pause != PAUSING)
         return;
-    g->pause = PAUSED;
+    attempt_set_pause(g, PAUSED);
     placement_need need = attempt_need(c, g);
     if (placement_has_peer(&c->workers, &need, g->decode))
         ask_peer(c, g, &need);
@@ -117,9 +117,9 @@ void moving_switch(cluster *c, generation *g, uint32_t held_pages)
     g->decode_claim = g->next.claim;
     claim_add_tokens(&g->decode_claim, (int64_t)g->generated.count - g->next.n_tokens);
     g->route.decode = g->decode->id;
-    g->phase = PREFILLING;
+    attempt_set_pause(g, UNPAUSED);
+    attempt_enter(g, PREFILLING);
     g->has_output = false;
-    g->pause = UNPAUSED;
     g->was_moved = true;
     g->next.claim = (claim){0};
 }
