@@ -4,7 +4,6 @@
 #include <sys/queue.h>
 
 #include "base/alloc.h"
-#include "base/error.h"
 #include "base/idmap.h"
 #include "kv/page_key.h"
 
@@ -167,6 +166,38 @@ void page_pool_release_all(page_pool *pool, page_vec *pages)
 {
     while (pages->count)
         page_pool_release(pool, pages->items[--pages->count]);
+}
+
+static bool audit_lists(const page_pool *pool, bool *listed, error *err)
+{
+    for (int i = 0; i < pool->n_free; i++) {
+        int32_t page = pool->free_pages[i];
+        if (listed[page] || pool->pages[page].published)
+            return FAIL(err, "page %d is free twice, or free and published", page);
+        listed[page] = true;
+    }
+    for (const page_state *state = TAILQ_FIRST(&pool->cached); state; state = TAILQ_NEXT(state, by_age)) {
+        int32_t page = (int32_t)(state - pool->pages);
+        if (listed[page] || !state->published || published_under(pool, &state->key) != state)
+            return FAIL(err, "page %d is cached twice, or not under its key", page);
+        listed[page] = true;
+    }
+    for (int page = 0; page < pool->n_pages; page++)
+        if (!listed[page] || pool->pages[page].n_references)
+            return FAIL(err, "page %d has leaked, with %u references", page, pool->pages[page].n_references);
+    return (page_pool_available(pool) == pool->n_pages && pool->by_key.count == (size_t)pool->n_cached) ||
+           FAIL(err, "%d free pages, %d cached ones and %zu keys do not add up to %d pages", pool->n_free,
+                pool->n_cached, pool->by_key.count, pool->n_pages);
+}
+
+bool page_pool_audit(const page_pool *pool, error *err)
+{
+    bool *listed = xcalloc(pool->n_pages, sizeof *listed);
+    bool ok = audit_lists(pool, listed, err);
+    free(listed);
+    if (!ok)
+        error_prefix(err, "the audit of the KV pool failed");
+    return ok;
 }
 
 void page_pool_record(page_pool *pool, short_key_vec *events)

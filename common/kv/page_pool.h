@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "base/error.h"
 #include "base/sha256.h"
 #include "base/vec.h"
 
@@ -42,6 +43,10 @@ void page_pool_publish(page_pool *pool, int32_t page, const digest *key);
 void page_pool_withdraw(page_pool *pool, int32_t page);
 
 void page_pool_release(page_pool *pool, int32_t page);
+
+/* For when nobody should hold a page: checks that each is either free or cached under its key, and listed
+ * once. */
+bool page_pool_audit(const page_pool *pool, error *err);
 
 typedef VEC(int32_t) page_vec;
 

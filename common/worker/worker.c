@@ -17,7 +17,7 @@
 #include "worker/routers.h"
 #include "worker/team.h"
 
-enum { GATHER_US = 2000, NO_TIMEOUT = -1 };
+enum { GATHER_US = 2000, AUDIT_INTERVAL_MS = 1000, NO_TIMEOUT = -1 };
 
 typedef struct {
     uint64_t id;
@@ -35,6 +35,7 @@ typedef struct {
     step step;
     step_timing timing;
     cache_feed feed;
+    int64_t next_audit_ms;
     bool expects_more; /* prompts, by the word of the latest */
 } worker;
 
@@ -297,6 +298,16 @@ static bool run_step(worker *w, error *err)
     return true;
 }
 
+/* A leak would shrink the pool for good, and with no request here a restart loses none. It walks every page,
+ * so a worker that rests between most requests does it only now and then. */
+static bool audit_pages(worker *w, error *err)
+{
+    if (clock_ms() < w->next_audit_ms && !page_pool_counts(w->pool).held)
+        return true;
+    w->next_audit_ms = clock_ms() + AUDIT_INTERVAL_MS;
+    return page_pool_audit(w->pool, err);
+}
+
 static bool worker_run(worker *w, error *err)
 {
     role *r = w->role;
@@ -312,6 +323,8 @@ static bool worker_run(worker *w, error *err)
         if (!step_is_empty(&w->step)) {
             if (!run_step(w, err))
                 return false;
+        } else if (!load.n_requests && !audit_pages(w, err)) {
+            return false;
         } else if (r->draining && !load.n_requests) {
             break;
         } else {

@@ -150,7 +150,8 @@ static void exit_process(sim_worker *w)
 static void assert_empty(const sim_worker *w)
 {
     assert_int_equal(w->role->requests.ranked.count, 0);
-    assert_int_equal(page_pool_counts(w->role->setup.pool).held, 0);
+    error err;
+    assert_ok(page_pool_audit(w->role->setup.pool, &err), err);
     assert_int_equal(w->sending.count + w->receiving.count, 0);
     assert_int_equal(w->role->pixels.images.count, 0);
 }

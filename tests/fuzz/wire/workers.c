@@ -204,7 +204,7 @@ static void play(const role_type *type, int n_state_pages, text_span input)
         role_on_router_lost(w.role, link);
     while (w.transfers.count)
         end_transfer(&w, TRANSFER_CANCELLED, input);
-    CHECK(!w.role->requests.ranked.count && !page_pool_counts(pool).held);
+    CHECK(!w.role->requests.ranked.count && page_pool_audit(pool, &(error){0}));
     type->free(w.role);
     page_pool_free(pool);
     step_free(&w.step);

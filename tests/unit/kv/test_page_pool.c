@@ -30,10 +30,30 @@ static void a_pool_records_each_key_that_comes_or_goes_and_lists_those_it_has(vo
     page_pool_free(pool);
 }
 
+static void the_audit_finds_a_reference_that_was_never_released(void **state)
+{
+    (void)state;
+    const digest key = {{2}};
+    page_pool *pool = page_pool_create(3);
+    int32_t pages[2];
+    error err;
+    assert_true(page_pool_take(pool, 2, pages));
+    page_pool_publish(pool, pages[1], &key);
+    assert_int_equal(page_pool_find(pool, &key), pages[1]);
+    page_pool_release(pool, pages[0]);
+    page_pool_release(pool, pages[1]);
+    assert_false(page_pool_audit(pool, &err));
+    assert_contains(err.message, "page 1 has leaked, with 1 references");
+    page_pool_release(pool, pages[1]);
+    assert_ok(page_pool_audit(pool, &err), err);
+    page_pool_free(pool);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_pool_records_each_key_that_comes_or_goes_and_lists_those_it_has),
+        cmocka_unit_test(the_audit_finds_a_reference_that_was_never_released),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
