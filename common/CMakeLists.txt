@@ -15,4 +15,4 @@ baton_library(model "model;model/blocks;model/drafters" baton_group baton_checkp
 baton_library(vision vision baton_model)
 baton_library(engine engine baton_vision baton_kv baton_options)
 baton_library(schedule schedule baton_engine baton_grammar baton_rpc)
-baton_library(worker worker baton_schedule baton_hub)
+baton_library(worker worker baton_schedule baton_hub PkgConfig::event)

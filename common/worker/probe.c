@@ -1,148 +1,133 @@
 #include "worker/probe.h"
 
 #include <errno.h>
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/listener.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/buf.h"
+#include "base/alloc.h"
 #include "base/clock.h"
-#include "base/macros.h"
 #include "base/net.h"
 
 enum { OUT_OF_FILES_PAUSE_MS = 100 };
 
 static const char *const STATE_NAMES[] = {[VITALS_LOADING] = "loading",
+                                          [VITALS_UNACCEPTED] = "unaccepted",
                                           [VITALS_READY] = "ready",
                                           [VITALS_DRAINING] = "draining",
                                           [VITALS_STUCK] = "stuck"};
 
+/* evhttp limits neither the number of connections nor their lives, so the latest are remembered here. */
 typedef struct {
-    int fd;
-    int64_t deadline_ms;
-    buf request;
+    struct bufferevent *connection; /* a reference of our own, or NULL */
+    struct event *deadline;
 } client;
 
 struct probe {
     const vitals *vitals;
     const char *leader;
     net_address address;
-    int listener, stop_fd;
     pthread_t thread;
-    VEC(client) clients; /* the thread's; oldest first */
+
+    /* The thread's, while it runs. */
+    struct event_base *base;
+    struct evhttp *http;
+    struct evconnlistener *listener;
+    struct event *stop;
+    client clients[PROBE_MAX_CLIENTS]; /* a ring */
+    size_t n_admitted;
 };
 
-/* So short that a new connection's buffer always takes it. */
-static void reply(const client *c, const char *status, const char *word)
+static void reply(struct evhttp_request *request, int status, const char *word)
 {
-    bool has_body = strncmp(buf_text(&c->request), "HEAD ", 5) != 0;
-    buf text = {0};
-    buf_format(&text,
-               "HTTP/1.1 %s\r\nContent-Type: text/plain\r\nContent-Length: %zu\r\nAllow: GET, HEAD\r\n"
-               "Connection: close\r\n\r\n",
-               status, strlen(word) + 1);
-    if (has_body)
-        buf_format(&text, "%s\n", word);
-    send(c->fd, text.data, text.length, MSG_NOSIGNAL);
-    buf_free(&text);
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    evhttp_add_header(headers, "Content-Type", "text/plain");
+    evhttp_add_header(headers, "Allow", "GET, HEAD");
+    evhttp_add_header(headers, "Connection", "close");
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
+        evbuffer_add_printf(evhttp_request_get_output_buffer(request), "%s\n", word);
+    evhttp_send_reply(request, status, NULL, NULL);
 }
 
-static bool names_path(const char *target, const char *path)
+static bool has_path(const struct evhttp_request *request, const char *wanted)
 {
-    return strcspn(target, " ?") == strlen(path) && strncmp(target, path, strlen(path)) == 0;
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    return path && !strcmp(path, wanted);
 }
 
-static void answer(const probe *p, const client *c)
+static void answer(struct evhttp_request *request, void *context)
 {
-    const char *request = buf_text(&c->request);
-    if (strncmp(request, "GET ", 4) != 0 && strncmp(request, "HEAD ", 5) != 0) {
-        reply(c, "405 Method Not Allowed", "only GET and HEAD are served");
-        return;
-    }
-    const char *target = strchr(request, ' ') + 1;
-    if (p->leader && names_path(target, "/leader")) {
-        reply(c, "200 OK", p->leader);
-        return;
-    }
-    bool asks_ready = names_path(target, "/ready");
-    if (!asks_ready && !names_path(target, "/health")) {
-        reply(c, "404 Not Found", "only /health and /ready are served");
-        return;
-    }
+    const probe *p = context;
     vitals_state state = vitals_get(p->vitals, clock_ms());
-    bool good = asks_ready ? state == VITALS_READY : state != VITALS_STUCK;
-    reply(c, good ? "200 OK" : "503 Service Unavailable", STATE_NAMES[state]);
-}
-
-/* False once the client is done with. */
-static bool read_request(const probe *p, client *c)
-{
-    char block[PROBE_MAX_REQUEST_BYTES];
-    ssize_t got = recv(c->fd, block, sizeof block - c->request.length, 0);
-    if (got <= 0)
-        return got < 0 && (errno == EAGAIN || errno == EINTR);
-    buf_append(&c->request, block, (size_t)got);
-    if (strstr(c->request.data, "\n\r\n") || strstr(c->request.data, "\n\n"))
-        answer(p, c);
-    else if (c->request.length == sizeof block)
-        reply(c, "431 Request Header Fields Too Large", "the request is too long");
+    if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD)))
+        reply(request, HTTP_BADMETHOD, "only GET and HEAD are served");
+    else if (has_path(request, "/health"))
+        reply(request, state != VITALS_STUCK ? HTTP_OK : HTTP_SERVUNAVAIL, STATE_NAMES[state]);
+    else if (has_path(request, "/ready"))
+        reply(request, state == VITALS_READY ? HTTP_OK : HTTP_SERVUNAVAIL, STATE_NAMES[state]);
+    else if (p->leader && has_path(request, "/leader"))
+        reply(request, HTTP_OK, p->leader);
     else
-        return true;
-    return false;
+        reply(request, HTTP_NOTFOUND, "only /health and /ready are served");
 }
 
-static void dismiss(probe *p, size_t index)
+/* If evhttp is not yet done with the connection, it learns that the client has gone. */
+static void dismiss(client *c)
 {
-    close(p->clients.items[index].fd);
-    buf_free(&p->clients.items[index].request);
-    vec_remove(&p->clients, index);
-}
-
-static void admit(probe *p)
-{
-    int fd = accept4(p->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fd < 0) {
-        if (errno == EMFILE || errno == ENFILE)
-            poll(NULL, 0, OUT_OF_FILES_PAUSE_MS);
+    if (!c->connection)
         return;
-    }
-    if (p->clients.count == PROBE_MAX_CLIENTS)
-        dismiss(p, 0);
-    vec_push(&p->clients, (client){.fd = fd, .deadline_ms = clock_ms() + PROBE_PATIENCE_MS});
+    bufferevent_trigger_event(c->connection, BEV_EVENT_READING | BEV_EVENT_ERROR, 0);
+    bufferevent_decref(c->connection);
+    c->connection = NULL;
 }
 
-/* False when told to stop. */
-static bool take_turn(probe *p)
+static void on_deadline(evutil_socket_t fd, short what, void *context)
 {
-    enum { STOP, LISTENER, FIRST_CLIENT };
-    struct pollfd fds[FIRST_CLIENT + PROBE_MAX_CLIENTS] = {{p->stop_fd, POLLIN, 0}, {p->listener, POLLIN, 0}};
-    size_t n_clients = p->clients.count;
-    for (size_t i = 0; i < n_clients; i++)
-        fds[FIRST_CLIENT + i] = (struct pollfd){p->clients.items[i].fd, POLLIN, 0};
-    int64_t left_ms = n_clients ? p->clients.items[0].deadline_ms - clock_ms() : 0;
-    poll(fds, FIRST_CLIENT + n_clients, n_clients ? (int)MAX(left_ms, 0) : -1);
+    (void)fd, (void)what;
+    dismiss(context);
+}
 
-    int64_t now_ms = clock_ms();
-    for (size_t i = n_clients; i-- > 0;) {
-        client *c = &p->clients.items[i];
-        if ((fds[FIRST_CLIENT + i].revents && !read_request(p, c)) || now_ms >= c->deadline_ms)
-            dismiss(p, i);
-    }
-    if (fds[LISTENER].revents)
-        admit(p);
-    return !fds[STOP].revents;
+static struct bufferevent *admit(struct event_base *base, void *context)
+{
+    probe *p = context;
+    client *c = &p->clients[p->n_admitted++ % PROBE_MAX_CLIENTS];
+    dismiss(c);
+    c->connection = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
+    CHECK(c->connection);
+    bufferevent_incref(c->connection);
+    bufferevent_setwatermark(c->connection, EV_READ, 0, (size_t)2 * PROBE_MAX_REQUEST_BYTES);
+    evtimer_add(c->deadline, &(struct timeval){.tv_sec = PROBE_PATIENCE_S});
+    /* One a turn, so that a crowd cannot push a client out before it has been read. */
+    evconnlistener_disable(p->listener);
+    return c->connection;
+}
+
+static void on_accept_failed(struct evconnlistener *listener, void *context)
+{
+    (void)listener, (void)context;
+    poll(NULL, 0, OUT_OF_FILES_PAUSE_MS);
+}
+
+static void on_stop(evutil_socket_t fd, short what, void *base)
+{
+    (void)fd, (void)what;
+    event_base_loopbreak(base);
 }
 
 static void *serve(void *argument)
 {
     probe *p = argument;
     pthread_setname_np(pthread_self(), "probe");
-    while (take_turn(p)) {
+    while (!event_base_got_break(p->base)) {
+        evconnlistener_enable(p->listener);
+        event_base_loop(p->base, EVLOOP_ONCE);
     }
-    while (p->clients.count)
-        dismiss(p, 0);
-    vec_free(&p->clients);
     return NULL;
 }
 
@@ -156,21 +141,36 @@ static int listen_on(const char *host, int port, net_address *bound, error *err)
     return -1;
 }
 
+/* Takes the socket. */
+static void open_http(probe *p, int fd)
+{
+    p->http = evhttp_new(p->base);
+    p->listener =
+        evconnlistener_new(p->base, NULL, NULL, LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, fd);
+    CHECK(p->http && p->listener && evhttp_bind_listener(p->http, p->listener));
+    evconnlistener_set_error_cb(p->listener, on_accept_failed);
+    evhttp_set_max_headers_size(p->http, PROBE_MAX_REQUEST_BYTES);
+    evhttp_set_max_body_size(p->http, PROBE_MAX_REQUEST_BYTES);
+    evhttp_set_bevcb(p->http, admit, p);
+    evhttp_set_gencb(p->http, answer, p);
+    for (client *c = p->clients; c < p->clients + PROBE_MAX_CLIENTS; c++)
+        CHECK(c->deadline = evtimer_new(p->base, on_deadline, c));
+}
+
 probe *probe_open(const char *host, int port, const vitals *v, const char *leader, error *err)
 {
     net_address address;
-    int listener = listen_on(host, port, &address, err);
-    if (listener < 0) {
+    int fd = listen_on(host, port, &address, err);
+    if (fd < 0) {
         error_prefix(err, "--probe-port");
         return NULL;
     }
     probe *p = xmalloc(sizeof *p);
-    *p = (probe){.vitals = v,
-                 .leader = leader,
-                 .address = address,
-                 .listener = listener,
-                 .stop_fd = eventfd(0, EFD_CLOEXEC)};
-    CHECK(p->stop_fd >= 0 && pthread_create(&p->thread, NULL, serve, p) == 0);
+    *p = (probe){.vitals = v, .leader = leader, .address = address, .base = event_base_new()};
+    CHECK(p->base);
+    open_http(p, fd);
+    p->stop = event_new(p->base, eventfd(0, EFD_CLOEXEC), EV_READ, on_stop, p->base);
+    CHECK(p->stop && event_add(p->stop, NULL) == 0 && pthread_create(&p->thread, NULL, serve, p) == 0);
     return p;
 }
 
@@ -178,10 +178,17 @@ void probe_close(probe *p)
 {
     if (!p)
         return;
-    eventfd_write(p->stop_fd, 1);
+    int stop_fd = event_get_fd(p->stop);
+    eventfd_write(stop_fd, 1);
     pthread_join(p->thread, NULL);
-    close(p->stop_fd);
-    close(p->listener);
+    event_free(p->stop);
+    close(stop_fd);
+    for (client *c = p->clients; c < p->clients + PROBE_MAX_CLIENTS; c++) {
+        dismiss(c);
+        event_free(c->deadline);
+    }
+    evhttp_free(p->http);
+    event_base_free(p->base);
     free(p);
 }
 

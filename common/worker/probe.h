@@ -5,9 +5,9 @@
 #include "worker/vitals.h"
 
 enum {
-    PROBE_MAX_CLIENTS = 64, /* a newcomer takes the place of the oldest */
+    PROBE_MAX_CLIENTS = 64, /* a connection is closed once so many have followed it */
     PROBE_MAX_REQUEST_BYTES = 4096,
-    PROBE_PATIENCE_MS = 2000, /* for a whole request */
+    PROBE_PATIENCE_S = 2, /* for a whole request */
 };
 
 typedef struct probe probe;

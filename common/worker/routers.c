@@ -38,7 +38,7 @@ typedef struct {
 struct routers {
     uint64_t worker_id;
     cluster_key key;
-    const vitals *vitals;
+    vitals *vitals;
     discovery *discovery;
     mailbox *orders, *events;
     worker_load engine_load; /* the engine thread's copy, to tell what is news */
@@ -49,6 +49,7 @@ struct routers {
     route_vec listed;
     VEC(router) all;
     uint32_t n_dialled;
+    int64_t unaccepted_until_ms;
     bool stuck;
     bool loaded; /* until then, `status` and `load` are the engine thread's */
     Wire__Role role;
@@ -182,6 +183,23 @@ static void check_engine(routers *r, int64_t now_ms)
         lose(r, &r->all.items[i], stuck ? "the engine is stuck" : "the engine was stuck");
 }
 
+/* A router refuses by not answering, whatever its cause: weights, protocol, token or an address that it
+ * cannot reach. One that fell silent in a session has gone rather than refused. The verdict outlasts a
+ * redial. */
+static void check_acceptance(routers *r, int64_t now_ms)
+{
+    for (size_t i = 0; i < r->all.count; i++) {
+        const router *peer = &r->all.items[i];
+        if (peer->session.id) {
+            r->unaccepted_until_ms = 0;
+            break;
+        }
+        if (rpc_link_connected(peer->link) && now_ms - peer->session.heard_ms <= RPC_SILENCE_MS)
+            r->unaccepted_until_ms = now_ms + RPC_SILENCE_MS;
+    }
+    r->vitals->unaccepted = now_ms < r->unaccepted_until_ms;
+}
+
 static void warn_unanswered(router *peer, int64_t now_ms)
 {
     if (now_ms < peer->next_warning_ms)
@@ -189,8 +207,8 @@ static void warn_unanswered(router *peer, int64_t now_ms)
     peer->next_warning_ms = now_ms + WARNING_INTERVAL_MS;
     if (rpc_link_connected(peer->link))
         log_warn(
-            "router %s does not answer: its cluster token may differ, or it cannot reach this worker at %s; "
-            "see its log",
+            "router %s does not answer: it has refused this worker, its cluster token differs, or it cannot "
+            "reach this worker at %s; see its log",
             peer->route.router, peer->route.own);
     else
         log_warn("cannot connect to router %s; still trying", peer->route.router);
@@ -326,6 +344,7 @@ static void *serve(void *argument)
         take_messages(r, now_ms);
         for (size_t i = 0; i < r->all.count; i++)
             tend(r, &r->all.items[i], now_ms);
+        check_acceptance(r, now_ms);
         discovery_take(r->discovery, &r->listed);
         review_idle_links(r, now_ms);
         dial_listed(r, now_ms);
@@ -336,8 +355,7 @@ static void *serve(void *argument)
     return NULL;
 }
 
-routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, const vitals *v,
-                      error *err)
+routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, vitals *v, error *err)
 {
     routers *r = xcalloc(1, sizeof *r);
     r->worker_id = worker_id;

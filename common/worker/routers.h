@@ -17,9 +17,9 @@ typedef struct {
 } router_event;
 
 /* Listens and starts to look for routers, and tells them that the worker is loading. While `v` says that the
- * engine is stuck, they are told to place their requests elsewhere. */
-routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, const vitals *v,
-                      error *err);
+ * engine is stuck, they are told to place their requests elsewhere. It tells `v` whether they accept the
+ * worker. */
+routers *routers_open(const options *flags, uint64_t worker_id, Wire__Role wire_role, vitals *v, error *err);
 
 /* As discovery_kv_address. */
 net_address routers_kv_address(routers *r);

@@ -39,5 +39,7 @@ vitals_state vitals_get(const vitals *v, int64_t now_ms)
     int64_t deadline_ms = v->deadline_ms;
     if (deadline_ms && now_ms > deadline_ms)
         return VITALS_STUCK;
-    return v->draining ? VITALS_DRAINING : v->loaded ? VITALS_READY : VITALS_LOADING;
+    if (v->draining)
+        return VITALS_DRAINING;
+    return !v->loaded ? VITALS_LOADING : v->unaccepted ? VITALS_UNACCEPTED : VITALS_READY;
 }

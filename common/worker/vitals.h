@@ -6,10 +6,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum { VITALS_LOADING, VITALS_READY, VITALS_DRAINING, VITALS_STUCK } vitals_state;
+typedef enum { VITALS_LOADING, VITALS_UNACCEPTED, VITALS_READY, VITALS_DRAINING, VITALS_STUCK } vitals_state;
 
 typedef struct {
     atomic_bool loaded;
+    atomic_bool unaccepted;      /* by the routers that it reaches; the link thread sets it */
     atomic_bool draining;        /* a signal handler may set it */
     _Atomic int64_t deadline_ms; /* of the work in hand; 0 at rest */
 

@@ -175,6 +175,20 @@ def test_a_request_waits_for_a_first_worker_that_is_still_waiting_for_its_ranks(
         assert answer.result().ids == CASE["reply_ids"]
 
 
+def test_a_worker_is_not_ready_while_every_router_that_it_reaches_refuses_it(roles: Roles) -> None:
+    refusing, accepting = free_port(), free_port()
+    router = roles.router(f"--control-port {refusing}")
+    worker = roles.worker("decode", f"--router 127.0.0.1:{refusing},127.0.0.1:{accepting} --load-format random")
+    wait_for_log(router, "its weights are")
+    wait_for(lambda: probe(worker, "/ready") == (503, "unaccepted"), "the worker to notice")
+    assert probe(worker, "/health") == (200, "unaccepted")
+
+    other = roles.router(f"--control-port {accepting} --load-format random")
+    wait_for(lambda: probe(worker, "/ready") == (200, "ready"), "one router that takes it")
+    other.process.kill()
+    wait_for(lambda: probe(worker, "/ready") == (503, "unaccepted"), "only the first to be left")
+
+
 def test_probes_pass_when_idle_saturated_or_alone_and_a_draining_worker_is_not_ready(roles: Roles) -> None:
     control = free_port()
     router = roles.router(f"--control-port {control}")
@@ -398,7 +412,8 @@ def test_a_worker_that_was_cut_off_says_so_and_comes_back(net: Network, roles: R
     wait_for_workers(router, 1)
     there.set_link(up=False)
     wait_for_log(worker, f"router {here.address}:8100 does not answer")
-    assert (router.call("/ready")[0], probe(worker, "/health")) == (503, (200, "ready"))
+    assert router.call("/ready")[0] == 503
+    wait_for(lambda: probe(worker, "/ready") == (200, "ready"), "a worker without a router")
     there.set_link(up=True)
     wait_for_workers(router, 1)
     assert_golden(router)

@@ -1,3 +1,4 @@
+#include <poll.h>
 #include <unistd.h>
 
 #include "base/macros.h"
@@ -55,9 +56,9 @@ static void each_request_gets_the_status_that_fits(void **state)
         {"GET /health?x=1 HTTP/1.0\n\n", "\r\n\r\nloading\n"},
         {"GET /ready HTTP/1.1\r\n\r\n", "HTTP/1.1 503"},
         {"GET /healthy HTTP/1.1\r\n\r\n", "HTTP/1.1 404"},
-        {"GET \n\n", "HTTP/1.1 404"},
+        {"GET \n\n", "HTTP/1.1 400"},
         {"POST /health HTTP/1.1\r\n\r\n", "HTTP/1.1 405"},
-        {"\xff\xfe\n\n", "HTTP/1.1 405"},
+        {"\xff\xfe\n\n", "HTTP/1.1 400"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         const char *reply = hear(call(*state, cases[i][0]));
@@ -69,9 +70,9 @@ static void each_request_gets_the_status_that_fits(void **state)
 static void a_request_may_come_in_pieces_but_not_without_end(void **state)
 {
     int fd = call(*state, "GET /hea");
-    char *endless = xformat("GET /%0*d", PROBE_MAX_REQUEST_BYTES - 5, 0);
+    char *endless = xformat("GET /%0*d", PROBE_MAX_REQUEST_BYTES, 0);
     const char *reply = hear(call(*state, endless));
-    assert_contains(reply, "HTTP/1.1 431");
+    assert_contains(reply, "HTTP/1.1 400");
     free(endless);
     say(fd, "lth HTTP/1.1\r\n\r\n");
     reply = hear(fd);
@@ -89,6 +90,16 @@ static void silent_clients_keep_nobody_out_and_are_closed(void **state)
         assert_string_equal(hear(silent[i]), "");
 }
 
+static void a_client_that_keeps_sending_a_little_is_closed_too(void **state)
+{
+    int fd = call(*state, "GET /health HTTP/1.1\r\nSlow: ");
+    for (int n_sent = 0; !poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 100); n_sent++) {
+        assert_true(n_sent < 600);
+        send(fd, "x", 1, MSG_NOSIGNAL);
+    }
+    close(fd);
+}
+
 static void a_busy_port_is_named(void **state)
 {
     error err;
@@ -102,6 +113,7 @@ int main(void)
         cmocka_unit_test(each_request_gets_the_status_that_fits),
         cmocka_unit_test(a_request_may_come_in_pieces_but_not_without_end),
         cmocka_unit_test(silent_clients_keep_nobody_out_and_are_closed),
+        cmocka_unit_test(a_client_that_keeps_sending_a_little_is_closed_too),
         cmocka_unit_test(a_busy_port_is_named),
     };
     return cmocka_run_group_tests(tests, open_probe, close_probe);
