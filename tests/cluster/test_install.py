@@ -111,4 +111,6 @@ def test_systemd_finds_no_fault_in_the_units(unpacked: Path) -> None:
     root, names = unpacked.parent, [unit.name for unit in (unpacked / UNITS).iterdir()]
     assert len(names) == 4
     (unpacked / UNITS / "sysinit.target").write_text("[Unit]\n")
+    (root / "bin").mkdir()
+    shutil.copy("/bin/sh", root / "bin")  # which every system has
     assert not output("systemd-analyze", "verify", f"--root={root}", *names)
