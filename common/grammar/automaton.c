@@ -291,20 +291,22 @@ static void find_edge(automaton *a, automaton_state from, uint8_t byte, effort *
     for (int i = 0; i < stacks.count; i++)
         if (stacks.words[i] != EMPTY_STACK)
             cost += take_byte(a, frame_of(a, stacks.words[i]), byte, &alike);
-    uint32_t edge = add_edge(a, settle(a, cost, e));
+    automaton_edge found = settle(a, cost, e);
+    found.last_byte = alike.last;
+    uint32_t edge = add_edge(a, found);
     for (int other = alike.first; other <= alike.last; other++)
         a->rows.items[from].edges[other] = edge;
 }
 
-automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e)
+automaton_edge automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e)
 {
     if (e->failure)
-        return STATE_DEAD;
+        return (automaton_edge){.to = STATE_DEAD, .last_byte = UINT8_MAX};
     if (!a->rows.items[from].edges[byte])
         find_edge(a, from, byte, e);
     automaton_edge *edge = &a->edges.items[a->rows.items[from].edges[byte]];
     edge->paid_by = e->serial;
-    return pay(e, *edge);
+    return (automaton_edge){.to = pay(e, *edge), .last_byte = edge->last_byte};
 }
 
 /* The token that a stack waits for, or a negative number. */

@@ -24,7 +24,8 @@ typedef struct {
 typedef struct {
     automaton_state to;
     int32_t cost;
-    uint64_t paid_by; /* an effort's serial */
+    uint64_t paid_by : 56; /* an effort's serial */
+    uint64_t last_byte : 8;
 } automaton_edge;
 
 typedef struct {
@@ -49,12 +50,12 @@ void automaton_free(automaton *a);
 effort automaton_begin(automaton *a, int64_t credit);
 
 automaton_state automaton_start(automaton *a, effort *e);
-automaton_state automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e);
+automaton_edge automaton_explore(automaton *a, automaton_state from, uint8_t byte, effort *e);
 
-static inline automaton_state automaton_step(automaton *a, automaton_state from, uint8_t byte, effort *e)
+static inline automaton_edge automaton_step(automaton *a, automaton_state from, uint8_t byte, effort *e)
 {
-    const automaton_edge *edge = &a->edges.items[a->rows.items[from].edges[byte]];
-    return edge->paid_by == e->serial ? edge->to : automaton_explore(a, from, byte, e);
+    automaton_edge edge = a->edges.items[a->rows.items[from].edges[byte]];
+    return edge.paid_by == e->serial ? edge : automaton_explore(a, from, byte, e);
 }
 
 /* Follows a token where the grammar names it, and joins that with `spelt`, where its bytes lead. */

@@ -82,6 +82,22 @@ static term after_repeat(const reading *r, term t)
     return term_take_choice(b, &options);
 }
 
+/* Forgetting what cannot matter leaves multiples of 1,000 a few states, not a thousand. */
+static void append_digit(int32_t multiple[MULTIPLE_WORDS], int digit)
+{
+    int64_t modulus = multiple[MULTIPLE_MODULUS],
+            residue = (10LL * multiple[MULTIPLE_RESIDUE] + digit) % modulus;
+    int64_t shifted = residue, n_suffixes = 1, kept = modulus;
+    int wait = 0;
+    for (; wait < multiple[MULTIPLE_WAIT] - 1 || (modulus - shifted) % modulus >= n_suffixes; wait++) {
+        shifted = 10 * shifted % modulus;
+        n_suffixes *= 10;
+        kept /= (kept % 2 ? 1 : 2) * (kept % 5 ? 1 : 5);
+    }
+    multiple[MULTIPLE_RESIDUE] = (int32_t)(residue % kept);
+    multiple[MULTIPLE_WAIT] = wait;
+}
+
 static term after_multiple(const reading *r, term t)
 {
     int32_t next[MULTIPLE_WORDS];
@@ -92,8 +108,7 @@ static term after_multiple(const reading *r, term t)
     if (r->code == '.') {
         next[MULTIPLE_IN_FRACTION] = true;
     } else if (r->code >= '0' && r->code <= '9' && !beyond) {
-        next[MULTIPLE_RESIDUE] =
-            (int32_t)((10LL * next[MULTIPLE_RESIDUE] + r->code - '0') % next[MULTIPLE_MODULUS]);
+        append_digit(next, r->code - '0');
         next[MULTIPLE_PLACES] -= next[MULTIPLE_IN_FRACTION];
     } else {
         return TERM_NOTHING;
@@ -134,7 +149,7 @@ static bool multiple_may_end(const grammar_builder *b, term t)
     int64_t residue = word_of(b, t, MULTIPLE_RESIDUE);
     for (int i = 0; i < word_of(b, t, MULTIPLE_PLACES); i++)
         residue = 10 * residue % word_of(b, t, MULTIPLE_MODULUS);
-    return !residue;
+    return !residue && word_of(b, t, MULTIPLE_WAIT) <= word_of(b, t, MULTIPLE_PLACES);
 }
 
 bool term_may_end(grammar_builder *b, term t, bool first)

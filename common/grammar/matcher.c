@@ -222,7 +222,7 @@ bool matcher_accept(matcher *m, int32_t token)
     text_span bytes = token_index_bytes(m->pool->tokens, token);
     automaton_state next = bytes.length ? m->now.state : STATE_DEAD;
     for (size_t i = 0; i < bytes.length && next != STATE_DEAD; i++)
-        next = automaton_step(a, next, bytes.data[i], &e);
+        next = automaton_step(a, next, bytes.data[i], &e).to;
     next = automaton_step_token(a, m->now.state, token, next, &e);
     if ((m->failure = e.failure) || next == STATE_DEAD)
         return false;

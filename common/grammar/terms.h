@@ -19,8 +19,16 @@ typedef enum {
     KIND_OF_MULTIPLE,  /* see below */
 } term_kind;
 
-/* The rest of a decimal number that, times 10 to the power of PLACES, divides by MODULUS. */
-enum { MULTIPLE_MODULUS, MULTIPLE_RESIDUE, MULTIPLE_PLACES, MULTIPLE_IN_FRACTION, MULTIPLE_WORDS };
+/* The rest of a decimal number that, times 10 to the power of PLACES, divides by MODULUS. It needs at least
+ * WAIT more digits, so RESIDUE keeps only what those will not shift out. */
+enum {
+    MULTIPLE_MODULUS,
+    MULTIPLE_RESIDUE,
+    MULTIPLE_WAIT,
+    MULTIPLE_PLACES,
+    MULTIPLE_IN_FRACTION,
+    MULTIPLE_WORDS
+};
 
 typedef struct term_facts {
     term_kind kind;

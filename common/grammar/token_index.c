@@ -181,10 +181,16 @@ typedef struct {
 static void walk(const trie_walk *w, const trie_node *parent, automaton_state state)
 {
     const trie_node *node = w->nodes + parent->first_child;
+    automaton_state next = STATE_DEAD;
+    int alike_until = -1; /* Siblings are in order, and a run of them takes one edge. */
     for (const trie_node *end = node + parent->n_children; node < end; node++) {
         if (node->longest <= w->known_length)
             continue;
-        automaton_state next = automaton_step(w->automaton, state, node->byte, w->effort);
+        if (node->byte > alike_until) {
+            automaton_edge edge = automaton_step(w->automaton, state, node->byte, w->effort);
+            next = edge.to;
+            alike_until = edge.last_byte;
+        }
         if (next == STATE_DEAD)
             continue;
         if (node->token != NO_TOKEN_HERE)

@@ -111,6 +111,28 @@ static void bounds_admit_exactly_the_numbers_between_them(void **state)
     }
 }
 
+static void a_step_admits_exactly_its_multiples(void **state)
+{
+    static const int STEPS[] = {1, 7, 25, 60, 1000, 1024, 3600, 100000};
+    rig *r = *state;
+    for (size_t i = 0; i < 2 * COUNT_OF(STEPS); i++) {
+        int step = STEPS[i / 2], scale = i % 2 ? 100 : 1;
+        char text[64];
+        snprintf(text, sizeof text, "{\"multipleOf\": %.10g}", (double)step / scale);
+        matcher *m = open_schema_text(r, text);
+        for (int trial = 0; trial < 1000; trial++) {
+            int value = ((int)random_below(&r->random, 200) - 50) * step;
+            value += trial % 2
+                         ? (int)random_below(&r->random, step) / (trial % 3 ? 1 : 10) * (trial % 3 ? 1 : 10)
+                         : 0;
+            snprintf(text, sizeof text, "%.12g", (double)value / scale);
+            if (accepts(r, m, text) != (value % step == 0))
+                fail_msg("%s in steps of %d/%d", text, step, scale);
+        }
+        matcher_close(m);
+    }
+}
+
 static void integers_fit_64_bits(void **state)
 {
     matcher *m = open_schema_text(*state, "{\"type\": \"integer\", \"exclusiveMinimum\": -9007199254740993}");
@@ -180,6 +202,7 @@ int main(void)
         cmocka_unit_test(a_mask_holds_exactly_the_tokens_that_are_accepted),
         cmocka_unit_test(random_walks_end_in_json),
         cmocka_unit_test(bounds_admit_exactly_the_numbers_between_them),
+        cmocka_unit_test(a_step_admits_exactly_its_multiples),
         cmocka_unit_test(integers_fit_64_bits),
         cmocka_unit_test(dates_follow_the_calendar),
         cmocka_unit_test(strings_are_utf8_and_escapes_name_whole_characters),
