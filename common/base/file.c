@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/utf8.h"
+
 enum { MAX_JSON_BYTES = 256 << 20 };
 
 bool file_exists(const char *path)
@@ -21,7 +23,7 @@ bool file_read_text(const char *path, size_t max_bytes, buf *out, error *err)
     size_t total = 0;
     while (total <= max_bytes && !feof(file) && !ferror(file)) {
         size_t got = fread(block, 1, sizeof block, file);
-        size_t mark = total == 0 && got >= 3 && memcmp(block, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+        size_t mark = total == 0 ? utf8_mark_length((text_span){block, (size_t)got}) : 0;
         buf_append(out, block + mark, got - mark);
         total += got;
     }

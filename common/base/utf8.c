@@ -1,5 +1,7 @@
 #include "base/utf8.h"
 
+#include <string.h>
+
 /* 0 for a byte that starts no character. */
 static size_t character_length(uint8_t lead)
 {
@@ -42,6 +44,11 @@ size_t utf8_valid_length(text_span text)
     for (size_t length; at < text.length && (length = read_character(text, at, &code));)
         at += length;
     return at;
+}
+
+size_t utf8_mark_length(text_span text)
+{
+    return text.length >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
 bool utf8_is_valid(text_span text)

@@ -24,6 +24,9 @@ size_t utf8_valid_length(text_span text);
 
 bool utf8_is_valid(text_span text);
 
+/* 3 if the text starts with a byte order mark, and else 0. */
+size_t utf8_mark_length(text_span text);
+
 /* The length of `text` without an unfinished last character, for text that was cut to fit. */
 size_t utf8_whole_length(text_span text);
 

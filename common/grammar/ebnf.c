@@ -170,10 +170,9 @@ static void take_rule(parser *p)
 
 grammar_node grammar_ebnf(grammar_builder *b, const char *source, size_t length)
 {
-    static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
     parser p = {b, source, source, source + length, json_object(), json_object()};
     builder_spend(b, length);
-    skip(&p, BYTE_ORDER_MARK);
+    p.at += utf8_mark_length((text_span){source, length});
     while (peek(&p) || (p.at < p.end && !b->failed))
         take_rule(&p);
     const json_t *root = json_object_get(p.rules, "root");

@@ -30,7 +30,6 @@ static bool add_text_blocks(const json_t *content, buf *text)
 /* Media types are often wrong, so the bytes decide. */
 static bool add_encoded(const json_t *data, buf *text)
 {
-    static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
     if (!json_is_string(data))
         return false;
     buf url = {0}, file = {0};
@@ -40,7 +39,7 @@ static bool add_encoded(const json_t *data, buf *text)
                    utf8_is_valid((text_span){buf_text(&file), file.length}) &&
                    strlen(file.data) == file.length && strncmp(file.data, "%PDF", 4) != 0;
     if (is_text)
-        buf_format(text, "%s\n", file.data + (strncmp(file.data, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0));
+        buf_format(text, "%s\n", file.data + utf8_mark_length((text_span){file.data, file.length}));
     buf_free(&url);
     buf_free(&file);
     return is_text;

@@ -55,11 +55,7 @@ static const char *pass_number(repair *r, const char *start)
 
 bool json_repair(text_span text, buf *out)
 {
-    static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
-    repair r = {.copied = text.data, .end = text.data + text.length, .out = out};
-    if (text.length >= strlen(BYTE_ORDER_MARK) &&
-        !memcmp(text.data, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
-        r.copied += strlen(BYTE_ORDER_MARK);
+    repair r = {.copied = text.data + utf8_mark_length(text), .end = text.data + text.length, .out = out};
     for (const char *at = r.copied; at < r.end;) {
         if (*at == '"')
             at = pass_string(&r, at + 1);

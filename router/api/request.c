@@ -192,16 +192,17 @@ static size_t longest_prompt(const api_request *r)
     return longest;
 }
 
-/* LiteLLM, LangChain and agents look for these words to know when to shorten a chat. */
-#define OVERFLOW "This model's maximum context length is %u tokens. However, "
+/* LiteLLM and agents look for the first words to know when to shorten a chat, and LangChain for the last. */
+#define OVERFLOW(cause)                                                                                      \
+    "This model's maximum context length is %u tokens. However, " cause " (context_length_exceeded)"
 
 bool api_request_has_room(const api_request *r, uint32_t max_context, api_error *err)
 {
     return longest_prompt(r) < max_context ||
-           API_FAIL(err, 400, "context_length_exceeded", prompt_field(r),
-                    OVERFLOW
-                    "your request has %zu input tokens, which leave no room for a reply. Shorten the %s",
-                    max_context, longest_prompt(r), prompt_field(r));
+           API_FAIL(
+               err, 400, "context_length_exceeded", prompt_field(r),
+               OVERFLOW("your request has %zu input tokens, which leave no room for a reply. Shorten the %s"),
+               max_context, longest_prompt(r), prompt_field(r));
 }
 
 void api_request_loosen_limit(api_request *r, uint32_t max_context)
@@ -221,7 +222,7 @@ bool api_request_fits(const api_request *r, uint32_t max_context, api_error *err
     uint32_t wanted = MAX(r->sampling.max_tokens, r->sampling.min_tokens);
     if (longest + wanted > max_context)
         return API_FAIL(err, 400, "context_length_exceeded", field,
-                        OVERFLOW "%s is %u, and the prompt's %zu tokens leave room for %zu", max_context,
+                        OVERFLOW("%s is %u, and the prompt's %zu tokens leave room for %zu"), max_context,
                         field, wanted, longest, max_context - longest);
     return budget_check_request(r, err);
 }

@@ -215,6 +215,8 @@ def test_bad_requests_get_json_errors_that_name_the_field(tiny: Cluster, client:
     too_long = (400, "context_length_exceeded")
     assert refusal(tiny, COMPLETIONS, {"prompt": [5] * context}) == (*too_long, "prompt")
     assert refusal(tiny, COMPLETIONS, {"prompt": [5], "max_tokens": context}) == (*too_long, "max_tokens")
+    overflow = json.loads(tiny.call(COMPLETIONS, {"prompt": [5] * context})[1])["error"]["message"]
+    assert overflow.startswith("This model's maximum context length is") and "context_length_exceeded" in overflow
     assert refusal(tiny, CHAT, REPEAT | {"model": "other"}) == (404, "model_not_found", "model")
     assert refusal(tiny, CHAT, REPEAT | {"echo": True}) == (400, "unsupported_parameter", "echo")
     assert refusal(tiny, "/detokenize", {"tokens": [768]}) == (400, "invalid_value", "tokens")
