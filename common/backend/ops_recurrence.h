@@ -1,5 +1,5 @@
-/* Gated linear attention: a matrix for each head, which every token decays and corrects. Rows are taken as in
- * ops_state.h. */
+/* Gated linear attention (Gated DeltaNet): a matrix for each head, which every token decays and corrects.
+ * Rows are taken as in ops_state.h. */
 #pragma once
 
 #include "backend/ops_state.h"
@@ -7,9 +7,11 @@
 
 enum {
     MAX_RECURRENT_DIM = 128,
-    MAX_CONV_WIDTH = 4,
+    CONV_WIDTH = 4,
     KEYS_IN_SLOT = 8,
-    RECURRENT_RING_SLOTS = MAX_CONV_WIDTH + MAX_GROUP_ROWS - 1,
+    SETTLING_PERIOD = 4,
+    MAX_UNSETTLED = SETTLING_PERIOD - 1 + MAX_GROUP_ROWS - 1,
+    HISTORY_TOKENS = CONV_WIDTH - 1 + MAX_UNSETTLED,
 };
 
 #define RECURRENT_LENGTH_EPS 1e-6f
@@ -19,29 +21,49 @@ enum {
  *
  * 1. q, k and v become silu of their causal convolution, channel by channel, with zeros before position 0.
  * 2. q and k are divided by sqrt(their sum of squares + RECURRENT_LENGTH_EPS), and q by sqrt(key_dim) too.
- * 3. S = exp(decay * softplus(a + decay_bias)) * S, from zeros at position 0; S += k * (sigmoid(b) * (v -
- * Sᵀk))ᵀ.
- * 4. out = Sᵀq, normalised as by norm_op, times silu(z).
+ * 3. S = exp(decay * softplus(a + decay_bias)) * S, from zeros at position 0.
+ * 4. S += k * (sigmoid(b) * (v - Sᵀk))ᵀ.
+ * 5. out = Sᵀq, normalised as by norm_op, times silu(z).
  *
- * The stored S never takes in a draft. It stops at the last row of a run that recurrence_settles, and
- * `settled` counts its tokens. The next pass first repeats those after it, from the ring. */
+ * Prompt tokens may be taken a page at a time, with products of BF16 operands, so each chunk starts at a
+ * multiple of PAGE_TOKENS. Generated tokens have the same bits in any groups. A run may have several, of
+ * which only the last holds drafts or padding.
+ *
+ * The stored S never takes in a draft. It may also stay fewer than SETTLING_PERIOD tokens behind the last row
+ * that recurrence_is_certain, which saves writing it. The next pass first repeats what it lacks, from the
+ * head's history: a count of the tokens in S, and a ring of the head's latest inputs.
+ *
+ * The operation just before this one, which as a rule makes the inputs, must write neither places nor state.
+ */
 typedef struct {
     row_places at;
-    const prompt_chunk *chunks; /* the runs of prompt rows, counted from the first of those */
+    const prompt_chunk *chunks, *host_chunks; /* the runs of prompt rows, counted from the first of those */
     int n_chunks;
-    token_ring inputs;        /* BF16 */
-    state_slots matrices;     /* F32, [n_value_heads, key_dim / KEYS_IN_SLOT] of [KEYS_IN_SLOT, value_dim] */
-    state_slots settled;      /* [n_value_heads], each starting with an int32_t */
-    const float *convolution; /* [channels of q, k and v, conv_width], the newest token last */
+    const bf16 *inputs, *z; /* z is [n_rows, n_value_heads, value_dim]; the rows of both are `stride` apart */
+    state_slots matrices;   /* F32, [n_value_heads, key_dim / KEYS_IN_SLOT] of [KEYS_IN_SLOT, value_dim] */
+    state_slots histories;  /* [n_value_heads] of recurrence_history_bytes */
+    const float *convolution;        /* [CONV_WIDTH, channels of q, k and v], the newest token last */
     const float *decay, *decay_bias; /* [n_value_heads] */
     const float *norm;               /* [value_dim] */
-    const bf16 *z;                   /* [n_rows, n_value_heads, value_dim], rows as far apart as the inputs */
     bf16 *out;                       /* [n_rows, n_value_heads, value_dim]; zeros in padding rows */
-    int n_key_heads, n_value_heads, key_dim, value_dim, conv_width;
+    void *scratch;                   /* recurrence_scratch_bytes for the prompt rows */
+    int stride, n_key_heads, n_value_heads, key_dim, value_dim;
     float eps;
 } recurrence_op;
 
-PORTABLE bool recurrence_settles(const row_places *at, int row)
+PORTABLE size_t recurrence_scratch_bytes(const recurrence_op *op, size_t n_rows)
+{
+    return n_rows * 2 *
+           (sizeof(bf16) * MAX_RECURRENT_DIM * (op->n_key_heads + op->n_value_heads) +
+            sizeof(float) * op->n_value_heads);
+}
+
+PORTABLE int recurrence_channels(const recurrence_op *op)
+{
+    return 2 * op->n_key_heads * op->key_dim + op->n_value_heads * op->value_dim;
+}
+
+PORTABLE bool recurrence_is_certain(const row_places *at, int row)
 {
     return row >= at->n_decode_rows || row % at->group_rows == 0;
 }
@@ -49,21 +71,52 @@ PORTABLE bool recurrence_settles(const row_places *at, int row)
 /* The first position that a run from `first` must take in. It stays near even if the state is garbage. */
 PORTABLE int recurrence_resumes_at(int first, int32_t n_settled)
 {
-    return n_settled > 0 && n_settled < first && n_settled > first - MAX_GROUP_ROWS ? n_settled : first;
+    return n_settled > 0 && n_settled < first && n_settled >= first - MAX_UNSETTLED ? n_settled : first;
 }
 
-/* Where one value head's inputs start in a token's. */
-typedef struct {
-    int q, k, v, a, b;
-} recurrence_columns;
+/* What one value head reads of a token. Its a and b are item head % WIDTH_ALIGN of those parts. */
+enum { PART_Q, PART_K, PART_V, PART_A, PART_B, N_HEAD_PARTS };
 
-PORTABLE recurrence_columns recurrence_columns_of(const recurrence_op *op, int head)
+typedef struct {
+    int column, kept_column; /* in the token's inputs, and in its entry of the history */
+    int width;
+} head_part;
+
+PORTABLE head_part recurrence_part(const recurrence_op *op, int head, int part)
 {
-    int q = head / (op->n_value_heads / op->n_key_heads) * op->key_dim, keys = op->n_key_heads * op->key_dim;
-    int a = 2 * keys + op->n_value_heads * op->value_dim + head;
-    recurrence_columns columns = {q, keys + q, 2 * keys + head * op->value_dim, a,
-                                  a + (op->n_value_heads + WIDTH_ALIGN - 1) / WIDTH_ALIGN * WIDTH_ALIGN};
-    return columns;
+    int key_head = head * op->n_key_heads / op->n_value_heads, gate = part - PART_A;
+    int gates_width = (op->n_value_heads + WIDTH_ALIGN - 1) / WIDTH_ALIGN * WIDTH_ALIGN;
+    head_part keys = {(part * op->n_key_heads + key_head) * op->key_dim, part * op->key_dim, op->key_dim};
+    head_part values = {2 * op->n_key_heads * op->key_dim + head * op->value_dim, 2 * op->key_dim,
+                        op->value_dim};
+    head_part gates = {recurrence_channels(op) + gate * gates_width + head / WIDTH_ALIGN * WIDTH_ALIGN,
+                       2 * op->key_dim + op->value_dim + gate * WIDTH_ALIGN, WIDTH_ALIGN};
+    return part < PART_V ? keys : part == PART_V ? values : gates;
+}
+
+/* Its entries follow it, position p in entry p % HISTORY_TOKENS. */
+typedef struct {
+    int32_t n_settled, padding[3];
+} head_history;
+
+PORTABLE int recurrence_entry_width(const recurrence_op *op)
+{
+    return 2 * op->key_dim + op->value_dim + 2 * WIDTH_ALIGN;
+}
+
+PORTABLE int recurrence_history_bytes(const recurrence_op *op)
+{
+    return (int)(sizeof(head_history) + sizeof(bf16) * HISTORY_TOKENS * recurrence_entry_width(op));
+}
+
+PORTABLE head_history *recurrence_history(const recurrence_op *op, int row, int head)
+{
+    return (head_history *)state_slot(&op->at, &op->histories, row, head);
+}
+
+PORTABLE bf16 *recurrence_entry(const recurrence_op *op, head_history *history, int position)
+{
+    return (bf16 *)(history + 1) + position % HISTORY_TOKENS * recurrence_entry_width(op);
 }
 
 /* rows *= sigmoid(gates), rounded once. */

@@ -3,7 +3,7 @@
 
 typedef struct {
     int first_row, n_rows;
-    int last_settling; /* row */
+    int last_certain; /* row */
 } run;
 
 typedef struct {
@@ -11,74 +11,84 @@ typedef struct {
     const run *runs;
 } recurrence_job;
 
-/* A head's query, key or value. */
-typedef struct {
-    int column, n;
-    float taps[MAX_CONV_WIDTH][MAX_RECURRENT_DIM];
-    float items[MAX_RECURRENT_DIM];
-} channels;
-
 /* One head on its way through a run. */
 typedef struct {
     const cpu_kernels *k;
     const recurrence_op *op;
-    int head, first_row;
-    recurrence_columns columns;
+    int head, first_row, first_position;
+    head_history *history;
     float *matrix; /* [key_dim, value_dim] */
-    channels query, key, value;
+    head_part parts[N_HEAD_PARTS];
+    float taps[PART_A][CONV_WIDTH][MAX_RECURRENT_DIM]; /* gathered, since their rows share cache sets */
+    float items[PART_A][MAX_RECURRENT_DIM];
 } scan;
 
-static void open_channels(const recurrence_op *op, channels *c, int column, int n)
+static void open_parts(scan *s)
 {
-    c->column = column;
-    c->n = n;
-    for (int i = 0; i < n; i++)
-        for (int tap = 0; tap < op->conv_width; tap++)
-            c->taps[tap][i] = op->convolution[(column + i) * op->conv_width + tap];
+    for (int part = 0; part < N_HEAD_PARTS; part++) {
+        head_part p = s->parts[part] = recurrence_part(s->op, s->head, part);
+        for (int tap = 0; tap < CONV_WIDTH && part < PART_A; tap++)
+            memcpy(s->taps[part][tap], s->op->convolution + tap * recurrence_channels(s->op) + p.column,
+                   p.width * sizeof(float));
+    }
 }
 
-/* `window` is NULL before position 0. A `length` of 0 leaves the channels' own. */
-static void convolve(const scan *s, const bf16 *const *window, channels *c, float length)
+static const bf16 *input_at(const scan *s, int position, int part)
 {
-    memset(c->items, 0, sizeof c->items);
-    for (int tap = 0; tap < s->op->conv_width; tap++)
-        if (window[tap])
-            s->k->add_products(c->items, c->taps[tap], window[tap] + c->column, c->n);
-    s->k->silu(c->items, c->n);
+    if (position < s->first_position)
+        return recurrence_entry(s->op, s->history, position) + s->parts[part].kept_column;
+    return s->op->inputs + (size_t)(s->first_row + position - s->first_position) * s->op->stride +
+           s->parts[part].column;
+}
+
+/* A `length` of 0 leaves the channels' own. */
+static void convolve(scan *s, int position, int part, float length)
+{
+    float *items = s->items[part];
+    int n = s->parts[part].width;
+    memset(items, 0, sizeof s->items[part]);
+    for (int tap = 0, at = position + 1 - CONV_WIDTH; tap < CONV_WIDTH; tap++, at++)
+        if (at >= 0)
+            s->k->add_products(items, s->taps[part][tap], input_at(s, at, part), n);
+    s->k->silu(items, n);
     if (length > 0)
-        s->k->shift_divide(c->items, c->items, 0,
-                           sqrtf(s->k->dot(c->items, c->items, c->n) + RECURRENT_LENGTH_EPS) / length, c->n);
+        s->k->shift_divide(items, items, 0, sqrtf(s->k->dot(items, items, n) + RECURRENT_LENGTH_EPS) / length,
+                           n);
 }
 
-/* `row` is that of the token, or for one that is repeated the run's first. The result is left in the value.
- */
-static void take_token(scan *s, int row, int position)
+/* The result is left in the value. */
+static void take_token(scan *s, int position)
 {
     const recurrence_op *op = s->op;
-    const bf16 *window[MAX_CONV_WIDTH] = {0},
-               *in = (const bf16 *)ring_read(&op->at, &op->inputs, row, position);
-    for (int tap = 0, at = position + 1 - op->conv_width; tap < op->conv_width; tap++, at++)
-        window[tap] = at < 0 ? NULL : (const bf16 *)ring_read(&op->at, &op->inputs, row, at);
-    convolve(s, window, &s->query, 1 / sqrtf((float)op->key_dim));
-    convolve(s, window, &s->key, 1);
-    convolve(s, window, &s->value, 0);
-    float pace = softplus(bf16_to_float(in[s->columns.a]) + op->decay_bias[s->head]);
-    s->k->correct_matrix(&(matrix_correction){
-        s->matrix, s->value.items, s->key.items, s->query.items, exponential(op->decay[s->head] * pace),
-        sigmoid(bf16_to_float(in[s->columns.b])), op->key_dim, op->value_dim});
+    convolve(s, position, PART_Q, 1 / sqrtf((float)op->key_dim));
+    convolve(s, position, PART_K, 1);
+    convolve(s, position, PART_V, 0);
+    float a = bf16_to_float(input_at(s, position, PART_A)[s->head % WIDTH_ALIGN]);
+    float b = bf16_to_float(input_at(s, position, PART_B)[s->head % WIDTH_ALIGN]);
+    float kept = exponential(op->decay[s->head] * softplus(a + op->decay_bias[s->head]));
+    s->k->correct_matrix(&(matrix_correction){s->matrix, s->items[PART_V], s->items[PART_K], s->items[PART_Q],
+                                              kept, sigmoid(b), op->key_dim, op->value_dim});
 }
 
 static void emit_token(scan *s, size_t row)
 {
     const recurrence_op *op = s->op;
     int n = op->value_dim;
-    float *result = s->value.items, gates[MAX_RECURRENT_DIM];
+    float *result = s->items[PART_V], gates[MAX_RECURRENT_DIM];
     s->k->rms_norm(result, result, op->norm, op->eps, n);
-    s->k->widen(gates, op->z + row * (op->inputs.fresh_bytes / sizeof(bf16)) + s->head * n, n);
+    s->k->widen(gates, op->z + row * op->stride + s->head * n, n);
     s->k->silu(gates, n);
     for (int i = 0; i < n; i++)
         result[i] *= gates[i];
     s->k->narrow(op->out + (row * op->n_value_heads + s->head) * n, result, n);
+}
+
+static void keep_inputs(const scan *s, int end)
+{
+    for (int position = MAX(s->first_position, end - HISTORY_TOKENS); position < end; position++)
+        for (int part = 0; part < N_HEAD_PARTS; part++)
+            memcpy(recurrence_entry(s->op, s->history, position) + s->parts[part].kept_column,
+                   input_at(s, position, part), s->parts[part].width * sizeof(bf16));
 }
 
 static void move_matrix(const scan *s, bool stores)
@@ -99,35 +109,35 @@ static void scan_run(cpu_worker *w, const void *argument, int item)
     run r = job->runs[item / op->n_value_heads];
     int head = item % op->n_value_heads, first = op->at.positions[r.first_row];
     size_t n_items = (size_t)op->key_dim * op->value_dim;
-    scan s = {w->kernels,
-              op,
-              head,
-              r.first_row,
-              recurrence_columns_of(op, head),
-              worker_scratch(w, SCRATCH_SUMS, n_items, sizeof(float))};
-    open_channels(op, &s.query, s.columns.q, op->key_dim);
-    open_channels(op, &s.key, s.columns.k, op->key_dim);
-    open_channels(op, &s.value, s.columns.v, op->value_dim);
-    int32_t *n_settled = (int32_t *)state_slot(&op->at, &op->settled, r.first_row, head);
+    CHECK(r.first_row < op->at.n_decode_rows || first % PAGE_TOKENS == 0);
+    scan s = {.k = w->kernels,
+              .op = op,
+              .head = head,
+              .first_row = r.first_row,
+              .first_position = first,
+              .history = recurrence_history(op, r.first_row, head),
+              .matrix = worker_scratch(w, SCRATCH_SUMS, n_items, sizeof(float))};
+    open_parts(&s);
     if (first == 0)
         memset(s.matrix, 0, n_items * sizeof(float));
     else
         move_matrix(&s, false);
-    for (int position = recurrence_resumes_at(first, *n_settled); position < first; position++)
-        take_token(&s, r.first_row, position);
+    for (int position = recurrence_resumes_at(first, s.history->n_settled); position < first; position++)
+        take_token(&s, position);
     for (int row = r.first_row; row < r.first_row + r.n_rows; row++) {
-        take_token(&s, row, op->at.positions[row]);
+        take_token(&s, op->at.positions[row]);
         emit_token(&s, row);
-        if (row == r.last_settling) {
+        if (row == r.last_certain) {
             move_matrix(&s, true);
-            *n_settled = op->at.positions[row] + 1;
+            s.history->n_settled = op->at.positions[row] + 1;
         }
     }
+    keep_inputs(&s, first + r.n_rows);
 }
 
 void cpu_recurrence(backend *b, const recurrence_op *op)
 {
-    CHECK(MAX(op->key_dim, op->value_dim) <= MAX_RECURRENT_DIM && op->conv_width <= MAX_CONV_WIDTH);
+    CHECK(MAX(op->key_dim, op->value_dim) <= MAX_RECURRENT_DIM);
     size_t width = (size_t)op->n_value_heads * op->value_dim;
     run *runs = scratch_get(&cpu_of(b)->plan, op->at.n_rows, sizeof *runs);
     int n_runs = 0;
@@ -139,8 +149,8 @@ void cpu_recurrence(backend *b, const recurrence_op *op)
         if (!n_runs || !rows_are_one_run(&op->at, row, row - 1))
             runs[n_runs++] = (run){row, 0, row};
         runs[n_runs - 1].n_rows++;
-        if (recurrence_settles(&op->at, row))
-            runs[n_runs - 1].last_settling = row;
+        if (recurrence_is_certain(&op->at, row))
+            runs[n_runs - 1].last_certain = row;
     }
     size_t run_ns = (size_t)op->at.n_rows / MAX(n_runs, 1) * op->key_dim * op->value_dim / 2;
     cpu_run(b, n_runs * op->n_value_heads, run_ns, scan_run, &(recurrence_job){op, runs});

@@ -204,7 +204,6 @@ ON_STREAM(kv_write, kv_write_op)
 ON_STREAM(select_rows, select_rows_op)
 ON_STREAM(ring_write, ring_write_op)
 ON_STREAM(compress, compress_op)
-ON_STREAM(recurrence, recurrence_op)
 ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(moe_route, moe_route_op)
@@ -219,6 +218,12 @@ ON_ATTENTION(window_attention, window_attention_op)
 static void matmul(backend *b, const matmul_op *op)
 {
     cuda_matmul_run(gpu_of(b)->matmul, op);
+}
+
+static void recurrence(backend *b, const recurrence_op *op)
+{
+    cuda_delta_decode(op, stream_of(b));
+    cuda_delta_prefill(op, stream_of(b));
 }
 
 static void join_streams(backend *b, const join_streams_op *op)

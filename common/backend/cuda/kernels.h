@@ -19,8 +19,9 @@ void cuda_ring_write(const ring_write_op *op, cudaStream_t stream);
 void cuda_gate(const gate_op *op, cudaStream_t stream);
 void cuda_sum_parts(const sum_parts_op *op, cudaStream_t stream);
 
-/* recurrence.cu */
-void cuda_recurrence(const recurrence_op *op, cudaStream_t stream);
+/* delta_decode.cu and delta_scan.cu, for the rows of each role */
+void cuda_delta_decode(const recurrence_op *op, cudaStream_t stream);
+void cuda_delta_prefill(const recurrence_op *op, cudaStream_t stream);
 
 /* kv.cu */
 void cuda_rope_angles(const rope_angles_op *op, cudaStream_t stream);

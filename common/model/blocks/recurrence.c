@@ -25,16 +25,26 @@ static void recurrence_attend(const attention *a, const workspace *ws, const bat
     recurrence_op op = self->op;
     op.at = workspace_places(ws, rows);
     op.chunks = rows->chunks;
+    op.host_chunks = rows->host_chunks;
     op.n_chunks = rows->n_chunks;
     ws->backend->recurrence(ws->backend, &op);
     linear_run(ws, &self->output, batch_rows(rows));
 }
 
-static void recurrence_keep(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
+/* The checkpoint has each channel's taps together, and may have fewer than the operation takes. */
+static const float *load_convolution(const workspace *ws, int n_channels)
 {
-    (void)kv;
-    ws->backend->ring_write(ws->backend,
-                            &(ring_write_op){workspace_places(ws, rows), ((const recurrence *)a)->op.inputs});
+    int width = ws->config->recurrence.conv_width;
+    float *stored = xcalloc((size_t)n_channels * width, sizeof *stored);
+    float *taps = xcalloc((size_t)CONV_WIDTH * n_channels, sizeof *taps);
+    weights_read(ws->weights, "linear_attn.conv1d.weight", n_channels, width, stored);
+    for (int channel = 0; channel < n_channels; channel++)
+        for (int tap = 0; tap < width; tap++)
+            taps[(CONV_WIDTH - width + tap) * n_channels + channel] = stored[channel * width + tap];
+    const float *on_device = weights_constant(ws->weights, taps, sizeof *taps * CONV_WIDTH * n_channels);
+    free(taps);
+    free(stored);
+    return on_device;
 }
 
 static const float *load_decay(const workspace *ws, int n_heads)
@@ -75,33 +85,33 @@ const attention *recurrence_load(const workspace *ws)
     const recurrence_config *c = &ws->config->recurrence;
     int n_heads = c->n_value_heads, z_width = n_heads * c->value_dim;
     int qkv_width = 2 * c->n_key_heads * c->key_dim + z_width;
-    int ring_width = qkv_width + 2 * ROUND_UP(n_heads, WIDTH_ALIGN), stride = z_width + ring_width;
+    int stride = z_width + qkv_width + 2 * ROUND_UP(n_heads, WIDTH_ALIGN);
     bf16 *projected = workspace_rows(ws, "recurrent inputs", ws->max_rows, stride);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, z_width);
 
     recurrence *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){.store = recurrence_store, .attend = recurrence_attend, .keep = recurrence_keep};
+    self->base = (attention){.store = recurrence_store, .attend = recurrence_attend};
     load_projections(ws, self, z_width, qkv_width, projected, stride);
     self->output = linear_load(ws, (linear_part[]){{"linear_attn.out_proj", uncut(ws->config->width)}, {0}},
                                uncut(z_width), heads, 0, ws->out);
     recurrence_op *op = &self->op;
     *op = (recurrence_op){
-        .inputs = {(const char *)columns_from(projected, z_width), stride * (int)sizeof(bf16),
-                   RECURRENT_RING_SLOTS},
+        .inputs = columns_from(projected, z_width),
         .z = projected,
         .out = heads,
+        .stride = stride,
         .n_key_heads = c->n_key_heads,
         .n_value_heads = n_heads,
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
-        .conv_width = c->conv_width,
         .eps = ws->config->norm_eps,
     };
     op->matrices = workspace_take_state(ws, n_heads * c->key_dim / KEYS_IN_SLOT,
                                         KEYS_IN_SLOT * c->value_dim * (int)sizeof(float));
-    op->inputs.slots = workspace_take_state(ws, RECURRENT_RING_SLOTS, ring_width * (int)sizeof(bf16));
-    op->settled = workspace_take_state(ws, n_heads, 16);
-    op->convolution = weights_floats(ws->weights, "linear_attn.conv1d.weight", qkv_width, c->conv_width);
+    op->histories = workspace_take_state(ws, n_heads, recurrence_history_bytes(op));
+    op->scratch = weights_scratch(ws->weights, "recurrent blocks",
+                                  recurrence_scratch_bytes(op, ws->max_rows - ws->max_decode_rows));
+    op->convolution = load_convolution(ws, qkv_width);
     op->decay = load_decay(ws, n_heads);
     op->decay_bias = weights_floats(ws->weights, "linear_attn.dt_bias", 0, n_heads);
     op->norm = weights_norm(ws->weights, "linear_attn.norm.weight", c->value_dim);

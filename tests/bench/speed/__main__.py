@@ -40,6 +40,7 @@ def main() -> None:
         "--peer-mla", metavar="COMMAND", help="prints MLA decode times as `bench_attention --json` does"
     )
     parser.add_argument("--peer-sparse", metavar="COMMAND", help="prints times as `bench_window --json` does")
+    parser.add_argument("--peer-recurrence", metavar="COMMAND", help="prints times as `bench_recurrence --json` does")
     parser.add_argument("--gguf", metavar="FILE", help="the default model in 16 bits, for llama-cpp-python")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw throughput against time per token")
     options = parser.parse_args()

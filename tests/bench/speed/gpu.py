@@ -156,6 +156,13 @@ def attention(options: Namespace) -> None:
         table.speed(measure, ours[key] / 1e6, "cuDNN", cudnn[key] / 1e6, 0.75)
 
 
+def recurrence(options: Namespace) -> None:
+    theirs = output_of(*shlex.split(options.peer_recurrence)) if options.peer_recurrence else {}
+    for key, ours in output_of(BIN.parent / "tests/bench_recurrence", "--json").items():
+        measure = f"Gated DeltaNet kernel: 32 value heads, {key.replace('_', ' of ').replace('x', ' × ')}"
+        table.speed(measure, ours / 1e6, "Peer", theirs[key] / 1e6 if theirs else None, 0.9)
+
+
 def masks(_: Namespace) -> None:
     prompts, sampling = QWEN3.prompts(64, PROMPT_TOKENS), wandering(QWEN3.config["vocab_size"])
 
@@ -174,4 +181,4 @@ def masks(_: Namespace) -> None:
             table.speed(f"{QWEN3.name}: sampled step, batch 64, {name}", step(fields), "No schema", free, 0.95)
 
 
-PARTS = {part.__name__: part for part in (dense, transformers, split, experts, drafts, attention, masks)}
+PARTS = {part.__name__: part for part in (dense, transformers, split, experts, drafts, attention, recurrence, masks)}
