@@ -5,24 +5,28 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "checkpoint/tensor_names.h"
 
 enum { MAX_EOS_TOKENS = 16, MAX_LAYERS = 512, MAX_DEEPSTACK = 8 };
 
 typedef enum {
-    FAMILY_LLAMA,
-    FAMILY_QWEN2,
-    FAMILY_QWEN3,
-    FAMILY_QWEN3_MOE,
-    FAMILY_DEEPSEEK_V2,
-    FAMILY_DEEPSEEK_V3,
-    FAMILY_DEEPSEEK_V32,
-    FAMILY_DEEPSEEK_V4,
-    FAMILY_GLM4_MOE_LITE,
-    FAMILY_QWEN3_VL,
-    FAMILY_QWEN3_VL_MOE,
-    FAMILY_QWEN3_5,
-    FAMILY_QWEN3_5_MOE,
-} model_family;
+    ATTENTION_GROUPED,   /* GQA */
+    ATTENTION_LATENT,    /* MLA, over the positions that an indexer chooses if there is one */
+    ATTENTION_WINDOW,    /* over the latest tokens, and compressed rows of all */
+    ATTENTION_RECURRENT, /* Gated DeltaNet */
+} attention_kind;
+
+typedef enum {
+    FEED_FORWARD_DENSE,
+    FEED_FORWARD_EXPERTS,
+    FEED_FORWARD_HASHED_EXPERTS, /* looked up by token */
+} feed_forward_kind;
+
+typedef struct {
+    attention_kind attention;
+    feed_forward_kind feed_forward;
+    int ratio; /* tokens in a compressed row; 0 in a layer that has none */
+} layer_blocks;
 
 typedef struct {
     enum { ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } type;
@@ -41,10 +45,8 @@ typedef struct {
 typedef struct {
     int n_experts; /* 0 in a dense model */
     int n_chosen, n_shared, width;
-    int n_groups, n_kept_groups;   /* 1 and 1 without group limits */
-    int first_layer;               /* unless the file lists them */
-    bool in_layer[MAX_LAYERS + 1]; /* the MTP layer follows the others */
-    bool hashed[MAX_LAYERS + 1];   /* the layer looks its experts up by token */
+    int n_groups, n_kept_groups;                                          /* 1 and 1 without group limits */
+    int first_layer;                                                      /* unless the file lists them */
     enum { SCORES_SOFTMAX, SCORES_SIGMOID, SCORES_ROOT_SOFTPLUS } scores; /* the last two rank with a bias */
     bool normalize;
     float scale;
@@ -56,22 +58,24 @@ typedef struct {
     int n_heads, dim, n_chosen;
 } indexer_config;
 
-/* DeepSeek V4's attention, and its residual of four streams. All zeros in other models. */
+/* Of ATTENTION_WINDOW. */
 typedef struct {
-    int size;                       /* recent tokens that each token attends to */
-    uint8_t ratios[MAX_LAYERS + 1]; /* tokens in a compressed row; 0 in a layer that has none */
-    rope_config compressed_rope;    /* for everything in the layers that have some */
-    int n_groups, group_rank;       /* of the projection out */
-    int n_stream_rounds;
-    float stream_eps;
+    int size;                    /* recent tokens that each token attends to */
+    rope_config compressed_rope; /* for everything in the layers that have some */
+    int n_groups, group_rank;    /* of the projection out */
 } window_config;
+
+/* A residual of several streams, mixed between blocks (hyper-connections). All zeros for a plain one. */
+typedef struct {
+    int count, n_rounds;
+    float eps;
+} streams_config;
 
 enum { INDEXED_RATIO = 4, DENSE_RATIO = 128 }; /* a layer attends to the best of its rows, or to all */
 
-/* Qwen3.5's linear attention. All zeros in other models. */
+/* Of ATTENTION_RECURRENT. */
 typedef struct {
     int n_key_heads, n_value_heads, key_dim, value_dim, conv_width;
-    bool in_layer[MAX_LAYERS + 1];
 } recurrence_config;
 
 /* The image encoder, and how images are prepared for it. All zeros in a text model. */
@@ -95,8 +99,9 @@ typedef struct {
 } sampling_defaults;
 
 typedef struct {
-    model_family family;
-    const char *family_name; /* its model_type */
+    const char *model_type; /* for messages only */
+    const tensor_names *names;
+    layer_blocks layers[MAX_LAYERS + 1]; /* the MTP layer follows the others */
     int vocab, width, ffn_width, n_layers, max_context;
     int n_draft_layers;     /* MTP layers that the config declares */
     bool has_other_drafter; /* in their place, which Baton cannot run */
@@ -109,6 +114,7 @@ typedef struct {
     float activation_limit; /* as in swiglu_op */
     bool fp4_experts;
     bool fp8_weights; /* in blocks with a scale each */
+    bool trained_with_fp8_kv;
 
     int n_heads, n_kv_heads;
     int qk_dim, v_dim;     /* per head; under MLA qk_dim is nope + rope */
@@ -118,18 +124,15 @@ typedef struct {
     indexer_config indexer;
     moe_config moe;
     window_config window;
+    streams_config streams;
     recurrence_config recurrence;
     vision_config vision;
 
     int32_t eos_tokens[MAX_EOS_TOKENS]; /* from both files */
     int n_eos_tokens;
     sampling_defaults sampling;
+    const char *chat_script; /* that the checkpoint has in the place of a chat template, or NULL */
 } model_config;
-
-/* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows
- * (but for DeepSeek V4's), other quantisation, and a hidden, head, rank or rotary size that is no multiple
- * of 8. */
-bool model_config_load(const char *model_dir, model_config *config, error *err);
 
 /* One short line that routers and workers compare: "llama, 30 layers, width 576, vocabulary 49152". */
 void model_config_describe(const model_config *config, char *out, size_t size);

@@ -1,5 +1,5 @@
-/* Qwen3.5's linear attention, and which layers have it. */
-#include "checkpoint/config_parts.h"
+/* Linear attention (Gated DeltaNet), and which layers have it. */
+#include "checkpoint/settings.h"
 
 enum { RECURRENT_DIM_LIMIT = 128, CONV_WIDTH_LIMIT = 4 };
 
@@ -14,7 +14,8 @@ static bool read_layers(const json_t *json, model_config *config, error *err)
         bool linear = types ? type && !strcmp(type, "linear_attention") : (layer + 1) % period != 0;
         if (types && !linear && (!type || strcmp(type, "full_attention") != 0))
             return FAIL(err, "layer_types needs linear_attention or full_attention for each layer");
-        config->recurrence.in_layer[layer] = linear;
+        if (linear)
+            config->layers[layer].attention = ATTENTION_RECURRENT;
         n_full += !linear;
     }
     return n_full || FAIL(err, "a model with no full_attention layer is not supported");
@@ -28,7 +29,6 @@ bool recurrence_read(const json_t *json, model_config *config, error *err)
            read_size(json, "linear_key_head_dim", RECURRENT_DIM_LIMIT, &r->key_dim, err) &&
            read_size(json, "linear_value_head_dim", RECURRENT_DIM_LIMIT, &r->value_dim, err) &&
            json_field_int(json, "linear_conv_kernel_dim", 1, CONV_WIDTH_LIMIT, &r->conv_width, err) &&
-           read_count(json, "mtp_num_hidden_layers", DRAFT_LAYER_LIMIT, &config->n_draft_layers, err) &&
            read_layers(json, config, err) &&
            (r->n_value_heads % r->n_key_heads == 0 ||
             FAIL(err, "linear_num_value_heads is not a multiple of linear_num_key_heads"));

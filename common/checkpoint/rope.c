@@ -1,10 +1,9 @@
-#include "checkpoint/rope.h"
-
+/* The rotary position settings (RoPE), and the frequencies that they give. */
 #include <math.h>
 #include <string.h>
 
-#include "base/json_field.h"
 #include "base/macros.h"
+#include "checkpoint/settings.h"
 
 #define MAX_FACTOR 1e6
 #define MIN_FACTOR 1e-3
@@ -139,7 +138,7 @@ static bool read_both_settings(const json_t *json, const json_t *settings, model
             FAIL(err, "layers must rotate the same channels, with an attention_factor of 1"));
 }
 
-bool rope_read(const json_t *json, model_config *config, error *err)
+static bool read_rope(const json_t *json, bool has_compressed, model_config *config, error *err)
 {
     rope_config *rope = &config->rope;
     rope->theta = rope->theta ? rope->theta : 10000;
@@ -158,10 +157,20 @@ bool rope_read(const json_t *json, model_config *config, error *err)
         return FAIL(err, "%s must be an object", key);
     if (json_field(settings, "full_attention"))
         return FAIL(err, "%s per layer type are not supported", key);
-    if ((config->window.size ? read_both_settings : read_settings)(json, settings, config, err))
+    if ((has_compressed ? read_both_settings : read_settings)(json, settings, config, err))
         return true;
     error_prefix(err, "%s", key);
     return false;
+}
+
+bool rope_read(const json_t *json, model_config *config, error *err)
+{
+    return read_rope(json, false, config, err);
+}
+
+bool rope_read_with_compressed(const json_t *json, model_config *config, error *err)
+{
+    return read_rope(json, true, config, err);
 }
 
 /* What follows rounds to float wherever transformers does: at position 100,000 a frequency's last bit is

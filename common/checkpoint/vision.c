@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/macros.h"
-#include "checkpoint/config_parts.h"
+#include "checkpoint/settings.h"
 
 enum { PATCH_LIMIT = 32, FRAME_LIMIT = 4, MERGE_LIMIT = 4, POSITION_LIMIT = 1 << 16, PIXEL_LIMIT = 1 << 26 };
 enum { VISION_HEAD_DIM_LIMIT = 128, BICUBIC = 3 };
@@ -12,7 +12,7 @@ static bool read_deepstack(const json_t *json, model_config *config, error *err)
     static const int usual[] = {8, 16, 24};
     vision_config *v = &config->vision;
     const json_t *blocks = json_field(json, "deepstack_visual_indexes");
-    size_t count = config->recurrence.n_key_heads ? 0 : blocks ? json_array_size(blocks) : COUNT_OF(usual);
+    size_t count = blocks ? json_array_size(blocks) : COUNT_OF(usual);
     if (count > (size_t)MIN(MAX_DEEPSTACK, config->n_layers))
         return FAIL(err, "deepstack_visual_indexes has more than %d entries",
                     MIN(MAX_DEEPSTACK, config->n_layers));
@@ -49,11 +49,11 @@ static bool read_tower(const json_t *json, model_config *config, error *err)
     if (v->width % (v->n_heads * SIZE_STEP) || v->width / v->n_heads > VISION_HEAD_DIM_LIMIT)
         return FAIL(err, "hidden_size / num_heads must be a multiple of %d up to %d", SIZE_STEP,
                     VISION_HEAD_DIM_LIMIT);
-    return read_deepstack(json, config, err);
+    return true;
 }
 
 /* The bounds on pixels and the levels are those of Qwen3-VL's own files, for a checkpoint without them. */
-bool vision_read(const json_t *json, model_config *config, error *err)
+static bool read_vision(const json_t *json, bool has_deepstack, model_config *config, error *err)
 {
     vision_config *v = &config->vision;
     *v = (vision_config){.n_layers = v->n_layers,
@@ -73,10 +73,21 @@ bool vision_read(const json_t *json, model_config *config, error *err)
     if (!json_field_int(json, "image_token_id", 0, config->vocab - 1, &v->image_token, err) ||
         !json_field_int(json, "video_token_id", 0, VOCAB_LIMIT, &v->video_token, err))
         return false;
-    if (read_tower(json_field(json, "vision_config"), config, err))
+    const json_t *tower = json_field(json, "vision_config");
+    if (read_tower(tower, config, err) && (!has_deepstack || read_deepstack(tower, config, err)))
         return true;
     error_prefix(err, "vision_config");
     return false;
+}
+
+bool vision_read(const json_t *json, model_config *config, error *err)
+{
+    return read_vision(json, false, config, err);
+}
+
+bool vision_read_with_deepstack(const json_t *json, model_config *config, error *err)
+{
+    return read_vision(json, true, config, err);
 }
 
 static bool read_levels(const json_t *json, const char *key, double min, float levels[3], error *err)

@@ -1,8 +1,8 @@
-/* DeepSeek V4's attention and residual. */
+/* Attention over a window and compressed rows, and how much each layer compresses. */
 #include "base/macros.h"
-#include "checkpoint/config_parts.h"
+#include "checkpoint/settings.h"
 
-enum { WINDOW_LIMIT = 1024, N_STREAMS = 4, ROW_STEP = 64 };
+enum { WINDOW_LIMIT = 1024, ROW_STEP = 64 };
 
 static bool ratio_of_type(const char *type, int *ratio, error *err)
 {
@@ -30,7 +30,7 @@ static bool read_ratios(const json_t *json, model_config *config, error *err)
             (!json_to_int(json_array_get(ratios, layer), 0, DENSE_RATIO, &ratio) ||
              (ratio && ratio != INDEXED_RATIO && ratio != DENSE_RATIO)))
             return FAIL(err, "compress_ratios needs 0, %d or %d for each layer", INDEXED_RATIO, DENSE_RATIO);
-        config->window.ratios[layer] = (uint8_t)ratio;
+        config->layers[layer].ratio = ratio;
     }
     return true;
 }
@@ -60,19 +60,7 @@ static bool read_heads(const json_t *json, model_config *config, error *err)
 
 bool window_read(const json_t *json, model_config *config, error *err)
 {
-    window_config *window = &config->window;
-    const char *expert_type = "";
-    int n_streams = N_STREAMS;
-    bool ok = read_heads(json, config, err) && read_ratios(json, config, err) &&
-              indexer_read(json, config, err) &&
-              json_field_int(json, "sliding_window", 1, WINDOW_LIMIT, &window->size, err) &&
-              json_field_int(json, "hc_mult", N_STREAMS, N_STREAMS, &n_streams, err) &&
-              json_field_int(json, "hc_sinkhorn_iters", 1, 100, &window->n_stream_rounds, err) &&
-              json_field_float(json, "hc_eps", 0, 1, &window->stream_eps, err) &&
-              json_field_float(json, "swiglu_limit", 1e-3, 1e9, &config->activation_limit, err) &&
-              json_field_text(json, "expert_dtype", &expert_type, err) &&
-              read_count(json, "num_nextn_predict_layers", DRAFT_LAYER_LIMIT, &config->n_draft_layers, err);
-    config->has_other_drafter = json_field(json, "dspark_block_size") != NULL;
-    config->fp4_experts = config->fp8_weights && !strcmp(expert_type, "fp4");
-    return ok && (!config->attention_bias || FAIL(err, "attention_bias is not supported"));
+    return read_heads(json, config, err) && read_ratios(json, config, err) &&
+           json_field_int(json, "sliding_window", 1, WINDOW_LIMIT, &config->window.size, err) &&
+           (!config->attention_bias || FAIL(err, "attention_bias is not supported"));
 }

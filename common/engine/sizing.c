@@ -29,7 +29,7 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
         .max_prompt_tokens = flags->chunk_tokens,
         .drafting = flags->draft_tokens != 0 && model_has_draft_layer(c->config, c->files),
         .takes_images = c->config->vision.n_layers > 0,
-        .whole_pages = c->config->recurrence.n_value_heads > 0,
+        .whole_pages = model_needs_whole_pages(c->config),
     };
     if (limits.whole_pages)
         limits.max_prompt_tokens = ROUND_UP(limits.max_prompt_tokens, PAGE_TOKENS);
@@ -70,7 +70,7 @@ static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *
                           (c->on_gpu ? expert_scratch_bytes(c->config, out->spec.max_rows) : 0);
     if (!model_measure(&out->spec, &out->model, err))
         return false;
-    out->limits.n_state_pages = out->model.n_state_pages;
+    out->limits.n_state_pages = cache_plan_state_pages(&out->model.cache);
     if (!out->limits.takes_images || flags->tp_rank)
         return true;
     out->tower =
@@ -135,7 +135,7 @@ bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error 
 bool sizing_wants_fp8(const model_config *config, const options *flags, bool has_fp8)
 {
     return flags->kv_dtype == KV_DTYPE_FP8 ||
-           (flags->kv_dtype == KV_DTYPE_AUTO && config->window.size && has_fp8);
+           (flags->kv_dtype == KV_DTYPE_AUTO && config->trained_with_fp8_kv && has_fp8);
 }
 
 /* Resizing rounds a small or a very narrow image up, perhaps past the most pixels. */
@@ -151,7 +151,7 @@ image_rules sizing_image_rules(const model_config *config, int max_context)
 
 size_t sizing_page_bytes(const sizing *s)
 {
-    return s->model.pages.n_layers * s->model.pages.layer_page_bytes;
+    return (size_t)s->model.cache.n_layers * s->model.cache.piece_bytes;
 }
 
 int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes)

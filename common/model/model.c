@@ -3,16 +3,16 @@
 #include "base/alloc.h"
 #include "base/macros.h"
 #include "group/sum.h"
-#include "model/blocks/indexer.h"
 #include "model/drafters/draft.h"
+#include "model/layer.h"
 
 struct model {
     model_config config;
     workspace ws;
-    page_plan plan;
+    cache_plan plan;
     ranks *ranks;
-    int n_layers, n_cache_layers; /* with the MTP layer */
-    layer *layers;
+    int n_layers; /* with the MTP layer */
+    const layer *layers;
     const matrix *embeddings;
     rope_angles_op rotations[2]; /* the second for layers with compressed rows */
     joint last;
@@ -41,12 +41,12 @@ static void load_buffers(model *m)
     workspace *ws = &m->ws;
     int width = m->config.width;
     ws->in = workspace_rows(ws, "block input", ws->max_rows, width);
-    if (!m->config.window.size)
+    if (!m->config.streams.count)
         ws->coded_in = workspace_codes(ws, "block input codes", ws->max_rows, width);
     ws->out = workspace_rows(ws, "block output", ws->max_rows, width);
     m->hidden = workspace_rows(ws, "hidden", ws->max_rows, m->hidden_width);
     m->rotations[0] = load_rotation(ws, &m->config.rope, "angles");
-    if (m->config.window.size)
+    if (m->config.window.compressed_rope.n_pairs)
         m->rotations[1] = load_rotation(ws, &m->config.window.compressed_rope, "compressed angles");
     ws->angles = m->rotations[0].out;
     ws->compressed_angles = m->rotations[1].out;
@@ -96,15 +96,11 @@ static void load_tensors(model *m, const model_spec *spec)
     const workspace *ws = &m->ws;
     weights_enter(ws->weights, "%s", ws->names->root);
     m->embeddings = load_vocabulary_matrix(ws, ws->names->embeddings);
-    m->last = joint_load_last(ws, "norm.weight", m->hidden, m->hidden_width);
+    m->last = joint_load_last(ws, ws->names->final_norm, m->hidden, m->hidden_width);
     weights_enter(ws->weights, "%s", "");
     if (spec->samples && spec->rank == 0)
         load_head(m, spec->files);
-    m->layers = weights_object(ws->weights, m->n_layers * sizeof *m->layers);
-    for (int i = 0; i < m->n_layers; i++) {
-        m->layers[i] = family_load_layer(ws, i);
-        m->layers[i].cache_layer = m->layers[i].attention->cache.row_width ? m->n_cache_layers++ : 0;
-    }
+    m->layers = layers_load(ws, m->n_layers);
     if (spec->drafting)
         m->draft = draft_load(ws, m->hidden, m->hidden_width);
 }
@@ -118,7 +114,7 @@ static model *load(backend *b, const model_spec *spec, error *err)
                         .weights =
                             weights_create(b, spec->files, m->config.fp8_weights ? DTYPE_E4M3 : DTYPE_BF16),
                         .config = &m->config,
-                        .names = family_names(&m->config),
+                        .names = m->config.names,
                         .rank = spec->rank,
                         .n_ranks = MAX(1, spec->n_ranks),
                         .max_rows = spec->max_rows,
@@ -126,9 +122,10 @@ static model *load(backend *b, const model_spec *spec, error *err)
                         .max_context = spec->max_context,
                         .fp8_kv = spec->fp8_kv,
                         .plan = &m->plan};
-    m->plan.piece_bytes = family_piece_bytes(&m->ws);
+    m->ws.n_attention_ranks = layers_attention_ranks(&m->config, m->ws.n_ranks);
     m->n_layers = m->config.n_layers + spec->drafting;
-    m->hidden_width = m->config.width * (spec->drafting && m->config.window.size ? 1 + N_STREAMS : 1);
+    m->plan = layers_plan_cache(&m->ws, m->n_layers);
+    m->hidden_width = m->config.width * (1 + (spec->drafting ? m->config.streams.count : 0));
     load_buffers(m);
     load_tensors(m, spec);
     if (weights_ok(m->ws.weights, err) && (!b || b->finish(b, err)))
@@ -142,13 +139,7 @@ bool model_measure(const model_spec *spec, model_size *size, error *err)
     model *m = model_check_ranks(spec->config, MAX(1, spec->n_ranks), err) ? load(NULL, spec, err) : NULL;
     if (!m)
         return false;
-    size_t piece_bytes = m->plan.piece_bytes ? m->plan.piece_bytes
-                                             : PAGE_TOKENS * kv_row_bytes(&m->layers[0].attention->cache);
-    *size = (model_size){.bytes = weights_bytes(m->ws.weights),
-                         .pages = {.n_layers = MAX(1, m->n_cache_layers), .layer_page_bytes = piece_bytes}};
-    size->n_state_pages = (int)CEIL_DIV(m->plan.state_bytes, size->pages.n_layers * piece_bytes);
-    if (family_attention_ranks(&m->config, m->ws.n_ranks) > 1 && !m->config.kv_rank && !m->config.window.size)
-        size->split = gqa_split(&m->ws);
+    *size = (model_size){.bytes = weights_bytes(m->ws.weights), .cache = m->plan};
     model_close(m);
     return true;
 }
@@ -156,27 +147,20 @@ bool model_measure(const model_spec *spec, model_size *size, error *err)
 model *model_open(backend *b, const model_spec *spec, error *err)
 {
     const model_config *c = spec->config;
-    bool has_window = c->window.size > 0;
-    int n_ranks = family_attention_ranks(c, MAX(1, spec->n_ranks));
+    int n_ranks = layers_attention_ranks(c, MAX(1, spec->n_ranks));
     backend_limits limits = {
         .max_rows = spec->max_rows,
-        .max_decode_rows = MAX(spec->max_decode_rows, c->kv_rank && c->indexer.n_heads ? INDEXER_ROWS : 0),
+        .max_decode_rows = spec->max_decode_rows,
         .max_context = spec->max_context,
         .vocab = c->vocab,
         .width = c->width,
         .n_heads = c->n_heads / n_ranks,
         .n_kv_heads = CEIL_DIV(c->n_kv_heads, n_ranks),
-        .qk_dim = has_window ? 0 : c->qk_dim,
-        .v_dim = has_window ? 0 : c->v_dim,
-        .latent_rank = c->kv_rank,
-        .rope_dim = c->kv_rank ? 2 * c->rope.n_pairs : 0,
         .n_experts = c->moe.n_experts,
         .n_chosen_experts = c->moe.n_chosen,
         .expert_width = ROUND_UP(c->moe.width, WIDTH_ALIGN),
-        .window_dim = has_window ? c->qk_dim : 0,
-        .max_window_keys =
-            has_window ? c->window.size + MAX(c->indexer.n_chosen, spec->max_context / DENSE_RATIO) : 0,
     };
+    layers_add_limits(c, &limits);
     return b->prepare(b, &limits, err) ? load(b, spec, err) : NULL;
 }
 
@@ -263,7 +247,7 @@ static void sum_ranks(const model *m, const batch *rows)
 static void run_layer(const model *m, int index, const batch *rows, bool whole)
 {
     const workspace *ws = &m->ws;
-    workspace heads = family_attention_workspace(ws);
+    workspace heads = workspace_for_attention(ws);
     const layer *l = &m->layers[index];
     const attention *a = l->attention;
     paged_kv kv = a->cache;

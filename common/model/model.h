@@ -5,7 +5,7 @@
 #include "backend/backend.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
-#include "group/shared_pages.h"
+#include "model/cache_plan.h"
 
 typedef struct model model;
 
@@ -41,11 +41,12 @@ typedef struct {
 
 bool model_has_draft_layer(const model_config *config, const safetensors *files);
 
+/* Whether a prompt's chunks must start at the start of a page. */
+bool model_needs_whole_pages(const model_config *config);
+
 typedef struct {
-    size_t bytes;     /* weights and working memory */
-    page_store pages; /* the sizes of what it caches; `base` and `n_pages` are for the caller to fill in */
-    row_split split;
-    int n_state_pages; /* that each sequence has besides */
+    size_t bytes; /* weights and working memory */
+    cache_plan cache;
 } model_size;
 
 /* Whether the model can be shared between so many. */

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/sizing.h"
+#include "model/families/table.h"
 #include "worker/layout.h"
 
 /* --kv-tokens is room for tokens, so a model with state gets room for so many of those on top. */
@@ -122,7 +123,7 @@ static bool size_pool(engine *e, const options *flags, const sizing *plan, error
 
 static bool open_pool(engine *e, const options *flags, const sizing *plan, error *err)
 {
-    e->store = plan->model.pages;
+    e->store = cache_plan_store(&plan->model.cache);
     if (!size_pool(e, flags, plan, err))
         return false;
     e->store.n_pages = (int)least_of_ranks(e, e->store.n_pages);
@@ -133,7 +134,7 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
     e->limits.max_context = MIN(e->limits.max_context, pool_tokens);
     size_t bytes = sizing_page_bytes(plan) * e->store.n_pages;
     e->store.base = e->backend->alloc(e->backend, bytes);
-    e->whole_store = row_split_whole_store(&plan->model.split, e->store);
+    e->whole_store = row_split_whole_store(&plan->model.cache.split, e->store);
     model_use_pages(e->model, &e->store);
     return e->store.base ||
            FAIL(err,
@@ -175,8 +176,8 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
     ok = ok && open_pool(e, flags, &plan, err) &&
          (e->runner = runner_open(&(runner_parts){e->backend, &e->config, e->model, e->ranks, e->tower},
                                   &e->limits, flags->graphs, err)) &&
-         (!e->ranks ||
-          (e->shared_pages = shared_pages_open(e->ranks, e->backend, &e->store, &plan.model.split, err)));
+         (!e->ranks || (e->shared_pages = shared_pages_open(e->ranks, e->backend, &e->store,
+                                                            &plan.model.cache.split, err)));
     if (!ok || !kv_layout_check_ranks(e, err))
         return false;
     ranks_report(e->ranks, RANK_STEPS);

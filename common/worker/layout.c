@@ -31,7 +31,7 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
         xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
                 e->whole_store.layer_page_bytes));
     if (e->limits.n_state_pages)
-        add(layout, "state", xformat("%d pages, window %d", e->limits.n_state_pages, c->window.size));
+        add(layout, "state", xformat("%d pages", e->limits.n_state_pages));
     if (c->vision.n_layers)
         add(layout, "images", describe_images(c));
     add(layout, "transport", xstrdup(transport));

@@ -96,26 +96,20 @@ static const char V4[] =
 /* clang-format on */
 
 typedef struct {
-    const char *model_type, *script, *tools_constant, *template;
+    const char *script, *tools_constant, *template;
 } format;
 
 static const format FORMATS[] = {
-    {"deepseek_v32", "encoding/encoding_dsv32.py", "TOOLS_SYSTEM_TEMPLATE", V32},
-    {"deepseek_v4", "encoding/encoding_dsv4.py", "TOOLS_TEMPLATE", V4},
+    {"encoding/encoding_dsv32.py", "TOOLS_SYSTEM_TEMPLATE", V32},
+    {"encoding/encoding_dsv4.py", "TOOLS_TEMPLATE", V4},
 };
 
-static const format *format_of(const char *model_type)
+static const format *format_of(const char *script)
 {
-    for (size_t i = 0; i < COUNT_OF(FORMATS); i++)
-        if (!strcmp(FORMATS[i].model_type, model_type))
-            return &FORMATS[i];
-    return NULL;
-}
-
-const char *deepseek_chat_script(const char *model_type)
-{
-    const format *f = format_of(model_type);
-    return f ? f->script : NULL;
+    const format *f = FORMATS;
+    while (strcmp(f->script, script) != 0)
+        CHECK(++f < FORMATS + COUNT_OF(FORMATS));
+    return f;
 }
 
 /* Leaves `object` alone if the script has no such constant. */
@@ -177,14 +171,13 @@ static chat_template *load(const char *path, const format *f, error *err)
     return t;
 }
 
-bool deepseek_chat_load(const char *model_dir, const char *model_type, chat_template **out, error *err)
+bool deepseek_chat_load(const char *model_dir, const char *script, chat_template **out, error *err)
 {
-    const format *f = format_of(model_type);
     *out = NULL;
-    if (!f)
+    if (!script)
         return true;
-    char *path = xformat("%s/%s", model_dir, f->script);
-    bool ok = !file_exists(path) || (*out = load(path, f, err));
+    char *path = xformat("%s/%s", model_dir, script);
+    bool ok = !file_exists(path) || (*out = load(path, format_of(script), err));
     free(path);
     return ok;
 }

@@ -9,8 +9,6 @@
     "the model has neither a chat template nor %s; `baton pull` fetches that, or --chat-template names a "   \
     "template"
 
-/* Where in a checkpoint the script is, or NULL for a family that has none. */
-const char *deepseek_chat_script(const char *model_type);
-
-/* Succeeds with *out NULL if the family has no script, or the checkpoint lacks it. */
-bool deepseek_chat_load(const char *model_dir, const char *model_type, chat_template **out, error *err);
+/* `script` is the config's chat_script. Succeeds with *out NULL if that is NULL, or the checkpoint lacks it.
+ */
+bool deepseek_chat_load(const char *model_dir, const char *script, chat_template **out, error *err);

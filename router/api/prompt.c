@@ -115,7 +115,7 @@ static bool render(const served_model *m, const fields *request, bool continues,
 
 static bool refuse_chat(const served_model *m, const fields *request)
 {
-    const char *script = deepseek_chat_script(m->config.family_name);
+    const char *script = m->config.chat_script;
     if (script)
         return FIELD_FAIL(request, "messages", "cannot be rendered: " DEEPSEEK_CHAT_MISSING, script);
     return FIELD_FAIL(request, "messages",

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "model/families/table.h"
 #include "router/api/deepseek_chat.h"
 
 enum { MAX_NAME_BYTES = 512 };
@@ -60,7 +61,7 @@ static bool load_tokenizer_settings(served_model *m, const char *dir, error *err
 static bool load_template(served_model *m, const char *dir, const char *override_path, error *err)
 {
     return chat_template_load(dir, override_path, &m->chat_template, err) &&
-           (m->chat_template || deepseek_chat_load(dir, m->config.family_name, &m->chat_template, err));
+           (m->chat_template || deepseek_chat_load(dir, m->config.chat_script, &m->chat_template, err));
 }
 
 /* A router needs no weights. But if its folder has them, they say which workers are its own. */
@@ -75,7 +76,7 @@ static bool name_weights(served_model *m, const char *dir, bool random, error *e
 
 void served_model_log_formats(const served_model *m)
 {
-    const char *script = deepseek_chat_script(m->config.family_name);
+    const char *script = m->config.chat_script;
     if (!m->chat_template && script)
         log_warn("chats will be refused: " DEEPSEEK_CHAT_MISSING, script);
     if (!m->chat_template)

@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/macros.h"
+#include "model/families/table.h"
 #include "vision/tower.h"
 
 enum { FIRST_SIZE_ARGUMENT = 4, N_RUNS = 5 };

@@ -4,7 +4,7 @@ set(can_fuzz OFF)
 if(CMAKE_C_COMPILER_ID STREQUAL Clang AND BATON_SANITIZE MATCHES address)
   set(can_fuzz ON)
   # Only code that reads input is traced. Tracing the kernels would slow every cluster test of this build.
-  foreach(name base checkpoint tokenizer grammar rpc kv image transfer engine schedule worker prefill decode
+  foreach(name base checkpoint families tokenizer grammar rpc kv image transfer engine schedule worker prefill decode
                template text parse http index cluster api dialects)
     target_compile_options(baton_${name} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
@@ -24,7 +24,7 @@ function(baton_fuzzer name)
   endif()
 endfunction()
 
-baton_fuzzer(checkpoint baton_checkpoint)
+baton_fuzzer(checkpoint baton_families)
 baton_fuzzer(images baton_dialects)
 baton_fuzzer(requests baton_dialects baton_http)
 baton_fuzzer(schemas test_grammar_support)

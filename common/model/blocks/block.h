@@ -4,31 +4,17 @@
 #include "model/model.h"
 #include "model/weights.h"
 
-/* A family's names for the tensors that several have. */
-typedef struct {
-    const char *root; /* before the embeddings, the layers and the final norm */
-    const char *embeddings, *head;
-    const char *attention_norm, *feed_forward_norm;
-    const char *feed_forward, *gate, *up, *down, *selection_bias;
-} tensor_names;
-
-/* How the pages of a model with state are handed out while it loads. */
-typedef struct {
-    int piece_bytes;    /* one layer of a page */
-    int token_bytes;    /* of that, taken by compressed rows */
-    size_t state_bytes; /* taken in the state, with the unused ends of its pieces */
-} page_plan;
-
 /* What every block of one model shares. */
 typedef struct {
     backend *backend;
     weights *weights;
     const model_config *config; /* of the whole model */
     const tensor_names *names;
-    int rank, n_ranks;
+    const layer_blocks *blocks; /* of the layer whose attention is being planned or loaded */
+    int rank, n_ranks, n_attention_ranks;
     int max_rows, max_decode_rows, max_context;
     bool fp8_kv;
-    page_plan *plan;
+    cache_plan *plan;
     page_store store;
     bf16 *in, *out; /* [max_rows, width]: a block reads its normalised input, and writes this rank's addend */
     coded_rows coded_in; /* which whatever writes `in` fills too */
@@ -39,6 +25,9 @@ typedef struct {
     const float *angles, *compressed_angles;
     const int32_t *tokens;
 } workspace;
+
+/* The same, for the ranks that share attention out. */
+workspace workspace_for_attention(const workspace *ws);
 
 /* This rank's even part of `count` things, each `size` wide. With fewer things than ranks, ranks share one.
  */
@@ -112,19 +101,26 @@ struct feed_forward {
 /* Loaders read the tensors of the layer that `ws->weights` has entered. */
 const attention *gqa_load(const workspace *ws);
 const attention *mla_load(const workspace *ws);
-const attention *window_load(const workspace *ws, int ratio);
+const attention *window_load(const workspace *ws);
 const attention *recurrence_load(const workspace *ws);
 const feed_forward *mlp_load(const workspace *ws, const char *name, int inner_width);
 const feed_forward *moe_load(const workspace *ws, bool hashed);
 
-int gqa_page_bytes(const workspace *ws);
-row_split gqa_split(const workspace *ws);
-int window_page_bytes(const workspace *ws);
+/* What each will keep. They are asked before anything is loaded. */
+layer_cache gqa_cache(const workspace *ws);
+layer_cache mla_cache(const workspace *ws);
+layer_cache window_cache(const workspace *ws);
 
 /* Rows of `width` channels, which lie as `fp8` says if KV is kept in FP8. */
 static inline paged_kv cache_rows(const workspace *ws, int width, fp8_row fp8)
 {
     return (paged_kv){.row_width = width, .fp8 = ws->fp8_kv ? fp8 : (fp8_row){0}};
+}
+
+static inline paged_kv indexer_key_rows(const workspace *ws)
+{
+    int width = ws->config->indexer.dim;
+    return cache_rows(ws, width, fp8_row_of(width, width, 0));
 }
 
 /* The one call that writes KV: completes `op`, of which a block gives the spans, the kind of pairs, and

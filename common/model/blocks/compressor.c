@@ -21,12 +21,6 @@ paged_kv compressor_rows(const workspace *ws)
     return cache_rows(ws, width, fp8_row_of(width - n_plain, WINDOW_FP8_GROUP, n_plain));
 }
 
-static paged_kv key_rows(const workspace *ws)
-{
-    int width = ws->config->indexer.dim;
-    return cache_rows(ws, width, fp8_row_of(width, width, 0));
-}
-
 static int bytes_in_page(paged_kv rows, int ratio)
 {
     return CEIL_DIV(PAGE_TOKENS, ratio) * kv_row_bytes(&rows);
@@ -35,7 +29,7 @@ static int bytes_in_page(paged_kv rows, int ratio)
 int compressor_page_bytes(const workspace *ws, int ratio)
 {
     return bytes_in_page(compressor_rows(ws), ratio) +
-           (ratio == INDEXED_RATIO ? bytes_in_page(key_rows(ws), ratio) : 0);
+           (ratio == INDEXED_RATIO ? bytes_in_page(indexer_key_rows(ws), ratio) : 0);
 }
 
 static paged_kv placed(paged_kv kv, int offset, const workspace *ws, const batch *rows)
@@ -150,7 +144,7 @@ const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *in
     if (!indexed)
         return self;
     self->keys.first_column = 2 * values.count;
-    self->key_offset = load_pooling(ws, "attn.indexer.compressor", key_rows(ws), ratio, &self->keys);
+    self->key_offset = load_pooling(ws, "attn.indexer.compressor", indexer_key_rows(ws), ratio, &self->keys);
     self->select = load_selection(ws);
     self->select.q = index_queries;
     self->select.q_stride = q_stride;

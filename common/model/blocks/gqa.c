@@ -47,14 +47,8 @@ static paged_kv own_rows(const workspace *ws)
     return rows_of(ws, workspace_share(ws, ws->config->n_kv_heads, 1).count);
 }
 
-int gqa_page_bytes(const workspace *ws)
-{
-    paged_kv rows = own_rows(ws);
-    return PAGE_TOKENS * kv_row_bytes(&rows);
-}
-
 /* Keys, values, and in FP8 the scales of each. */
-row_split gqa_split(const workspace *ws)
+static row_split split_rows(const workspace *ws)
 {
     int n_whole = ws->config->n_kv_heads, n_own = workspace_share(ws, n_whole, 1).count;
     paged_kv own = own_rows(ws), whole = rows_of(ws, n_whole);
@@ -68,6 +62,13 @@ row_split gqa_split(const workspace *ws)
         split.parts[i].bytes = n_own * bytes;
     }
     return split;
+}
+
+layer_cache gqa_cache(const workspace *ws)
+{
+    paged_kv rows = own_rows(ws);
+    return (layer_cache){.row_bytes = kv_row_bytes(&rows),
+                         .split = ws->n_ranks > 1 ? split_rows(ws) : (row_split){0}};
 }
 
 /* [q | k | v | gates]. In the checkpoint, each head's gates follow its query. */

@@ -83,10 +83,10 @@ static const matrix *load_keys_and_weights(const workspace *ws)
 static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
 {
     select_rows_op *op = &self->select;
-    int dim = ws->config->indexer.dim, n_pages = INDEXER_ROWS * select_pages(op);
+    int n_pages = INDEXER_ROWS * select_pages(op);
     size_t row_bytes = kv_row_bytes(cache);
     self->chosen = op->rows = *cache;
-    op->keys = cache_rows(ws, dim, fp8_row_of(dim, dim, 0));
+    op->keys = indexer_key_rows(ws);
     cache->gap_bytes = kv_row_bytes(&op->keys);
     op->keys.gap_bytes = (int)row_bytes;
     op->scratch = weights_scratch(ws->weights, "ranks", sizeof(uint32_t) * INDEXER_ROWS * op->max_keys);

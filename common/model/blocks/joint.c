@@ -14,7 +14,7 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
                   int out_width)
 {
     const model_config *c = ws->config;
-    int width = c->width, n_streams = c->window.size ? N_STREAMS : 1,
+    int width = c->width, n_streams = c->streams.count ? N_STREAMS : 1,
         n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
     joint j = {.plain = {.in = ws->out,
                          .out = out,
@@ -34,8 +34,8 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
                                   .out = out,
                                   .emits_streams = out_width > width,
                                   .width = width,
-                                  .n_rounds = c->window.n_stream_rounds,
-                                  .eps = c->window.stream_eps,
+                                  .n_rounds = c->streams.n_rounds,
+                                  .eps = c->streams.eps,
                                   .norm_eps = c->norm_eps};
     j.streams.mixes = weights_scratch(ws->weights, "mixes", sizeof(float) * ws->max_rows * STREAM_MIXES);
     j.streams.project = load_part(ws, streams, "fn", n_weights, N_STREAMS * width);
@@ -53,7 +53,7 @@ joint joint_load(const workspace *ws, const char *norm, const char *streams)
 
 joint joint_load_last(const workspace *ws, const char *norm, bf16 *hidden, int hidden_width)
 {
-    return load(ws, norm, "hc_head", true, hidden, hidden_width);
+    return load(ws, norm, ws->names->final_streams, true, hidden, hidden_width);
 }
 
 void joint_run(const joint *j, const workspace *ws, bool first, const bf16 *seeds, int n_rows)

@@ -142,6 +142,20 @@ static void load_projections(const workspace *ws, mla *self, int rope)
     };
 }
 
+static paged_kv latent_rows(const workspace *ws)
+{
+    int rank = ws->config->kv_rank, rope = 2 * ws->config->rope.n_pairs;
+    return cache_rows(ws, rank + rope, fp8_row_for_mla(rank, rope));
+}
+
+/* Every rank keeps all of each row, and the indexer's key after it. */
+layer_cache mla_cache(const workspace *ws)
+{
+    paged_kv rows = latent_rows(ws),
+             keys = ws->config->indexer.n_heads ? indexer_key_rows(ws) : (paged_kv){0};
+    return (layer_cache){.row_bytes = kv_row_bytes(&rows) + kv_row_bytes(&keys)};
+}
+
 const attention *mla_load(const workspace *ws)
 {
     const model_config *c = ws->config;
@@ -149,7 +163,7 @@ const attention *mla_load(const workspace *ws)
     cut results = workspace_share(ws, c->n_heads, c->v_dim);
     int latent_width = results.count / c->v_dim * rank, heads_width = results.count;
     mla *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){cache_rows(ws, rank + rope, fp8_row_for_mla(rank, rope)), mla_store, mla_attend};
+    self->base = (attention){latent_rows(ws), mla_store, mla_attend};
     load_projections(ws, self, rope);
     int max_absorbed_rows = ws->max_decode_rows;
     if (c->indexer.n_heads) {

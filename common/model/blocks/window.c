@@ -3,8 +3,6 @@
 #include "base/macros.h"
 #include "model/blocks/compressor.h"
 
-enum { MIN_PAGE_BYTES = 1 << 14 }; /* so that the state's slots fit even if few layers compress */
-
 typedef struct {
     attention base;
     linear project, expand_query, reduce_groups, output;
@@ -15,14 +13,10 @@ typedef struct {
     const compressor *compressor; /* or NULL */
 } window;
 
-int window_page_bytes(const workspace *ws)
+layer_cache window_cache(const workspace *ws)
 {
-    int bytes = 0;
-    for (int layer = 0; layer < ws->config->n_layers; layer++)
-        bytes += ws->config->window.ratios[layer]
-                     ? compressor_page_bytes(ws, ws->config->window.ratios[layer])
-                     : 0;
-    return MAX(bytes, MIN_PAGE_BYTES);
+    int ratio = ws->blocks->ratio;
+    return (layer_cache){.packed_bytes = ratio ? compressor_page_bytes(ws, ratio) : 0};
 }
 
 static void window_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
@@ -160,13 +154,13 @@ static void load_output(const workspace *ws, window *self, const bf16 *heads)
         linear_load(ws, (linear_part[]){{"attn.wo_b", uncut(c->width)}, {0}}, reduced, groups, 0, ws->out);
 }
 
-const attention *window_load(const workspace *ws, int ratio)
+const attention *window_load(const workspace *ws)
 {
     const model_config *c = ws->config;
     cut own = workspace_share(ws, c->n_heads, 1);
     window *self = weights_object(ws->weights, sizeof *self);
     self->base = (attention){.store = window_store, .attend = window_attend, .keep = window_keep};
-    load_projections(ws, self, ratio);
+    load_projections(ws, self, ws->blocks->ratio);
     const float *sinks = weights_floats(ws->weights, "attn.attn_sink", 0, c->n_heads);
     self->op = (window_attention_op){
         .window = c->window.size,

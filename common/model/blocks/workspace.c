@@ -18,6 +18,14 @@ coded_rows workspace_codes(const workspace *ws, const char *name, int n_rows, in
         .codes = codes, .scales = (float *)(codes + n_codes), .stride = width, .max_rows = n_rows};
 }
 
+workspace workspace_for_attention(const workspace *ws)
+{
+    workspace own = *ws;
+    own.n_ranks = ws->n_attention_ranks;
+    own.rank %= own.n_ranks;
+    return own;
+}
+
 cut workspace_share(const workspace *ws, int count, int size)
 {
     int first = ws->rank * count / ws->n_ranks, end = (ws->rank + 1) * count / ws->n_ranks;
@@ -31,16 +39,10 @@ const float *workspace_norm(const workspace *ws, const char *name, int width)
 
 state_slots workspace_take_state(const workspace *ws, int count, int slot_bytes)
 {
-    page_plan *plan = ws->plan;
-    size_t piece_bytes = plan->piece_bytes, in_piece = piece_bytes / slot_bytes;
-    if (!in_piece) {
-        weights_fail(ws->weights, "a token's state of %d bytes does not fit this model's pages", slot_bytes);
-        return (state_slots){slot_bytes, 0};
-    }
-    size_t first = plan->state_bytes / piece_bytes * in_piece +
-                   MIN(in_piece, CEIL_DIV(plan->state_bytes % piece_bytes, slot_bytes));
-    plan->state_bytes = (first + count) / in_piece * piece_bytes + (first + count) % in_piece * slot_bytes;
-    return (state_slots){slot_bytes, (int)first};
+    if (slot_bytes <= ws->plan->piece_bytes)
+        return cache_plan_take_state(ws->plan, count, slot_bytes);
+    weights_fail(ws->weights, "a token's state of %d bytes does not fit this model's pages", slot_bytes);
+    return (state_slots){slot_bytes, 0};
 }
 
 row_places workspace_places(const workspace *ws, const batch *rows)

@@ -1,6 +1,28 @@
 #include "model/drafters/draft.h"
 
+#include <stdio.h>
+
 enum { STREAM_ROWS = 1 + N_STREAMS }; /* a hidden row, taken as rows of the model's width */
+
+draft_root draft_root_of(const model_config *config)
+{
+    const tensor_names *names = config->names;
+    draft_root root;
+    if (names->draft.root)
+        snprintf(root.text, sizeof root.text, "%s", names->draft.root);
+    else
+        snprintf(root.text, sizeof root.text, "%slayers.%d.", names->root, config->n_layers);
+    return root;
+}
+
+bool model_has_draft_layer(const model_config *config, const safetensors *files)
+{
+    if (!config->n_draft_layers || config->has_other_drafter)
+        return false;
+    char name[96];
+    snprintf(name, sizeof name, "%s%s.weight", draft_root_of(config).text, config->names->draft.project);
+    return !files || safetensors_has(files, name);
+}
 
 /* Each stream is projected by itself, and the embedding added to all. */
 static void load_for_streams(const workspace *ws, draft_module *d, const char *project)
@@ -15,7 +37,8 @@ static void load_for_streams(const workspace *ws, draft_module *d, const char *p
     d->hidden_norm.out = workspace_rows(ws, "joined", by_stream.max_rows, width.count);
     d->project = linear_load(ws, (linear_part[]){{project, width}, {0}}, width, ws->in, 0, ws->out);
     d->project_streams =
-        linear_load(&by_stream, (linear_part[]){{"h_proj", width}, {0}}, width, d->hidden_norm.out, 0, seeds);
+        linear_load(&by_stream, (linear_part[]){{ws->names->draft.project_streams, width}, {0}}, width,
+                    d->hidden_norm.out, 0, seeds);
 }
 
 static void load_side_by_side(const workspace *ws, draft_module *d, const char *project)
@@ -32,11 +55,11 @@ static void load_side_by_side(const workspace *ws, draft_module *d, const char *
 draft_module draft_load(const workspace *ws, bf16 *hidden, int hidden_width)
 {
     int width = ws->config->width;
-    draft_names names = family_draft_names(ws->config);
+    draft_names names = ws->names->draft;
     norm_op norm = {
         .in = ws->out, .width = width, .in_stride = width, .out_stride = width, .eps = ws->config->norm_eps};
     draft_module d = {norm, norm, .chosen = workspace_rows(ws, "chosen", ws->max_decode_rows, width)};
-    weights_enter(ws->weights, "%s", names.prefix);
+    weights_enter(ws->weights, "%s", draft_root_of(ws->config).text);
     d.embedding_norm.weight = workspace_norm(ws, names.embedding_norm, width);
     d.hidden_norm.weight = workspace_norm(ws, names.hidden_norm, width);
     d.last = joint_load_last(ws, names.final_norm, hidden, hidden_width);

@@ -1,7 +1,7 @@
 /* What MTP has beside a layer of its own: it joins a token's embedding with the hidden state before it. */
 #pragma once
 
-#include "model/family.h"
+#include "model/blocks/joint.h"
 
 typedef struct {
     norm_op embedding_norm, hidden_norm;
@@ -9,6 +9,13 @@ typedef struct {
     bf16 *chosen, *chosen_seeds;     /* [max_decode_rows] of each; the second only with streams */
     joint last;
 } draft_module;
+
+/* What the names of the module's tensors start with. */
+typedef struct {
+    char text[48];
+} draft_root;
+
+draft_root draft_root_of(const model_config *config);
 
 draft_module draft_load(const workspace *ws, bf16 *hidden, int hidden_width);
 

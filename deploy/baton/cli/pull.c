@@ -2,9 +2,9 @@
 
 #include "base/file.h"
 #include "base/macros.h"
-#include "checkpoint/config.h"
 #include "deploy/baton/cli/commands.h"
 #include "deploy/baton/cli/store.h"
+#include "model/families/table.h"
 #include "options/flags.h"
 #include "options/options.h"
 

@@ -6,6 +6,7 @@
 #include "deploy/baton/cli/pull.h"
 #include "deploy/baton/client/terminal.h"
 #include "engine/sizing.h"
+#include "model/families/table.h"
 #include "options/flags.h"
 
 typedef struct {
@@ -59,10 +60,10 @@ static bool estimate_for(const size_flags *f, const model_config *config, int n_
     if (!sizing_plan(&worker, &flags, &plan, err))
         return false;
     size_t page_bytes = sizing_page_bytes(&plan);
-    int n_pages = sizing_pool_pages(&plan, share_bytes, SIZE_MAX) - plan.model.n_state_pages;
+    int n_pages = sizing_pool_pages(&plan, share_bytes, SIZE_MAX) - plan.limits.n_state_pages;
     *out = (estimate){.model_bytes = sizing_fixed_bytes(&plan),
                       .token_bytes = page_bytes / PAGE_TOKENS,
-                      .state_bytes = page_bytes * plan.model.n_state_pages,
+                      .state_bytes = page_bytes * plan.limits.n_state_pages,
                       .n_gpus = n_gpus,
                       .kv_tokens = MAX(0, n_pages) * PAGE_TOKENS,
                       .chunk_tokens = plan.limits.max_prompt_tokens};

@@ -1,5 +1,5 @@
 /* Sections: config.json and generation_config.json. Sizes that load must be ones that a model can have. */
-#include "checkpoint/config.h"
+#include "model/families/table.h"
 
 #include <math.h>
 
@@ -28,7 +28,7 @@ static void run(text_span input)
     }
     CHECK(c.vocab > 0 && c.n_layers > 0 && c.max_context > 0 && c.width > 0 && c.width % 8 == 0);
     CHECK(c.n_heads % c.n_kv_heads == 0 && 2 * c.rope.n_pairs <= c.qk_dim && isfinite(c.attention_scale));
-    if (c.moe.in_layer[c.n_layers - 1])
+    if (c.layers[c.n_layers - 1].feed_forward != FEED_FORWARD_DENSE)
         CHECK(c.moe.n_chosen <= c.moe.n_experts / c.moe.n_groups * c.moe.n_kept_groups);
     for (int i = 0; i < c.n_eos_tokens; i++)
         CHECK(c.eos_tokens[i] >= 0 && c.eos_tokens[i] < c.vocab);

@@ -27,18 +27,19 @@
     "<｜DSML｜parameter name='a' string='false'>[1, true]</｜DSML｜parameter>\n</｜DSML｜invoke>\n"    \
     "<｜DSML｜invoke name='g'>\n\n</｜DSML｜invoke>\n</｜DSML｜" block ">" EOS
 
+static const char V32_SCRIPT[] = "encoding/encoding_dsv32.py", V4_SCRIPT[] = "encoding/encoding_dsv4.py";
 static const char STAND_INS[] = "tests/data/deepseek";
 
 /* The test model, with the chat format of another family. */
-static served_model *posing_as(const char *model_type, const char *folder)
+static served_model *posing_as(const char *script, const char *folder)
 {
     void *state;
     error err;
     fixture_load_model(&state);
     served_model *m = state;
     chat_template_free(m->chat_template);
-    m->config.family_name = model_type;
-    assert_ok(deepseek_chat_load(folder, model_type, &m->chat_template, &err), err);
+    m->config.chat_script = script;
+    assert_ok(deepseek_chat_load(folder, script, &m->chat_template, &err), err);
     assert_ok(chat_traits_find(m->chat_template, m->tokenizer, NULL, &m->traits, &err), err);
     return m;
 }
@@ -69,7 +70,7 @@ static void check_what_both_do(const served_model *m, const char *format_name)
 static void v32_prompts_have_its_format(void **state)
 {
     (void)state;
-    served_model *m = posing_as("deepseek_v32", STAND_INS);
+    served_model *m = posing_as(V32_SCRIPT, STAND_INS);
     check_what_both_do(m, "deepseek-v3.2");
     expect_prompt(m, THINKING TOOLS TWO_TURNS,
                   BOS "s\n\nCall <｜DSML｜function_calls> after " OPEN CLOSE
@@ -84,7 +85,7 @@ static void v32_prompts_have_its_format(void **state)
 static void v4_prompts_have_its_format(void **state)
 {
     (void)state;
-    served_model *m = posing_as("deepseek_v4", STAND_INS);
+    served_model *m = posing_as(V4_SCRIPT, STAND_INS);
     check_what_both_do(m, "deepseek-v4");
     expect_prompt(m, THINKING TOOLS ROUND_TRIP,
                   BOS "\n\nCall <｜DSML｜tool_calls> with {JSON}:\n{'name': 'f'}\n{'name': 'é'}\n" USER
@@ -112,7 +113,7 @@ static void write_v4_script(const char *folder, const char *source)
 static void the_first_v4_has_a_text_for_one_effort(void **state)
 {
     write_v4_script(*state, "REASONING_EFFORT_MAX = 'Ponder.'\nTOOLS_TEMPLATE = '{tool_schemas}'");
-    served_model *m = posing_as("deepseek_v4", *state);
+    served_model *m = posing_as(V4_SCRIPT, *state);
     expect_prompt(m, "'reasoning_effort':'max'", BOS "Ponder." USER);
     expect_prompt(m, "'reasoning_effort':'high'", BOS USER);
     served_model_free(m);
@@ -121,7 +122,7 @@ static void the_first_v4_has_a_text_for_one_effort(void **state)
 static void without_the_script_a_chat_is_told_what_is_missing(void **state)
 {
     api_error err;
-    served_model *m = posing_as("deepseek_v32", *state);
+    served_model *m = posing_as(V32_SCRIPT, *state);
     assert_null(fixture_try_request(m, API_CHAT, "", &err));
     assert_contains(err.text.message, "encoding/encoding_dsv32.py");
     assert_contains(err.text.message, "--chat-template");
@@ -133,7 +134,7 @@ static void expect_refusal(const char *folder, const char *source, const char *c
     error err;
     chat_template *t;
     write_v4_script(folder, source);
-    assert_false(deepseek_chat_load(folder, "deepseek_v4", &t, &err));
+    assert_false(deepseek_chat_load(folder, V4_SCRIPT, &t, &err));
     assert_contains(err.message, "encoding_dsv4.py");
     assert_contains(err.message, cause);
 }

@@ -1,5 +1,6 @@
 /* MTP's log-probabilities against independent implementations. A wrong MTP layer changes no reply. */
 #include "base/macros.h"
+#include "model/families/table.h"
 #include "model/model.h"
 #include "tests/unit/scratch.h"
 
@@ -31,15 +32,18 @@ static const int32_t *counting(bench *t, int count, int first, int apart)
 }
 
 /* Runs the main model over a prompt and the MTP layer over each of its slots. */
-static void draft_over(bench *t, model_size size, const int32_t *tokens, int n_slots, bool stores_first)
+static void draft_over(bench *t, const cache_plan *plan, const int32_t *tokens, int n_slots,
+                       bool stores_first)
 {
-    size.pages.n_pages = size.n_state_pages + N_TOKEN_PAGES;
-    size.pages.base = upload(t, NULL, size.pages.layer_page_bytes * size.pages.n_layers * size.pages.n_pages);
-    model_use_pages(t->model, &size.pages);
-    prompt_chunk chunk = {0, n_slots, 0, size.n_state_pages};
+    int n_state_pages = cache_plan_state_pages(plan);
+    page_store pages = cache_plan_store(plan);
+    pages.n_pages = n_state_pages + N_TOKEN_PAGES;
+    pages.base = upload(t, NULL, pages.layer_page_bytes * pages.n_layers * pages.n_pages);
+    model_use_pages(t->model, &pages);
+    prompt_chunk chunk = {0, n_slots, 0, n_state_pages};
     batch rows = {counting(t, n_slots, 0, 1),
                   counting(t, n_slots, chunk.table, 0),
-                  counting(t, size.pages.n_pages, 0, 1),
+                  counting(t, pages.n_pages, 0, 1),
                   .n_prompt_rows = n_slots,
                   .n_chunks = 1,
                   .chunks = upload(t, &chunk, sizeof chunk),
@@ -88,7 +92,7 @@ static void drafts_match(void **state)
     size_t n_logits = (size_t)n_slots * stride;
     float *logits = xcalloc(2 * n_logits, sizeof *logits);
     for (int stores_first = 0; stores_first < 2; stores_first++) {
-        draft_over(&t, size, tokens, n_slots, stores_first);
+        draft_over(&t, &size.cache, tokens, n_slots, stores_first);
         t.backend->download(t.backend, logits + stores_first * n_logits, on_device,
                             sizeof *logits * n_logits);
     }

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
+#include "model/families/table.h"
 #include "tests/unit/unit.h"
 
 enum { N_REFERENCE_IMAGES = 3, N_REFERENCE_TOKENS = 32, LARGEST = 21, MAX_ROWS = 200, MAX_IMAGES = 100 };

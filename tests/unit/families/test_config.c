@@ -1,6 +1,6 @@
 #include "backend/ops.h"
 #include "base/macros.h"
-#include "checkpoint/config.h"
+#include "model/families/table.h"
 #include "tests/unit/scratch.h"
 
 static bool load(const char *folder, const char *family, const char *members, model_config *config,
@@ -27,10 +27,21 @@ static void assert_near(size_t index, const char *name, double got, const json_t
         fail_msg("case %zu: %s is %.9g, not %.9g", index, name, got, wanted);
 }
 
+static bool has_experts(const model_config *c, int layer)
+{
+    return c->layers[layer].feed_forward != FEED_FORWARD_DENSE;
+}
+
+static void assert_expert_layers(const model_config *c, const char *wanted)
+{
+    for (int layer = 0; wanted[layer]; layer++)
+        assert_int_equal(has_experts(c, layer), wanted[layer] == 'E');
+}
+
 static int first_moe_layer(const model_config *c)
 {
     int layer = 0;
-    while (layer < c->n_layers && !c->moe.in_layer[layer])
+    while (layer < c->n_layers && !has_experts(c, layer))
         layer++;
     return layer;
 }
@@ -95,9 +106,9 @@ static void check_window(size_t index, const model_config *c, const json_t *reco
 {
     check_frequencies(index, &c->window.compressed_rope, json_object_get(recorded, "compressed_frequencies"));
     for (int layer = 0; layer < c->n_layers; layer++) {
-        assert_int_equal(c->window.ratios[layer],
+        assert_int_equal(c->layers[layer].ratio,
                          json_integer_value(json_array_get(json_object_get(recorded, "ratios"), layer)));
-        assert_int_equal(c->moe.hashed[layer],
+        assert_int_equal(c->layers[layer].feed_forward == FEED_FORWARD_HASHED_EXPERTS,
                          json_is_true(json_array_get(json_object_get(recorded, "hashed"), layer)));
     }
 }
@@ -115,7 +126,7 @@ static void every_spelling_gives_the_model_that_transformers_builds(void **state
         assert_ok(model_config_load(*state, &config, &err), err);
         check_facts(index, &config, json_object_get(one, "facts"));
         n_inexact += check_frequencies(index, &config.rope, json_object_get(one, "frequencies"));
-        if (config.window.size)
+        if (config.layers[0].attention == ATTENTION_WINDOW)
             check_window(index, &config, one);
         n_pairs += config.rope.n_pairs;
         const json_t *eos = json_object_get(one, "eos_tokens");
@@ -138,16 +149,15 @@ static void a_model_is_described_in_one_line(void **state)
 static void expert_layers_follow_the_dense_ones_at_their_period(void **state)
 {
     model_config config = loaded(*state, "deepseek_v3", "'first_k_dense_replace': 1, 'moe_layer_freq': 2");
-    for (int layer = 0; layer < 6; layer++)
-        assert_int_equal(config.moe.in_layer[layer], layer == 2 || layer == 4);
+    assert_expert_layers(&config, "..E.E.");
     config = loaded(*state, "deepseek_v2", "'n_routed_experts': null");
-    assert_false(config.moe.in_layer[5]);
+    assert_expert_layers(&config, "......");
     config = loaded(*state, "qwen3_moe", "'decoder_sparse_step': 2, 'mlp_only_layers': [3]");
-    assert_memory_equal(config.moe.in_layer, ((bool[]){0, 1, 0, 0, 0, 1}), 6);
+    assert_expert_layers(&config, ".E...E");
     config = loaded(
         *state, "glm4_moe_lite",
         "'num_hidden_layers': 2, 'num_nextn_predict_layers': 1, 'mlp_layer_types': ['sparse', 'dense']");
-    assert_memory_equal(config.moe.in_layer, ((bool[]){1, 0, 1, 0}), 4);
+    assert_expert_layers(&config, "E.E");
 }
 
 static void yarn_extends_the_context(void **state)

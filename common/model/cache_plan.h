@@ -1,0 +1,33 @@
+/* How one rank's pages are laid out, from what each layer declares that it keeps. The pool and the transfer
+ * see only its sizes. */
+#pragma once
+
+#include "group/shared_pages.h"
+
+/* What a layer keeps for all its tokens. Zeros if it has only state, which it takes while it loads, in slots
+ * that must fit the pieces. */
+typedef struct {
+    int row_bytes;    /* for each token, in a layer of the pages that it has to itself */
+    row_split split;  /* of those rows between ranks */
+    int packed_bytes; /* instead: in each page, beside those of the other layers */
+} layer_cache;
+
+typedef struct {
+    int n_layers, piece_bytes; /* a page is a piece in each of so many layers */
+    row_split split;
+
+    /* Taken so far by the blocks that have loaded. */
+    int token_bytes;    /* of a piece, for packed rows */
+    size_t state_bytes; /* of a sequence's state, with the unused ends of its pieces */
+} cache_plan;
+
+cache_plan cache_plan_make(const layer_cache *layers, int n_layers);
+
+/* Takes `count` slots of every sequence's state. A slot is no larger than a piece. */
+state_slots cache_plan_take_state(cache_plan *plan, int count, int slot_bytes);
+
+/* That each sequence has besides those of its tokens. */
+int cache_plan_state_pages(const cache_plan *plan);
+
+/* Without `base` and `n_pages`, which are for the caller to fill in. */
+page_store cache_plan_store(const cache_plan *plan);

@@ -1,0 +1,143 @@
+#include "model/layer.h"
+
+#include "base/alloc.h"
+#include "base/macros.h"
+#include "model/blocks/indexer.h"
+#include "model/drafters/draft.h"
+
+static void add_head_limits(const model_config *c, backend_limits *limits)
+{
+    limits->qk_dim = c->qk_dim;
+    limits->v_dim = c->v_dim;
+}
+
+static void add_latent_limits(const model_config *c, backend_limits *limits)
+{
+    add_head_limits(c, limits);
+    limits->latent_rank = c->kv_rank;
+    limits->rope_dim = 2 * c->rope.n_pairs;
+    limits->max_decode_rows = MAX(limits->max_decode_rows, c->indexer.n_heads ? INDEXER_ROWS : 0);
+}
+
+static void add_window_limits(const model_config *c, backend_limits *limits)
+{
+    limits->window_dim = c->qk_dim;
+    limits->max_window_keys = c->window.size + MAX(c->indexer.n_chosen, limits->max_context / DENSE_RATIO);
+}
+
+typedef struct {
+    const attention *(*load)(const workspace *ws);
+    layer_cache (*declare_cache)(const workspace *ws);                 /* or NULL */
+    void (*add_limits)(const model_config *c, backend_limits *limits); /* or NULL */
+    bool whole_pages;                                                  /* its prompts may be cut only there */
+    bool unshared; /* between ranks, and then neither is any other layer's attention */
+} attention_block;
+
+static const attention_block ATTENTION_BLOCKS[] = {
+    [ATTENTION_GROUPED] = {.load = gqa_load, .declare_cache = gqa_cache, .add_limits = add_head_limits},
+    [ATTENTION_LATENT] = {.load = mla_load, .declare_cache = mla_cache, .add_limits = add_latent_limits},
+    [ATTENTION_WINDOW] = {.load = window_load,
+                          .declare_cache = window_cache,
+                          .add_limits = add_window_limits},
+    /* Its state cannot be cut up as rows are, and the models that have it are nearly all experts when large.
+     */
+    [ATTENTION_RECURRENT] = {.load = recurrence_load, .whole_pages = true, .unshared = true},
+};
+
+static const attention_block *attention_block_of(const model_config *config, int index)
+{
+    return &ATTENTION_BLOCKS[config->layers[index].attention];
+}
+
+int layers_attention_ranks(const model_config *config, int n_ranks)
+{
+    for (int i = 0; i < config->n_layers; i++)
+        if (attention_block_of(config, i)->unshared)
+            return 1;
+    return n_ranks;
+}
+
+bool model_needs_whole_pages(const model_config *config)
+{
+    for (int i = 0; i < config->n_layers; i++)
+        if (attention_block_of(config, i)->whole_pages)
+            return true;
+    return false;
+}
+
+void layers_add_limits(const model_config *config, backend_limits *limits)
+{
+    for (int i = 0; i < config->n_layers; i++)
+        if (attention_block_of(config, i)->add_limits)
+            attention_block_of(config, i)->add_limits(config, limits);
+}
+
+static workspace attention_workspace(const workspace *ws, int index)
+{
+    workspace own = workspace_for_attention(ws);
+    own.blocks = &ws->config->layers[index];
+    return own;
+}
+
+static layer_cache declare_cache(const workspace *ws, int index)
+{
+    const attention_block *block = attention_block_of(ws->config, index);
+    workspace own = attention_workspace(ws, index);
+    return block->declare_cache ? block->declare_cache(&own) : (layer_cache){0};
+}
+
+cache_plan layers_plan_cache(const workspace *ws, int n_layers)
+{
+    layer_cache *declared = xcalloc(n_layers, sizeof *declared);
+    for (int i = 0; i < n_layers; i++)
+        declared[i] = declare_cache(ws, i);
+    cache_plan plan = cache_plan_make(declared, n_layers);
+    free(declared);
+    return plan;
+}
+
+static layer load_layer(const workspace *ws, int index)
+{
+    const model_config *c = ws->config;
+    const tensor_names *names = ws->names;
+    if (index < c->n_layers)
+        weights_enter(ws->weights, "%slayers.%d.", names->root, index);
+    else
+        weights_enter(ws->weights, "%s%s", draft_root_of(c).text, names->draft.layer);
+    layer l = {.before_attention = joint_load(ws, names->attention_norm, names->attention_streams)};
+    workspace own = attention_workspace(ws, index);
+    l.attention = attention_block_of(c, index)->load(&own);
+    l.before_feed_forward = joint_load(ws, names->feed_forward_norm, names->feed_forward_streams);
+    feed_forward_kind kind = c->layers[index].feed_forward;
+    l.feed_forward = kind == FEED_FORWARD_DENSE ? mlp_load(ws, names->feed_forward, c->ffn_width)
+                                                : moe_load(ws, kind == FEED_FORWARD_HASHED_EXPERTS);
+    return l;
+}
+
+const layer *layers_load(const workspace *ws, int n_layers)
+{
+    layer *layers = weights_object(ws->weights, n_layers * sizeof *layers);
+    for (int i = 0, n_with_rows = 0; i < n_layers; i++) {
+        int row_bytes = declare_cache(ws, i).row_bytes;
+        layers[i] = load_layer(ws, i);
+        layers[i].cache_layer = row_bytes ? n_with_rows++ : 0;
+        CHECK(row_bytes == kv_row_bytes(&layers[i].attention->cache));
+    }
+    return layers;
+}
+
+static bool check_share(const char *what, int count, int n_ranks, error *err)
+{
+    return count % n_ranks == 0 ||
+           FAIL(err, "--tp %d does not divide the model's %d %s", n_ranks, count, what);
+}
+
+bool model_check_ranks(const model_config *c, int n_ranks, error *err)
+{
+    if (c->moe.n_experts && c->moe.n_experts < n_ranks)
+        return FAIL(err, "--tp %d is more than the model's %d experts", n_ranks, c->moe.n_experts);
+    n_ranks = layers_attention_ranks(c, n_ranks);
+    return check_share("attention heads", c->n_heads, n_ranks, err) &&
+           check_share("groups of heads", c->window.n_groups, n_ranks, err) &&
+           (n_ranks % c->n_kv_heads == 0 || check_share("KV heads", c->n_kv_heads, n_ranks, err));
+}
