@@ -61,6 +61,8 @@ bool json_field_text(const json_t *object, const char *key, const char **value, 
     const json_t *member = json_field(object, key);
     if (!member)
         return *value || FAIL(err, "%s is missing", key);
+    if (!json_is_string(member))
+        return FAIL(err, "%s must be a string", key);
     *value = json_string_value(member);
-    return *value || FAIL(err, "%s must be a string", key);
+    return true;
 }
