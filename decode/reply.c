@@ -12,7 +12,6 @@ static int n_generated(const reply *r)
 static bool append(reply *r, int32_t token, error *err)
 {
     vec_push(&r->seq.tokens, token);
-    sampler_count(&r->sampler, token, 1);
     return constraint_commit(&r->constraint, token, err);
 }
 
@@ -50,6 +49,7 @@ reply *reply_create(const Wire__Generate *asked, uint32_t link, const sequence_r
                 .standing = role_read_standing(asked->standing),
                 .arrival_ms = now_ms},
         .local_limit = asked->local_limit,
+        .streamed = asked->streamed,
         .moves_in = asked->moves_in,
         .foreign_prompt = asked->foreign_prompt,
     };
@@ -111,7 +111,7 @@ static int newest_position(const reply *r)
 
 static int drafts_to_verify(const reply *r, const step *s)
 {
-    int n_drafts = MIN(r->n_drafts, step_group_rows(s) - 1);
+    int n_drafts = MIN(r->n_drafts, step_drawing_rows(s) - 1);
     return MIN(n_drafts, last_position(r) - newest_position(r));
 }
 
@@ -122,16 +122,21 @@ int reply_positions_needed(const reply *r, const step *s)
     return MIN(last, last_position(r)) + 1;
 }
 
-/* Rows whose following tokens are known. Their draws are not used. */
-static step_group replay_group(reply *r, int first_position, int n_rows)
+int reply_tokens_to_replay(const reply *r)
 {
-    step_group group = {.seq = &r->seq, .first_position = first_position, .n_rows = n_rows};
-    for (int i = 0; i < n_rows; i++) {
-        group.tokens[i] = r->seq.tokens.items[first_position + i];
-        group.next_tokens[i] = r->seq.tokens.items[first_position + i + 1];
-        group.rules[i] = (sample_rule){.top_p = 1, .n_top_logprobs = -1};
-    }
-    return group;
+    return r->state == REPLY_RUNNING ? newest_position(r) - r->seq.n_computed : 0;
+}
+
+/* The MTP layer's row for the prompt's end needs the token after it. The draw is not used. */
+static step_group restarting_group(reply *r)
+{
+    int position = r->seq.n_prompt - 1;
+    return (step_group){.seq = &r->seq,
+                        .first_position = position,
+                        .n_rows = 1,
+                        .tokens = {r->seq.tokens.items[position]},
+                        .next_token = r->seq.tokens.items[position + 1],
+                        .rules = {{.top_p = 1, .n_top_logprobs = -1}}};
 }
 
 /* Goes over the drafts that planning allowed once more. A failed reply's draws are not used. */
@@ -150,7 +155,7 @@ static void restrict_draws(step *s)
 {
     for (size_t i = 0; i < s->groups.count; i++) {
         step_group *group = &s->groups.items[i];
-        if (group->next_tokens[0] == NEXT_IS_SAMPLED)
+        if (group->next_token == NEXT_IS_SAMPLED)
             restrict_group((reply *)group->seq, s, group);
     }
 }
@@ -162,12 +167,9 @@ static bool add_drawing_row(reply *r, step *s, step_group *group)
     int32_t token = row ? r->drafts[row - 1] : r->seq.tokens.items[group->first_position];
     if (row && !constraint_try(&r->constraint, token))
         return false;
-    if (row)
-        sampler_count(&r->sampler, token, 1);
     group->tokens[row] = token;
-    group->next_tokens[row] = NEXT_IS_SAMPLED;
     group->rules[row] =
-        sampler_rule(&r->sampler, n_generated(r) + row, constraint_stop_policy(&r->constraint), s);
+        sampler_rule(&r->sampler, n_generated(r), r->drafts, row, constraint_stop_policy(&r->constraint), s);
     group->n_rows++;
     if (constraint_restricts(&r->constraint))
         s->restrict_draws = restrict_draws;
@@ -176,36 +178,23 @@ static bool add_drawing_row(reply *r, step *s, step_group *group)
 
 static step_group drawing_group(reply *r, step *s)
 {
-    step_group group = {
-        .seq = &r->seq, .first_position = newest_position(r), .draft_limit = reply_positions_needed(r, s)};
+    step_group group = {.seq = &r->seq,
+                        .first_position = newest_position(r),
+                        .next_token = NEXT_IS_SAMPLED,
+                        .draft_limit = reply_positions_needed(r, s)};
     for (int n_rows = 1 + drafts_to_verify(r, s); group.n_rows < n_rows && add_drawing_row(r, s, &group);)
         ;
     constraint_rollback(&r->constraint);
-    for (int i = 1; i < group.n_rows; i++)
-        sampler_count(&r->sampler, group.tokens[i], -1);
     return group;
 }
 
-void reply_plan(reply *r, step *s, int max_groups, int max_edits)
+void reply_plan(reply *r, step *s, history_pool *histories)
 {
-    int position = s->starting ? r->seq.n_prompt - 1 : r->seq.n_computed;
-    if (s->starting)
-        max_groups = MIN(max_groups, 1);
-    for (; position < newest_position(r) && max_groups > 0; max_groups--) {
-        int n_rows = MIN(step_group_rows(s), newest_position(r) - position);
-        vec_push(&s->groups, replay_group(r, position, n_rows));
-        position += n_rows;
-        if (r->seq.state.n_pages && n_rows < step_group_rows(s))
-            return; /* Such models need a sequence's rows side by side, with no padding between. */
-    }
-    if (max_groups == 0)
-        return;
-    size_t n_edits = s->edits.count;
-    step_group group = drawing_group(r, s);
-    if (s->edits.count <= (size_t)max_edits)
-        vec_push(&s->groups, group);
-    else
-        s->edits.count = n_edits;
+    bool restarts = s->starting && n_generated(r) > 0;
+    if (!restarts)
+        sampler_tally(&r->sampler, &r->seq, histories, s);
+    step_group group = restarts ? restarting_group(r) : drawing_group(r, s);
+    vec_push(&s->groups, group);
 }
 
 static void begin_output(const reply *r, reply_output *out)
@@ -252,7 +241,7 @@ bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *p
 {
     begin_output(r, out);
     reply_enter(r, REPLY_RUNNING);
-    if (group->next_tokens[0] != NEXT_IS_SAMPLED) {
+    if (group->next_token != NEXT_IS_SAMPLED) {
         sequence_advance(&r->seq, pool, group->first_position + group->n_rows);
         return true;
     }

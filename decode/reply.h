@@ -24,6 +24,7 @@ typedef struct {
     constraint constraint;
     int score_from; /* the next prompt position to score, or 0 */
     uint32_t local_limit;
+    bool streamed;  /* its client sees each token as it comes */
     bool moves_in;  /* from a peer, with the KV of its generated tokens too */
     bool preempted; /* at least once; from then on it computes its own prompt, and tells the router nothing */
     bool foreign_prompt; /* as in Generate; a preemption then gives the reply back to its router */
@@ -64,11 +65,14 @@ void reply_finish_prompt(reply *r, int n_cached);
 /* Positions that must have pages before the reply joins this step. */
 int reply_positions_needed(const reply *r, const step *s);
 
-/* Adds the reply's groups: any that replay earlier tokens, then the one that draws. It adds at most
- * `max_groups`, and none if its edits do not fit. */
-void reply_plan(reply *r, step *s, int max_groups, int max_edits);
+/* Generated tokens whose KV must be computed again before it can draw: after a failover or a preemption. */
+int reply_tokens_to_replay(const reply *r);
 
-/* Takes in one group's results. `out` gets no tokens from a replay. False if the reply has failed. */
+/* Adds the group of a reply that is starting, or has nothing to replay. */
+void reply_plan(reply *r, step *s, history_pool *histories);
+
+/* Takes in one group's results. `out` gets no tokens from a reply that starts again. False if the reply has
+ * failed. */
 bool reply_commit(reply *r, const step *s, const step_group *group, page_pool *pool, reply_output *out);
 
 void reply_fail_not_finite(reply *r, int position);

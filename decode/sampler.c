@@ -2,7 +2,8 @@
 
 static bool has_penalties(const sampler *s)
 {
-    return s->repetition != 1 || s->frequency != 0 || s->presence != 0;
+    const sample_penalties *p = &s->rule.penalties;
+    return p->repetition != 1 || p->frequency != 0 || p->presence != 0;
 }
 
 static size_t lower_bound(const sampler *s, int32_t token)
@@ -29,18 +30,6 @@ static token_record *record_of(sampler *s, int32_t token)
     return &s->records.items[at];
 }
 
-/* In order of token, so that each record goes in at or near the end. */
-static void record_prompt(sampler *s, const sequence *seq, int vocab)
-{
-    bool *seen = xcalloc(vocab, sizeof *seen);
-    for (int i = 0; i < seq->n_prompt; i++)
-        seen[seq->tokens.items[i]] = true;
-    for (int32_t token = 0; token < vocab; token++)
-        if (seen[token])
-            record_of(s, token)->in_prompt = true;
-    free(seen);
-}
-
 static bool within(float value, float low, float high, const char *name, error *err)
 {
     return (value >= low && value <= high) || FAIL(err, "%s is %g, outside %g to %g", name, value, low, high);
@@ -53,6 +42,8 @@ static bool check_settings(const Wire__Sampling *in, const sequence *seq, const 
     if (in->max_tokens == 0 || in->max_tokens > (uint32_t)(rules->max_context - seq->n_prompt))
         return FAIL(err, "%d prompt tokens and max_tokens %u do not fit a context of %d", seq->n_prompt,
                     in->max_tokens, rules->max_context);
+    if (in->n_logit_bias + in->n_stop_tokens > MAX_RULE_EDITS)
+        return FAIL(err, "logit_bias and the stop tokens name more than %d tokens", MAX_RULE_EDITS);
     for (size_t i = 0; i < in->n_logit_bias; i++)
         if (!sequence_tokens_valid(rules, &in->logit_bias[i]->token, 1, err) ||
             !within(in->logit_bias[i]->bias, -LARGE, LARGE, "logit_bias", err))
@@ -80,15 +71,13 @@ bool sampler_init(sampler *s, const Wire__Sampling *settings, const sequence *se
         .min_p = settings->min_p,
         .top_k = settings->top_k < (uint32_t)rules->vocab ? (int32_t)settings->top_k : 0,
         .n_top_logprobs = settings->top_logprobs < rules->vocab ? settings->top_logprobs : rules->vocab,
+        .penalties = {.repetition = settings->repetition_penalty,
+                      .frequency = settings->frequency_penalty,
+                      .presence = settings->presence_penalty},
     };
-    s->repetition = settings->repetition_penalty;
-    s->frequency = settings->frequency_penalty;
-    s->presence = settings->presence_penalty;
     s->max_tokens = (int)settings->max_tokens;
     s->min_tokens =
         (int)(settings->min_tokens < settings->max_tokens ? settings->min_tokens : settings->max_tokens);
-    if (s->repetition != 1)
-        record_prompt(s, seq, rules->vocab);
     for (size_t i = 0; i < settings->n_logit_bias; i++)
         record_of(s, settings->logit_bias[i]->token)->bias = settings->logit_bias[i]->bias;
     for (size_t i = 0; i < settings->n_stop_tokens; i++)
@@ -101,10 +90,24 @@ void sampler_free(sampler *s)
     vec_free(&s->records);
 }
 
-void sampler_count(sampler *s, int32_t token, int change)
+void sampler_tally(sampler *s, const sequence *seq, history_pool *spare, step *next)
 {
-    if (has_penalties(s))
-        record_of(s, token)->n_generated += change;
+    int32_t *history = &s->rule.penalties.history;
+    if (!has_penalties(s))
+        return;
+    if (!*history) {
+        CHECK(spare->count);
+        *history = 1 + spare->items[--spare->count];
+    }
+    vec_push(&next->tallies, (step_tally){.seq = seq, .history = *history - 1, .first_token = s->n_tallied});
+    s->n_tallied = (int)seq->tokens.count;
+}
+
+void sampler_release(sampler *s, history_pool *spare)
+{
+    if (s->rule.penalties.history)
+        vec_push(spare, s->rule.penalties.history - 1);
+    s->rule.penalties.history = s->n_tallied = 0;
 }
 
 bool sampler_stops_at(const sampler *s, int32_t token)
@@ -113,21 +116,20 @@ bool sampler_stops_at(const sampler *s, int32_t token)
     return at < s->records.count && s->records.items[at].token == token && s->records.items[at].stops;
 }
 
-sample_rule sampler_rule(const sampler *s, int n_generated, stop_policy stops, step *next)
+sample_rule sampler_rule(const sampler *s, int n_generated, const int32_t *drafts, int n_drafts,
+                         stop_policy stops, step *next)
 {
     sample_rule rule = s->rule;
-    bool must_go_on = stops == STOP_NEVER || (stops == STOP_AFTER_MIN_TOKENS && n_generated < s->min_tokens);
+    rule.penalties.n_drafts = n_drafts;
+    memcpy(rule.penalties.drafts, drafts, n_drafts * sizeof *drafts);
+    bool must_go_on =
+        stops == STOP_NEVER || (stops == STOP_AFTER_MIN_TOKENS && n_generated + n_drafts < s->min_tokens);
     rule.first_edit = (int32_t)next->edits.count;
     for (size_t i = 0; i < s->records.count; i++) {
         const token_record *record = &s->records.items[i];
-        bool generated = record->n_generated > 0;
-        logit_edit edit = {
-            .token = record->token,
-            .bias = record->stops && must_go_on ? -INFINITY : record->bias,
-            .repetition = generated || record->in_prompt ? s->repetition : 1,
-            .penalty = generated ? s->frequency * (float)record->n_generated + s->presence : 0,
-        };
-        if (edit.bias != 0 || edit.repetition != 1 || edit.penalty != 0)
+        logit_edit edit = {.token = record->token,
+                           .bias = record->stops && must_go_on ? -INFINITY : record->bias};
+        if (edit.bias != 0)
             vec_push(&next->edits, edit);
     }
     rule.n_edits = (int32_t)next->edits.count - rule.first_edit;

@@ -1,5 +1,5 @@
-/* A request's sampling settings, and the history that its penalties need. It turns them into the rule and
- * logit edits for one draw; the draw itself is the backend's. */
+/* A request's sampling settings. It turns them into the rule and logit edits for one draw; the draw itself is
+ * the backend's, and so is the history that penalties need. */
 #pragma once
 
 #include "baton.pb-c.h"
@@ -8,14 +8,13 @@
 typedef struct {
     int32_t token;
     float bias;
-    int32_t n_generated;
-    bool in_prompt, stops;
+    bool stops;
 } token_record;
 
 typedef struct {
     sample_rule rule;
-    float repetition, frequency, presence;
     int max_tokens, min_tokens;
+    int n_tallied;             /* of the sequence's tokens, that its history has */
     VEC(token_record) records; /* sorted by token: each one that an edit or a stop concerns */
 } sampler;
 
@@ -24,12 +23,19 @@ bool sampler_init(sampler *s, const Wire__Sampling *settings, const sequence *se
                   const sequence_rules *rules, error *err);
 void sampler_free(sampler *s);
 
-/* Counts a generated token, or with -1 takes one back. */
-void sampler_count(sampler *s, int32_t token, int change);
+/* The histories that no reply holds. There is one for each that may be seated. */
+typedef VEC(int32_t) history_pool;
+
+/* Before a draw with penalties: takes a history if it has none, and has the step bring that up to date. */
+void sampler_tally(sampler *s, const sequence *seq, history_pool *spare, step *next);
+
+/* When the reply loses its seat. */
+void sampler_release(sampler *s, history_pool *spare);
 
 bool sampler_stops_at(const sampler *s, int32_t token);
 
 typedef enum { STOP_AFTER_MIN_TOKENS, STOP_NEVER, STOP_ANY_TIME } stop_policy;
 
-/* The rule for the token after `n_generated` others. Appends its edits to the step. */
-sample_rule sampler_rule(const sampler *s, int n_generated, stop_policy stops, step *next);
+/* The rule for the token after `n_generated` others and then the drafts. Appends its edits to the step. */
+sample_rule sampler_rule(const sampler *s, int n_generated, const int32_t *drafts, int n_drafts,
+                         stop_policy stops, step *next);

@@ -4,8 +4,8 @@
 #include "decode/draft_policy.h"
 #include "decode/grammar_memo.h"
 #include "decode/handoff.h"
+#include "decode/pacing.h"
 #include "decode/prompt_scoring.h"
-#include "schedule/chunking.h"
 #include "schedule/seating.h"
 
 typedef struct {
@@ -13,7 +13,9 @@ typedef struct {
     draft_policy drafts;
     constraint_pool constraints;
     grammar_memo grammars;
-    sequence_vec prefilling;
+    pacer pacer;
+    history_pool histories;
+    sequence_vec prefilling, replaying;
     reply_output *outputs; /* [max_groups] */
     VEC(Wire__Output *) batch;
 } scheduler;
@@ -34,6 +36,7 @@ static int count_in_state(const role *r, reply_state state)
 static void retire(role *r, reply *ended)
 {
     roster_remove(&r->requests, &ended->seq);
+    sampler_release(&ended->sampler, &((scheduler *)r)->histories);
     reply_free(ended, r->setup.pool);
 }
 
@@ -45,6 +48,8 @@ static role *create(const role_setup *setup)
     self->constraints =
         (constraint_pool){.tokens = setup->tokens, .n_mask_slots = step_mask_slots(&setup->limits)};
     self->outputs = xcalloc(setup->limits.max_groups, sizeof *self->outputs);
+    for (int32_t history = setup->limits.max_groups; history-- > 0;)
+        vec_push(&self->histories, history);
     return &self->role;
 }
 
@@ -57,7 +62,9 @@ static void destroy(role *r)
     pixel_store_free(&r->pixels);
     constraint_pool_free(&self->constraints);
     grammar_memo_free(&self->grammars);
+    vec_free(&self->histories);
     vec_free(&self->prefilling);
+    vec_free(&self->replaying);
     vec_free(&self->batch);
     free(self->outputs);
     free(self);
@@ -203,6 +210,7 @@ static bool preempt(role *r, sequence *seq)
     if (victim->state == REPLY_RECEIVING)
         return seating_send_back(r, seq);
     sequence_evict(seq, r->setup.pool);
+    sampler_release(&victim->sampler, &((scheduler *)r)->histories);
     reply_enter(victim, REPLY_WAITING);
     victim->preempted = true;
     r->n_preemptions++;
@@ -237,9 +245,9 @@ static bool preempt_below(role *r, size_t index)
 /* In order of rank, so a victim is never in the step yet. A reply that gets no pages sits this step out. */
 static void plan_groups(role *r, step *s, reply_state state)
 {
-    const step_limits *limits = &r->setup.limits;
-    int n_unplanned = count_in_state(r, state);
+    scheduler *self = (scheduler *)r;
     bool any_rests = false;
+    self->replaying.count = 0;
     for (size_t i = 0; i < r->requests.ranked.count; i++) {
         reply *next = ranked(r, i);
         if (next->state != state)
@@ -248,12 +256,12 @@ static void plan_groups(role *r, step *s, reply_state state)
         while (!(fits = sequence_grow(&next->seq, r->setup.pool, reply_positions_needed(next, s))) &&
                preempt_below(r, i))
             ;
-        /* A replay may fill the step, but leaves one group for each reply behind it. */
-        n_unplanned--;
-        if (fits && constraint_rests(&next->constraint))
+        if (fits && reply_tokens_to_replay(next))
+            vec_push(&self->replaying, &next->seq);
+        else if (fits && constraint_rests(&next->constraint))
             any_rests = true;
         else if (fits)
-            reply_plan(next, s, limits->max_groups - (int)s->groups.count - n_unplanned, limits->max_edits);
+            reply_plan(next, s, &self->histories);
     }
     if (any_rests && step_is_empty(s))
         plan_groups(r, s, state);
@@ -279,8 +287,7 @@ static void plan(role *r, step *s, int64_t now_ms)
         if (ranked(r, i)->state == REPLY_PREFILLING)
             vec_push(&self->prefilling, &ranked(r, i)->seq);
     role_gather_pixels(r, &self->prefilling);
-    chunking_plan(s, &self->prefilling, r->setup.pool, &r->setup.limits);
-    prompt_scoring_plan(s, &r->setup.limits);
+    pacing_plan(&self->pacer, &r->setup, s, &self->prefilling, &self->replaying);
 }
 
 /* One message for each router. */
@@ -311,11 +318,16 @@ static void send_outputs(scheduler *self, int n_outputs)
 static void commit(role *r, const step *s)
 {
     scheduler *self = (scheduler *)r;
+    pacing_observe(&self->pacer, &r->setup.limits, s);
     for (size_t i = 0; i < s->chunks.count; i++) {
         const step_chunk *chunk = &s->chunks.items[i];
         sequence_advance(chunk->seq, r->setup.pool, chunk->first_position + chunk->n_tokens);
         if (chunk->seq->n_computed == chunk->seq->n_prompt)
             reply_finish_prompt((reply *)chunk->seq, chunk->seq->n_cached);
+    }
+    for (size_t i = 0; i < s->replays.count; i++) {
+        const step_chunk *replay = &s->replays.items[i];
+        sequence_advance(replay->seq, r->setup.pool, replay->first_position + replay->n_tokens);
     }
     prompt_scoring_commit(r, s);
     int n_outputs = 0;

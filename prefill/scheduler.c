@@ -162,7 +162,7 @@ static void plan(role *r, step *s, int64_t now_ms)
         if (((prompt *)r->requests.ranked.items[i])->state == COMPUTING)
             vec_push(computing, r->requests.ranked.items[i]);
     role_gather_pixels(r, computing);
-    chunking_plan(s, computing, r->setup.pool, &r->setup.limits);
+    chunking_plan(s, computing, r->setup.pool, chunk_room_of(&r->setup.limits));
 }
 
 static void commit(role *r, const step *s)

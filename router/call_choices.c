@@ -95,6 +95,7 @@ static void start_choice(call *c)
                                  .on_failure = on_failure,
                                  .context = &c->strands[i],
                                  .constraint = request->shape.constraint,
+                                 .streamed = request->stream,
                                  .more_follow = c->n_started < c->n_strands};
     if (api_request_scores_prompt(request, i))
         wanted.on_prompt_scores = on_prompt_scores;

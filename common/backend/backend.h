@@ -6,6 +6,7 @@
 
 #include "backend/ops.h"
 #include "backend/ops_recurrence.h"
+#include "backend/ops_sample.h"
 #include "backend/ops_select.h"
 #include "backend/ops_streams.h"
 #include "backend/ops_window.h"
@@ -89,6 +90,7 @@ struct backend {
     void (*sum_parts)(backend *b, const sum_parts_op *op);
     void (*moe_route)(backend *b, const moe_route_op *op);
     void (*moe_experts)(backend *b, const moe_experts_op *op);
+    void (*tally)(backend *b, const tally_op *op);
     void (*sample)(backend *b, const sample_op *op);
     void (*draft_accept)(backend *b, const draft_accept_op *op);
 

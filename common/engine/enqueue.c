@@ -1,16 +1,25 @@
 #include "engine/runner_state.h"
 #include "engine/sequence.h"
 
-/* Applies the head to consecutive rows of the hidden state, and draws. Only the leader has a head. */
+/* Applies the head to consecutive rows of the hidden state, and draws, in pieces that the logits have room
+ * for. Only the leader has a head. */
 static void enqueue_draw(const runner *r, int first_row, sample_op op)
 {
-    if (ranks_own(r->ranks))
-        return;
-    model_head(r->model, first_row, op.n_rows);
-    op.logits = model_logits(r->model, &op.stride);
     op.vocab = r->vocab;
     op.edits = r->edits;
-    r->backend->sample(r->backend, &op);
+    op.histories = r->histories.op.histories;
+    for (int done = 0; done < op.n_rows && !ranks_own(r->ranks); done += max_head_rows(&r->limits)) {
+        CHECK(!done || !op.rule_of_row);
+        sample_op piece = op;
+        piece.n_rows = MIN(op.n_rows - done, max_head_rows(&r->limits));
+        piece.rules += done;
+        piece.positions += done;
+        piece.tokens += done;
+        piece.scores = op.scores ? op.scores + done : NULL;
+        model_head(r->model, first_row + done, piece.n_rows);
+        piece.logits = model_logits(r->model, &piece.stride);
+        r->backend->sample(r->backend, &piece);
+    }
 }
 
 /* Every row's draft KV is first rewritten from the main model's state. Each draft then extends the last
@@ -33,7 +42,8 @@ static void enqueue_drafts(const runner *r, const step_shape *shape, const step_
         .n_drafts = shape->n_drafts,
     };
     if (n_groups) {
-        ranks_broadcast(r->ranks, RANK_STEPS, out->sampled, rows->n_decode_rows * sizeof *out->sampled);
+        ranks_broadcast(r->ranks, RANK_STEPS, out->sampled,
+                        step_shape_drawing_rows(shape) * sizeof *out->sampled);
         r->backend->draft_accept(r->backend, &accept);
     }
     model_store_draft_kv(r->model, rows, in->next_tokens);
@@ -97,15 +107,14 @@ void enqueue_draws(const runner *r, const step_shape *shape)
     step_inputs in = step_inputs_at(r->inputs.device, shape);
     step_results out = step_results_at(r->results.device, shape);
     batch rows = batch_of(r, shape);
-    if (rows.n_decode_rows)
-        enqueue_draw(r, 0,
-                     (sample_op){.rules = in.rules,
-                                 .masks = r->masks,
-                                 .positions = in.positions,
-                                 .position_offset = 1,
-                                 .tokens = out.sampled,
-                                 .scores = out.scores,
-                                 .n_rows = rows.n_decode_rows});
+    enqueue_draw(r, 0,
+                 (sample_op){.rules = in.rules,
+                             .masks = r->masks,
+                             .positions = in.positions,
+                             .position_offset = 1,
+                             .tokens = out.sampled,
+                             .scores = out.scores,
+                             .n_rows = step_shape_drawing_rows(shape)});
     if (r->limits.drafting)
         enqueue_drafts(r, shape, &in, &out, &rows);
     model_copy_pages(r->model, in.copied_from + shape->n_restored, in.copied_to + shape->n_restored,
@@ -116,7 +125,7 @@ void enqueue_scorings(const runner *r, const step_shape *shape, step *s)
 {
     backend *b = r->backend;
     scored_rows *host = r->scored.host, *device = r->scored.device;
-    int piece_rows = max_decode_rows(&r->limits), first = 0;
+    int first = 0;
     for (size_t index = 0; index < s->scorings.count; index++) {
         step_scoring *scoring = &s->scorings.items[index];
         const int32_t *tokens = scoring->seq->tokens.items + scoring->first_position;
@@ -126,14 +135,13 @@ void enqueue_scorings(const runner *r, const step_shape *shape, step *s)
             host->rules[first + i] =
                 (sample_rule){.top_p = 1, .n_top_logprobs = scoring->n_top_logprobs, .forced = 1 + tokens[i]};
         b->upload(b, device->rules + first, host->rules + first, n * sizeof *host->rules);
-        for (int done = 0; done < n; done += piece_rows)
-            enqueue_draw(r, step_shape_decode_rows(shape) + scoring->first_row + done,
-                         (sample_op){.rules = device->rules + first + done,
-                                     .masks = r->masks,
-                                     .positions = device->positions,
-                                     .tokens = device->tokens,
-                                     .scores = device->scores + first + done,
-                                     .n_rows = MIN(piece_rows, n - done)});
+        enqueue_draw(r, step_shape_decode_rows(shape) + scoring->first_row,
+                     (sample_op){.rules = device->rules + first,
+                                 .masks = r->masks,
+                                 .positions = device->positions,
+                                 .tokens = device->tokens,
+                                 .scores = device->scores + first,
+                                 .n_rows = n});
         b->download(b, host->scores + first, device->scores + first, n * sizeof *host->scores);
         scoring->scores = host->scores + first;
         first += n;

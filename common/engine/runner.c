@@ -12,7 +12,8 @@ void runner_size_model(const step_limits *limits, model_spec *spec)
 {
     spec->drafting = limits->drafting;
     spec->samples = limits->max_groups > 0;
-    spec->max_decode_rows = max_decode_rows(limits);
+    spec->max_head_rows = max_head_rows(limits);
+    spec->max_decode_rows = MAX(1, step_max_decode_rows(limits));
     spec->max_rows = spec->max_decode_rows + limits->max_prompt_tokens;
     spec->max_context = limits->max_context;
 }
@@ -54,8 +55,8 @@ static bool allocate(runner *r, error *err)
     backend *b = r->backend;
     const step_limits *limits = &r->limits;
     int n_copies = limits->max_chunks * limits->n_state_pages;
-    step_shape largest = {.n_groups = limits->max_groups,
-                          .group_rows = 1 + limits->max_drafts,
+    step_shape largest = {.n_groups = step_max_decode_rows(limits),
+                          .group_rows = 1,
                           .n_drafts = limits->max_drafts,
                           .n_chunks = limits->max_chunks,
                           .n_prompt_rows = limits->max_prompt_tokens,
@@ -71,16 +72,16 @@ static bool allocate(runner *r, error *err)
     r->inputs = (mirrored){b->alloc_host(b, input_bytes), b->alloc(b, input_bytes)};
     r->results = (mirrored){b->alloc_host(b, result_bytes), b->alloc(b, result_bytes)};
     r->host_hidden = b->alloc_host(b, MAX(limits->max_groups, limits->max_chunks) * r->hidden_bytes);
-    r->edits = b->alloc(b, MAX(1, limits->max_edits) * sizeof *r->edits);
+    r->edits = b->alloc(b, sizeof *r->edits * MAX_RULE_EDITS * max_head_rows(limits));
     r->draft_state = b->alloc(b, sizeof(int32_t) * MAX(1, limits->max_groups) * (2 + MAX_DRAFTS));
     r->scored = (mirrored){b->alloc_host(b, sizeof(scored_rows)), b->alloc(b, sizeof(scored_rows))};
     size_t n_masks = limits->max_groups ? step_mask_slots(limits) : 1;
     r->masks = b->alloc(b, n_masks * r->mask_bytes);
-    r->host_masks = b->alloc_host(b, max_decode_rows(limits) * r->mask_bytes);
+    r->host_masks = b->alloc_host(b, max_head_rows(limits) * r->mask_bytes);
     r->features = b->alloc(b, MAX(1, r->n_planes * r->plane_items) * sizeof *r->features);
     return (r->features && r->inputs.host && r->inputs.device && r->results.host && r->results.device &&
             r->host_hidden && r->edits && r->draft_state && r->scored.host && r->scored.device && r->masks &&
-            r->host_masks) ||
+            r->host_masks && (ranks_own(r->ranks) || histories_open(&r->histories, b, limits, r->vocab))) ||
            FAIL(err, "too little memory on %s for a step's inputs", b->name);
 }
 
@@ -145,17 +146,19 @@ void runner_close(runner *r)
     b->release(b, r->features);
     vec_free(&r->slices);
     b->release(b, r->edits);
+    histories_close(&r->histories);
     b->release(b, r->draft_state);
     free(r);
 }
 
 static step_shape shape_of(runner *r, const step *s)
 {
-    step_shape shape = {s->starting,
-                        (int)s->groups.count,
-                        step_group_rows(s),
-                        s->n_drafts,
-                        (int)s->chunks.count,
+    step_shape shape = {.starting = s->starting,
+                        .n_groups = (int)s->groups.count,
+                        .n_replay_groups = step_replay_groups(s),
+                        .group_rows = step_group_rows(s),
+                        .n_drafts = s->n_drafts,
+                        .n_chunks = (int)s->chunks.count,
                         .has_shifts = r->limits.takes_images,
                         .n_features = step_images_find(s, r->limits.drafting, &r->slices)};
     for (size_t i = 0; i < s->chunks.count; i++) {
@@ -166,14 +169,18 @@ static step_shape shape_of(runner *r, const step *s)
     }
     CHECK(shape.n_groups <= r->limits.max_groups && shape.n_drafts <= r->limits.max_drafts);
     CHECK(shape.n_chunks <= r->limits.max_chunks && shape.n_prompt_rows <= r->limits.max_prompt_tokens);
-    CHECK((int)s->edits.count <= r->limits.max_edits && !(shape.starting && shape.n_chunks));
+    CHECK(step_shape_decode_rows(&shape) <= step_max_decode_rows(&r->limits));
+    CHECK(s->groups.count + s->replays.count <= (size_t)r->limits.max_groups &&
+          s->tallies.count <= s->groups.count);
+    CHECK(s->edits.count <= (size_t)MAX_RULE_EDITS * max_head_rows(&r->limits));
+    CHECK(!shape.starting || step_shape_only_draws(&shape));
     return shape;
 }
 
 /* Graphs are chosen by what the step declares, never by its number of tokens. Pads the shape to fit. */
 static recorded_step graphs_for(const runner *r, step_shape *shape)
 {
-    for (size_t i = 0; i < r->graphs.count && !shape->starting && !shape->n_chunks; i++) {
+    for (size_t i = 0; i < r->graphs.count && !shape->starting && step_shape_only_draws(shape); i++) {
         const recorded_step *recorded = &r->graphs.items[i];
         if (recorded->n_groups >= shape->n_groups && recorded->n_drafts == shape->n_drafts) {
             shape->n_groups = recorded->n_groups;
@@ -198,7 +205,7 @@ static void upload_inputs(const runner *r, const step_order *order, bool with_ru
     b->upload(b, model_hidden(r->model), r->host_hidden, hidden_bytes);
 }
 
-static bool begin_step(const runner *r, const step_shape *shape, const step *s, error *err)
+static bool begin_step(runner *r, const step_shape *shape, const step *s, error *err)
 {
     backend *b = r->backend;
     step_inputs in = step_inputs_at(r->inputs.host, shape);
@@ -211,6 +218,7 @@ static bool begin_step(const runner *r, const step_shape *shape, const step *s, 
     upload_inputs(r, &order, !s->restrict_draws);
     if (s->edits.count)
         b->upload(b, r->edits, s->edits.items, s->edits.count * sizeof *r->edits);
+    histories_update(&r->histories, s);
     return !shape->n_features ||
            tower_features(r->tower, r->slices.items, (int)r->slices.count, r->features, r->plane_items, err);
 }
@@ -225,7 +233,7 @@ static void upload_restrictions(const runner *r, const step_shape *shape, const 
     for (size_t i = 0, used = 0; i < s->new_masks.count; i++) {
         mask_slots slots = s->new_masks.items[i];
         size_t offset = slots.first * r->mask_bytes, bytes = slots.count * r->mask_bytes;
-        CHECK(used + bytes <= max_decode_rows(&r->limits) * r->mask_bytes);
+        CHECK(used + bytes <= max_head_rows(&r->limits) * r->mask_bytes);
         memcpy(r->host_masks + used, (const char *)s->masks + offset, bytes);
         b->upload(b, (char *)r->masks + offset, r->host_masks + used, bytes);
         used += bytes;

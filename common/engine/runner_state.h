@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/macros.h"
+#include "engine/histories.h"
 #include "engine/runner.h"
 #include "engine/step_images.h"
 
@@ -33,6 +34,7 @@ struct runner {
     mirrored inputs, results, scored;
     char *host_hidden;
     logit_edit *edits;
+    histories histories; /* on the leader */
     uint32_t *masks;
     char *host_masks;     /* a step's new ones; an upload from unpinned memory could wait for the layers */
     int32_t *draft_state; /* [last rows | last tokens | each draft's positions], max_groups each */
@@ -44,9 +46,10 @@ struct runner {
     runner_totals totals;
 };
 
-static inline int max_decode_rows(const step_limits *limits)
+/* Rows of logits. */
+static inline int max_head_rows(const step_limits *limits)
 {
-    return MAX(1, limits->max_groups * (1 + limits->max_drafts));
+    return MAX(1, step_max_drawing_rows(limits));
 }
 
 /* A step's kernels come in two parts. Each reads the shape and never the step, so a graph of it serves any

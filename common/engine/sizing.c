@@ -1,10 +1,11 @@
 #include "engine/sizing.h"
 
 #include "base/macros.h"
+#include "engine/histories.h"
 #include "engine/step_images.h"
 #include "transfer/staging.h"
 
-enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MIN_EDITS = 1 << 21, MAX_IMAGE_ASPECT = 200 };
+enum { MAX_CHUNKS = 256, MAX_AUTO_DRAFTS = 3, MAX_IMAGE_ASPECT = 200 };
 
 enum {
     MAX_AUTO_CHUNK_TOKENS = 16384,
@@ -15,12 +16,12 @@ enum {
 };
 
 typedef struct {
-    int chunk_tokens, max_batch;
-    size_t overhead_bytes; /* without staging and the experts' rows */
+    int chunk_tokens, max_batch, replay_rows;
+    size_t overhead_bytes; /* without staging, histories and the experts' rows */
 } device_defaults;
 
-static const device_defaults CPU_DEFAULTS = {256, 128, (size_t)128 << 20};
-static const device_defaults GPU_DEFAULTS = {4096, 256, (size_t)1536 << 20};
+static const device_defaults CPU_DEFAULTS = {256, 128, 128, (size_t)128 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, 1024, (size_t)1536 << 20};
 
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
 {
@@ -37,7 +38,7 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
     if (!c->samples)
         return limits;
     limits.max_groups = flags->max_batch ? flags->max_batch : defaults->max_batch;
-    limits.max_edits = MAX(MIN_EDITS, MAX_GROUP_ROWS * c->config->vocab);
+    limits.max_replay_rows = MIN(defaults->replay_rows, limits.max_prompt_tokens);
     if (limits.drafting) {
         bool adaptive = flags->draft_tokens == DRAFT_TOKENS_AUTO;
         limits.min_drafts = adaptive ? 0 : flags->draft_tokens;
@@ -67,6 +68,7 @@ static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *
                              .n_ranks = flags->tp}};
     runner_size_model(&out->limits, &out->spec);
     out->overhead_bytes = defaults->overhead_bytes + (size_t)STAGING_BUFFERS * STAGING_DEFAULT_BYTES +
+                          histories_bytes(&out->limits, c->config->vocab) +
                           (c->on_gpu ? expert_scratch_bytes(c->config, out->spec.max_rows) : 0);
     if (!model_measure(&out->spec, &out->model, err))
         return false;

@@ -2,13 +2,15 @@
  * the results. Pointers are into host memory and stay valid until then. */
 #pragma once
 
-#include "backend/ops.h"
+#include "backend/ops_sample.h"
+#include "base/macros.h"
 #include "base/vec.h"
 
 enum {
     MAX_DRAFTS = MAX_GROUP_ROWS - 1,
     NEXT_IS_SAMPLED = -1,
     MAX_SCORED_ROWS = 512, /* prompt tokens scored in one step */
+    MAX_RULE_EDITS = 2048,
     MIN_MASK_SLOTS = 2048,
 };
 
@@ -17,7 +19,8 @@ typedef struct step step;
 
 typedef struct {
     int max_chunks, max_prompt_tokens;
-    int max_groups, max_edits; /* 0 on a worker that never samples */
+    int max_groups;      /* 0 on a worker that never samples */
+    int max_replay_rows; /* on top of the rows that the groups may have */
     int max_context, n_state_pages;
     bool takes_images;
     bool whole_pages;           /* chunks start on pages, and max_prompt_tokens is a multiple of them */
@@ -25,10 +28,22 @@ typedef struct {
     int min_drafts, max_drafts; /* the range of step.n_drafts */
 } step_limits;
 
+/* Rows that draw a token. */
+static inline int step_max_drawing_rows(const step_limits *limits)
+{
+    return limits->max_groups * (1 + limits->max_drafts);
+}
+
+/* Rows of generated tokens, whether they draw, are replayed or pad a group. */
+static inline int step_max_decode_rows(const step_limits *limits)
+{
+    return step_max_drawing_rows(limits) + limits->max_replay_rows;
+}
+
 /* The size of the table that sample_rule.mask refers to. It lasts from step to step. */
 static inline int step_mask_slots(const step_limits *limits)
 {
-    int two_steps = 2 * limits->max_groups * (1 + limits->max_drafts);
+    int two_steps = 2 * step_max_drawing_rows(limits);
     return two_steps > MIN_MASK_SLOTS ? two_steps : MIN_MASK_SLOTS;
 }
 
@@ -37,11 +52,13 @@ typedef struct {
     int first, count;
 } mask_slots;
 
-/* The next prompt tokens of a sequence. The chunk that ends the prompt leaves `hidden` in the sequence. */
+/* The next known tokens of a sequence. The chunk that ends the prompt leaves `hidden` in the sequence. */
 typedef struct {
     sequence *seq;
     int first_position, n_tokens;
 } step_chunk;
+
+typedef VEC(step_chunk) step_chunk_vec;
 
 /* Consecutive prompt tokens to score, each from the chunk row before it. */
 typedef struct {
@@ -51,12 +68,19 @@ typedef struct {
     const token_scores *scores; /* the results */
 } step_scoring;
 
-/* Consecutive generated tokens of a sequence: its newest token and drafts, or tokens being replayed. */
+/* Adds a sequence's tokens, from one on, to a history for penalties. From 0, the history starts again. There
+ * are `max_groups` histories, which last from step to step. */
+typedef struct {
+    const sequence *seq;
+    int history, first_token;
+} step_tally;
+
+/* A sequence's newest token and its drafts. */
 typedef struct {
     sequence *seq;
     int first_position, n_rows;
     int32_t tokens[MAX_GROUP_ROWS];
-    int32_t next_tokens[MAX_GROUP_ROWS]; /* the token after each row, or NEXT_IS_SAMPLED */
+    int32_t next_token; /* NEXT_IS_SAMPLED, unless a reply starts again and its first token is known */
     sample_rule rules[MAX_GROUP_ROWS];
     int draft_limit; /* drafting writes only positions below this */
 
@@ -68,12 +92,21 @@ typedef struct {
 
 struct step {
     /* Draws first tokens. Each group is one row at its prompt's last position, and starts from the
-     * sequence's `hidden` instead of the main layers, wherever that was computed. There are no chunks. */
+     * sequence's `hidden` instead of the main layers, wherever that was computed. There are no chunks or
+     * replays. */
     bool starting;
     int n_drafts; /* for each group to make; it has room for as many to verify */
-    VEC(step_chunk) chunks;
+    step_chunk_vec chunks;
     VEC(step_group) groups;
-    VEC(logit_edit) edits;
+
+    /* Generated tokens whose KV is computed again, without the head. They go through decode attention in
+     * groups of `replay_rows`, which share their reads of the keys. The step's other groups are padded to
+     * match. */
+    step_chunk_vec replays;
+    int replay_rows;
+
+    VEC(step_tally) tallies;
+    VEC(logit_edit) edits; /* at most MAX_RULE_EDITS for each row */
     VEC(step_scoring) scorings;
 
     /* NULL if no draw is restricted. The runner calls it once, while the device runs the main layers. It sets
@@ -81,6 +114,8 @@ struct step {
     void (*restrict_draws)(step *s);
     VEC(mask_slots) new_masks;
     const uint32_t *masks; /* the whole table; needed only with new masks */
+
+    double elapsed_ms; /* a result, from whoever has the step run */
 };
 
 static inline void step_add_mask(step *s, int slot, const uint32_t *table)
@@ -93,14 +128,29 @@ static inline void step_add_mask(step *s, int slot, const uint32_t *table)
         vec_push(&s->new_masks, (mask_slots){slot, 1});
 }
 
-static inline int step_group_rows(const step *s)
+/* The most rows of a group that draw. */
+static inline int step_drawing_rows(const step *s)
 {
     return s->starting ? 1 : 1 + s->n_drafts;
 }
 
+/* With padding. */
+static inline int step_group_rows(const step *s)
+{
+    return s->replays.count ? s->replay_rows : step_drawing_rows(s);
+}
+
+static inline int step_replay_groups(const step *s)
+{
+    int count = 0;
+    for (size_t i = 0; i < s->replays.count; i++)
+        count += CEIL_DIV(s->replays.items[i].n_tokens, s->replay_rows);
+    return count;
+}
+
 static inline bool step_is_empty(const step *s)
 {
-    return !s->chunks.count && !s->groups.count;
+    return !s->chunks.count && !s->groups.count && !s->replays.count;
 }
 
 static inline void step_clear(step *s)
@@ -109,12 +159,15 @@ static inline void step_clear(step *s)
     s->n_drafts = 0;
     s->restrict_draws = NULL;
     s->chunks.count = s->groups.count = s->edits.count = s->scorings.count = s->new_masks.count = 0;
+    s->replays.count = s->tallies.count = 0;
 }
 
 static inline void step_free(step *s)
 {
     vec_free(&s->chunks);
     vec_free(&s->groups);
+    vec_free(&s->replays);
+    vec_free(&s->tallies);
     vec_free(&s->edits);
     vec_free(&s->scorings);
     vec_free(&s->new_masks);

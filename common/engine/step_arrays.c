@@ -14,9 +14,9 @@ static void *carve(void *block, size_t *used, size_t count, size_t item_size)
 
 step_inputs step_inputs_at(void *block, const step_shape *shape)
 {
-    size_t n_decode_rows = step_shape_decode_rows(shape), n_rows = n_decode_rows + shape->n_prompt_rows;
+    size_t n_rows = step_shape_decode_rows(shape) + shape->n_prompt_rows;
     step_inputs in = {0};
-    in.rules = carve(block, &in.fixed_bytes, n_decode_rows, sizeof *in.rules);
+    in.rules = carve(block, &in.fixed_bytes, step_shape_drawing_rows(shape), sizeof *in.rules);
     in.rule_bytes = in.fixed_bytes;
     in.chunks = carve(block, &in.fixed_bytes, shape->n_chunks, sizeof *in.chunks);
     int32_t **by_row[] = {&in.tokens, &in.next_tokens, &in.positions, &in.tables};
@@ -40,8 +40,8 @@ step_inputs step_inputs_at(void *block, const step_shape *shape)
 step_results step_results_at(void *block, const step_shape *shape)
 {
     step_results out = {0};
-    out.scores = carve(block, &out.bytes, step_shape_decode_rows(shape), sizeof *out.scores);
-    out.sampled = carve(block, &out.bytes, step_shape_decode_rows(shape), sizeof(int32_t));
+    out.scores = carve(block, &out.bytes, step_shape_drawing_rows(shape), sizeof *out.scores);
+    out.sampled = carve(block, &out.bytes, step_shape_drawing_rows(shape), sizeof(int32_t));
     out.drafts = carve(block, &out.bytes, (size_t)shape->n_drafts * shape->n_groups, sizeof(int32_t));
     return out;
 }
@@ -72,24 +72,27 @@ static void fill_group(const step_inputs *in, int index, int group_rows, const s
     for (int i = 0, row = index * group_rows; i < group_rows; i++, row++) {
         bool real = i < group->n_rows;
         in->tokens[row] = real ? group->tokens[i] : 0;
-        in->next_tokens[row] = real ? group->next_tokens[i] : 0;
+        in->next_tokens[row] = real ? group->next_token : 0;
         in->positions[row] = real ? group->first_position + i : NO_POSITION;
         in->tables[row] = table;
     }
 }
 
-static void fill_chunk(const step_inputs *in, int first_row, const step_chunk *chunk, int32_t table)
+/* Rows past the chunk's tokens are padding. */
+static void fill_chunk(const step_inputs *in, int first_row, int n_rows, const step_chunk *chunk,
+                       int32_t table)
 {
     const sequence *seq = chunk->seq;
     if (in->shifts)
-        images_shift_positions(&seq->images, chunk->first_position, chunk->n_tokens,
+        images_shift_positions(&seq->images, chunk->first_position, n_rows,
                                in->shifts + first_row * ROPE_AXES);
-    for (int i = 0, row = first_row; i < chunk->n_tokens; i++, row++) {
+    for (int i = 0, row = first_row; i < n_rows; i++, row++) {
         int position = chunk->first_position + i;
-        in->tokens[row] = seq->tokens.items[position];
+        bool real = i < chunk->n_tokens;
+        in->tokens[row] = real ? seq->tokens.items[position] : 0;
         /* The last prompt position's draft row is written again by the step that draws the next token. */
-        in->next_tokens[row] = position + 1 < seq->n_prompt ? seq->tokens.items[position + 1] : 0;
-        in->positions[row] = position;
+        in->next_tokens[row] = real && position + 1 != seq->n_prompt ? seq->tokens.items[position + 1] : 0;
+        in->positions[row] = real ? position : NO_POSITION;
         in->tables[row] = table;
     }
 }
@@ -132,16 +135,19 @@ size_t step_inputs_fill(const step_inputs *in, const step_shape *shape, const st
     fill_copies(in, shape, s);
     for (int i = 0; i < shape->n_groups; i++) {
         const step_group *group = group_or_padding(s, i);
-        int32_t table = !group->seq                        ? 0
-                        : i && group[-1].seq == group->seq ? in->group_tables[i - 1]
-                                                           : add_table(in, &n_pages, group->seq);
-        fill_group(in, i, shape->group_rows, group, table);
+        fill_group(in, i, shape->group_rows, group, group->seq ? add_table(in, &n_pages, group->seq) : 0);
+    }
+    for (int i = 0, row = step_shape_drawing_rows(shape); i < (int)s->replays.count; i++) {
+        const step_chunk *replay = &s->replays.items[i];
+        int n_rows = ROUND_UP(replay->n_tokens, shape->group_rows);
+        fill_chunk(in, row, n_rows, replay, add_table(in, &n_pages, replay->seq));
+        row += n_rows;
     }
     for (int i = 0; i < shape->n_chunks; i++) {
         const step_chunk *chunk = &s->chunks.items[i];
         int32_t table = add_table(in, &n_pages, chunk->seq);
         in->chunks[i] = (prompt_chunk){n_prompt_rows, chunk->n_tokens, chunk->first_position, table};
-        fill_chunk(in, step_shape_decode_rows(shape) + n_prompt_rows, chunk, table);
+        fill_chunk(in, step_shape_decode_rows(shape) + n_prompt_rows, chunk->n_tokens, chunk, table);
         n_prompt_rows += chunk->n_tokens;
     }
     return in->fixed_bytes + n_pages * sizeof *in->pages;

@@ -6,7 +6,8 @@
 
 typedef struct {
     bool starting;
-    int n_groups; /* with padding */
+    int n_groups;        /* with padding */
+    int n_replay_groups; /* which follow those, and draw nothing */
     int group_rows, n_drafts;
     int n_chunks, n_prompt_rows;
     bool has_shifts;
@@ -15,11 +16,11 @@ typedef struct {
 } step_shape;
 
 typedef struct {
-    sample_rule *rules;                                     /* [decode rows]; first, since they may go late */
-    prompt_chunk *chunks;                                   /* [n_chunks] */
-    int32_t *tokens, *next_tokens, *positions, *tables;     /* [all rows] */
-    int32_t *group_tables, *draft_limits;                   /* [n_groups] */
-    int32_t *shifts, *group_shifts;                         /* as in rope_angles_op, or NULL */
+    sample_rule *rules;                                 /* [drawing rows]; first, since they may go late */
+    prompt_chunk *chunks;                               /* [n_chunks] */
+    int32_t *tokens, *next_tokens, *positions, *tables; /* [all rows] */
+    int32_t *group_tables, *draft_limits;               /* [n_groups] */
+    int32_t *shifts, *group_shifts;                     /* as in rope_angles_op, or NULL */
     int32_t *own_features, *next_features, *added_features; /* as in batch_images */
     int32_t *copied_from, *copied_to;                       /* [n_restored | n_saved] */
     int32_t *pages;                                         /* last, since its length varies */
@@ -27,15 +28,25 @@ typedef struct {
 } step_inputs;
 
 typedef struct {
-    token_scores *scores; /* [decode rows] */
-    int32_t *sampled;     /* [decode rows] */
+    token_scores *scores; /* [drawing rows] */
+    int32_t *sampled;     /* [drawing rows] */
     int32_t *drafts;      /* [n_drafts, n_groups] */
     size_t bytes;
 } step_results;
 
-static inline int step_shape_decode_rows(const step_shape *shape)
+static inline int step_shape_drawing_rows(const step_shape *shape)
 {
     return shape->n_groups * shape->group_rows;
+}
+
+static inline int step_shape_decode_rows(const step_shape *shape)
+{
+    return (shape->n_groups + shape->n_replay_groups) * shape->group_rows;
+}
+
+static inline bool step_shape_only_draws(const step_shape *shape)
+{
+    return !shape->n_chunks && !shape->n_replay_groups;
 }
 
 /* With a NULL block, only the size is of use. */

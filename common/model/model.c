@@ -76,17 +76,17 @@ static bool head_is_tied(const workspace *ws, const safetensors *files)
     return is_copy;
 }
 
-static void load_head(model *m, const safetensors *files)
+static void load_head(model *m, const model_spec *spec)
 {
     const workspace *ws = &m->ws;
     const matrix *head =
-        head_is_tied(ws, files) ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
-    float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * ws->max_decode_rows * head->n_out);
+        head_is_tied(ws, spec->files) ? m->embeddings : load_vocabulary_matrix(ws, ws->names->head);
+    float *logits = weights_scratch(ws->weights, "logits", sizeof(float) * spec->max_head_rows * head->n_out);
     m->head = linear_of(ws, (matmul_op){.weights = head,
                                         .in = m->hidden,
                                         .out = logits,
                                         .f32_out = true,
-                                        .n_rows = ws->max_decode_rows,
+                                        .n_rows = spec->max_head_rows,
                                         .in_stride = m->hidden_width,
                                         .out_stride = head->n_out});
 }
@@ -99,7 +99,7 @@ static void load_tensors(model *m, const model_spec *spec)
     m->last = joint_load_last(ws, ws->names->final_norm, m->hidden, m->hidden_width);
     weights_enter(ws->weights, "%s", "");
     if (spec->samples && spec->rank == 0)
-        load_head(m, spec->files);
+        load_head(m, spec);
     m->layers = layers_load(ws, m->n_layers);
     if (spec->drafting)
         m->draft = draft_load(ws, m->hidden, m->hidden_width);

@@ -15,7 +15,7 @@ typedef struct {
     bool drafting;            /* load the MTP layer */
     bool samples;             /* load the head */
     bool fp8_kv;
-    int max_rows, max_decode_rows, max_context;
+    int max_rows, max_decode_rows, max_head_rows, max_context;
     int rank, n_ranks; /* 0 and 0 also stand for one */
     ranks *ranks;      /* NULL with one, and for measuring */
 } model_spec;
@@ -68,7 +68,7 @@ void model_copy_pages(const model *m, const int32_t *from, const int32_t *to, in
 bf16 *model_hidden(const model *m);
 int model_hidden_width(const model *m);
 
-/* [max_decode_rows, *stride] */
+/* [max_head_rows, *stride] */
 float *model_logits(const model *m, int *stride);
 
 void model_forward(model *m, const batch *rows, const int32_t *tokens);

@@ -67,13 +67,15 @@ typedef struct {
     kv_dtype kv_dtype;
     int max_context;  /* 0: the lesser of the model's limit and the pool */
     int chunk_tokens; /* prompt tokens in one step; 0: from the model and the device */
+    int max_stall_ms; /* 0: no limit; negative: the device's default */
     int max_batch;    /* sequences in one step; 0: the device's default */
     bool prefix_cache, graphs;
     int draft_tokens; /* 0 to 4, or DRAFT_TOKENS_AUTO */
     transport_kind transport;
     bool shares_gpu; /* with a worker of the other role */
 
-    /* baton up, for which `control_port` and `memory_share` are negative until it chooses them */
+    /* baton up, for which `n_prefill`, `control_port` and `memory_share` are negative until it chooses them
+     */
     int n_prefill, n_decode;
     int prefill_tp; /* 0: as `tp` */
 } options;

@@ -39,29 +39,28 @@ static bool next_page_is_planned(const step *s, const sequence *seq)
     return false;
 }
 
-/* Attention makes a token dearer the deeper it lies, and the replies in a step wait for all of it. */
-static int token_weight(const step *s, const sequence *seq)
+static int token_weight(const sequence *seq)
 {
-    return s->groups.count ? MIN(1 + seq->n_computed / DEPTH_PER_WEIGHT, MAX_WEIGHT) : 1;
+    return MIN(1 + seq->n_computed / DEPTH_PER_WEIGHT, MAX_WEIGHT);
 }
 
 /* With `whole_pages`, a chunk that leaves some of its prompt ends on a page. It may then be empty. */
-static int round_chunk(const sequence *seq, const step_limits *limits, int n_wanted, int n_most)
+static int round_chunk(const sequence *seq, chunk_room room, int n_wanted, int n_most)
 {
-    int unit = limits->whole_pages ? PAGE_TOKENS : 1, n_tokens = MIN(ROUND_UP(n_wanted, unit), n_most);
+    int unit = room.whole_pages ? PAGE_TOKENS : 1, n_tokens = MIN(ROUND_UP(n_wanted, unit), n_most);
     return n_tokens < remaining(seq) ? n_tokens / unit * unit : remaining(seq);
 }
 
-void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_limits *limits)
+void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, chunk_room room)
 {
     if (!ready->count)
         return;
     for (size_t i = 0; i < ready->count; i++)
         sequence_adopt_cached(ready->items[i], pool);
     const sequence *oldest = ready->items[0];
-    int reserved_tokens = round_chunk(
-        oldest, limits, CEIL_DIV(limits->max_prompt_tokens, OLDEST_SHARE_DIVISOR), limits->max_prompt_tokens);
-    int n_tokens = limits->max_prompt_tokens - reserved_tokens, n_chunks = limits->max_chunks - 1;
+    int reserved_tokens =
+        round_chunk(oldest, room, CEIL_DIV(room.n_tokens, OLDEST_SHARE_DIVISOR), room.n_tokens);
+    int n_tokens = room.n_tokens - reserved_tokens, n_chunks = room.n_chunks - 1;
 
     qsort(ready->items, ready->count, sizeof *ready->items, by_urgency);
     for (size_t i = 0; i < ready->count; i++) {
@@ -70,8 +69,8 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, const step_lim
             n_tokens += reserved_tokens;
             n_chunks++;
         }
-        int weight = token_weight(s, seq),
-            n_most = round_chunk(seq, limits, CEIL_DIV(n_tokens, weight), n_tokens);
+        int weight = room.weighs_depth ? token_weight(seq) : 1;
+        int n_most = round_chunk(seq, room, CEIL_DIV(n_tokens, weight), n_tokens);
         if (!n_most || !n_chunks || next_page_is_planned(s, seq))
             continue;
         step_chunk chunk = {seq, seq->n_computed, sequence_plan_chunk(seq, pool, n_most)};

@@ -7,6 +7,7 @@
 #include "options/options.h"
 #include "schedule/pixel_store.h"
 #include "schedule/roster.h"
+#include "schedule/step_timing.h"
 #include "transfer/transfer.h"
 
 typedef struct {
@@ -34,7 +35,9 @@ typedef struct {
     sequence_rules rules;
     step_limits limits;
     step_costs costs;
-    token_loader *tokens; /* for grammars; may be NULL */
+    int max_stall_ms;          /* of streams, by prompts and replays; 0 for no limit */
+    const step_timing *timing; /* of the steps so far; needed with that limit */
+    token_loader *tokens;      /* for grammars; may be NULL */
 } role_setup;
 
 typedef struct role_type role_type;

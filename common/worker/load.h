@@ -3,7 +3,7 @@
 
 #include "kv/prompt_work.h"
 #include "schedule/role.h"
-#include "worker/step_timing.h"
+#include "schedule/step_timing.h"
 
 enum {
     MAX_ROUTERS = 64,

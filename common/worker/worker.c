@@ -18,6 +18,7 @@
 #include "worker/team.h"
 
 enum { GATHER_US = 2000, AUDIT_INTERVAL_MS = 1000, NO_TIMEOUT = -1 };
+enum { GPU_STALL_MS = 25, CPU_STALL_MS = 250 };
 
 typedef struct {
     uint64_t id;
@@ -83,6 +84,11 @@ static step_costs estimate_costs(const engine *e)
                         .row = e->backend->is_gpu ? 1.0f / 200 : 1.0f / 6};
 }
 
+static int choose_max_stall_ms(const engine *e, const options *flags)
+{
+    return flags->max_stall_ms >= 0 ? flags->max_stall_ms : e->backend->is_gpu ? GPU_STALL_MS : CPU_STALL_MS;
+}
+
 static role *create_role(const worker *w, const role_type *type, const options *flags)
 {
     const engine *e = &w->engine;
@@ -94,6 +100,8 @@ static role *create_role(const worker *w, const role_type *type, const options *
         .rules = engine_rules(e, flags),
         .limits = e->limits,
         .costs = estimate_costs(e),
+        .max_stall_ms = choose_max_stall_ms(e, flags),
+        .timing = &w->timing,
         .tokens = e->tokens,
     });
 }
@@ -290,7 +298,8 @@ static bool run_step(worker *w, error *err)
     int64_t start_us = clock_us();
     if (!runner_run(w->engine.runner, &w->step, err))
         return false;
-    step_timing_observe(&w->timing, &w->step, (double)(clock_us() - start_us) / 1000);
+    w->step.elapsed_ms = (double)(clock_us() - start_us) / 1000;
+    step_timing_observe(&w->timing, &w->step);
     prompt_marks_after_step(&w->role->setup.io, &w->step);
     w->role->type->commit(w->role, &w->step);
     /* Routers hear of a prompt's pages before they hear that it is done. */

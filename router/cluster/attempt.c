@@ -133,6 +133,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.n_generated = g->generated.count;
     body.sampling = &sampling;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
+    body.streamed = g->request.streamed;
     body.foreign_prompt = *g->key_class != 0;
     if (g->request.constraint) {
         constraint = constraint_for(to, g->request.constraint);

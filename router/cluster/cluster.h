@@ -125,6 +125,7 @@ typedef struct {
     void *context;
 
     Wire__Constraint *constraint; /* or NULL */
+    bool streamed;                /* the client sees each token as it comes */
     bool more_follow;             /* the caller is about to start another, which could share its steps */
     /* NULL, or asks for the prompt's log-probabilities, which needs sampling.top_logprobs >= 0. Called once,
      * just before the first output, with all of them (positions 1 and on). It may not cancel anything. */

@@ -22,7 +22,7 @@ def test_weights_and_kv_fill_the_share(model, parameters, token_bytes):
     assert (found["gpus"], found["kv_bytes_per_token"]) == (1, token_bytes)
     assert 2 * parameters < found["model_bytes"] < 2 * parameters + GIB
     set_aside = 60 * GIB - found["model_bytes"] - found["kv_tokens"] * token_bytes
-    assert 2 * GIB <= set_aside < 2.25 * GIB
+    assert 2 * GIB <= set_aside < 2.5 * GIB
 
 
 @pytest.mark.parametrize(

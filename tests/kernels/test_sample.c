@@ -24,6 +24,9 @@ typedef struct {
     int position_offset;
     logit_edit *edits;
     int n_edits;
+    tally_run *runs; /* [n_rows], for each row that has penalties; row i has history i */
+    int n_runs, n_seen;
+    int32_t *seen;   /* their tokens */
     uint32_t *masks; /* [n_rows, sample_mask_words], or NULL */
     token_scores *scores;
 } batch;
@@ -60,6 +63,33 @@ static void repeat_first_row(const batch *s)
         memcpy(logits_of(s, row), s->logits, s->vocab * sizeof *s->logits);
 }
 
+/* Histories start as garbage, and get the last generated token of each run in a second call. */
+static const uint32_t *tally(rig *r, backend *b, const batch *s)
+{
+    if (!s->n_runs)
+        return NULL;
+    tensor histories = tensor_poisoned(r, (size_t)(s->runs[s->n_runs - 1].history + 1) * s->vocab, DTYPE_F32);
+    tally_run *runs = rig_host(r, s->n_runs, sizeof *runs);
+    for (int call = 0; call < 2; call++) {
+        for (int i = 0; i < s->n_runs; i++) {
+            runs[i] = s->runs[i];
+            runs[i].n_generated--;
+            if (call)
+                runs[i] =
+                    (tally_run){.history = runs[i].history,
+                                .first_token = runs[i].first_token + runs[i].n_prompt + runs[i].n_generated,
+                                .n_generated = 1};
+        }
+        b->tally(b, &(tally_op){.histories = histories.device,
+                                .runs = rig_upload(r, runs, s->n_runs * sizeof *runs),
+                                .tokens = rig_upload(r, s->seen, s->n_seen * sizeof *s->seen),
+                                .n_runs = s->n_runs,
+                                .vocab = s->vocab});
+    }
+    tensor_download(r, &histories);
+    return histories.device;
+}
+
 /* The columns past the vocabulary hold NaN. */
 static void run(rig *r, backend *b, batch *s)
 {
@@ -77,6 +107,7 @@ static void run(rig *r, backend *b, batch *s)
             .rules = rig_upload(r, s->rules, n * sizeof *s->rules),
             .rule_of_row = s->rule_of_row ? rig_upload(r, s->rule_of_row, n * sizeof *s->rule_of_row) : NULL,
             .edits = rig_upload(r, s->edits, s->n_edits * sizeof *s->edits),
+            .histories = tally(r, b, s),
             .masks =
                 s->masks ? rig_upload(r, s->masks, sizeof *s->masks * n * sample_mask_words(s->vocab)) : NULL,
             .positions = rig_upload(r, s->positions, n * sizeof *s->positions),
@@ -99,14 +130,41 @@ static void add_edits(rig *r, batch *s, int row, int count)
     logit_edit *edits = rig_host(r, s->n_edits + count, sizeof *edits);
     if (s->n_edits > 0)
         memcpy(edits, s->edits, s->n_edits * sizeof *edits);
-    const int32_t *tokens = rig_shuffled(r, s->vocab);
-    for (int i = 0; i < count; i++)
-        edits[s->n_edits + i] =
-            (logit_edit){tokens[i], i % 7 == 1 ? -INFINITY : rig_uniform(r, 6), 1.3f, 0.25f};
+    for (int32_t token = 0, i = 0; i < count; token++) {
+        if ((int)random_below(&r->random, s->vocab - token) >= count - i)
+            continue;
+        edits[s->n_edits + i] = (logit_edit){token, i % 7 == 1 ? -INFINITY : rig_uniform(r, 6)};
+        i++;
+    }
     s->rules[row].first_edit = s->n_edits;
     s->rules[row].n_edits = count;
     s->edits = edits;
     s->n_edits += count;
+}
+
+/* So many of the vocabulary's tokens are seen that penalties decide the draw. Drafts are the likeliest ones.
+ */
+static void add_penalties(rig *r, batch *s, int row)
+{
+    tally_run run = {
+        .history = row, .first_token = s->n_seen, .n_prompt = CEIL_DIV(s->vocab, 2), .n_generated = s->vocab};
+    int32_t *seen = rig_host(r, s->n_seen + run.n_prompt + run.n_generated, sizeof *seen);
+    if (s->n_seen > 0)
+        memcpy(seen, s->seen, s->n_seen * sizeof *seen);
+    for (int i = 0; i < run.n_prompt + run.n_generated; i++)
+        seen[s->n_seen++] = (int32_t)random_below(&r->random, s->vocab);
+    s->seen = seen;
+    s->runs = s->runs ? s->runs : rig_host(r, s->n_rows, sizeof *s->runs);
+    s->runs[s->n_runs++] = run;
+    int32_t likeliest = 0;
+    for (int32_t token = 0; token < s->vocab; token++)
+        likeliest = logits_of(s, row)[token] > logits_of(s, row)[likeliest] ? token : likeliest;
+    s->rules[row].penalties = (sample_penalties){.history = 1 + row,
+                                                 .repetition = row % 3 ? 1.25f : 0.5f,
+                                                 .frequency = row % 4 ? 0.5f : -0.75f,
+                                                 .presence = 0.25f,
+                                                 .n_drafts = row % MAX_GROUP_ROWS,
+                                                 .drafts = {likeliest, 0, likeliest, s->vocab - 1}};
 }
 
 typedef struct {
@@ -120,6 +178,30 @@ static int best_first(const void *left, const void *right)
     return a->value != b->value ? (a->value < b->value) - (a->value > b->value) : a->token - b->token;
 }
 
+/* Repetition as in transformers, and the others as OpenAI defines them. Rounded to F32, so that ties agree.
+ */
+static void penalize(rig *r, const batch *s, const sample_penalties *p, entry *entries)
+{
+    const tally_run *run = s->runs;
+    while (run->history != p->history - 1)
+        run++;
+    bool *in_prompt = rig_host(r, s->vocab, sizeof *in_prompt);
+    int *counts = rig_host(r, s->vocab, sizeof *counts);
+    for (int i = 0; i < run->n_prompt; i++)
+        in_prompt[s->seen[run->first_token + i]] = true;
+    for (int i = 0; i < run->n_generated; i++)
+        counts[s->seen[run->first_token + run->n_prompt + i]]++;
+    for (int i = 0; i < p->n_drafts; i++)
+        counts[p->drafts[i]]++;
+    for (int32_t token = 0; token < s->vocab; token++) {
+        double value = entries[token].value;
+        if (in_prompt[token] || counts[token])
+            value = value > 0 ? (float)(value / p->repetition) : value * p->repetition;
+        entries[token].value =
+            (float)(value - (counts[token] ? counts[token] * p->frequency + p->presence : 0));
+    }
+}
+
 static entry *sorted_logits(rig *r, const batch *s, int row, const sample_rule *edited_by)
 {
     entry *entries = rig_host(r, s->vocab, sizeof *entries);
@@ -127,8 +209,10 @@ static entry *sorted_logits(rig *r, const batch *s, int row, const sample_rule *
         entries[token] = (entry){logits_of(s, row)[token], token};
     for (int i = 0; edited_by && i < edited_by->n_edits; i++) {
         const logit_edit *edit = &s->edits[edited_by->first_edit + i];
-        entries[edit->token].value = logit_edit_apply(edit, logits_of(s, row)[edit->token]);
+        entries[edit->token].value = logits_of(s, row)[edit->token] + edit->bias;
     }
+    if (edited_by && edited_by->penalties.history)
+        penalize(r, s, &edited_by->penalties, entries);
     if (edited_by && s->masks && edited_by->mask) {
         const uint32_t *mask = s->masks + (size_t)(edited_by->mask - 1) * sample_mask_words(s->vocab);
         for (int32_t token = 0; token < s->vocab; token++)
@@ -218,7 +302,7 @@ static void mix_rules(rig *r, batch *s)
 {
     static const float temperatures[] = {0, 0.05f, 0.7f, 1, 3}, top_ps[] = {1, 1, 0.95f, 0.5f, 1e-6f};
     static const float min_ps[] = {0, 0, 0, 0.02f, 1};
-    static const int32_t top_ks[] = {0, 0, 1, 40, 6000}, n_tops[] = {-1, -1, 0, 3, MAX_TOP_LOGPROBS};
+    static const int32_t top_ks[] = {0, 0, 1, 12, 40, 6000}, n_tops[] = {-1, -1, 0, 3, MAX_TOP_LOGPROBS};
     for (int row = 0; row < s->n_rows; row++) {
         sample_rule *rule = &s->rules[row];
         rule->temperature = temperatures[random_below(&r->random, COUNT_OF(temperatures))];
@@ -229,6 +313,8 @@ static void mix_rules(rig *r, batch *s)
         s->positions[row] = random_below(&r->random, 100000);
         if (row % 3 == 0)
             add_edits(r, s, row, CEIL_DIV(s->vocab, 3));
+        if (row % 2 == 0)
+            add_penalties(r, s, row);
     }
 }
 
@@ -236,7 +322,7 @@ static void draws_and_scores_match_the_twin(void **state)
 {
     static const struct {
         int n_rows, vocab;
-    } sizes[] = {{8, 1}, {40, 7}, {100, 1025}, {24, 17001}, {3, LARGE_VOCAB}};
+    } sizes[] = {{8, 1}, {40, 7}, {100, 1025}, {24, 17001}, {5, LARGE_VOCAB}};
     rig *r = rig_start(state, &limits);
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         batch s = batch_random(r, sizes[i].n_rows, sizes[i].vocab, 3);

@@ -93,6 +93,7 @@ static void arrive(void *context)
                                   .tenant = (uint64_t)(c - clients) % world.n_tenants,
                                   .precedence = below(8) ? 0 : -1,
                                   .priority = below(3),
+                                  .streamed = below(2),
                                   .on_output = on_output,
                                   .on_failure = on_failure,
                                   .on_attempt = on_attempt,

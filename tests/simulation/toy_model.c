@@ -112,6 +112,18 @@ static void run_chunk(const toy_model *model, const step_chunk *chunk)
         memcpy(seq->hidden, &state, sizeof state);
 }
 
+static void run_replay(const toy_model *model, const step_chunk *replay)
+{
+    const sequence *seq = replay->seq;
+    assert_in_range(replay->first_position + replay->n_tokens, seq->n_prompt + 1, seq->tokens.count - 1);
+    for (int at = replay->first_position; at < replay->first_position + replay->n_tokens; at++) {
+        *row_at(model, seq, at) =
+            (toy_row){.main = main_row(model->numerics, AS_GENERATED, at, seq->tokens.items[at]),
+                      .draft = seq->tokens.items[at + 1]};
+        extend_ring(model, seq, at);
+    }
+}
+
 /* Mostly right, and wrong wherever the state says so. Drafting scribbles on the rows after the last. */
 static void make_drafts(const toy_model *model, const step *s, step_group *group, int last_row)
 {
@@ -132,7 +144,7 @@ static void run_group(toy_model *model, const step *s, step_group *group, size_t
     int32_t *sampled = model->sampled.items + index * MAX_GROUP_ROWS;
     token_scores *scores = model->scores.items + index * MAX_GROUP_ROWS;
     int last_row = 0;
-    assert_in_range(group->n_rows, 1, step_group_rows(s));
+    assert_in_range(group->n_rows, 1, step_drawing_rows(s));
     for (int i = 0; i < group->n_rows; i++) {
         toy_row *row = row_at(model, group->seq, group->first_position + i);
         uint64_t state;
@@ -146,7 +158,7 @@ static void run_group(toy_model *model, const step *s, step_group *group, size_t
         }
         scores[i].finite = !reads_spoilt_row(model, group->seq, group->first_position + i);
         sampled[i] = draw(state, group->rules[i].seed + !scores[i].finite);
-        row->draft = group->next_tokens[i] == NEXT_IS_SAMPLED ? sampled[i] : group->next_tokens[i];
+        row->draft = group->next_token == NEXT_IS_SAMPLED ? sampled[i] : group->next_token;
         last_row += i == last_row + 1 && group->tokens[i] == sampled[last_row];
     }
     group->sampled = sampled;
@@ -165,7 +177,11 @@ void toy_run(toy_model *model, const step_limits *limits, step *s)
     }
     assert_in_range(n_prompt_tokens, s->chunks.count, limits->max_prompt_tokens);
     assert_in_range(s->chunks.count, 0, s->starting ? 0 : limits->max_chunks);
-    assert_in_range(s->groups.count, 0, limits->max_groups);
+    assert_in_range(s->groups.count + s->replays.count, 0, limits->max_groups);
+    assert_in_range((s->groups.count + step_replay_groups(s)) * step_group_rows(s), 0,
+                    step_max_decode_rows(limits));
+    for (size_t i = 0; i < s->replays.count; i++)
+        run_replay(model, &s->replays.items[i]);
     vec_reserve(&model->sampled, s->groups.count * MAX_GROUP_ROWS);
     vec_reserve(&model->scores, s->groups.count * MAX_GROUP_ROWS);
     for (size_t i = 0; i < s->groups.count; i++)

@@ -174,7 +174,8 @@ void worker_wake(void *context)
     w->report_due = true;
     w->stepping = !step_is_empty(&w->step);
     if (w->stepping) {
-        after(5 + below(30), end_step, w);
+        w->step.elapsed_ms = 5 + below(30);
+        after((int)w->step.elapsed_ms, end_step, w);
     } else if (w->role->draining && !w->role->requests.ranked.count) {
         assert_empty(w);
         exit_process(w);
@@ -211,6 +212,10 @@ void worker_start(const role_type *type, char layout, toy_class numerics)
     if (setup.limits.whole_pages)
         setup.limits.max_prompt_tokens = ROUND_UP(setup.limits.max_prompt_tokens, PAGE_TOKENS);
     setup.limits.max_groups = 1 + (int)below(N_CLIENTS);
+    setup.limits.max_replay_rows = (int)below(64);
+    static const step_timing UNTIMED;
+    setup.timing = &UNTIMED;
+    setup.max_stall_ms = 20 * (int)below(3);
     setup.limits.min_drafts = below(2) ? world.n_drafts : 0;
     transfers_attach(w, &setup.io);
     w->role = type->create(&setup);

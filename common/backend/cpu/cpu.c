@@ -116,6 +116,7 @@ static const backend cpu_table = {
     .mla_decode = cpu_mla_decode,
     .moe_route = cpu_moe_route,
     .moe_experts = cpu_moe_experts,
+    .tally = cpu_tally,
     .sample = cpu_sample,
     .draft_accept = cpu_draft_accept,
     .select_rows = cpu_select_rows,

@@ -145,6 +145,7 @@ void cpu_moe_route(backend *b, const moe_route_op *op);
 void cpu_moe_experts(backend *b, const moe_experts_op *op);
 
 /* sample.c */
+void cpu_tally(backend *b, const tally_op *op);
 void cpu_sample(backend *b, const sample_op *op);
 void cpu_draft_accept(backend *b, const draft_accept_op *op);
 

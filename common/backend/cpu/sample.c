@@ -94,6 +94,13 @@ static void apply_mask(float *logits, int vocab, const uint32_t *mask)
     }
 }
 
+static void apply_penalties(float *logits, int vocab, sample_penalties penalties, const uint32_t *history)
+{
+    for (int32_t token = 0; token < vocab; token++)
+        if (history[token] || penalties.n_drafts)
+            logits[token] = sample_penalize(&penalties, token, history[token], logits[token]);
+}
+
 /* `largest` is the largest of the unedited `logits`, which stay as they are. */
 static int32_t draw(cpu_worker *w, const sample_op *op, const sample_rule *rule, const float *logits,
                     float largest, int position)
@@ -101,15 +108,17 @@ static int32_t draw(cpu_worker *w, const sample_op *op, const sample_rule *rule,
     if (op->masks && rule->forced)
         return rule->forced - 1;
     const cpu_kernels *k = w->kernels;
-    const uint32_t *mask = sample_mask_of(op, rule);
+    const uint32_t *mask = sample_mask_of(op, rule), *history = sample_history_of(op, rule);
     float *z = worker_scratch(w, SCRATCH_ROWS, op->vocab, sizeof *z);
-    if (rule->n_edits > 0 || mask) {
+    if (rule->n_edits > 0 || history || mask) {
         logits = memcpy(z, logits, op->vocab * sizeof *z);
         for (int i = 0; i < rule->n_edits; i++) {
             const logit_edit *edit = &op->edits[rule->first_edit + i];
             CHECK(edit->token >= 0 && edit->token < op->vocab);
-            z[edit->token] = logit_edit_apply(edit, z[edit->token]);
+            z[edit->token] += edit->bias;
         }
+        if (history)
+            apply_penalties(z, op->vocab, rule->penalties, history);
         if (mask)
             apply_mask(z, op->vocab, mask);
         largest = k->largest(z, op->vocab);
@@ -182,6 +191,21 @@ static void sample_row(cpu_worker *w, const void *job, int row)
 void cpu_sample(backend *b, const sample_op *op)
 {
     cpu_run(b, op->n_rows, op->vocab, sample_row, op);
+}
+
+void cpu_tally(backend *b, const tally_op *op)
+{
+    (void)b;
+    for (const tally_run *run = op->runs; run < op->runs + op->n_runs; run++) {
+        uint32_t *history = op->histories + (size_t)run->history * op->vocab;
+        const int32_t *tokens = op->tokens + run->first_token;
+        if (run->n_prompt)
+            memset(history, 0, op->vocab * sizeof *history);
+        for (int i = 0; i < run->n_prompt; i++)
+            history[tokens[i]] = SEEN_IN_PROMPT;
+        for (int i = 0; i < run->n_generated; i++)
+            history[tokens[run->n_prompt + i]] += SEEN_GENERATED;
+    }
 }
 
 void cpu_draft_accept(backend *b, const draft_accept_op *op)

@@ -26,6 +26,7 @@ typedef struct {
     /* From `prepare` on. */
     backend_limits limits;
     cuda_attention *attention;
+    void *sample_scratch;
     float *stream_sums;
     expert_scratch experts;
 } gpu;
@@ -57,6 +58,7 @@ static void close_gpu(backend *b)
         cudaStreamSynchronize(g->stream);
     cuda_expert_scratch_free(&g->experts);
     cudaFree(g->stream_sums);
+    cudaFree(g->sample_scratch);
     cuda_attention_free(g->attention);
     cuda_mover_free(g->mover);
     cuda_loader_free(g->loader);
@@ -91,6 +93,8 @@ static bool prepare(backend *b, const backend_limits *limits, error *err)
     if (limits->vocab > MAX_CUDA_VOCAB)
         return FAIL(err, "a vocabulary of %d tokens is more than the %d that can be sampled on a GPU",
                     limits->vocab, MAX_CUDA_VOCAB);
+    if (!(g->sample_scratch = cuda_alloc(cuda_sample_scratch_bytes(limits->max_decode_rows, limits->vocab))))
+        return FAIL(err, "too little GPU memory is left to sample %d rows at once", limits->max_decode_rows);
     if (limits->n_experts > MAX_EXPERTS || limits->n_chosen_experts > MAX_CHOSEN_EXPERTS)
         return FAIL(err, "no kernel chooses %d of %d experts; the most is %d of %d", limits->n_chosen_experts,
                     limits->n_experts, MAX_CHOSEN_EXPERTS, MAX_EXPERTS);
@@ -207,7 +211,7 @@ ON_STREAM(compress, compress_op)
 ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(moe_route, moe_route_op)
-ON_STREAM(sample, sample_op)
+ON_STREAM(tally, tally_op)
 ON_STREAM(draft_accept, draft_accept_op)
 ON_ATTENTION(gqa_prefill, attention_op)
 ON_ATTENTION(gqa_decode, attention_op)
@@ -241,6 +245,13 @@ static void moe_experts(backend *b, const moe_experts_op *op)
     CHECK(op->down->count <= l->n_experts && op->down->n_out <= l->width &&
           op->down->n_in <= l->expert_width);
     cuda_moe_experts(op, &g->experts, g->stream);
+}
+
+static void sample(backend *b, const sample_op *op)
+{
+    gpu *g = gpu_of(b);
+    CHECK(op->n_rows <= g->limits.max_decode_rows && op->vocab <= g->limits.vocab);
+    cuda_sample(op, g->sample_scratch, g->stream);
 }
 
 static void graph_begin(backend *b)
@@ -357,6 +368,7 @@ static const backend TABLE = {
     .sum_parts = sum_parts,
     .moe_route = moe_route,
     .moe_experts = moe_experts,
+    .tally = tally,
     .sample = sample,
     .draft_accept = draft_accept,
     .vision = &cuda_vision_ops,

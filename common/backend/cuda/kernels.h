@@ -40,7 +40,9 @@ void cuda_select_rows(const select_rows_op *op, cudaStream_t stream);
 
 /* sample.cu */
 enum { MAX_CUDA_VOCAB = 384 * 1024 };
-void cuda_sample(const sample_op *op, cudaStream_t stream);
+size_t cuda_sample_scratch_bytes(int n_rows, int vocab);
+void cuda_sample(const sample_op *op, void *scratch, cudaStream_t stream);
+void cuda_tally(const tally_op *op, cudaStream_t stream);
 void cuda_draft_accept(const draft_accept_op *op, cudaStream_t stream);
 
 /* probe.cu: a product whose bits show the order of its sums. Its input repeats every PROBE_ROWS rows. */

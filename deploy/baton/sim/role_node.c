@@ -12,7 +12,6 @@ typedef struct {
     role *role;
     step step;
     bool stepping;
-    double step_ms;
     step_timing timing;
     uint64_t n_steps, random;
 
@@ -105,7 +104,7 @@ static void end_step(void *context)
     role_node *self = context;
     for (size_t i = 0; i < self->step.groups.count; i++)
         draw(self, &self->step.groups.items[i]);
-    step_timing_observe(&self->timing, &self->step, self->step_ms);
+    step_timing_observe(&self->timing, &self->step);
     self->role->type->commit(self->role, &self->step);
     cache_feed_flush(&self->node.feed);
     self->n_steps++;
@@ -137,9 +136,9 @@ static void work(node *n)
     if (step_is_empty(&self->step))
         return;
     self->stepping = true;
-    self->step_ms = step_time_ms(n->world->settings, &self->step);
-    n->busy_ms += self->step_ms;
-    agenda_add(a, a->now_ms + self->step_ms, end_step, self);
+    self->step.elapsed_ms = step_time_ms(n->world->settings, &self->step);
+    n->busy_ms += self->step.elapsed_ms;
+    agenda_add(a, a->now_ms + self->step.elapsed_ms, end_step, self);
 }
 
 static void report(node *n, status_report *out)
@@ -187,6 +186,7 @@ void role_node_create(sim_world *w, const role_type *type)
         .limits = {.max_chunks = MIN(settings->chunk_tokens, 256),
                    .max_prompt_tokens = settings->chunk_tokens,
                    .max_groups = settings->max_batch,
+                   .max_replay_rows = settings->chunk_tokens / 4,
                    .max_context = (int)n->status.max_context,
                    .drafting = n->status.drafting,
                    .min_drafts = settings->draft_tokens,

@@ -23,7 +23,7 @@ typedef struct {
 static const step_limits LIMITS = {.max_chunks = 2,
                                    .max_prompt_tokens = 100,
                                    .max_groups = MAX_GROUPS,
-                                   .max_edits = MAX_GROUP_ROWS * VOCAB,
+                                   .max_replay_rows = 40,
                                    .max_context = N_PAGES * PAGE_TOKENS,
                                    .drafting = true,
                                    .min_drafts = 2,
@@ -81,10 +81,14 @@ static void check_rule(const step *s, const sample_rule *rule)
     CHECK(rule->top_k >= 0 && rule->top_k < VOCAB && rule->n_top_logprobs <= MAX_TOP_LOGPROBS);
     CHECK(rule->mask >= 0 && rule->mask <= step_mask_slots(&LIMITS));
     CHECK(!rule->forced || is_token(rule->forced - 1));
+    const sample_penalties *penalties = &rule->penalties;
+    CHECK(penalties->history >= 0 && penalties->history <= MAX_GROUPS && rule->n_edits <= MAX_RULE_EDITS);
+    CHECK(!penalties->history ||
+          (penalties->repetition > 0 && isfinite(penalties->frequency + penalties->presence)));
     CHECK((size_t)rule->first_edit + rule->n_edits <= s->edits.count);
     for (int i = 0; i < rule->n_edits; i++) {
         const logit_edit *edit = &s->edits.items[rule->first_edit + i];
-        CHECK(is_token(edit->token) && !isnan(edit->bias) && isfinite(edit->penalty) && edit->repetition > 0);
+        CHECK(is_token(edit->token) && !isnan(edit->bias) && (!i || edit[-1].token < edit->token));
     }
 }
 
@@ -96,6 +100,16 @@ static void check_rows(const sequence *seq, int first_position, int n_rows)
     CHECK(state->pages.count == (size_t)state->n_pages);
     CHECK(!state->restored.count || state->restored.count == state->pages.count);
     CHECK(!state->saved.count || state->saved.count == state->pages.count);
+}
+
+static void check_chunks(const step_chunk_vec *chunks)
+{
+    for (size_t n = 0; n < chunks->count; n++) {
+        const step_chunk *chunk = &chunks->items[n];
+        check_rows(chunk->seq, chunk->first_position, chunk->n_tokens);
+        for (int i = 0; i < chunk->n_tokens; i++)
+            CHECK(is_token(chunk->seq->tokens.items[chunk->first_position + i]));
+    }
 }
 
 /* Reads all of each image, as the encoder does, for the sanitizers to watch. */
@@ -136,13 +150,9 @@ static void run_step(worker *w, int64_t now_ms)
         return;
     if (s->restrict_draws)
         s->restrict_draws(s);
-    CHECK(s->groups.count <= MAX_GROUPS && s->edits.count <= (size_t)LIMITS.max_edits);
-    for (size_t n = 0; n < s->chunks.count; n++) {
-        const step_chunk *chunk = &s->chunks.items[n];
-        check_rows(chunk->seq, chunk->first_position, chunk->n_tokens);
-        for (int i = 0; i < chunk->n_tokens; i++)
-            CHECK(is_token(chunk->seq->tokens.items[chunk->first_position + i]));
-    }
+    CHECK(s->groups.count + s->replays.count <= MAX_GROUPS);
+    check_chunks(&s->chunks);
+    check_chunks(&s->replays);
     check_images(s);
     for (size_t i = 0; i < s->scorings.count; i++)
         s->scorings.items[i].scores = scores;

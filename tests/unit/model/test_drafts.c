@@ -85,7 +85,14 @@ static void drafts_match(void **state)
     bench t = {backend_open(device ? device : "auto", 1, &err)};
     assert_ok(t.backend && model_config_load(folder, &config, &err), err);
     safetensors *files = safetensors_open(folder, &err);
-    model_spec spec = {&config, files, true, true, false, MAX_TOKENS, MAX_TOKENS, MAX_TOKENS};
+    model_spec spec = {.config = &config,
+                       .files = files,
+                       .drafting = true,
+                       .samples = true,
+                       .max_rows = MAX_TOKENS,
+                       .max_decode_rows = MAX_TOKENS,
+                       .max_head_rows = MAX_TOKENS,
+                       .max_context = MAX_TOKENS};
     assert_ok(files && model_measure(&spec, &size, &err) && (t.model = model_open(t.backend, &spec, &err)),
               err);
     const float *on_device = model_logits(t.model, &stride);

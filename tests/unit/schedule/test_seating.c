@@ -178,9 +178,9 @@ static void a_deep_prompt_gets_smaller_chunks_while_replies_wait_for_them(void *
         {0, 1, 512}, {16000, 1, 512}, {40000, 1, 171}, {1000000, 1, 64}, {1000000, 0, 512}};
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         sequence prompt = {.n_prompt = 2000000, .n_computed = CASES[i][0]}, *ready = &prompt;
-        step s = {.groups.count = CASES[i][1]};
+        step s = {0};
         chunking_plan(&s, &(sequence_vec){.items = &ready, .count = 1}, NULL,
-                      &(step_limits){.max_prompt_tokens = 512, .max_chunks = 4});
+                      (chunk_room){.n_tokens = 512, .n_chunks = 4, .weighs_depth = CASES[i][1]});
         assert_int_equal(s.chunks.items[0].n_tokens, CASES[i][2]);
         vec_free(&s.chunks);
     }

@@ -1,7 +1,7 @@
 #include "base/random.h"
 #include "engine/sequence.h"
+#include "schedule/step_timing.h"
 #include "tests/unit/unit.h"
-#include "worker/step_timing.h"
 
 enum { CHUNK_TOKENS = 2048 };
 
@@ -28,7 +28,8 @@ static void observe(step_timing *timing, uint64_t *random, int n_steps, bool pro
         for (int term = 0; term < N_STEP_TERMS; term++)
             time_ms += slowdown * terms[term] * TRUE_MS[term];
         time_ms *= random_below(random, 50) ? 0.9 + 0.2 * random_unit(random_next(random)) : 100;
-        step_timing_observe(timing, &s, time_ms);
+        s.elapsed_ms = time_ms;
+        step_timing_observe(timing, &s);
     }
     step_free(&s);
 }
@@ -89,8 +90,9 @@ static void the_encoders_time_is_not_taken_for_that_of_text(void **state)
     vec_push(&pictured.images, (prompt_image){.position = 5, .n_rows = 40, .n_columns = 50});
     step s = {0};
     vec_push(&s.chunks, (step_chunk){&pictured, 0, CHUNK_TOKENS});
+    s.elapsed_ms = 2 * (7 + 0.03 * CHUNK_TOKENS);
     for (int i = 0; i < 1000; i++)
-        step_timing_observe(&timing, &s, 2 * (7 + 0.03 * CHUNK_TOKENS));
+        step_timing_observe(&timing, &s);
     assert_near(rates_of(&timing).token_ms, 0.03 + 7.0 / CHUNK_TOKENS);
     vec_free(&pictured.images);
     step_free(&s);

@@ -1,4 +1,4 @@
-#include "worker/step_timing.h"
+#include "schedule/step_timing.h"
 
 #include "base/macros.h"
 #include "engine/step_images.h"
@@ -48,17 +48,26 @@ static void refit(step_timing *t)
     }
 }
 
-void step_timing_observe(step_timing *timing, const step *s, double elapsed_ms)
+double step_timing_expect_ms(const step_timing *timing, const step *s)
+{
+    double terms[N_STEP_TERMS], total_ms = 0;
+    step_timing_terms(s, terms);
+    for (int i = 0; i < N_STEP_TERMS; i++)
+        total_ms += terms[i] * timing->unit_ms[i];
+    return total_ms;
+}
+
+void step_timing_observe(step_timing *timing, const step *s)
 {
     if (s->starting)
         return; /* it runs only the head */
-    if (step_images_count_whole(s))
-        return; /* the encoder's time would pass for that of text */
+    if (step_images_count_whole(s) || s->replays.count)
+        return; /* their time would pass for that of prompts' text, or of streams */
     double terms[N_STEP_TERMS];
     step_timing_terms(s, terms);
     /* Errors count relative to the step's time, so a stall or a graph's capture hardly moves the fit. */
     for (int i = 0; i < N_STEP_TERMS; i++)
-        terms[i] /= MAX(elapsed_ms, SHORTEST_MS);
+        terms[i] /= MAX(s->elapsed_ms, SHORTEST_MS);
     for (int i = 0; i < N_STEP_TERMS; i++) {
         timing->moments[i] = fade(timing->moments[i]) + terms[i];
         for (int j = 0; j < N_STEP_TERMS; j++)

@@ -17,7 +17,9 @@ typedef struct {
 /* How many units of each term a step has. */
 void step_timing_terms(const step *s, double terms[N_STEP_TERMS]);
 
-void step_timing_observe(step_timing *timing, const step *s, double elapsed_ms);
+double step_timing_expect_ms(const step_timing *timing, const step *s);
+
+void step_timing_observe(step_timing *timing, const step *s);
 
 /* Sets all rates but page_ms, as they are for prompts that go in chunks of `chunk_tokens`. */
 void step_timing_get_rates(const step_timing *timing, int chunk_tokens, Wire__Rates *rates);
