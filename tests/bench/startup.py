@@ -27,7 +27,7 @@ def main() -> None:
     for turn in range(STARTS):
         port, begin = free_port(), time.perf_counter()
         with launch("baton", "up", "--port", port, *model, port=port) as cluster:
-            wait_for(lambda: cluster.is_ready(2), "the cluster")
+            wait_for(lambda: "Baton is ready" in cluster.log, "the cluster")
             times.append(time.perf_counter() - begin)
             if turn == STARTS - 1:
                 cluster.ask({"prompt": [1, 2, 3], "max_tokens": 8})

@@ -47,13 +47,29 @@ static int count_seated(const seating *s, int first, int end, int device)
     return count;
 }
 
+static bool is_on_cpu(const options *o, const machine *m)
+{
+    return strcmp(o->device, "cpu") == 0 || (strcmp(o->device, "auto") == 0 && !m->n_gpus);
+}
+
+bool plan_spreads(const options *o)
+{
+    return strcmp(o->device, "auto") == 0 || strcmp(o->device, "cuda") == 0;
+}
+
+int plan_prefill_workers(const options *o, const machine *m)
+{
+    if (o->n_prefill >= 0)
+        return o->n_prefill;
+    int n_ranks = o->n_decode * ranks_of(o, 0) + ranks_of(o, o->n_decode);
+    return is_on_cpu(o, m) || (plan_spreads(o) && n_ranks <= m->n_gpus);
+}
+
 worker_plan plan_worker(const options *o, const machine *m, int index)
 {
     int n_workers = o->n_decode + o->n_prefill;
-    bool is_auto = strcmp(o->device, "auto") == 0, is_decode = index < o->n_decode;
-    bool on_cpu = strcmp(o->device, "cpu") == 0 || (is_auto && !m->n_gpus);
-    seating s = {o, on_cpu ? 1 : MAX(1, m->n_gpus),
-                 (is_auto || strcmp(o->device, "cuda") == 0) && m->n_gpus > 1};
+    bool on_cpu = is_on_cpu(o, m), is_decode = index < o->n_decode;
+    seating s = {o, on_cpu ? 1 : MAX(1, m->n_gpus), plan_spreads(o) && m->n_gpus > 1};
     worker_plan plan = {.role = is_decode ? PROGRAM_DECODE : PROGRAM_PREFILL,
                         .tp = ranks_of(o, index),
                         .threads = o->threads};

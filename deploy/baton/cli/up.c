@@ -4,6 +4,7 @@
 
 #include "base/cores.h"
 #include "base/installation.h"
+#include "base/log.h"
 #include "base/net.h"
 #include "base/random.h"
 #include "deploy/baton/cli/commands.h"
@@ -119,8 +120,7 @@ static bool run_cluster(const options *o, const machine *m, error *err)
 
 static bool run_model(options o, error *err)
 {
-    bool spreads = strcmp(o.device, "auto") == 0 || strcmp(o.device, "cuda") == 0;
-    int gpu_count = spreads ? host_begin_gpu_count() : -1;
+    int gpu_count = plan_spreads(&o) ? host_begin_gpu_count() : -1;
     char *folder = pull_if_missing((hub_source){.model = o.model, .revision = o.revision},
                                    o.load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
     if (!folder)
@@ -132,6 +132,11 @@ static bool run_model(options o, error *err)
     hub_commit commit = hub_commit_of(folder);
     o.revision = o.revision ? commit.text : NULL;
     machine m = {.n_cores = cores_available(), .n_gpus = host_finish_gpu_count(gpu_count)};
+    int n_prefill = plan_prefill_workers(&o, &m);
+    if (o.n_prefill < 0 && !n_prefill)
+        log_info(
+            "starting unsplit, since a prefill worker would have to share a GPU; --prefill 1 splits anyway");
+    o.n_prefill = n_prefill;
     bool ok = run_cluster(&o, &m, err);
     free(folder);
     return ok;

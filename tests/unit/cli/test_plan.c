@@ -51,6 +51,25 @@ static void a_named_device_is_shared_by_all(void **state)
     assert_plan(&o, 4, 1, "cpu", 0.4);
 }
 
+static void by_default_it_splits_only_on_a_cpu_or_with_gpus_for_each_worker(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *device;
+        int n_gpus, n_decode, tp, prefill_tp, wanted;
+    } CASES[] = {{"auto", 0, 1, 1, 0, 1}, {"cpu", 1, 4, 2, 0, 1},    {"auto", 1, 1, 1, 0, 0},
+                 {"cuda", 2, 1, 1, 0, 1}, {"cuda:1", 8, 1, 1, 0, 0}, {"auto", 2, 2, 1, 0, 0},
+                 {"auto", 3, 1, 2, 0, 0}, {"auto", 3, 1, 2, 1, 1},   {"auto", 4, 1, 2, 0, 1}};
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        options o = cluster_of(-1, CASES[i].n_decode, CASES[i].device);
+        machine m = {.n_gpus = CASES[i].n_gpus};
+        o.tp = CASES[i].tp, o.prefill_tp = CASES[i].prefill_tp;
+        assert_int_equal(plan_prefill_workers(&o, &m), CASES[i].wanted);
+        o.n_prefill = 3;
+        assert_int_equal(plan_prefill_workers(&o, &m), 3);
+    }
+}
+
 /* One bit for each worker. */
 static int sharers(int n_prefill, int n_decode, const char *device, int n_gpus)
 {
@@ -117,6 +136,7 @@ int main(void)
         cmocka_unit_test(workers_are_spread_over_the_gpus),
         cmocka_unit_test(each_rank_takes_a_gpu),
         cmocka_unit_test(a_named_device_is_shared_by_all),
+        cmocka_unit_test(by_default_it_splits_only_on_a_cpu_or_with_gpus_for_each_worker),
         cmocka_unit_test(a_gpu_counts_as_shared_if_kv_may_travel_within_it),
         cmocka_unit_test(many_cores_are_divided_and_few_are_shared_between_roles),
         cmocka_unit_test(no_gpu_is_given_away_twice),

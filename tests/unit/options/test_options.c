@@ -82,7 +82,7 @@ static void defaults_are_the_documented_ones(void **state)
 
     o = parsed(PROGRAM_UP, "");
     assert_string_equal(o.model, "HuggingFaceTB/SmolLM2-135M-Instruct");
-    assert_true(o.n_prefill == 1 && o.n_decode == 1 && o.control_port < 0 && o.memory_share < 0);
+    assert_true(o.n_prefill < 0 && o.n_decode == 1 && o.control_port < 0 && o.memory_share < 0);
 }
 
 static void a_role_needs_a_model(void **state)
