@@ -1,4 +1,4 @@
-"""Measures Baton, the hardware's ceilings and its peers in one run, and prints a table.
+"""Measures Baton, the hardware's ceilings and its peers in one run, and prints tables.
 
 The GPU's parts need PyTorch. BATON_BUILD names the build folder.
 """
@@ -15,8 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "cluster"))
 
 import cpu
 import gpu
+import loading
+import models
 import plot
-import table
+import stalls
 import v4
 import vision
 
@@ -25,16 +27,19 @@ def succeeds(job: Callable[[], None]) -> bool:
     """A part that fails does not cost the rest of a run on rented hardware."""
     try:
         job()
-    except (AssertionError, OSError, subprocess.CalledProcessError):
+    except (AssertionError, OSError, ValueError, subprocess.CalledProcessError):
         traceback.print_exc()
         return False
     return True
 
 
 def main() -> None:
-    parts = gpu.PARTS | {"v4": v4.model, "sparse": v4.sparse, "vision": vision.encoder, "cpu": cpu.default_model}
+    serving = {"stall": stalls.stall, "failover": stalls.failover, "ready": loading.ready}
+    groups = {"models": list(models.PARTS), "serving": list(serving)}
+    parts = models.PARTS | serving | gpu.PARTS
+    parts |= {"v4-long": v4.long_context, "sparse": v4.sparse, "vision": vision.encoder, "cpu": cpu.default_model}
     parser = argparse.ArgumentParser(prog="tests/bench/speed", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(groups | parts)}; by default, all")
     parser.add_argument("--peer", metavar="COMMAND", help="serves random weights for the config in {model} on {port}")
     parser.add_argument(
         "--peer-mla", metavar="COMMAND", help="prints MLA decode times as `bench_attention --json` does"
@@ -42,16 +47,17 @@ def main() -> None:
     parser.add_argument("--peer-sparse", metavar="COMMAND", help="prints times as `bench_window --json` does")
     parser.add_argument("--peer-recurrence", metavar="COMMAND", help="prints times as `bench_recurrence --json` does")
     parser.add_argument("--gguf", metavar="FILE", help="the default model in 16 bits, for llama-cpp-python")
+    parser.add_argument("--checkpoint", metavar="DIR", type=Path, help="where `ready` keeps its 16 GB between runs")
+    parser.add_argument("--cold", action="store_true", help="`ready` drops the checkpoint from the page cache first")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw throughput against time per token")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
+    if unknown := set(options.parts) - set(groups | parts):
         parser.error(f"there is no part called {min(unknown)}")
-    names = options.parts or list(parts)
-    if set(names) - {"cpu"}:
+    names = [name for word in options.parts for name in groups.get(word, [word])] or list(parts)
+    if set(names) - {"cpu", *serving}:
         print(gpu.describe())
     if "cpu" in names:
         print(cpu.describe())
-    print(f"\n{table.HEADER}")
     jobs = [partial(parts[name], options) for name in names]
     if options.plot:
         jobs.append(partial(plot.draw, options.plot))

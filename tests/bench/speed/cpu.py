@@ -27,7 +27,7 @@ def default_model(options: Namespace) -> None:
     shape = read_shape("SmolLM2-135M", folder)
     with start(f"--device cpu --prefill 0 --threads {THREADS}", model=folder) as cluster:
         prefill = prefill_seconds(cluster, shape, 1, PROMPT_TOKENS)
-        one, many = (decode_step(cluster, shape, n, PROMPT_TOKENS, max_tokens=REPLY_TOKENS) for n in (1, STREAMS))
+        one, many = (decode_step(cluster, shape, n, PROMPT_TOKENS, REPLY_TOKENS) for n in (1, STREAMS))
     theirs = [None] * 3
     if options.gguf:
         peer = Path(__file__).with_name("llama_peer.py")

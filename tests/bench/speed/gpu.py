@@ -5,7 +5,6 @@ import shlex
 import statistics
 import subprocess
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,8 +15,8 @@ from typing import Any
 import table
 from cluster import BIN, Cluster, at_once, free_port, golden, launch, start, wait_for
 from mask_inputs import new_schema, wandering, write_tokenizer
-from shapes import QWEN3, QWEN3_FP8, V2_LITE, V2_LITE_MTP, Shape
-from timing import PROMPT_TOKENS, Step, decode_step, median_seconds, prefill_seconds, step_of
+from shapes import QWEN3, Shape
+from timing import PROMPT_TOKENS, decode_step, median_seconds, prefill_seconds, step_of
 
 UNSPLIT = "--prefill 0 --kv-tokens 180224"
 LONG_PROMPT_TOKENS = 8192
@@ -34,7 +33,8 @@ def reference(name: str) -> Any:
 
 def describe() -> str:
     found = reference("ceilings")
-    return f"{found['gpu']}: copy {found['bytes_per_s'] / 1e9:.0f} GB/s, product {found['flops'] / 1e12:.0f} TFLOP/s"
+    products = f"{found['flops'] / 1e12:.0f} TFLOP/s in BF16, {found['fp8_flops'] / 1e12:.0f} for FP8 weights"
+    return f"{found['gpu']}: copy {found['bytes_per_s'] / 1e9:.0f} GB/s; products at {products}"
 
 
 @contextmanager
@@ -62,40 +62,19 @@ def serving_peer(shape: Shape, command: str) -> Iterator[Cluster]:
             yield peer
 
 
-def against_floor(cluster: Cluster, shape: Shape, batch: int, target: float) -> Step:
-    step = decode_step(cluster, shape, batch)
-    floor = shape.decode_bytes(batch, step.context) / reference("ceilings")["bytes_per_s"]
-    table.share(f"{shape.name}: decode step, batch {batch}", step.seconds, "Floor", floor, target)
-    return step
+def peer(options: Namespace) -> None:
+    def times(server: Cluster) -> list[float]:
+        return [*(decode_step(server, QWEN3, batch).seconds for batch in (1, 64)), prefill_seconds(server, QWEN3, 16)]
 
-
-def against_ceiling(cluster: Cluster, shape: Shape, target: float) -> float:
-    seconds = prefill_seconds(cluster, shape, 16)
-    ceiling = shape.prefill_flops(16, PROMPT_TOKENS) / reference("ceilings")["flops"]
-    table.share(f"{shape.name}: prefill of 16 prompts", seconds, "Ceiling", ceiling, target)
-    return seconds
-
-
-def dense(options: Namespace) -> None:
-    begin = time.perf_counter()
+    if not options.peer:
+        return
     with serving(QWEN3) as cluster:
-        table.speed(f"{QWEN3.name}: ready to serve", time.perf_counter() - begin, "Limit", 10, 1)
-        one, many = against_floor(cluster, QWEN3, 1, 0.80), against_floor(cluster, QWEN3, 64, 0.82)
-        prefill = against_ceiling(cluster, QWEN3, 0.86)
-        far = decode_step(cluster, QWEN3, 1, 10 * PROMPT_TOKENS)
-    growth = QWEN3.decode_bytes(1, far.context) / QWEN3.decode_bytes(1, one.context)
-    measure = f"{QWEN3.name}: decode step, batch 1, 10× the context"
-    table.speed(measure, far.seconds, "Growing as the bytes read", one.seconds * growth, 1)
-    theirs: list[float | None] = [None] * 3
-    if options.peer:
-        with serving_peer(QWEN3, options.peer) as peer:
-            theirs = [*(decode_step(peer, QWEN3, batch).seconds for batch in (1, 64)), prefill_seconds(peer, QWEN3, 16)]
-    table.speed(f"{QWEN3.name}: decode step, batch 1", one.seconds, "Peer", theirs[0], 1.05)
-    table.speed(f"{QWEN3.name}: decode step, batch 64", many.seconds, "Peer", theirs[1], 1.05)
-    table.speed(f"{QWEN3.name}: prefill of 16 prompts", prefill, "Peer", theirs[2], 1)
-    with serving(QWEN3_FP8) as cluster:
-        seconds = decode_step(cluster, QWEN3_FP8, 1).seconds
-    table.speed(f"{QWEN3_FP8.name}: decode step, batch 1", seconds, "BF16", one.seconds, 1.4)
+        ours = times(cluster)
+    with serving_peer(QWEN3, options.peer) as other:
+        theirs = times(other)
+    measures = {"decode step, batch 1": 1.05, "decode step, batch 64": 1.05, "prefill of 16 prompts": 1}
+    for (measure, target), own, others in zip(measures.items(), ours, theirs, strict=True):
+        table.speed(f"{QWEN3.name}: {measure}", own, "Peer", others, target)
 
 
 def transformers(_: Namespace) -> None:
@@ -112,17 +91,6 @@ def split(_: Namespace) -> None:
 
     measure = f"{QWEN3.name}: first token after {LONG_PROMPT_TOKENS:,}, split"
     table.speed(measure, first_token("--split always"), "Unsplit", first_token("--prefill 0"), 1 / 1.05)
-
-
-def experts(_: Namespace) -> None:
-    with serving(V2_LITE) as cluster:
-        against_floor(cluster, V2_LITE, 1, 0.5)
-        against_floor(cluster, V2_LITE, 64, 0.7)
-        against_ceiling(cluster, V2_LITE, 0.55)
-    # Random weights accept next to no draft, so the time between tokens is that of a step.
-    with serving(V2_LITE_MTP, f"{UNSPLIT} --draft-tokens 1") as cluster:
-        against_floor(cluster, V2_LITE_MTP, 1, 0.5)
-        against_floor(cluster, V2_LITE_MTP, 64, 0.7)
 
 
 def drafts(_: Namespace) -> None:
@@ -181,4 +149,4 @@ def masks(_: Namespace) -> None:
             table.speed(f"{QWEN3.name}: sampled step, batch 64, {name}", step(fields), "No schema", free, 0.95)
 
 
-PARTS = {part.__name__: part for part in (dense, transformers, split, experts, drafts, attention, recurrence, masks)}
+PARTS = {part.__name__: part for part in (peer, transformers, split, drafts, attention, recurrence, masks)}

@@ -16,7 +16,7 @@ def draw(path: Path) -> None:
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for shape in QWEN3, V2_LITE:
         with serving(shape) as cluster:
-            steps = [decode_step(cluster, shape, batch, max_tokens=128) for batch in BATCHES]
+            steps = [decode_step(cluster, shape, batch) for batch in BATCHES]
         points = [(1e3 * step.seconds, batch / step.seconds) for batch, step in zip(BATCHES, steps, strict=True)]
         axes.plot(*zip(*points, strict=True), marker="o", label=f"{shape.name}'s shape")
         for batch, point in zip(BATCHES, points, strict=True):

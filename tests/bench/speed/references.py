@@ -32,14 +32,19 @@ def noise(*size: int) -> torch.Tensor:
 
 
 def ceilings() -> dict:
+    """Products run for long enough to reach the power limit. A GPU without FP8 is held to its BF16 rate."""
     source, square = noise(1 << 30), noise(8192, 8192)
     target = torch.empty_like(source)
-    return {
+    found = {
         "gpu": torch.cuda.get_device_name(),
-        "memory_bytes": torch.cuda.get_device_properties(0).total_memory,
         "bytes_per_s": 2 * source.nbytes / seconds_each(lambda: target.copy_(source), 20),
         "flops": 2 * 8192**3 / seconds_each(lambda: square @ square.T, 200),
     }
+    if torch.cuda.get_device_capability() < (8, 9):
+        return found | {"fp8_flops": found["flops"]}
+    codes, one = square.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    seconds = seconds_each(lambda: torch._scaled_mm(codes, codes.T, one, one, out_dtype=torch.bfloat16), 300)
+    return found | {"fp8_flops": 2 * 8192**3 / seconds}
 
 
 def cudnn() -> dict:

@@ -1,4 +1,4 @@
-"""What a model must read and multiply, from its config: the floor of a decode step, and the work of a prefill."""
+"""Published models' sizes, for random weights. Those too large for one GPU keep their widths and lose layers."""
 
 import json
 import random
@@ -9,57 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHAPES = Path(__file__).resolve().parents[2] / "data/shapes"
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 @dataclass
 class Shape:
     name: str
     config: dict
+    flags: str = ""
 
-    def __post_init__(self) -> None:
-        c = self.config
-        width, heads, self.layers = c["hidden_size"], c["num_attention_heads"], c["num_hidden_layers"]
-        if rank := c.get("kv_lora_rank"):
-            nope, rope, v_dim = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
-            q_width = heads * (nope + rope)
-            query = c["q_lora_rank"] * (width + q_width) if c.get("q_lora_rank") else width * q_width
-            attention = query + width * (rank + rope) + rank * heads * (nope + v_dim) + heads * v_dim * width
-            self.kv_row, self.attention_width = rank + rope, q_width + heads * v_dim
-        else:
-            dim = c.get("head_dim") or width // heads
-            self.kv_row, self.attention_width = 2 * c["num_key_value_heads"] * dim, 2 * heads * dim
-            attention = width * (self.attention_width + self.kv_row)
-        self.experts, self.chosen = c.get("n_routed_experts", 0), c.get("num_experts_per_tok", 0)
-        self.moe_layers = self.layers - c["first_k_dense_replace"] if self.experts else 0
-        self.expert = 3 * width * c.get("moe_intermediate_size", 0)
-        moe_layer = attention + c.get("n_shared_experts", 0) * self.expert + width * self.experts
-        dense_layer = attention + 3 * width * c["intermediate_size"]
-        self.always = self.moe_layers * moe_layer + (self.layers - self.moe_layers) * dense_layer
-        self.head = width * c["vocab_size"]
-        self.n_drafts = c.get("num_nextn_predict_layers", 0)
-        self.draft_always = moe_layer + 2 * width * width
+    def changed(self, name: str, flags: str = "", **fields: object) -> "Shape":
+        return Shape(name, self.config | fields, flags or self.flags)
 
-    def changed(self, suffix: str, **fields: object) -> "Shape":
-        return type(self)(f"{self.name}, {suffix}", self.config | fields)
+    def in_fp8(self) -> "Shape":
+        return self.changed(f"{self.name}, FP8", quantization_config=FP8)
 
-    def touched_experts(self, rows: int) -> float:
-        """In a layer, as if routing were uniform."""
-        return self.experts * (1 - (1 - self.chosen / self.experts) ** rows) if self.experts else 0
-
-    def decode_bytes(self, batch: int, context: float) -> float:
-        """Of a BF16 step, with one draft if there is an MTP layer."""
-        touched = self.touched_experts(batch * (1 + self.n_drafts))
-        weights = self.always + self.head + self.n_drafts * (self.draft_always + self.head)
-        weights += (self.moe_layers + self.n_drafts) * touched * self.expert
-        return 2 * (weights + batch * context * (self.layers + self.n_drafts) * self.kv_row)
-
-    def prefill_flops(self, batch: int, length: int) -> float:
-        weights = self.always + self.moe_layers * self.chosen * self.expert
-        return batch * (2 * weights * length + self.layers * self.attention_width * length**2 + 2 * self.head)
+    def cut(self, name: str, layers: int, **fields: object) -> "Shape":
+        return self.changed(f"{name}, {layers} layers", num_hidden_layers=layers, num_nextn_predict_layers=0, **fields)
 
     def prompts(self, batch: int, length: int) -> list[list[int]]:
-        """New ones each time, so that none is cached."""
-        return [random.choices(range(self.config["vocab_size"]), k=length) for _ in range(batch)]
+        """New ones each time, so that none is cached. Special tokens, such as an image's, lie at the end."""
+        plain = range(self.config.get("text_config", self.config)["vocab_size"] * 9 // 10)
+        return [random.choices(plain, k=length) for _ in range(batch)]
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
@@ -68,26 +39,77 @@ class Shape:
             yield Path(name)
 
 
-def read_shape(name: str, folder: Path, kind: type[Shape] = Shape) -> Shape:
-    return kind(name, json.loads((folder / "config.json").read_text()))
+def read_shape(name: str, folder: Path) -> Shape:
+    return Shape(name, json.loads((folder / "config.json").read_text()))
+
+
+def qwen3_5(name: str, kind: str, width: int, **sizes: int) -> Shape:
+    text = sizes | {
+        "model_type": f"{kind}_text",
+        "hidden_size": width,
+        "num_attention_heads": 16,
+        "head_dim": 256,
+        "attn_output_gate": True,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "eos_token_id": 248044,
+    }
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": width}
+    return Shape(name, {"model_type": kind, "text_config": text, "vision_config": tower}, "--draft-tokens 0")
 
 
 QWEN3 = read_shape("Qwen3-8B", SHAPES / "qwen3-8b")
-QWEN3_FP8 = QWEN3.changed(
-    "FP8 weights",
-    quantization_config={
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    },
+QWEN3_SMALL = QWEN3.changed(
+    "Qwen3-0.6B", hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16
+)
+QWEN3_MOE = QWEN3.changed(
+    "Qwen3-30B-A3B",
+    architectures=["Qwen3MoeForCausalLM"],
+    model_type="qwen3_moe",
+    hidden_size=2048,
+    num_hidden_layers=48,
+    num_key_value_heads=4,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    norm_topk_prob=True,
+)
+QWEN3_5 = qwen3_5("Qwen3.5-9B", "qwen3_5", 4096, intermediate_size=12288, num_hidden_layers=32, num_key_value_heads=4)
+QWEN3_5_MOE = qwen3_5(
+    "Qwen3.5-35B-A3B",
+    "qwen3_5_moe",
+    2048,
+    num_hidden_layers=40,
+    num_key_value_heads=2,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
 )
 V2_LITE = read_shape("DeepSeek-V2-Lite", SHAPES / "deepseek-v2-lite")
 V2_LITE_MTP = V2_LITE.changed(
-    "one draft",
+    "DeepSeek-V2-Lite, one draft",
+    "--draft-tokens 1",
     architectures=["DeepseekV3ForCausalLM"],
     model_type="deepseek_v3",
     scoring_func="sigmoid",
     topk_method="noaux_tc",
     num_nextn_predict_layers=1,
 )
+WHOLE_V3 = read_shape("DeepSeek-V3.1", SHAPES / "deepseek-v3.1")
+V3_1 = WHOLE_V3.cut("DeepSeek-V3.1", 5, first_k_dense_replace=1)
+V3_2 = V3_1.cut(
+    "DeepSeek-V3.2",
+    5,
+    architectures=["DeepseekV32ForCausalLM"],
+    model_type="deepseek_v32",
+    index_n_heads=64,
+    index_head_dim=128,
+    index_topk=2048,
+)
+V4 = read_shape("DeepSeek-V4-Flash", SHAPES / "deepseek-v4-flash").cut("DeepSeek-V4-Flash", 16)

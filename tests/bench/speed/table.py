@@ -1,6 +1,7 @@
-"""The table of results, printed in Markdown as its rows are measured."""
+"""The tables of results, printed in Markdown as their rows are measured."""
 
-HEADER = "| Measure | Baton | Against | Ratio | Target |\n| --- | --- | --- | --- | --- |"
+HEADER = ("Measure", "Baton", "Against", "Ratio", "Target")
+headers: list[tuple[str, ...]] = []  # that have been printed
 
 
 def duration(seconds: float) -> str:
@@ -9,19 +10,16 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def row(*cells: str) -> None:
+def row(*cells: str, header: tuple[str, ...] = HEADER) -> None:
+    """Another header begins another table."""
+    if headers[-1:] != [header]:
+        headers.append(header)
+        print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def goal(text: str, met: bool) -> str:
     return text if met else f"**{text}: missed**"
-
-
-def share(measure: str, seconds: float, limit: str, limit_seconds: float, target: float) -> None:
-    """Of a limit that the hardware sets."""
-    ratio = limit_seconds / seconds
-    against = f"{limit}, {duration(limit_seconds)}"
-    row(measure, duration(seconds), against, f"{ratio:.1%}", goal(f"{target:.0%}", ratio >= target))
 
 
 def speed(measure: str, seconds: float, other: str, other_seconds: float | None, target: float) -> None:

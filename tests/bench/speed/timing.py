@@ -3,14 +3,16 @@
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
-from cluster import COMPLETIONS, Answer, Cluster
+from cluster import COMPLETIONS, Answer, Cluster, events
 from shapes import Shape
 
 PROMPT_TOKENS, REPLY_TOKENS = 1024, 256
+SETTLING_STEPS, TIMED_STEPS = 3, 32
 
 
 @dataclass
@@ -29,17 +31,45 @@ def median_seconds(job: Callable[[], Callable[[], object]], repeats: int) -> flo
     return statistics.median(times[1:])
 
 
+def first_tokens_seconds(server: Cluster, prompts: list[list[int]]) -> float:
+    body = json.dumps({"prompt": prompts, "max_tokens": 1, "temperature": 0}).encode()
+    begin = time.perf_counter()
+    status, reply = server.call(COMPLETIONS, body)
+    assert status == 200, reply
+    return time.perf_counter() - begin
+
+
 def prefill_seconds(server: Cluster, shape: Shape, batch: int, length: int = PROMPT_TOKENS) -> float:
-    def job() -> Callable[[], None]:
-        body = json.dumps({"prompt": shape.prompts(batch, length), "max_tokens": 1, "temperature": 0}).encode()
+    """The first run warms up."""
+    return statistics.median([first_tokens_seconds(server, shape.prompts(batch, length)) for _ in range(4)][1:])
 
-        def work() -> None:
-            status, reply = server.call(COMPLETIONS, body)
-            assert status == 200, reply
 
-        return work
+def arrivals(server: Cluster, prompts: list[list[int]], **fields: object) -> Iterator[list[list[float]]]:
+    """Streams one request. After each chunk, yields the times of each prompt's tokens so far. Closing it hangs up."""
+    body = {"prompt": prompts, "temperature": 1, "ignore_eos": True, "stream": True, "return_token_ids": True}
+    times = [[] for _ in prompts]
+    with server.open(COMPLETIONS, body | fields) as response:
+        assert response.status == 200, response.read()
+        for chunk in events(response):
+            assert "error" not in chunk, chunk
+            for choice in chunk["choices"]:  # A server that returns no ids is taken to send one token a chunk.
+                times[choice["index"]] += [time.perf_counter()] * len(choice.get("token_ids") or [0])
+            yield times
 
-    return median_seconds(job, 3 if batch > 1 else 5)
+
+def batch_step(server: Cluster, prompts: list[list[int]], n_steps: int = TIMED_STEPS, **fields: object) -> Step:
+    """The time between a stream's tokens, once all are decoding. The prompts should be cached."""
+    last, begin = 0, None  # `last` is the first stream that has yet to settle
+    with closing(arrivals(server, prompts, max_tokens=n_steps + 4 * REPLY_TOKENS, **fields)) as stream:
+        for times in stream:
+            while last < len(prompts) and len(times[last]) >= SETTLING_STEPS:
+                last += 1
+            if last == len(prompts) and begin is None:
+                begin = len(times[0])
+            if begin and len(times[0]) > begin + n_steps:
+                context = len(prompts[0]) + statistics.mean(map(len, times)) - n_steps / 2
+                return Step((times[0][begin + n_steps] - times[0][begin]) / n_steps, context)
+    raise AssertionError("the streams did not overlap for long enough")
 
 
 def receive_together(server: Cluster, requests: list[dict]) -> list[list[tuple[float, bytes]]]:
@@ -66,7 +96,7 @@ def step_times(chunks: list[tuple[float, bytes]]) -> list[float]:
 
 
 def step_of(server: Cluster, requests: list[dict]) -> Step:
-    """The time between a stream's tokens, while all streams are decoding."""
+    """As batch_step, for requests whose fields differ."""
     streams = [step_times(chunks) for chunks in receive_together(server, requests)]
     begin, end = max(times[2] for times in streams), min(times[-2] for times in streams)
     steps, contexts = [], []
@@ -78,6 +108,7 @@ def step_of(server: Cluster, requests: list[dict]) -> Step:
     return Step(statistics.median(steps), statistics.mean(contexts))
 
 
-def decode_step(server: Cluster, shape: Shape, batch: int, length: int = PROMPT_TOKENS, **fields: object) -> Step:
-    greedy = {"temperature": 0, "ignore_eos": True, **fields}
-    return step_of(server, [greedy | {"prompt": prompt} for prompt in shape.prompts(batch, length)])
+def decode_step(server: Cluster, shape: Shape, batch: int, length: int = PROMPT_TOKENS, n_steps: int = 128) -> Step:
+    prompts = shape.prompts(batch, length)
+    first_tokens_seconds(server, prompts)
+    return batch_step(server, prompts, n_steps, temperature=0)
