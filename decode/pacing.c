@@ -10,6 +10,7 @@ enum {
     TILE_ROWS = 128,          /* a product takes as long for part of a tile as for all of it */
     BASE_DEPTH = 4096,        /* a row is taken to cost at least as much as attending to this many keys */
     REPLAY_GROUP_ROWS = 4,
+    REPLAY_STALLS = 2, /* the limits that a step with replays may take, since their own streams stand still */
     PADDED_SHARE_DIVISOR = 4,
 };
 
@@ -102,9 +103,9 @@ void pacing_plan(pacer *p, const role_setup *setup, step *s, sequence_vec *promp
 {
     const step_limits *limits = &setup->limits;
     p->is_pacing = (prompts->count || replaying->count) && setup->max_stall_ms && has_streams(s);
+    int limit_ms = setup->max_stall_ms * (replaying->count ? REPLAY_STALLS : 1);
     /* Streams that are slow by themselves still leave half of the time to the rest. */
-    double max_ms =
-        p->is_pacing ? MAX(HEADROOM * setup->max_stall_ms, 2 * step_timing_expect_ms(setup->timing, s)) : 0;
+    double max_ms = p->is_pacing ? MAX(HEADROOM * limit_ms, 2 * step_timing_expect_ms(setup->timing, s)) : 0;
 
     chunk_room chunks = chunk_room_of(limits);
     chunks.weighs_depth = s->groups.count && !p->is_pacing;

@@ -21,7 +21,7 @@ typedef struct {
 } device_defaults;
 
 static const device_defaults CPU_DEFAULTS = {256, 128, 128, (size_t)128 << 20};
-static const device_defaults GPU_DEFAULTS = {4096, 256, 1024, (size_t)1536 << 20};
+static const device_defaults GPU_DEFAULTS = {4096, 256, 1536, (size_t)1536 << 20};
 
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults)
 {

@@ -144,7 +144,7 @@ static const flag FLAGS[] = {
     {"chunk-tokens", "N", FLAG_INT, AT(chunk_tokens), .max = 1 << 20, .audiences = COMPUTING,
      .help = "Most prompt tokens in one step; for Qwen3.5, rounded up to a multiple of 64; the default suits the model and the device"},
     {"max-stall-ms", "auto|N", FLAG_INT, AT(max_stall_ms), "auto", .max = 60000, .audiences = COMPUTING,
-     .help = "How long prompts and replays may make a stream wait: 25 on a GPU, 250 on a CPU; 0 for no limit"},
+     .help = "How long prompts may make a stream wait, and replays twice that: 25 on a GPU, 250 on a CPU; 0 for no limit"},
     {"max-batch", "N", FLAG_INT, AT(max_batch), .max = 4096, .audiences = COMPUTING,
      .help = "Most sequences in one step; the default suits the device"},
     {"prefix-cache", NULL, FLAG_ON_OFF, AT(prefix_cache), "on", .audiences = COMPUTING,

@@ -63,7 +63,7 @@ def stall(_: Namespace) -> None:
 
 def failover(_: Namespace) -> None:
     """Two workers share the GPU. The survivor's own streams come through a second router, and start out long."""
-    with QWEN3.folder() as folder, ExitStack() as running:
+    with QWEN3.folder() as folder, ExitStack() as running, ExitStack() as reading:
 
         def router() -> tuple[Cluster, str]:
             port, control = free_port(), free_port()
@@ -78,14 +78,14 @@ def failover(_: Namespace) -> None:
         (front, front_address), (side, side_address) = router(), router()
         victim = worker(front_address)
         wait_for(lambda: front.is_ready(1), "the first worker")
-        moved = running.enter_context(Streams(front, QWEN3.prompts(N_STREAMS, SHORT_TOKENS)))
+        moved = reading.enter_context(Streams(front, QWEN3.prompts(N_STREAMS, SHORT_TOKENS)))
         moved.wait_until_all_have(1)
         worker(f"{front_address},{side_address}")
         wait_for(lambda: front.is_ready(2) and side.is_ready(1), "the second worker")
         prompts = QWEN3.prompts(N_STREAMS, FAILOVER_TOKENS - OWN_LEAD_TOKENS)
         first_tokens_seconds(side, prompts)
         moved.wait_until_all_have(FAILOVER_TOKENS - OWN_LEAD_TOKENS)
-        own = running.enter_context(Streams(side, prompts))
+        own = reading.enter_context(Streams(side, prompts))
         own.wait_until_all_have(WARM_TOKENS)
         moved.wait_until_all_have(FAILOVER_TOKENS)
         victim.process.kill()

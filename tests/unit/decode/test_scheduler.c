@@ -30,7 +30,7 @@ static void open_rig(rig *r, int n_pages)
         .limits = {.max_chunks = 256,
                    .max_prompt_tokens = 4096,
                    .max_groups = MAX_GROUPS,
-                   .max_replay_rows = 1024,
+                   .max_replay_rows = 1536,
                    .max_context = 2 * LONG_PROMPT},
         .max_stall_ms = MAX_STALL_MS,
         .timing = &r->timing,
@@ -171,7 +171,7 @@ static void streams_that_are_slower_than_the_limit_leave_room_for_prompts(void *
     close_rig(&r);
 }
 
-static void replays_fill_steps_and_keep_to_the_limit(void **state)
+static void replays_fill_steps_and_keep_to_twice_the_limit(void **state)
 {
     (void)state;
     enum { N_EACH = MAX_GROUPS / 2, N_GENERATED = 1200 };
@@ -185,7 +185,7 @@ static void replays_fill_steps_and_keep_to_the_limit(void **state)
     for (int i = 0; i < N_EACH; i++)
         last = ask(&r, (request){.n_prompt = 20, .n_generated = N_GENERATED, .streamed = true});
     double pause_ms = run_until_drawn(&r, last), least_ms = 0.021 * N_EACH * N_GENERATED;
-    assert_true(pause_ms < 2 * least_ms && r.longest_ms <= MAX_STALL_MS);
+    assert_true(pause_ms < 1.6 * least_ms && r.longest_ms <= 2 * MAX_STALL_MS);
     close_rig(&r);
 }
 
@@ -238,7 +238,7 @@ int main(void)
         cmocka_unit_test(a_stream_keeps_going_beside_a_long_prompt_at_little_cost),
         cmocka_unit_test(a_pause_of_the_device_shrinks_only_the_next_few_steps),
         cmocka_unit_test(streams_that_are_slower_than_the_limit_leave_room_for_prompts),
-        cmocka_unit_test(replays_fill_steps_and_keep_to_the_limit),
+        cmocka_unit_test(replays_fill_steps_and_keep_to_twice_the_limit),
         cmocka_unit_test(penalties_cost_a_step_one_token_for_each_reply_however_long),
         cmocka_unit_test(a_preempted_reply_gives_up_its_history_and_tallies_it_again),
     };
