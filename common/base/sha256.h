@@ -1,14 +1,21 @@
 /* SHA-256 with a context that is reused, which is three times as fast as one-shot calls on short inputs. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { SHA256_BYTES = 32, SHA256_HEX_SIZE = 2 * SHA256_BYTES + 1 };
 
 typedef struct {
     uint8_t bytes[SHA256_BYTES];
 } digest;
+
+static inline bool digest_equal(const digest *a, const digest *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
 
 typedef struct sha256 sha256;
 

@@ -2,9 +2,20 @@
 
 #include <string.h>
 
-digest page_key_root(sha256 *hash, const char *salt, size_t salt_length, const char *foreign_class)
+digest page_key_origin(const char *weights, const char *cache_plan, const char *numeric_class)
 {
-    sha256_add(hash, foreign_class, strlen(foreign_class) + 1);
+    sha256 *hash = sha256_create();
+    sha256_add(hash, weights, strlen(weights) + 1);
+    sha256_add(hash, cache_plan, strlen(cache_plan) + 1);
+    sha256_add(hash, numeric_class, strlen(numeric_class) + 1);
+    digest origin = sha256_finish(hash);
+    sha256_free(hash);
+    return origin;
+}
+
+digest page_key_root(sha256 *hash, const digest *origin, const char *salt, size_t salt_length)
+{
+    sha256_add(hash, origin, sizeof *origin);
     sha256_add(hash, salt, salt_length);
     return sha256_finish(hash);
 }

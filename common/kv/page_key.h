@@ -39,9 +39,13 @@ static inline uint64_t page_event_key(uint64_t event)
     return event | 1;
 }
 
-/* Where a prompt's chain starts. `foreign_class` is empty, or the numeric class of another worker that
- * computes these pages, whose bits differ from those of the worker that holds them. */
-digest page_key_root(sha256 *hash, const char *salt, size_t salt_length, const char *foreign_class);
+/* All that decides a page's bytes on the worker that computes it, apart from the prompt. With that in the
+ * root, keys are absolute: equal keys mean equal bytes on any machine at any time. The three are as in
+ * Status. */
+digest page_key_origin(const char *weights, const char *cache_plan, const char *numeric_class);
+
+/* Where a prompt's chain starts. The salt stands for the tenant. */
+digest page_key_root(sha256 *hash, const digest *origin, const char *salt, size_t salt_length);
 
 /* Writes page_key_count(n_tokens) keys. With `drafting`, a key also covers the token after its page, as
  * the page's last draft row does. It covers each image that has a token among those. `images` may be NULL. */

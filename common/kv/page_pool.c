@@ -106,7 +106,7 @@ bool page_pool_extend(page_pool *pool, page_vec *pages, int n)
 static page_state *published_under(const page_pool *pool, const digest *key)
 {
     page_state *page = idmap_get(&pool->by_key, page_key_short(key));
-    return page && memcmp(&page->key, key, sizeof *key) == 0 ? page : NULL;
+    return page && digest_equal(&page->key, key) ? page : NULL;
 }
 
 bool page_pool_has(const page_pool *pool, const digest *key)

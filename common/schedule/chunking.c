@@ -33,7 +33,7 @@ static bool next_page_is_planned(const step *s, const sequence *seq)
     for (size_t i = 0; i < s->chunks.count && index < seq->n_keys; i++) {
         const sequence *other = s->chunks.items[i].seq;
         if (other->n_published <= index && index < other->n_keys &&
-            memcmp(&other->keys[index], &seq->keys[index], sizeof(digest)) == 0)
+            digest_equal(&other->keys[index], &seq->keys[index]))
             return true;
     }
     return false;

@@ -21,8 +21,7 @@ static held_image *find(const pixel_store *store, const prompt_image *image)
 {
     for (size_t i = 0; i < store->images.count; i++) {
         held_image *held = &store->images.items[i];
-        if (held->n_tokens == prompt_image_tokens(image) &&
-            memcmp(&held->content, &image->content, sizeof held->content) == 0)
+        if (held->n_tokens == prompt_image_tokens(image) && digest_equal(&held->content, &image->content))
             return held;
     }
     return NULL;

@@ -37,7 +37,7 @@ void feature_cache_free(feature_cache *cache)
 const int32_t *feature_cache_find(feature_cache *cache, const digest *content)
 {
     for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++) {
-        if (memcmp(&e->content, content, sizeof *content) == 0) {
+        if (digest_equal(&e->content, content)) {
             e->last_use = ++cache->n_uses;
             return e->slots;
         }

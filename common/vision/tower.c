@@ -141,7 +141,7 @@ static void deliver(tower *t, bf16 *out, size_t plane_items)
 static bool pack_has(const image_pack *pack, const prompt_image *image)
 {
     for (int i = 0; i < pack->n_images; i++)
-        if (memcmp(&pack->images[i]->content, &image->content, sizeof image->content) == 0)
+        if (digest_equal(&pack->images[i]->content, &image->content))
             return true;
     return false;
 }

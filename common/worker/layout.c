@@ -11,6 +11,12 @@ static void add(kv_layout *layout, const char *name, char *value)
     layout->properties[layout->n_properties++] = property;
 }
 
+static void add_to_plan(kv_layout *layout, const char *name, char *value)
+{
+    buf_format(&layout->cache_plan, "%s; ", value);
+    add(layout, name, value);
+}
+
 static char *describe_images(const model_config *c)
 {
     const float *mean = c->vision.mean, *deviation = c->vision.deviation;
@@ -25,15 +31,15 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
     model_config_describe(c, layout->model, sizeof layout->model);
     add(layout, "model", xstrdup(layout->model));
     add(layout, "weights", xstrdup(e->weights.text)); /* which covers all of config.json */
-    add(layout, "MTP layer", xstrdup(e->limits.drafting ? "on" : "off"));
-    add(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
-    add(layout, "page",
-        xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
-                e->whole_store.layer_page_bytes));
+    add_to_plan(layout, "MTP layer", xstrdup(e->limits.drafting ? "on" : "off"));
+    add_to_plan(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
+    add_to_plan(layout, "page",
+                xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
+                        e->whole_store.layer_page_bytes));
     if (e->limits.n_state_pages)
-        add(layout, "state", xformat("%d pages", e->limits.n_state_pages));
+        add_to_plan(layout, "state", xformat("%d pages", e->limits.n_state_pages));
     if (c->vision.n_layers)
-        add(layout, "images", describe_images(c));
+        add_to_plan(layout, "images", describe_images(c));
     add(layout, "transport", xstrdup(transport));
 
     sha256 *hash = sha256_create();
@@ -58,4 +64,5 @@ void kv_layout_free(kv_layout *layout)
 {
     for (size_t i = 0; i < layout->n_properties; i++)
         free(layout->storage[i].value);
+    buf_free(&layout->cache_plan);
 }

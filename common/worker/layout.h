@@ -1,6 +1,7 @@
 /* Everything that gives a worker's KV bytes their meaning, as named values that a router can compare. */
 #pragma once
 
+#include "base/buf.h"
 #include "baton.pb-c.h"
 #include "worker/engine_setup.h"
 
@@ -10,6 +11,7 @@ typedef struct {
     Wire__Property storage[MAX_LAYOUT_PROPERTIES], *properties[MAX_LAYOUT_PROPERTIES];
     size_t n_properties;
     char model[160];
+    buf cache_plan; /* as in Status */
     digest summary; /* of all the properties, which the two ends of a transfer check again */
 } kv_layout;
 

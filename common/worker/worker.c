@@ -134,6 +134,7 @@ static void announce(worker *w)
     status.n_layout = w->layout.n_properties;
     status.model = w->layout.model;
     status.weights = (char *)e->weights.text;
+    status.cache_plan = w->layout.cache_plan.data;
     status.commit = (char *)e->commit.text;
     status.numeric_class = e->backend->numeric_class;
     status.device = e->backend->name;

@@ -71,9 +71,9 @@ uint32_t attempt_max_tokens(const generation *g, const worker *decode)
     return asked ? asked : decode->status->max_context - (uint32_t)g->request.prompt->count;
 }
 
-static digest key_root(cluster *c, const generation *g, const char *foreign_class)
+static digest key_root(cluster *c, const generation *g, const digest *origin)
 {
-    return page_key_root(c->hash, g->request.salt, g->request.salt_length, foreign_class);
+    return page_key_root(c->hash, origin, g->request.salt, g->request.salt_length);
 }
 
 static size_t n_images_of(const generation *g)
@@ -122,7 +122,7 @@ static Wire__Constraint constraint_for(worker *to, const Wire__Constraint *whole
 
 void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Generate body)
 {
-    digest root = key_root(c, g, g->key_class);
+    digest root = key_root(c, g, &g->origin);
     Wire__Standing standing = standing_of(g);
     Wire__Constraint constraint;
     Wire__Sampling sampling = g->request.sampling;
@@ -134,7 +134,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
     body.sampling = &sampling;
     body.key_root = (ProtobufCBinaryData){sizeof root.bytes, root.bytes};
     body.streamed = g->request.streamed;
-    body.foreign_prompt = *g->key_class != 0;
+    body.foreign_prompt = !digest_equal(&g->origin, &to->origin);
     if (g->request.constraint) {
         constraint = constraint_for(to, g->request.constraint);
         body.constraint = &constraint;
@@ -153,7 +153,7 @@ void attempt_send_generate(cluster *c, const generation *g, worker *to, Wire__Ge
 
 void attempt_send_prefill(cluster *c, const generation *g, uint32_t held_pages)
 {
-    digest root = key_root(c, g, "");
+    digest root = key_root(c, g, &g->prefill->origin);
     Wire__Standing standing = standing_of(g);
     Wire__Prefill body = WIRE__PREFILL__INIT;
     body.id = g->id;

@@ -30,7 +30,7 @@ struct generation {
     worker *decode;
     worker *prefill; /* until PREFILLED; in a move, the worker that the reply leaves */
     claim decode_claim, prefill_claim;
-    char *key_class;   /* the foreign class in its page keys */
+    digest origin; /* of the prompt's pages; the decode worker's own, unless another class computes them */
     bool prefill_left; /* before it was asked for anything */
     bool was_moved;    /* here from a draining worker */
     bool has_output;   /* so the decode worker has the KV of all tokens so far */

@@ -98,7 +98,6 @@ static generation_request end_generation(cluster *c, generation *g, const worker
     prompt_keys_clear(&g->keys);
     prompt_scores_free(&g->scores);
     free(g->prefill_class);
-    free(g->key_class);
     free(g->decode_class);
     free(g->prompt_class);
     free(g->last_failure);
@@ -163,7 +162,7 @@ static bool start_attempt(cluster *c, generation *g)
     g->prefill = choice.prefill.worker;
     g->route = (generation_route){.decode = g->decode->id, .class_digest = g->route.class_digest};
     replace_text(&g->prefill_class, NULL);
-    replace_text(&g->key_class, choice.foreign_class);
+    g->origin = choice.origin;
     g->has_output = g->was_moved = g->prefill_left = false;
     g->max_tokens = attempt_max_tokens(g, g->decode);
     int64_t n_uncached = (g->prefill ? choice.prefill : choice.decode).arriving_tokens;
@@ -225,7 +224,7 @@ static void on_reserved(cluster *c, worker *from, const Wire__Reserved *reserved
     if (g->prefill && !worker_is_ready(g->prefill))
         drop_prefill_worker(g);
     if (!reserved->local && !g->prefill &&
-        !*g->key_class) /* It adds only one of the decode worker's class. */
+        digest_equal(&g->origin, &from->origin)) /* It adds only one of the decode worker's class. */
         add_prefill_worker(c, g);
     if (reserved->local) {
         start_decoding(g);

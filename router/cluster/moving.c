@@ -18,7 +18,7 @@ static void send_pause(cluster *c, generation *g)
 
 static void ask_peer(cluster *c, generation *g, const placement_need *need)
 {
-    g->next.claim = placement_choose_peer(c->placement, &c->workers, need, g->decode, g->key_class);
+    g->next.claim = placement_choose_peer(c->placement, &c->workers, need, g->decode, &g->origin);
     g->next.id = cluster_mint_id(c);
     g->next.n_tokens = (uint32_t)g->generated.count;
     g->next.max_tokens = attempt_max_tokens(g, g->next.claim.worker);

@@ -76,13 +76,12 @@ void placement_observe_reply(placement *p, size_t n_tokens)
     p->mean_reply_tokens += ((double)n_tokens - p->mean_reply_tokens) / REPLIES_REMEMBERED;
 }
 
-static mirror_search search_in(placement *p, const worker *w, const char *foreign_class)
+static mirror_search search_in(placement *p, const worker *w, const digest *origin)
 {
     if (!worker_is_ready(w) || !w->status->prefix_cache)
         return (mirror_search){0};
     return (mirror_search){.mirror = &w->cache,
-                           .keys =
-                               prompt_keys_get(p->need->keys, p->hash, w->status->drafting, foreign_class),
+                           .keys = prompt_keys_get(p->need->keys, p->hash, w->status->drafting, origin),
                            .n_most = (uint32_t)page_key_count(p->request.n_prompt)};
 }
 
@@ -114,7 +113,7 @@ static void begin(placement *p, const worker_vec *workers, const placement_need 
                                 .n_reply = n_reply};
     p->partners.count = p->searches.count = 0;
     for (size_t i = 0; i < workers->count; i++)
-        vec_push(&p->searches, search_in(p, workers->items[i], ""));
+        vec_push(&p->searches, search_in(p, workers->items[i], &workers->items[i]->origin));
     mirror_match(p->searches.items, p->searches.count);
     tally_longest_match(p);
 }
@@ -187,17 +186,12 @@ typedef struct {
     bool remote;
 } route;
 
-static const char *foreign_class_of(const route *r)
-{
-    return r->remote && r->prefill.foreign ? r->prefill.best.worker->status->numeric_class : "";
-}
-
 /* What the decode worker holds under the keys that pages from this partner would have. */
 static int64_t held_for_transfer(placement *p, const route *r)
 {
     if (!r->prefill.foreign)
         return r->decode.n_cached;
-    mirror_search search = search_in(p, r->decode.worker, r->prefill.best.worker->status->numeric_class);
+    mirror_search search = search_in(p, r->decode.worker, &r->prefill.best.worker->origin);
     mirror_match(&search, 1);
     return search.n_held * PAGE_TOKENS;
 }
@@ -295,7 +289,7 @@ static void wear(const placement *p, worker *chosen, double work_ms)
     chosen->recent_ms += work_ms;
 }
 
-static claim take(placement *p, const candidate *c, bool computes, const char *foreign_class)
+static claim take(placement *p, const candidate *c, bool computes, const digest *origin)
 {
     int64_t n_prompt = p->request.n_prompt;
     claim taken = {.worker = c->worker,
@@ -303,7 +297,7 @@ static claim take(placement *p, const candidate *c, bool computes, const char *f
                    .arriving_tokens = n_prompt - c->n_cached};
     if (computes)
         taken.work = prompt_work_left(p->request.images, c->n_cached, n_prompt);
-    mirror_search search = search_in(p, c->worker, foreign_class);
+    mirror_search search = search_in(p, c->worker, origin);
     if (search.keys) {
         taken.new_keys = search.keys + c->n_cached / PAGE_TOKENS;
         taken.n_new_keys = search.n_most - c->n_cached / PAGE_TOKENS;
@@ -316,7 +310,7 @@ static claim take(placement *p, const candidate *c, bool computes, const char *f
 static claim take_computing(placement *p, const candidate *c)
 {
     wear(p, c->worker, cost_compute_ms(c->worker, &p->request, c->n_cached));
-    return take(p, c, true, "");
+    return take(p, c, true, &c->worker->origin);
 }
 
 /* The worker has the last word: it may hold more than the index knows, or less. */
@@ -341,13 +335,14 @@ placement_choice placement_choose(placement *p, const worker_vec *workers, const
     bool passed_over_full_link = false;
     route r = best_route(p, &passed_over_full_link);
     placement_choice choice = {.local_limit = local_limit_of(p, &r),
-                               .foreign_class = foreign_class_of(&r),
                                .is_held_up = !r.decode.worker && passed_over_full_link};
     if (r.remote) {
         wear(p, r.decode.worker, cost_transfer_ms(r.prefill.best.worker, &p->request, r.decode.n_cached));
-        choice.decode = take(p, &r.decode, false, choice.foreign_class);
+        choice.origin = r.prefill.best.worker->origin;
+        choice.decode = take(p, &r.decode, false, &choice.origin);
         choice.prefill = take_computing(p, &r.prefill.best);
     } else if (r.decode.worker) {
+        choice.origin = r.decode.worker->origin;
         choice.decode = take_computing(p, &r.decode);
     }
     return choice;
@@ -375,7 +370,7 @@ bool placement_has_peer(const worker_vec *workers, const placement_need *need, c
 }
 
 claim placement_choose_peer(placement *p, const worker_vec *workers, const placement_need *need,
-                            const worker *decode, const char *foreign_class)
+                            const worker *decode, const digest *origin)
 {
     begin(p, workers, need);
     candidate best = {0};
@@ -383,11 +378,11 @@ claim placement_choose_peer(placement *p, const worker_vec *workers, const place
         if (!is_peer(workers->items[i], need, decode))
             continue;
         candidate c = candidate_at(p, i, 0);
-        c.n_cached = *foreign_class ? 0 : c.n_cached;
+        c.n_cached = digest_equal(origin, &c.worker->origin) ? c.n_cached : 0;
         c.score = p->policy == PLACEMENT_COST ? cost_decode_ms(c.worker, &p->request, c.n_cached) : 0;
         if (is_better(p, &c, &best))
             best = c;
     }
     CHECK(best.worker);
-    return take(p, &best, false, foreign_class);
+    return take(p, &best, false, origin);
 }

@@ -36,8 +36,8 @@ typedef struct {
     claim decode;  /* without a worker if none will do */
     claim prefill; /* without one if the decode worker is to prefill by itself */
     uint32_t local_limit;
-    const char *foreign_class; /* for the decode worker's page keys */
-    bool is_held_up;           /* it has no decode worker only because links are busy */
+    digest origin;   /* of the prompt's pages on the decode worker */
+    bool is_held_up; /* it has no decode worker only because links are busy */
 } placement_choice;
 
 /* The claims are taken, and the caller releases them. */
@@ -52,7 +52,7 @@ bool placement_has_peer(const worker_vec *workers, const placement_need *need, c
 
 /* Chooses among those, of which there must be one, for a reply that brings its KV. */
 claim placement_choose_peer(placement *p, const worker_vec *workers, const placement_need *need,
-                            const worker *decode, const char *foreign_class);
+                            const worker *decode, const digest *origin);
 
 /* Learns how long replies are. */
 void placement_observe_reply(placement *p, size_t n_tokens);

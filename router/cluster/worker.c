@@ -1,13 +1,14 @@
 #include "router/cluster/worker.h"
 
 #include "base/macros.h"
-#include "kv/page.h"
+#include "kv/page_key.h"
 #include "rpc/rpc.h"
 
 worker *worker_create(uint64_t id, const Wire__Status *status)
 {
     worker *w = xcalloc(1, sizeof *w);
     w->id = id;
+    w->origin = page_key_origin(status->weights, status->cache_plan, status->numeric_class);
     if (worker_set_status(w, status))
         return w;
     free(w);

@@ -34,6 +34,7 @@ typedef struct {
     bool reported_unreachable;
     uint64_t layout_group; /* equal for workers whose layouts are */
     uint64_t kind;         /* equal for those whose numeric classes are too */
+    digest origin;         /* of the pages that it computes */
     int64_t met_ms, heard_ms;
     mirror cache;
     VEC(broken_pair) broken_pairs;

@@ -1,9 +1,9 @@
 #include "router/index/prompt_keys.h"
 
-static uint64_t *hash_chain(const prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class)
+static uint64_t *hash_chain(const prompt_keys *p, sha256 *hash, bool drafting, const digest *origin)
 {
     size_t n_keys = page_key_count(p->prompt->count);
-    digest root = page_key_root(hash, p->salt, p->salt_length, foreign_class);
+    digest root = page_key_root(hash, origin, p->salt, p->salt_length);
     digest *whole = xmalloc((n_keys + 1) * sizeof *whole);
     uint64_t *keys = xmalloc((n_keys + 1) * sizeof *keys);
     page_key_chain(hash, &root, p->prompt->items, p->prompt->count, p->images, drafting, whole);
@@ -13,23 +13,21 @@ static uint64_t *hash_chain(const prompt_keys *p, sha256 *hash, bool drafting, c
     return keys;
 }
 
-const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class)
+const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const digest *origin)
 {
     for (size_t i = 0; i < p->chains.count; i++) {
         const key_chain *chain = &p->chains.items[i];
-        if (chain->drafting == drafting && !strcmp(chain->foreign_class, foreign_class))
+        if (chain->drafting == drafting && digest_equal(&chain->origin, origin))
             return chain->keys;
     }
-    uint64_t *keys = hash_chain(p, hash, drafting, foreign_class);
-    vec_push(&p->chains, (key_chain){drafting, xstrdup(foreign_class), keys});
+    uint64_t *keys = hash_chain(p, hash, drafting, origin);
+    vec_push(&p->chains, (key_chain){.drafting = drafting, .origin = *origin, .keys = keys});
     return keys;
 }
 
 void prompt_keys_clear(prompt_keys *p)
 {
-    for (size_t i = 0; i < p->chains.count; i++) {
-        free(p->chains.items[i].foreign_class);
+    for (size_t i = 0; i < p->chains.count; i++)
         free(p->chains.items[i].keys);
-    }
     vec_free(&p->chains);
 }

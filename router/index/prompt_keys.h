@@ -6,7 +6,7 @@
 
 typedef struct {
     bool drafting;
-    char *foreign_class;
+    digest origin;
     uint64_t *keys;
 } key_chain;
 
@@ -20,6 +20,6 @@ typedef struct {
 } prompt_keys;
 
 /* page_key_count(prompt->count) keys, valid until prompt_keys_clear. The arguments are as in page_key.h. */
-const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const char *foreign_class);
+const uint64_t *prompt_keys_get(prompt_keys *p, sha256 *hash, bool drafting, const digest *origin);
 
 void prompt_keys_clear(prompt_keys *p);

@@ -70,11 +70,18 @@ static void add_worker(cluster *c, uint64_t id)
     cluster_receive(c, &message, 0);
 }
 
+/* As those workers name them. */
+static const uint64_t *keys_of(prompt_keys *prompt, sha256 *hash)
+{
+    digest origin = page_key_origin("", "", "");
+    return prompt_keys_get(prompt, hash, false, &origin);
+}
+
 static void fill_cache(cluster *c, uint64_t id, size_t n_pages, prompt_keys *popular, sha256 *hash)
 {
     VEC(uint64_t) keys = {0};
     for (int i = 0; i < N_PROMPTS; i++)
-        vec_append(&keys, prompt_keys_get(&popular[i], hash, false, ""),
+        vec_append(&keys, keys_of(&popular[i], hash),
                    1 + random_below(&random_state, page_key_count(PROMPT_TOKENS)));
     while (keys.count < n_pages)
         vec_push(&keys, random_next(&random_state) | 1);
@@ -141,7 +148,7 @@ int main(void)
         while (prompts[i].count < PROMPT_TOKENS)
             vec_push(&prompts[i], (int32_t)random_below(&random_state, 100000));
         keys[i] = (prompt_keys){.prompt = &prompts[i], .salt = ""};
-        prompt_keys_get(&keys[i], hash, false, "");
+        keys_of(&keys[i], hash);
     }
     printf("Placing a prompt of %d tokens, in CPU time\n", PROMPT_TOKENS);
     printf("%8s %10s %10s %10s %10s %14s\n", "workers", "pages", "mean us", "p99 us", "index MB",

@@ -228,10 +228,12 @@ void fake_worker_announce_images(fake_worker *fake, int32_t topic, size_t n_toke
     token_vec prompt = fake_prompt(topic, n_tokens + 1, n_tokens + 1, 0);
     prompt_keys keys = {.prompt = &prompt, .images = images, .salt = "salt", .salt_length = 4};
     sha256 *hash = sha256_create();
+    digest origin =
+        page_key_origin(fake->status.weights, fake->status.cache_plan, fake->status.numeric_class);
     Wire__CacheEvents events = WIRE__CACHE_EVENTS__INIT;
     events.first = fake->status.n_cache_events;
     events.n_events = page_key_count(prompt.count);
-    events.events = (uint64_t *)prompt_keys_get(&keys, hash, false, "");
+    events.events = (uint64_t *)prompt_keys_get(&keys, hash, false, &origin);
     for (size_t i = 0; i < events.n_events; i++)
         events.events[i] = page_event(events.events[i], stored);
     TELL(fake, CACHE_EVENTS, cache_events, &events);

@@ -1,3 +1,4 @@
+#include "base/macros.h"
 #include "kv/page_key.h"
 #include "tests/unit/cluster/world.h"
 #include "tests/unit/unit.h"
@@ -129,23 +130,45 @@ static void workers_whose_layouts_differ_are_never_paired(void **state)
     world_finish(w);
 }
 
+/* In a cluster of its own, so that nothing can be relative to a peer. */
+static digest root_on(char *weights, char *cache_plan, char *numeric_class)
+{
+    world *w = world_create(SPLIT_AUTO, 1);
+    fake_worker *decode = world_add_worker(w, AS_DECODE);
+    decode->status.weights = weights;
+    decode->status.cache_plan = cache_plan;
+    decode->status.numeric_class = numeric_class;
+    assert_int_equal(route_of(w, 100).decode, decode->id);
+    digest root = decode->key_root;
+    world_finish(w);
+    return root;
+}
+
+static void keys_are_equal_only_if_weights_cache_plan_and_class_are(void **state)
+{
+    (void)state;
+    digest root = root_on("w", "p", "c"), same = root_on("w", "p", "c");
+    assert_true(digest_equal(&root, &same));
+    const digest others[] = {root_on("x", "p", "c"), root_on("w", "x", "c"), root_on("w", "p", "x"),
+                             root_on("wp", "", "c")};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        assert_false(digest_equal(&root, &others[i]));
+}
+
 static void pages_from_another_numeric_class_are_keyed_apart(void **state)
 {
     (void)state;
     world *w = world_create(SPLIT_AUTO, 1);
     fake_worker *prefill = world_add_worker(w, AS_PREFILL), *decode = world_add_worker(w, AS_DECODE);
     prefill->status.numeric_class = "gpu";
-    sha256 *hash = sha256_create();
-    digest own = page_key_root(hash, "salt", 4, ""), foreign = page_key_root(hash, "salt", 4, "gpu");
-    sha256_free(hash);
     assert_int_equal(route_of(w, 2000).prefill, prefill->id);
     assert_int_equal(decode->local_limit, 0);
-    assert_memory_equal(&decode->key_root, &foreign, sizeof foreign);
-    assert_memory_equal(&prefill->key_root, &own, sizeof own);
+    assert_true(digest_equal(&decode->key_root, &prefill->key_root));
 
     const fake_worker *kin = world_add_worker(w, AS_PREFILL);
     assert_int_equal(route_of(w, 2000).prefill, kin->id);
-    assert_memory_equal(&decode->key_root, &own, sizeof own);
+    assert_true(digest_equal(&decode->key_root, &kin->key_root));
+    assert_false(digest_equal(&kin->key_root, &prefill->key_root));
     world_finish(w);
 }
 
@@ -199,6 +222,7 @@ int main(void)
         cmocka_unit_test(a_worker_that_could_not_be_dialled_is_tried_again),
         cmocka_unit_test(the_split_mode_and_the_prompt_decide_who_prefills),
         cmocka_unit_test(workers_whose_layouts_differ_are_never_paired),
+        cmocka_unit_test(keys_are_equal_only_if_weights_cache_plan_and_class_are),
         cmocka_unit_test(pages_from_another_numeric_class_are_keyed_apart),
         cmocka_unit_test(idle_workers_take_turns_and_a_busy_one_is_passed_over),
         cmocka_unit_test(a_request_goes_where_it_fits_and_without_a_limit_fills_that_context),

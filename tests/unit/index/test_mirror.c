@@ -114,7 +114,7 @@ static void a_match_is_the_run_of_leading_pages_stored_or_guessed(void **state)
         mirror_free(&mirrors[n]);
 }
 
-static void a_prompt_has_other_keys_under_drafting_another_class_or_another_salt(void **state)
+static void a_prompt_has_other_keys_under_drafting_another_origin_or_another_salt(void **state)
 {
     (void)state;
     int32_t tokens[PAGE_TOKENS + 1] = {0};
@@ -122,12 +122,13 @@ static void a_prompt_has_other_keys_under_drafting_another_class_or_another_salt
     prompt_keys a = {.prompt = &prompt, .salt = "a", .salt_length = 1}, again = a, b = a;
     b.salt = "b";
     sha256 *hash = sha256_create();
-    uint64_t plain = *prompt_keys_get(&a, hash, false, "");
-    assert_int_not_equal(plain, *prompt_keys_get(&a, hash, true, ""));
-    assert_int_not_equal(plain, *prompt_keys_get(&a, hash, false, "gpu"));
-    assert_int_not_equal(plain, *prompt_keys_get(&b, hash, false, ""));
-    assert_int_equal(plain, *prompt_keys_get(&again, hash, false, ""));
-    assert_int_equal(plain, *prompt_keys_get(&a, hash, false, ""));
+    const digest own = {{1}}, other = {{2}};
+    uint64_t plain = *prompt_keys_get(&a, hash, false, &own);
+    assert_int_not_equal(plain, *prompt_keys_get(&a, hash, true, &own));
+    assert_int_not_equal(plain, *prompt_keys_get(&a, hash, false, &other));
+    assert_int_not_equal(plain, *prompt_keys_get(&b, hash, false, &own));
+    assert_int_equal(plain, *prompt_keys_get(&again, hash, false, &own));
+    assert_int_equal(plain, *prompt_keys_get(&a, hash, false, &own));
     sha256_free(hash);
     prompt_keys_clear(&a);
     prompt_keys_clear(&again);
@@ -142,7 +143,7 @@ int main(void)
         cmocka_unit_test(a_gap_or_a_heartbeat_ahead_asks_for_a_snapshot_but_not_constantly),
         cmocka_unit_test(only_a_whole_and_current_snapshot_makes_a_mirror_exact),
         cmocka_unit_test(a_match_is_the_run_of_leading_pages_stored_or_guessed),
-        cmocka_unit_test(a_prompt_has_other_keys_under_drafting_another_class_or_another_salt),
+        cmocka_unit_test(a_prompt_has_other_keys_under_drafting_another_origin_or_another_salt),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
