@@ -153,7 +153,7 @@ image_rules sizing_image_rules(const model_config *config, int max_context)
 
 size_t sizing_page_bytes(const sizing *s)
 {
-    return (size_t)s->model.cache.n_layers * s->model.cache.piece_bytes;
+    return cache_plan_page_bytes(&s->model.cache);
 }
 
 int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes)

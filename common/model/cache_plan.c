@@ -33,9 +33,14 @@ state_slots cache_plan_take_state(cache_plan *plan, int count, int slot_bytes)
     return (state_slots){slot_bytes, (int)first};
 }
 
+size_t cache_plan_page_bytes(const cache_plan *plan)
+{
+    return (size_t)plan->n_layers * plan->piece_bytes;
+}
+
 int cache_plan_state_pages(const cache_plan *plan)
 {
-    return (int)CEIL_DIV(plan->state_bytes, (size_t)plan->n_layers * plan->piece_bytes);
+    return (int)CEIL_DIV(plan->state_bytes, cache_plan_page_bytes(plan));
 }
 
 page_store cache_plan_store(const cache_plan *plan)

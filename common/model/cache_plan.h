@@ -26,6 +26,8 @@ cache_plan cache_plan_make(const layer_cache *layers, int n_layers);
 /* Takes `count` slots of every sequence's state. A slot is no larger than a piece. */
 state_slots cache_plan_take_state(cache_plan *plan, int count, int slot_bytes);
 
+size_t cache_plan_page_bytes(const cache_plan *plan);
+
 /* That each sequence has besides those of its tokens. */
 int cache_plan_state_pages(const cache_plan *plan);
 
