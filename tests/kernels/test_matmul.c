@@ -274,6 +274,8 @@ static void coded_rows_have_the_same_bits_in_any_batch_at_real_sizes(void **stat
     check_promise(state, &(shape){1, 6144, 4096, 4096, false, DTYPE_E4M3});
     check_promise(state, &(shape){1, 2112, 7168, 1024, false, DTYPE_E4M3});
     check_promise(state, &(shape){1, 4096, 2048, 1024, false, DTYPE_E2M1});
+    check_promise(state, &(shape){1, 4096, 2304, 40, false, DTYPE_E4M3});
+    check_promise(state, &(shape){1, 8192, 640, 40, false, DTYPE_E2M1});
     check_promise(state, &(shape){8, 1024, 1024, 1100, false, DTYPE_E4M3});
 }
 

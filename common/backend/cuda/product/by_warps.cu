@@ -120,7 +120,7 @@ template <typename T> static void launch_tiles(const product &p, cudaStream_t st
 {
     dim3 grid(CEIL_DIV(p.weights.n_out, T::CHANNELS), count_row_tiles(p, T::ROWS), count_heads(p));
     bool alone = T::ROWS <= MIN_TILE_ROWS && device_has_warp_groups() &&
-                 (int)(grid.x * grid.y * grid.z) <= cuda_attribute(cudaDevAttrMultiProcessorCount);
+                 count_tiles(p, T::ROWS, T::CHANNELS) <= cuda_attribute(cudaDevAttrMultiProcessorCount);
     launch(product_kernel<T>, grid, T::THREADS, alone ? ALONE_SHARED_BYTES : T::BYTES, stream, p);
 }
 

@@ -37,6 +37,11 @@ static inline int count_heads(const product &p)
     return is_grouped(p) ? 1 : p.weights.count;
 }
 
+static inline int count_tiles(const product &p, int tile_rows, int channels)
+{
+    return CEIL_DIV(p.weights.n_out, channels) * count_row_tiles(p, tile_rows) * count_heads(p);
+}
+
 /* Some slots, and the weights that they meet: the `across`th `channels` rows of a matrix. */
 struct product_tile {
     row_tile rows;
@@ -83,16 +88,19 @@ DEVICE int weight_row(const product &p, const product_tile &tile, int in_tile)
                : -1;
 }
 
-/* What the totals of a lane's two channels, among the 16 from `first` on, are multiplied by at the end. */
-template <dtype TYPE> DEVICE float2 read_row_scales(const product &p, const product_tile &tile, int first)
+/* What a channel's total is multiplied by at the end. */
+template <dtype TYPE> DEVICE float read_row_scale(const product &p, const product_tile &tile, int channel)
 {
-    if constexpr (TYPE != DTYPE_E2M1)
-        return {1, 1};
     auto scales =
         reinterpret_cast<const float *>((char *)p.weights.data + coded_matrix(p.weights).row_scales_at);
+    return TYPE == DTYPE_E2M1 ? scales[max(weight_row(p, tile, channel), 0)] : 1;
+}
+
+/* Those of a lane's two channels, among the 16 from `first` on. */
+template <dtype TYPE> DEVICE float2 read_row_scales(const product &p, const product_tile &tile, int first)
+{
     int channel = first + threadIdx.x % WARP / 4;
-    return {scales[max(weight_row(p, tile, channel), 0)],
-            scales[max(weight_row(p, tile, channel + GROUP_ROWS), 0)]};
+    return {read_row_scale<TYPE>(p, tile, channel), read_row_scale<TYPE>(p, tile, channel + GROUP_ROWS)};
 }
 
 /* One loading thread's piece of the weights' scales, which lie in a stage as [group, BLOCKS] units. */
@@ -128,28 +136,32 @@ template <dtype TYPE, int BLOCKS> struct unit_loader {
     }
 };
 
-/* Likewise one of the inputs' scales, which lie as [BLOCKS, ROWS]. */
+/* Likewise one row's scales of the inputs, which lie as [BLOCKS, ROWS]. */
 template <int BLOCKS, int ROWS> struct input_scale_loader {
     const float *from = nullptr;
-    int n_blocks_left = 0;
+
+    DEVICE int count_blocks(const product &p)
+    {
+        return CEIL_DIV(p.weights.n_in, E4M3_BLOCK);
+    }
 
     __device__ input_scale_loader(const product &p, const row_tile &rows, int thread)
     {
         const coded_rows &in = p.op.coded_in;
-        int n_blocks = CEIL_DIV(p.weights.n_in, E4M3_BLOCK), block = thread / ROWS;
-        n_blocks_left = n_blocks - block;
-        if (in.codes && block < BLOCKS && thread % ROWS < rows.n_rows)
-            from = in.scales +
-                   (int64_t)(head_of(p, rows) * n_blocks + min(block, n_blocks - 1)) * in.max_rows +
-                   input_row(p, rows, thread % ROWS);
+        if (in.codes && thread < rows.n_rows)
+            from = in.scales + (int64_t)head_of(p, rows) * count_blocks(p) * in.max_rows +
+                   input_row(p, rows, thread);
     }
 
     __device__ void copy(const product &p, uint32_t scales, int thread, int step) const
     {
-        bool present = step * BLOCKS < n_blocks_left;
-        if (from)
-            copy_word_async(scales + thread * sizeof(float),
-                            present ? from + step * BLOCKS * p.op.coded_in.max_rows : from, present);
+        unrolled<BLOCKS>([&](int i) {
+            int block = step * BLOCKS + i;
+            bool present = BLOCKS == 1 || block < count_blocks(p);
+            if (from)
+                copy_word_async(scales + (i * ROWS + thread) * sizeof(float),
+                                from + (present ? block * p.op.coded_in.max_rows : 0), present);
+        });
     }
 };
 
@@ -198,7 +210,7 @@ DEVICE void write_output(const product &p, const product_tile &tile, const float
 bool warps_multiply_fp8();
 void launch_by_warps(const product &p, int tile_rows, cudaStream_t stream);
 
-/* Hopper's: narrow.cu, in tiles of 16, 32, 64 or 128 rows, and wide.cu */
+/* Hopper's: few.cu; narrow.cu, in tiles of 16, 32, 64 or 128 rows; and wide.cu */
 constexpr int WIDE_ROWS = 128, WIDE_CHANNELS = 256;
 int narrow_channels(int tile_rows);
 bool few_rows_fit(const product &p);

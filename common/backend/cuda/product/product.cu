@@ -49,9 +49,8 @@ static int choose_staged_tile(const product &p)
     int best = 0, n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
     int64_t least = INT64_MAX;
     for (auto [rows, cycles] : tiles) {
-        int64_t n_tiles =
-            (int64_t)CEIL_DIV(p.weights.n_out, rows == WIDE ? WIDE_CHANNELS : narrow_channels(rows)) *
-            count_row_tiles(p, rows == WIDE ? WIDE_ROWS : rows) * p.weights.count;
+        int64_t n_tiles = rows == WIDE ? count_tiles(p, WIDE_ROWS, WIDE_CHANNELS)
+                                       : count_tiles(p, rows, narrow_channels(rows));
         int64_t time = CEIL_DIV(n_tiles, n_processors) * cycles;
         if (time < least && (rows != WIDE || wide_takes(p)))
             best = rows, least = time;

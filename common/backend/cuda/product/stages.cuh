@@ -25,7 +25,6 @@ template <dtype TYPE_, int ROWS_, int PANELS_, int GROUPS_, bool OWN_INPUTS_ = f
     static constexpr int LOADERS = OWN_INPUTS ? GROUP_THREADS - WARP : GROUP_THREADS;
     static constexpr int INPUT_BYTES = OWN_INPUTS ? 0 : PANELS * ROWS * LINE_BYTES;
     static constexpr int UNIT_STRIDE = PANELS * unit_bytes(TYPE);
-    static_assert(PANELS * ROWS <= GROUP_THREADS, "a loader copies one scale");
 };
 
 struct stage_plan {
@@ -245,6 +244,24 @@ static inline CUtensorMap describe_box(const line_array &a, int n_lines, int n_p
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
+/* For a warp group. Where tiles are few, each takes less than the instruction could, so that all processors
+ * load. */
+static inline int spread_channels(const product &p, int tile_rows)
+{
+    int channels = 64;
+    while (channels > 16 &&
+           count_tiles(p, tile_rows, channels / 2) <= cuda_attribute(cudaDevAttrMultiProcessorCount))
+        channels /= 2;
+    return channels;
+}
+
+/* Of a block with one warp group that multiplies. */
+static inline int shared_bytes_for(int n_tiles)
+{
+    return n_tiles <= cuda_attribute(cudaDevAttrMultiProcessorCount) ? ALONE_SHARED_BYTES
+                                                                     : SHARING_SHARED_BYTES;
+}
+
 /* As many stages as fit in `shared_bytes`, beside `extra_bytes` of the kernel's own. */
 template <typename S>
 static stage_plan plan_stages(const product &p, int channels, int shared_bytes, int extra_bytes)
@@ -253,12 +270,12 @@ static stage_plan plan_stages(const product &p, int channels, int shared_bytes, 
     plan.channels = channels;
     plan.n_across = CEIL_DIV(p.weights.n_out, channels);
     plan.n_row_tiles = count_row_tiles(p, S::ROWS);
-    plan.n_tiles = plan.n_across * plan.n_row_tiles * count_heads(p);
+    plan.n_tiles = count_tiles(p, S::ROWS, channels);
     plan.n_panels = CEIL_DIV(p.weights.n_in, columns_in_line(S::TYPE));
     plan.n_steps = CEIL_DIV(plan.n_panels, S::PANELS);
     plan.panel_bytes = channels / rows_in_line(S::TYPE) * LINE_BYTES;
     plan.stage_bytes = S::PANELS * plan.panel_bytes + S::INPUT_BYTES;
-    plan.input_scales_at = MAX(channels, 64) / GROUP_ROWS * S::UNIT_STRIDE;
+    plan.input_scales_at = (S::OWN_INPUTS ? channels : MAX(channels, 64)) / GROUP_ROWS * S::UNIT_STRIDE;
     plan.scale_bytes =
         plan.input_scales_at + (S::CODED ? S::INPUT_BYTES / LINE_BYTES * (int)sizeof(float) : 0);
     plan.extra_at = (shared_bytes - extra_bytes) / LINE_BYTES * LINE_BYTES;

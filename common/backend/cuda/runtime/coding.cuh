@@ -35,10 +35,11 @@ DEVICE uint32_t code_pair(uint32_t bf16_pair, float scale)
     return pack_e4m3(x.x * invert_scale(scale), x.y * invert_scale(scale));
 }
 
-/* The codes of eight BF16 values. The half of a warp that holds their block takes part. */
-DEVICE uint2 code8(uint4 bits, float &scale)
+/* The codes of eight BF16 values. The half of a warp that holds their block takes part, or if that is
+ * known, the WHOLE_WARP. */
+template <bool WHOLE_WARP = false> DEVICE uint2 code8(uint4 bits, float &scale)
 {
-    unsigned half = 0xffffu << (threadIdx.x & CODING_LANES);
+    unsigned half = WHOLE_WARP ? ALL_LANES : 0xffffu << (threadIdx.x & CODING_LANES);
     float largest = largest_of(bits.x, largest_of(bits.y, largest_of(bits.z, largest_of(bits.w, 0))));
 #pragma unroll
     for (int distance = CODING_LANES / 2; distance > 0; distance /= 2)
