@@ -15,6 +15,7 @@
 typedef struct backend backend;
 typedef struct backend_graph backend_graph;
 typedef struct backend_stream backend_stream;
+typedef struct graph_chain graph_chain;
 typedef struct vision_ops vision_ops;
 
 /* The largest operations that will be asked for, so that all scratch memory is taken at start-up. */
@@ -26,6 +27,10 @@ typedef struct {
     int latent_rank, rope_dim;                     /* 0 without MLA */
     int n_experts, n_chosen_experts, expert_width; /* 0 without MoE */
     int window_dim, max_window_keys;               /* 0 without window attention and its streams */
+
+    /* Only in a group: moe_experts then gets up to so many rows, each with one choice among so many experts.
+     */
+    int max_guests, n_guest_experts;
 } backend_limits;
 
 struct backend {
@@ -91,6 +96,7 @@ struct backend {
     void (*moe_route)(backend *b, const moe_route_op *op);
     void (*moe_experts)(backend *b, const moe_experts_op *op);
     void (*tally)(backend *b, const tally_op *op);
+    void (*moe_combine)(backend *b, const moe_combine_op *op);
     void (*sample)(backend *b, const sample_op *op);
     void (*draft_accept)(backend *b, const draft_accept_op *op);
 
@@ -102,6 +108,7 @@ struct backend {
     backend_graph *(*graph_end)(backend *b, error *err);
     void (*graph_launch)(backend *b, backend_graph *graph);
     void (*graph_release)(backend *b, backend_graph *graph);
+    graph_chain *recording; /* graph_chain.c's */
 
     /* For the transfer thread. They run beside queued work, never wait for it, and are done on return.
      * `attach_thread` comes first, and makes the device current on that thread. */

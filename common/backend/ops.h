@@ -274,7 +274,8 @@ PORTABLE float route_logit(const moe_route_op *op, int64_t row, int index)
 }
 
 /* out = the sum, in order of choice, of weight * down(swiglu(gate_up(in))), plus shared * its weight. The
- * matrices hold the experts from `first_expert` on; a choice of any other adds nothing. */
+ * matrices hold the experts from `first_expert` on; a choice of any other adds nothing. Each expert's result
+ * is rounded to BF16 before it is weighed. `out` may be `in`. */
 typedef struct {
     const bf16 *in;        /* [n_rows, width] */
     const matrix *gate_up; /* n_experts of [gate | up, width] */
@@ -289,6 +290,17 @@ typedef struct {
     const float *shared_weights; /* [n_rows], or NULL for 1 */
     coded_rows coded_in;         /* as in matmul_op */
 } moe_experts_op;
+
+/* The last stage of moe_experts_op, with its bits, for results that were computed elsewhere. */
+typedef struct {
+    const bf16 *results;  /* [any, width] */
+    const int32_t *slots; /* [n_rows, n_chosen] of those rows; a negative one adds nothing */
+    const float *weights;
+    const bf16 *shared;
+    const float *shared_weights;
+    bf16 *out;
+    int n_rows, n_chosen, width;
+} moe_combine_op;
 
 /* Which of `count` matrices holds expert `id`, or -1. */
 PORTABLE int held_expert(int id, int first_expert, int count)

@@ -384,6 +384,57 @@ static void experts_match_the_twin(void **state)
     }
 }
 
+/* As in a group: every pick is a row of its own, in another order, and its result takes its place. */
+static tensor mix_apart(rig *r, const mixture *m)
+{
+    const mixture_shape *shape = &m->shape;
+    int n_picks = shape->n_rows * shape->n_chosen;
+    int32_t *slots = rig_shuffled(r, n_picks), *rows = rig_host(r, 2 * (size_t)n_picks, sizeof *rows),
+            *experts = rows + n_picks;
+    float *ones = rig_host(r, n_picks, sizeof *ones);
+    for (int pick = 0; pick < n_picks; pick++) {
+        rows[slots[pick]] = pick / shape->n_chosen;
+        experts[slots[pick]] = m->ids[pick];
+        ones[pick] = 1;
+        if (held_expert(m->ids[pick], shape->first_expert, shape->n_held) < 0)
+            slots[pick] = -1;
+    }
+    tensor guests = tensor_poisoned(r, (size_t)n_picks * shape->width, DTYPE_BF16),
+           out = tensor_poisoned(r, m->in.count, DTYPE_BF16);
+    const int32_t *device_experts = rig_upload(r, experts, n_picks * sizeof *experts);
+    const float *device_ones = rig_upload(r, ones, n_picks * sizeof *ones);
+    r->b->copy_rows(r->b, &(copy_rows_op){.in = m->in.device,
+                                          .out = guests.device,
+                                          .from = rig_upload(r, rows, n_picks * sizeof *rows),
+                                          .n_rows = n_picks,
+                                          .row_bytes = shape->width * (int)sizeof(bf16)});
+    for (int first = 0; first < n_picks; first += MAX_ROWS) {
+        bf16 *some = (bf16 *)guests.device + (size_t)first * shape->width;
+        r->b->moe_experts(r->b, &(moe_experts_op){.in = some,
+                                                  .gate_up = m->gate_up.device,
+                                                  .down = m->down.device,
+                                                  .ids = device_experts + first,
+                                                  .weights = device_ones,
+                                                  .out = some,
+                                                  .n_rows = MIN(MAX_ROWS, n_picks - first),
+                                                  .n_chosen = 1,
+                                                  .limit = shape->limit,
+                                                  .first_expert = shape->first_expert});
+    }
+    r->b->moe_combine(
+        r->b, &(moe_combine_op){.results = guests.device,
+                                .slots = rig_upload(r, slots, n_picks * sizeof *slots),
+                                .weights = m->weights.device,
+                                .shared = m->shared.device,
+                                .shared_weights = shape->weighs_shared ? m->shared_weights.device : NULL,
+                                .out = out.device,
+                                .n_rows = shape->n_rows,
+                                .n_chosen = shape->n_chosen,
+                                .width = shape->width});
+    tensor_download(r, &out);
+    return out;
+}
+
 /* The last rows of a batch that starts with a row of NaN, again in batches of their own. */
 static void check_row_counts(void **state, mixture_shape shape)
 {
@@ -397,6 +448,8 @@ static void check_row_counts(void **state, mixture_shape shape)
     tensor_download(r, &all);
     for (int row = shape.n_rows - 4; row < shape.n_rows; row++)
         check_mixture(r, &m, row, true, &all);
+    tensor apart = mix_apart(r, &m);
+    assert_same_bits(&apart, shape.width, &all, shape.width, all.count - shape.width);
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         int first = shape.n_rows - counts[i];
         tensor part = tensor_poisoned(r, (size_t)counts[i] * shape.width, DTYPE_BF16);
@@ -410,6 +463,7 @@ static void experts_give_the_same_bits_at_any_row_count(void **state)
 {
     check_row_counts(state, (mixture_shape){300, 328, 88, 8, 2});
     check_row_counts(state, (mixture_shape){210, 72, 40, 12, 3, .first_expert = 4, .n_held = 4});
+    check_row_counts(state, (mixture_shape){200, 72, 40, 20, 10, .weighs_shared = true});
 }
 
 static void experts_of_a_real_size_give_the_same_bits_at_any_row_count(void **state)

@@ -117,6 +117,7 @@ static const backend cpu_table = {
     .moe_route = cpu_moe_route,
     .moe_experts = cpu_moe_experts,
     .tally = cpu_tally,
+    .moe_combine = cpu_moe_combine,
     .sample = cpu_sample,
     .draft_accept = cpu_draft_accept,
     .select_rows = cpu_select_rows,

@@ -143,6 +143,7 @@ void cpu_gate(backend *b, const gate_op *op);
 /* moe.c */
 void cpu_moe_route(backend *b, const moe_route_op *op);
 void cpu_moe_experts(backend *b, const moe_experts_op *op);
+void cpu_moe_combine(backend *b, const moe_combine_op *op);
 
 /* sample.c */
 void cpu_tally(backend *b, const tally_op *op);

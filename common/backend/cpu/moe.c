@@ -90,7 +90,6 @@ typedef struct {
     int first_row, n_rows;
     int first_slot[MAX_EXPERTS + 1];
     int32_t *row_of_slot, *slot_of_choice; /* negative for an expert held elsewhere */
-    float *results;                        /* [n_slots, width] */
 } expert_batch;
 
 static void sort_choices(expert_batch *batch)
@@ -116,12 +115,9 @@ static void sort_choices(expert_batch *batch)
 
 /* Each slot goes through its expert's matrix. It reads row `in_rows[slot]`, or else its own. */
 static void multiply_slots(backend *b, const expert_batch *batch, const matrix *weights, const bf16 *in,
-                           const int32_t *in_rows, void *out, dtype out_type)
+                           const int32_t *in_rows, bf16 *out)
 {
-    matmul_op op = {.weights = weights,
-                    .f32_out = out_type == DTYPE_F32,
-                    .in_stride = weights->n_in,
-                    .out_stride = weights->n_out};
+    matmul_op op = {.weights = weights, .in_stride = weights->n_in, .out_stride = weights->n_out};
     for (int expert = 0; expert < weights->count; expert++) {
         size_t first = batch->first_slot[expert];
         product_block block = {
@@ -129,55 +125,66 @@ static void multiply_slots(backend *b, const expert_batch *batch, const matrix *
             .n_rows = batch->first_slot[expert + 1] - (int)first,
             .in = in_rows ? in : in + first * op.in_stride,
             .in_rows = in_rows ? in_rows + first : NULL,
-            .out = (char *)out + first * op.out_stride * dtype_size(out_type),
+            .out = out + first * op.out_stride,
         };
         products_add(b, &op, block);
     }
     products_run(b, &op);
 }
 
-static void combine_row(cpu_worker *w, const void *job, int i)
+static void combine_row(cpu_worker *w, const void *job, int row)
 {
-    const expert_batch *batch = job;
-    const moe_experts_op *op = batch->op;
-    size_t row = batch->first_row + i, width = op->down->n_out;
-    float *sums = worker_scratch(w, SCRATCH_SUMS, width, sizeof *sums);
+    const moe_combine_op *op = job;
+    size_t width = op->width, first_pick = (size_t)row * op->n_chosen;
+    float *sums = worker_scratch(w, SCRATCH_SUMS, 2 * width, sizeof *sums), *result = sums + width;
     if (op->shared)
-        w->kernels->widen(sums, op->shared + row * width, (int)width);
+        w->kernels->widen(sums, op->shared + row * width, op->width);
     else
         memset(sums, 0, width * sizeof *sums);
     for (size_t column = 0; op->shared_weights && column < width; column++)
         sums[column] *= op->shared_weights[row];
-    for (int choice = 0; choice < op->n_chosen; choice++) {
-        int slot = batch->slot_of_choice[i * op->n_chosen + choice];
-        if (slot >= 0)
-            w->kernels->add_scaled(sums, batch->results + slot * width,
-                                   op->weights[row * op->n_chosen + choice], (int)width);
+    for (size_t pick = first_pick; pick < first_pick + op->n_chosen; pick++) {
+        if (op->slots[pick] < 0)
+            continue;
+        w->kernels->widen(result, op->results + op->slots[pick] * width, op->width);
+        w->kernels->add_scaled(sums, result, op->weights[pick], op->width);
     }
-    w->kernels->narrow(op->out + row * width, sums, (int)width);
+    w->kernels->narrow(op->out + row * width, sums, op->width);
+}
+
+void cpu_moe_combine(backend *b, const moe_combine_op *op)
+{
+    cpu_run(b, op->n_rows, (size_t)op->n_chosen * op->width / 4, combine_row, op);
 }
 
 static void run_batch(backend *b, const moe_experts_op *op, int first_row, int n_rows)
 {
     size_t n_slots = (size_t)n_rows * op->n_chosen, width = op->down->n_out, expert_width = op->down->n_in;
     int32_t *slots = scratch_get(&cpu_of(b)->plan, 2 * n_slots, sizeof *slots);
-    float *results = scratch_get(&cpu_of(b)->intermediate, n_slots,
-                                 width * sizeof(float) + 3 * expert_width * sizeof(bf16));
-    bf16 *gate_up = (bf16 *)(results + n_slots * width), *activated = gate_up + n_slots * 2 * expert_width;
+    bf16 *results = scratch_get(&cpu_of(b)->intermediate, n_slots, (width + 3 * expert_width) * sizeof(bf16));
+    bf16 *gate_up = results + n_slots * width, *activated = gate_up + n_slots * 2 * expert_width;
     expert_batch batch = {
         .op = op,
         .first_row = first_row,
         .n_rows = n_rows,
         .row_of_slot = slots,
         .slot_of_choice = slots + n_slots,
-        .results = results,
     };
     sort_choices(&batch);
-    multiply_slots(b, &batch, op->gate_up, op->in, batch.row_of_slot, gate_up, DTYPE_BF16);
+    multiply_slots(b, &batch, op->gate_up, op->in, batch.row_of_slot, gate_up);
     int n_used = batch.first_slot[op->gate_up->count];
     cpu_swiglu(b, &(swiglu_op){gate_up, activated, n_used, (int)expert_width, op->limit});
-    multiply_slots(b, &batch, op->down, activated, NULL, results, DTYPE_F32);
-    cpu_run(b, n_rows, op->n_chosen * width / 4, combine_row, &batch);
+    multiply_slots(b, &batch, op->down, activated, NULL, results);
+    cpu_moe_combine(
+        b, &(moe_combine_op){.results = results,
+                             .slots = batch.slot_of_choice,
+                             .weights = op->weights + (size_t)first_row * op->n_chosen,
+                             .shared = op->shared ? op->shared + first_row * width : NULL,
+                             .shared_weights = op->shared_weights ? op->shared_weights + first_row : NULL,
+                             .out = op->out + first_row * width,
+                             .n_rows = n_rows,
+                             .n_chosen = op->n_chosen,
+                             .width = (int)width});
 }
 
 void cpu_moe_experts(backend *b, const moe_experts_op *op)

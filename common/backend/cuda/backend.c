@@ -13,6 +13,7 @@
 #include "backend/cuda/runtime/runtime.h"
 #include "backend/cuda/vision/vision.h"
 #include "base/alloc.h"
+#include "base/macros.h"
 #include "kernel_version.h"
 
 typedef struct {
@@ -212,6 +213,7 @@ ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(moe_route, moe_route_op)
 ON_STREAM(tally, tally_op)
+ON_STREAM(moe_combine, moe_combine_op)
 ON_STREAM(draft_accept, draft_accept_op)
 ON_ATTENTION(gqa_prefill, attention_op)
 ON_ATTENTION(gqa_decode, attention_op)
@@ -241,7 +243,7 @@ static void moe_experts(backend *b, const moe_experts_op *op)
 {
     gpu *g = gpu_of(b);
     const backend_limits *l = &g->limits;
-    CHECK(op->n_rows <= l->max_rows && op->n_chosen <= l->n_chosen_experts);
+    CHECK(op->n_rows <= MAX(l->max_rows, l->max_guests) && op->n_rows * op->n_chosen <= max_expert_picks(l));
     CHECK(op->down->count <= l->n_experts && op->down->n_out <= l->width &&
           op->down->n_in <= l->expert_width);
     cuda_moe_experts(op, &g->experts, g->stream);
@@ -369,6 +371,7 @@ static const backend TABLE = {
     .moe_route = moe_route,
     .moe_experts = moe_experts,
     .tally = tally,
+    .moe_combine = moe_combine,
     .sample = sample,
     .draft_accept = draft_accept,
     .vision = &cuda_vision_ops,

@@ -72,17 +72,30 @@ static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
         job.tiles[tile] = {};
 }
 
-static __global__ void __launch_bounds__(COMBINE_THREADS)
-    combine_kernel(moe_experts_op op, const bf16 *results, int width, int n_held)
+/* Without `slots`, a pick of a held expert has the slot of its own number. */
+struct combine_job : moe_combine_op {
+    const int32_t *ids;
+    int first_expert, n_held;
+
+    __device__ int slot_of(int pick) const
+    {
+        if (slots)
+            return __ldcg(&slots[pick]);
+        return held_expert(__ldcg(&ids[pick]), first_expert, n_held) < 0 ? -1 : pick;
+    }
+};
+
+static __global__ void __launch_bounds__(COMBINE_THREADS) combine_kernel(combine_job op)
 {
     constexpr int BATCH = 8;
     /* The route is older than both products, so it can be read before the wait, past the first-level cache.
      */
-    int64_t row = blockIdx.x, first_pick = row * op.n_chosen;
-    int lane = threadIdx.x % WARP, id = lane < op.n_chosen ? __ldcg(&op.ids[first_pick + lane]) : -1;
+    int64_t row = blockIdx.x;
+    int lane = threadIdx.x % WARP, first_pick = blockIdx.x * op.n_chosen, width = op.width;
+    int own_slot = lane < op.n_chosen ? op.slot_of(first_pick + lane) : -1;
     float own_weight = lane < op.n_chosen ? __ldcg(&op.weights[first_pick + lane]) : 0;
     float shared_weight = op.shared_weights ? __ldcg(&op.shared_weights[row]) : 1;
-    uint32_t held_choices = __ballot_sync(ALL_LANES, held_expert(id, op.first_expert, n_held) >= 0);
+    uint32_t held_choices = __ballot_sync(ALL_LANES, own_slot >= 0);
     await_inputs();
     int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
     auto read = [&](const bf16 *rows, int64_t index, bool present) {
@@ -98,7 +111,9 @@ static __global__ void __launch_bounds__(COMBINE_THREADS)
     uint4 shared = read(op.shared, row, op.shared != nullptr), bits[BATCH];
     for (int first = 0; first < op.n_chosen; first += BATCH) {
         uint32_t held = held_choices >> first;
-        unrolled<BATCH>([&](int i) { bits[i] = read(results, first_pick + first + i, held >> i & 1); });
+        unrolled<BATCH>([&](int i) {
+            bits[i] = read(op.results, __shfl_sync(ALL_LANES, own_slot, first + i), held >> i & 1);
+        });
         unrolled<BATCH>([&](int i) {
             float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
             add(bits[i], held >> i & 1 ? weight : 0);
@@ -107,6 +122,17 @@ static __global__ void __launch_bounds__(COMBINE_THREADS)
     add(shared, shared_weight);
     if (column < width)
         store8(op.out + row * width + column, sum);
+}
+
+static void launch_combine(const combine_job &job, cudaStream_t stream)
+{
+    launch(combine_kernel, dim3(job.n_rows, CEIL_DIV(job.width / 8, COMBINE_THREADS)), COMBINE_THREADS, 0,
+           stream, job);
+}
+
+void cuda_moe_combine(const moe_combine_op *op, cudaStream_t stream)
+{
+    launch_combine({*op, nullptr, 0, 0}, stream);
 }
 
 /* The most that any routing can need: an expert's first tile takes at least one pick, and each further one
@@ -124,13 +150,13 @@ template <typename Item> static bool allocate(Item *&items, size_t count)
 
 bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
 {
-    int n_picks = l->max_rows * l->n_chosen_experts;
-    s->n_experts = l->n_experts;
+    int n_picks = max_expert_picks(l);
+    s->n_experts = l->max_guests ? l->n_guest_experts : l->n_experts;
     return allocate(s->tiles, count_tiles(n_picks, l->n_experts, MIN_TILE_ROWS)) &&
            allocate(s->counts, CEIL_DIV(n_picks, BLOCK_PICKS) * SORT_THREADS) &&
            allocate(s->picks, n_picks) && allocate(s->hidden, (size_t)n_picks * l->expert_width) &&
            allocate(s->results, (size_t)n_picks * l->width) &&
-           cuda_coded_rows_grow(&s->coded_in, l->max_rows, 1, l->width) &&
+           cuda_coded_rows_grow(&s->coded_in, MAX(l->max_rows, l->max_guests), 1, l->width) &&
            cuda_coded_rows_grow(&s->coded_hidden, n_picks, 1, l->expert_width);
 }
 
@@ -203,7 +229,14 @@ void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, c
     groups.just_listed = false;
     cuda_product(&down, &groups, &scratch->coded_hidden, stream);
 
-    int width = op->down->n_out;
-    launch(combine_kernel, dim3(op->n_rows, CEIL_DIV(width / 8, COMBINE_THREADS)), COMBINE_THREADS, 0, stream,
-           *op, scratch->results, width, op->down->count);
+    moe_combine_op sum = {};
+    sum.results = scratch->results;
+    sum.weights = op->weights;
+    sum.shared = op->shared;
+    sum.shared_weights = op->shared_weights;
+    sum.out = op->out;
+    sum.n_rows = op->n_rows;
+    sum.n_chosen = op->n_chosen;
+    sum.width = op->down->n_out;
+    launch_combine({sum, op->ids, op->first_expert, op->down->count}, stream);
 }

@@ -23,11 +23,17 @@ typedef struct {
     int n_experts; /* that picks are spread over, those held elsewhere included */
 } expert_scratch;
 
+static inline int max_expert_picks(const backend_limits *limits)
+{
+    return limits->max_guests ? limits->max_guests : limits->max_rows * limits->n_chosen_experts;
+}
+
 /* False when memory is short. Free it in either case. */
 bool cuda_expert_scratch_alloc(expert_scratch *scratch, const backend_limits *limits);
 void cuda_expert_scratch_free(const expert_scratch *scratch);
 
 void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream);
+void cuda_moe_combine(const moe_combine_op *op, cudaStream_t stream);
 
 #ifdef __cplusplus
 }
