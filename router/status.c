@@ -68,6 +68,7 @@ static void write_worker(const worker *w, bool with_addresses, buf *out)
     const Wire__Status *status = w->status;
     buf_format(out, "{\"id\":\"%016" PRIx64 "\",\"role\":\"%s\",\"pid\":%u,\"state\":\"%s\"", w->id,
                worker_role_name(w), status->pid, worker_state_name(w));
+    buf_format(out, ",\"group\":\"%016" PRIx64 "\"", worker_group(w));
     if (w->refusal && with_addresses) /* It may name one. */
         write_text_member(out, "reason", w->refusal);
     write_load(w, out);

@@ -3,7 +3,7 @@
 
 /* What the leader tells the other ranks. The inputs follow. */
 typedef struct {
-    bool stops;
+    enum { ORDER_STEP, ORDER_SERVE, ORDER_STOP } kind;
     step_shape shape;
     size_t input_bytes;
 } step_order;
@@ -23,11 +23,11 @@ static int next_graph_size(int n_groups)
     return n_groups + (n_groups < 8 ? n_groups : n_groups < 64 ? 8 : 16);
 }
 
-static backend_graph *record(const runner *r, step_part *enqueue, const step_shape *shape, error *err)
+static graph_chain *record(const runner *r, step_part *enqueue, const step_shape *shape, error *err)
 {
-    r->backend->graph_begin(r->backend);
+    graph_chain_begin(r->backend);
     enqueue(r, shape);
-    return r->backend->graph_end(r->backend, err);
+    return graph_chain_end(r->backend, err);
 }
 
 static bool record_graphs(runner *r, error *err)
@@ -40,8 +40,8 @@ static bool record_graphs(runner *r, error *err)
                                 .group_rows = 1 + n_drafts,
                                 .n_drafts = n_drafts,
                                 .has_shifts = limits->takes_images};
-            backend_graph *layers = record(r, enqueue_layers, &shape, err);
-            backend_graph *draws = layers ? record(r, enqueue_draws, &shape, err) : NULL;
+            graph_chain *layers = record(r, enqueue_layers, &shape, err);
+            graph_chain *draws = layers ? record(r, enqueue_draws, &shape, err) : NULL;
             vec_push(&r->graphs, (recorded_step){n_groups, n_drafts, layers, draws});
             if (!draws)
                 return false;
@@ -106,12 +106,13 @@ runner *runner_open(const runner_parts *parts, const step_limits *limits, bool g
 {
     backend *b = parts->backend;
     runner *r = xmalloc(sizeof *r);
-    *r = (runner){b,
-                  parts->model,
-                  parts->ranks,
-                  parts->tower,
-                  *limits,
-                  parts->config->vocab,
+    *r = (runner){.backend = b,
+                  .model = parts->model,
+                  .ranks = parts->ranks,
+                  .exchange = parts->exchange,
+                  .tower = parts->tower,
+                  .limits = *limits,
+                  .vocab = parts->config->vocab,
                   .width = parts->config->width};
     r->hidden_bytes = model_hidden_width(r->model) * sizeof(bf16);
     r->mask_bytes = sample_mask_words(r->vocab) * sizeof *r->masks;
@@ -130,8 +131,8 @@ void runner_close(runner *r)
         return;
     backend *b = r->backend;
     for (size_t i = 0; i < r->graphs.count; i++) {
-        b->graph_release(b, r->graphs.items[i].layers);
-        b->graph_release(b, r->graphs.items[i].draws);
+        graph_chain_free(b, r->graphs.items[i].layers);
+        graph_chain_free(b, r->graphs.items[i].draws);
     }
     vec_free(&r->graphs);
     b->release_host(b, r->inputs.host);
@@ -209,7 +210,7 @@ static bool begin_step(runner *r, const step_shape *shape, const step *s, error 
 {
     backend *b = r->backend;
     step_inputs in = step_inputs_at(r->inputs.host, shape);
-    step_order order = {false, *shape, step_inputs_fill(&in, shape, s)};
+    step_order order = {ORDER_STEP, *shape, step_inputs_fill(&in, shape, s)};
     if (shape->n_features)
         step_images_fill(&in, shape, s, r->limits.drafting);
     for (size_t i = 0; i < s->groups.count && s->starting; i++)
@@ -240,10 +241,10 @@ static void upload_restrictions(const runner *r, const step_shape *shape, const 
     }
 }
 
-static void launch(const runner *r, backend_graph *graph, step_part *enqueue, const step_shape *shape)
+static void launch(const runner *r, graph_chain *graph, step_part *enqueue, const step_shape *shape)
 {
     if (graph)
-        r->backend->graph_launch(r->backend, graph);
+        graph_chain_launch(r->backend, graph);
     else
         enqueue(r, shape);
 }
@@ -302,12 +303,27 @@ bool runner_run(runner *r, step *s, error *err)
     return ok;
 }
 
+/* The leader decides for all its ranks. If each answered its own peers, they could wait in a circle. */
+bool runner_serve(runner *r, bool wishes_to_leave)
+{
+    ranks_take_turn(r->ranks);
+    ranks_tell(r->ranks, RANK_STEPS, &(step_order){.kind = ORDER_SERVE}, sizeof(step_order));
+    bool all_leave = exchange_serve(r->exchange, wishes_to_leave);
+    ranks_report(r->ranks, RANK_STEPS);
+    ranks_end_turn(r->ranks);
+    return all_leave;
+}
+
 bool runner_follow(runner *r, bool *dismissed, error *err)
 {
     step_order order;
     ranks_tell(r->ranks, RANK_STEPS, &order, sizeof order);
-    *dismissed = order.stops;
-    if (order.stops)
+    *dismissed = order.kind == ORDER_STOP;
+    if (order.kind == ORDER_SERVE) {
+        exchange_serve(r->exchange, false);
+        ranks_report(r->ranks, RANK_STEPS);
+    }
+    if (order.kind != ORDER_STEP)
         return true;
     recorded_step graphs = graphs_for(r, &order.shape);
     upload_inputs(r, &order, false);
@@ -321,7 +337,7 @@ bool runner_follow(runner *r, bool *dismissed, error *err)
 
 void runner_dismiss(runner *r)
 {
-    ranks_tell(r->ranks, RANK_STEPS, &(step_order){.stops = true}, sizeof(step_order));
+    ranks_tell(r->ranks, RANK_STEPS, &(step_order){.kind = ORDER_STOP}, sizeof(step_order));
 }
 
 runner_totals runner_get_totals(const runner *r)

@@ -18,9 +18,10 @@ void runner_size_model(const step_limits *limits, model_spec *spec);
 typedef struct {
     backend *backend;
     const model_config *config;
-    model *model; /* with its pages */
-    ranks *ranks; /* or NULL */
-    tower *tower; /* on a leader that takes images */
+    model *model;       /* with its pages */
+    ranks *ranks;       /* or NULL */
+    exchange *exchange; /* in a group */
+    tower *tower;       /* on a leader that takes images */
 } runner_parts;
 
 /* With `graphs`, on a backend that has them, every shape of decode step is recorded now. */
@@ -30,6 +31,9 @@ void runner_close(runner *r);
 /* Returns when the results are in the step; they last until the next run. A failure is the device's, and
  * is final. */
 bool runner_run(runner *r, step *s, error *err);
+
+/* In the place of a step, as exchange_serve. */
+bool runner_serve(runner *r, bool wishes_to_leave);
 
 /* On every other rank: waits for the leader's next step and takes part in it, unless it is dismissed. */
 bool runner_follow(runner *r, bool *dismissed, error *err);

@@ -1,6 +1,7 @@
 /* What a runner holds, and the kernels that it queues. Private to this folder. */
 #pragma once
 
+#include "backend/graph_chain.h"
 #include "base/macros.h"
 #include "engine/histories.h"
 #include "engine/runner.h"
@@ -12,7 +13,7 @@ typedef struct {
 
 typedef struct {
     int n_groups, n_drafts;
-    backend_graph *layers, *draws; /* apart, so that masks can be uploaded between them */
+    graph_chain *layers, *draws; /* apart, so that masks can be uploaded between them */
 } recorded_step;
 
 /* A prompt token is scored as a draw that is forced to take it. */
@@ -26,6 +27,7 @@ struct runner {
     backend *backend;
     model *model;
     ranks *ranks;
+    exchange *exchange;
     tower *tower;
     step_limits limits;
     int vocab;

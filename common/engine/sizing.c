@@ -47,13 +47,13 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
     return limits;
 }
 
-/* A GPU's backend keeps the hidden and the output row of every expert that a row chose. */
-static size_t expert_scratch_bytes(const model_config *config, int n_rows)
+/* A GPU's backend keeps the hidden and the output row of every pick that its experts are given at once. */
+static size_t expert_scratch_bytes(const model_spec *spec)
 {
-    const moe_config *moe = &config->moe;
-    size_t items = (size_t)moe->n_chosen * (config->width + moe->width);
-    size_t codes = moe->n_chosen ? (size_t)moe->n_chosen * moe->width + config->width : 0;
-    return n_rows * (items * sizeof(bf16) + codes + codes / E4M3_BLOCK * sizeof(float));
+    const model_config *config = spec->config;
+    exchange_shape shape = model_exchange_shape(spec);
+    size_t n_picks = spec->n_owners > 1 ? exchange_max_guests(&shape) : spec->max_rows * config->moe.n_chosen;
+    return n_picks * (config->width + config->moe.width) * sizeof(bf16);
 }
 
 /* `flags` give the chunk. */
@@ -65,11 +65,15 @@ static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *
                              .files = c->files,
                              .fp8_kv = c->fp8_kv,
                              .rank = flags->tp_rank,
-                             .n_ranks = flags->tp}};
+                             .n_ranks = flags->tp,
+                             .owner = flags->owner,
+                             .n_owners = flags->dp}};
     runner_size_model(&out->limits, &out->spec);
     out->overhead_bytes = defaults->overhead_bytes + (size_t)STAGING_BUFFERS * STAGING_DEFAULT_BYTES +
                           histories_bytes(&out->limits, c->config->vocab) +
-                          (c->on_gpu ? expert_scratch_bytes(c->config, out->spec.max_rows) : 0);
+                          (c->on_gpu ? expert_scratch_bytes(&out->spec) : 0);
+    exchange_shape shape = model_exchange_shape(&out->spec);
+    out->exchange_bytes = flags->dp > 1 ? exchange_device_bytes(&shape) : 0;
     if (!model_measure(&out->spec, &out->model, err))
         return false;
     out->limits.n_state_pages = cache_plan_state_pages(&out->model.cache);
@@ -81,11 +85,12 @@ static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *
     return tower_measure(&out->tower, &out->tower_bytes, err);
 }
 
-static bool gains_from_more_rows(const model_config *config, int n_rows)
+static bool gains_from_more_rows(const model_config *config, int n_rows, int n_owners)
 {
     const moe_config *moe = &config->moe;
-    return n_rows < MAX_AUTO_CHUNK_TOKENS && ((int64_t)n_rows * config->width < ITEMS_PER_STEP ||
-                                              n_rows * moe->n_chosen < ROWS_PER_EXPERT * moe->n_experts);
+    return n_rows < MAX_AUTO_CHUNK_TOKENS &&
+           ((int64_t)n_rows * config->width < ITEMS_PER_STEP ||
+            n_owners * n_rows * moe->n_chosen < ROWS_PER_EXPERT * moe->n_experts);
 }
 
 typedef struct {
@@ -98,7 +103,7 @@ static pool_room room_beside_chunk(const sizing_case *c, const options *flags, i
     sizing_case by_config = *c;
     options leaders = *flags;
     by_config.files = NULL;
-    leaders.tp_rank = 0;
+    leaders.tp_rank = leaders.owner = 0;
     leaders.chunk_tokens = chunk_tokens;
     sizing plan;
     if (!plan_with_chunk(&by_config, &leaders, &plan, &(error){0}))
@@ -114,7 +119,7 @@ static int choose_chunk_tokens(const sizing_case *c, const options *flags)
         return CPU_DEFAULTS.chunk_tokens;
     int chunk_tokens = GPU_DEFAULTS.chunk_tokens;
     int64_t most_bytes = room_beside_chunk(c, flags, chunk_tokens).bytes;
-    for (; gains_from_more_rows(c->config, chunk_tokens); chunk_tokens *= 2) {
+    for (; gains_from_more_rows(c->config, chunk_tokens, MAX(1, flags->dp)); chunk_tokens *= 2) {
         pool_room left = room_beside_chunk(c, flags, 2 * chunk_tokens);
         if (left.tokens <= MAX(flags->kv_tokens, flags->max_context) ||
             (left.tokens < AMPLE_KV_TOKENS && left.bytes < KV_PER_WORKSPACE * (most_bytes - left.bytes)))
@@ -128,6 +133,9 @@ bool sizing_plan(const sizing_case *c, const options *flags, sizing *out, error 
     if (flags->max_context > c->config->max_context)
         return FAIL(err, "--max-context %d is beyond the model's limit of %d", flags->max_context,
                     c->config->max_context);
+    if (flags->dp > 1 && !c->config->moe.n_experts)
+        return FAIL(err,
+                    "--dp shares out a model's experts, and this one has none; start more workers instead");
     options chosen = *flags;
     if (!chosen.chunk_tokens)
         chosen.chunk_tokens = choose_chunk_tokens(c, flags);

@@ -10,7 +10,7 @@
 #include "base/macros.h"
 #include "base/random.h"
 
-enum { MESH_VERSION = 1, GREETING_MS = 5000, REDIAL_MS = 50, SLOW_REDIAL_MS = 1000, QUIET_MS = 5000 };
+enum { MESH_VERSION = 2, GREETING_MS = 5000, REDIAL_MS = 50, SLOW_REDIAL_MS = 1000, QUIET_MS = 5000 };
 
 /* A host that has gone silent is noticed within about eight seconds. */
 enum { KEEP_ALIVE_IDLE_S = 2, KEEP_ALIVE_COUNT = 3 };
@@ -83,7 +83,7 @@ static bool greet(const meeting *m, int fd, int line, error *err)
     g.proof = prove(&c->key, &g, false);
     return (say(fd, &g, sizeof g) && hear(fd, &answer, sizeof answer) &&
             proves(&answer, &c->key, &g, true)) ||
-           FAIL(err, "its cluster token, --tp or version differs");
+           FAIL(err, "its cluster token, --tp, --dp or version differs");
 }
 
 static bool dial(const meeting *m, int rank, int line, error *err)
@@ -174,7 +174,7 @@ static bool admit_higher_ranks(meeting *m, error *err)
         close(fd);
         char text[NET_TEXT_SIZE];
         if (!has_warned)
-            log_warn("refused %s as a rank: its cluster token, --tp or version differs",
+            log_warn("refused %s as a rank: its cluster token, --tp, --dp or version differs",
                      net_format(&from, text));
         has_warned = true;
     }

@@ -1,4 +1,4 @@
-/* TCP connections between every two ranks of a worker. Private to this folder. */
+/* TCP connections between every two ranks of a group. Private to this folder. */
 #pragma once
 
 #include "group/ranks.h"

@@ -1,28 +1,17 @@
 #include "group/ranks.h"
 
-#include <errno.h>
 #include <limits.h>
-#include <poll.h>
-#include <pthread.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "group/mesh.h"
+#include "base/vec.h"
+#include "group/lifeline.h"
 #include "transfer/nccl_library.h"
 
-enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000, BEAT_MS = 1000, FROZEN_BEATS = 10 };
-
-/* On the lifeline. Anything else starts the cause of a failure. */
-enum { SAYS_DRAIN, SAYS_ALIVE };
+enum { LAST_WORDS_MS = 1000, PARTING_MS = 6000 };
 
 struct ranks {
-    mesh mesh;
-    pthread_t watcher;
-    int stop_fd;
-    bool is_quiet;
-    void (*drain)(void);
+    mesh mesh; /* a selection's sockets are borrowed */
+    lifeline *lifeline;
+    VEC(ranks *) selections;
     int silence_ms; /* that a rank may keep up; a step may take any time */
 
     pthread_mutex_t lock;
@@ -47,109 +36,62 @@ int ranks_count(const ranks *r)
 
 void ranks_fail(const ranks *r, const error *cause)
 {
-    int leader = r->mesh.fds[0][LIFELINE];
-    if (leader < 0 || send(leader, cause->message, strlen(cause->message), MSG_NOSIGNAL) < 0)
-        log_error("%s", cause->message);
-    _exit(1);
-}
-
-static void tell_leader(const ranks *r, char word)
-{
-    send(r->mesh.fds[0][LIFELINE], &word, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    lifeline_fail(r->lifeline, cause);
 }
 
 void ranks_ask_to_drain(const ranks *r)
 {
-    int saved = errno;
-    tell_leader(r, SAYS_DRAIN);
-    errno = saved;
+    lifeline_ask_to_drain(r->lifeline);
 }
 
-static void hear(const ranks *r, int rank)
-{
-    error said = {0};
-    int fd = r->mesh.fds[rank][LIFELINE];
-    bool has_spoken = recv(fd, said.message, 1, MSG_DONTWAIT) > 0;
-    if (has_spoken && said.message[0] == SAYS_DRAIN)
-        r->drain();
-    if (has_spoken && (said.message[0] == SAYS_DRAIN || said.message[0] == SAYS_ALIVE))
-        return;
-    recv(fd, said.message + 1, sizeof said.message - 2, MSG_DONTWAIT);
-    if (!r->is_quiet)
-        log_error("rank %d%s%s", rank, has_spoken ? ": " : " has gone, so this worker ends", said.message);
-    _exit(1);
-}
-
-/* Beats are counted instead of seconds, so that a pause of the whole machine is nobody's silence. */
-static void beat(const ranks *r, int *n_silent_beats)
-{
-    if (ranks_own(r)) {
-        tell_leader(r, SAYS_ALIVE);
-        return;
-    }
-    for (int rank = 1; rank < ranks_count(r); rank++) {
-        if (++n_silent_beats[rank] > FROZEN_BEATS) {
-            log_error("rank %d is frozen, so this worker ends", rank);
-            _exit(1);
-        }
-    }
-}
-
-/* The leader watches all the others, and they watch it. */
-static void *watch(void *argument)
-{
-    const ranks *r = argument;
-    int n_watched = ranks_own(r) ? 1 : ranks_count(r);
-    struct pollfd fds[RANK_LIMIT + 1] = {0};
-    for (int i = 0; i < n_watched; i++)
-        fds[i] = (struct pollfd){.fd = r->mesh.fds[i][LIFELINE], .events = POLLIN};
-    fds[n_watched] = (struct pollfd){.fd = r->stop_fd, .events = POLLIN};
-    int n_silent_beats[RANK_LIMIT] = {0};
-    for (int64_t beat_ms = 0;;) {
-        int64_t now_ms = clock_ms();
-        if (now_ms >= beat_ms) {
-            beat(r, n_silent_beats);
-            beat_ms = now_ms + BEAT_MS;
-        }
-        if (poll(fds, n_watched + 1, (int)(beat_ms - now_ms)) <= 0)
-            continue;
-        if (fds[n_watched].revents)
-            return NULL;
-        for (int rank = 0; rank < n_watched; rank++) {
-            if (!fds[rank].revents)
-                continue;
-            n_silent_beats[rank] = 0;
-            hear(r, rank);
-        }
-    }
-}
-
-static void meet(ranks *r)
+void ranks_meet(ranks *r)
 {
     char present[RANK_LIMIT] = {0};
     ranks_pool(r, RANK_STEPS, present, 1);
 }
 
-ranks *ranks_open(const ranks_config *config, error *err)
+static ranks *create(lifeline *l)
 {
-    CHECK(config->n_ranks <= RANK_LIMIT);
     ranks *r = xmalloc(sizeof *r);
-    *r = (ranks){.is_quiet = config->is_quiet,
-                 .drain = config->drain,
+    *r = (ranks){.lifeline = l,
                  .silence_ms = MESH_NO_LIMIT,
                  .lock = PTHREAD_MUTEX_INITIALIZER,
                  .turn_ended = PTHREAD_COND_INITIALIZER};
-    r->stop_fd = eventfd(0, EFD_CLOEXEC);
-    CHECK(r->stop_fd >= 0);
-    if (mesh_open(&r->mesh, config, err) &&
-        (!pthread_create(&r->watcher, NULL, watch, r) || FAIL(err, "cannot start a thread"))) {
-        meet(r); /* From here on, every rank can tell the leader why it fails. */
+    return r;
+}
+
+static void destroy(ranks *r)
+{
+    mesh_close(&r->mesh);
+    vec_free(&r->selections);
+    free(r->lifeline);
+    free(r);
+}
+
+ranks *ranks_open(const ranks_config *config, error *err)
+{
+    CHECK(config->n_ranks <= RANK_LIMIT);
+    ranks *r = create(xmalloc(sizeof(lifeline)));
+    *r->lifeline = (lifeline){.mesh = &r->mesh, .is_quiet = config->is_quiet, .drain = config->drain};
+    if (mesh_open(&r->mesh, config, err) && lifeline_start(r->lifeline, err)) {
+        ranks_meet(r); /* From here on, every rank can tell the leader why it fails. */
         return r;
     }
-    mesh_close(&r->mesh);
-    close(r->stop_fd);
-    free(r);
+    destroy(r);
     return NULL;
+}
+
+ranks *ranks_select(ranks *all, int stride, int count)
+{
+    if (count == 1)
+        return NULL;
+    ranks *some = create(all->lifeline);
+    int own = ranks_own(all) / stride % count, first = ranks_own(all) - own * stride;
+    some->mesh = (mesh){.rank = own, .n_ranks = count, .fds = xcalloc(count, sizeof *all->mesh.fds)};
+    for (int i = 0; i < count; i++)
+        memcpy(some->mesh.fds[i], all->mesh.fds[first + i * stride], sizeof *all->mesh.fds);
+    vec_push(&all->selections, some);
+    return some;
 }
 
 /* The watcher usually knows better why it failed, so it goes first. */
@@ -159,12 +101,21 @@ __attribute__((noreturn)) static void fail_shortly(const ranks *r, const error *
     ranks_fail(r, cause);
 }
 
-static void exchange_host(const ranks *r, rank_channel channel, const rank_bytes *sends,
-                          const rank_bytes *receives)
+void ranks_exchange_host(const ranks *r, rank_channel channel, const rank_bytes *sends,
+                         const rank_bytes *receives)
 {
     error err;
     if (!mesh_exchange(&r->mesh, channel, sends, receives, r->silence_ms, &err))
         fail_shortly(r, &err);
+}
+
+int ranks_list_sockets(const ranks *r, rank_channel channel, struct pollfd *fds)
+{
+    int count = 0;
+    for (int rank = 0; rank < ranks_count(r); rank++)
+        if (rank != ranks_own(r))
+            fds[count++] = (struct pollfd){.fd = r->mesh.fds[rank][channel], .events = POLLIN};
+    return count;
 }
 
 static bool check_nccl(const ranks *r, int result, error *err)
@@ -177,7 +128,7 @@ void ranks_exchange(ranks *r, rank_channel channel, const rank_bytes *sends, con
 {
     nccl_comm *comm = r->comms[channel];
     if (!comm) {
-        exchange_host(r, channel, sends, receives);
+        ranks_exchange_host(r, channel, sends, receives);
         return;
     }
     int result = r->nccl.group_start();
@@ -254,7 +205,7 @@ void ranks_tell(ranks *r, rank_channel channel, void *host, size_t bytes)
     if (!r)
         return;
     traffic t = from_leader(r, (rank_bytes){host, bytes});
-    exchange_host(r, channel, t.sends, t.receives);
+    ranks_exchange_host(r, channel, t.sends, t.receives);
 }
 
 void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes)
@@ -262,7 +213,7 @@ void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes)
     if (!r)
         return;
     traffic t = among_all(r, all, bytes);
-    exchange_host(r, channel, t.sends, t.receives);
+    ranks_exchange_host(r, channel, t.sends, t.receives);
 }
 
 bool ranks_agree(ranks *r, const char *name, const char *value, error *err)
@@ -280,7 +231,7 @@ void ranks_report(ranks *r, rank_channel channel)
     if (!r)
         return;
     traffic reversed = from_leader(r, (rank_bytes){&(char){0}, 1});
-    exchange_host(r, channel, reversed.receives, reversed.sends);
+    ranks_exchange_host(r, channel, reversed.receives, reversed.sends);
 }
 
 /* NCCL connects two ranks when they first exchange something, which must not wait for a graph's recording or
@@ -300,36 +251,44 @@ static bool connect_channel(ranks *r, rank_channel channel, void *scratch, error
     return r->backend->stream_wait(r->backend, r->streams[channel], err);
 }
 
-bool ranks_attach(ranks *r, backend *b, error *err)
+bool ranks_attach(ranks *r, backend *b, int n_channels, error *err)
 {
+    if (!r)
+        return true;
     r->backend = b;
     if (!b->is_gpu)
         return true;
     void *scratch = b->alloc(b, RANK_LIMIT * sizeof(uint64_t));
-    r->streams[RANK_STEPS] = b->queue;
     bool ok = (scratch || FAIL(err, "too little memory on %s", b->name)) &&
-              nccl_library_load(&r->nccl, "--tp on GPUs", err) &&
-              (r->streams[RANK_PAGES] = b->stream_open(b, err)) &&
-              connect_channel(r, RANK_STEPS, scratch, err) && connect_channel(r, RANK_PAGES, scratch, err);
+              nccl_library_load(&r->nccl, "--tp or --dp on GPUs", err);
+    for (int channel = 0; channel < n_channels && ok; channel++) {
+        r->streams[channel] = channel == RANK_STEPS ? b->queue : b->stream_open(b, err);
+        ok = r->streams[channel] && connect_channel(r, channel, scratch, err);
+    }
     b->release(b, scratch);
     return ok;
 }
 
-void ranks_close(ranks *r)
+static void free_selection(ranks *r)
 {
-    if (!r)
-        return;
-    /* Nobody leaves until nobody watches. */
-    eventfd_write(r->stop_fd, 1);
-    pthread_join(r->watcher, NULL);
-    r->silence_ms = PARTING_MS;
-    meet(r);
     for (int channel = 0; channel < N_RANK_CHANNELS; channel++)
         if (r->comms[channel])
             r->nccl.abort(r->comms[channel]);
     if (r->streams[RANK_PAGES])
         r->backend->stream_close(r->backend, r->streams[RANK_PAGES]);
-    mesh_close(&r->mesh);
-    close(r->stop_fd);
+    free(r->mesh.fds);
     free(r);
+}
+
+void ranks_close(ranks *all)
+{
+    if (!all)
+        return;
+    /* Nobody leaves until nobody watches. */
+    lifeline_stop(all->lifeline);
+    all->silence_ms = PARTING_MS;
+    ranks_meet(all);
+    for (size_t i = 0; i < all->selections.count; i++)
+        free_selection(all->selections.items[i]);
+    destroy(all);
 }

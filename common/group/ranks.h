@@ -1,9 +1,12 @@
-/* The processes that share one worker's model. Rank 0, the leader, schedules; the others do as it says.
+/* The processes that share one model, or a selection of them: the ranks of one KV owner, whose leader, rank
+ * 0, schedules while the others do as it says; or those with the same place in each owner of a group.
  *
  * All of them make the same calls on a channel, in the same order, and each channel belongs to one thread at
  * a time. No call fails: a worker cannot go on without a rank, and a GPU that waits for a dead one never
  * returns, so losing one ends every process at once. Routers then treat it as any worker's death. */
 #pragma once
+
+#include <poll.h>
 
 #include "backend/backend.h"
 #include "base/hmac.h"
@@ -22,7 +25,7 @@ typedef struct {
     cluster_key key;
     int patience_ms;     /* for the others to start */
     bool is_quiet;       /* about losing the leader, since it shares another's log */
-    void (*drain)(void); /* called in the leader, on a thread of the group's */
+    void (*drain)(void); /* or NULL; called on another thread, when some other rank asks */
 } ranks_config;
 
 /* A socket, or -1. */
@@ -30,16 +33,20 @@ int ranks_listen(const char *host, int port, net_address *bound, error *err);
 
 ranks *ranks_open(const ranks_config *config, error *err);
 
-/* Lets device memory be exchanged: on GPUs, over NCCL. */
-bool ranks_attach(ranks *r, backend *b, error *err);
+/* The `count` ranks, `stride` apart, that this one is among; NULL if that is only itself. It lasts as long as
+ * `all`. Two ranks may be together in only one selection. */
+ranks *ranks_select(ranks *all, int stride, int count);
+
+/* Lets a selection, if any, exchange device memory on its first channels: on GPUs, over NCCL. */
+bool ranks_attach(ranks *r, backend *b, int n_channels, error *err);
 
 /* Waits for all to leave, and comes before closing the backend. Accepts NULL. */
-void ranks_close(ranks *r);
+void ranks_close(ranks *all);
 
 /* Ends all the processes. The leader logs the cause. */
 __attribute__((noreturn)) void ranks_fail(const ranks *r, const error *cause);
 
-/* From another rank, even in a signal handler. */
+/* Tells all the other processes, even from a signal handler. */
 void ranks_ask_to_drain(const ranks *r);
 
 /* A NULL group is a leader by itself. */
@@ -54,6 +61,13 @@ typedef struct {
 /* Sends `sends[i]` to rank i, and fills `receives[i]` from it; a rank's own entries are ignored. It is device
  * memory, and the work is queued on ranks_stream. */
 void ranks_exchange(ranks *r, rank_channel channel, const rank_bytes *sends, const rank_bytes *receives);
+
+/* Likewise for host memory, at once. */
+void ranks_exchange_host(const ranks *r, rank_channel channel, const rank_bytes *sends,
+                         const rank_bytes *receives);
+
+/* Fills in an entry for each other rank, which is readable once that has sent something. Returns how many. */
+int ranks_list_sockets(const ranks *r, rank_channel channel, struct pollfd *fds);
 
 /* That of RANK_STEPS is the backend's queue. */
 backend_stream *ranks_stream(const ranks *r, rank_channel channel);
@@ -74,6 +88,9 @@ void ranks_pool(ranks *r, rank_channel channel, void *all, size_t bytes);
 
 /* Fails on a rank whose `value` is not the leader's. */
 bool ranks_agree(ranks *r, const char *name, const char *value, error *err);
+
+/* Each waits until all have got here. */
+void ranks_meet(ranks *r);
 
 /* The leader waits until the others have got here. */
 void ranks_report(ranks *r, rank_channel channel);

@@ -117,6 +117,9 @@ static model *load(backend *b, const model_spec *spec, error *err)
                         .names = m->config.names,
                         .rank = spec->rank,
                         .n_ranks = MAX(1, spec->n_ranks),
+                        .owner = spec->owner,
+                        .n_owners = MAX(1, spec->n_owners),
+                        .exchange = spec->exchange,
                         .max_rows = spec->max_rows,
                         .max_decode_rows = spec->max_decode_rows,
                         .max_context = spec->max_context,
@@ -161,6 +164,11 @@ model *model_open(backend *b, const model_spec *spec, error *err)
         .expert_width = ROUND_UP(c->moe.width, WIDTH_ALIGN),
     };
     layers_add_limits(c, &limits);
+    if (spec->exchange) {
+        exchange_shape shape = model_exchange_shape(spec);
+        limits.max_guests = exchange_max_guests(&shape);
+        limits.n_guest_experts = CEIL_DIV(c->moe.n_experts, spec->n_ranks * spec->n_owners);
+    }
     return b->prepare(b, &limits, err) ? load(b, spec, err) : NULL;
 }
 

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "group/exchange.h"
 #include "model/cache_plan.h"
 
 typedef struct model model;
@@ -16,8 +17,10 @@ typedef struct {
     bool samples;             /* load the head */
     bool fp8_kv;
     int max_rows, max_decode_rows, max_head_rows, max_context;
-    int rank, n_ranks; /* 0 and 0 also stand for one */
-    ranks *ranks;      /* NULL with one, and for measuring */
+    int rank, n_ranks;   /* 0 and 0 also stand for one */
+    ranks *ranks;        /* NULL with one, and for measuring */
+    int owner, n_owners; /* likewise, in its group */
+    exchange *exchange;
 } model_spec;
 
 /* What stands for the embeddings of a pass's image tokens. Each list is [n_rows] of rows of `features`. */
@@ -48,6 +51,15 @@ typedef struct {
     size_t bytes; /* weights and working memory */
     cache_plan cache;
 } model_size;
+
+/* Of a model in a group. */
+static inline exchange_shape model_exchange_shape(const model_spec *spec)
+{
+    return (exchange_shape){.n_owners = spec->n_owners,
+                            .max_rows = spec->max_rows,
+                            .n_chosen = spec->config->moe.n_chosen,
+                            .width = spec->config->width};
+}
 
 /* Whether the model can be shared between so many. */
 bool model_check_ranks(const model_config *config, int n_ranks, error *err);

@@ -285,12 +285,21 @@ static void announce_rounding(weights *w, const char *name, dtype source)
              source == DTYPE_F16 ? "F16" : "F32", name_in_full(w, name).text);
 }
 
+void weights_randomize(weights *w, matrix *m, const char *name, int n_before)
+{
+    size_t n_items = (size_t)n_before * m->n_out * m->n_in;
+    uint64_t n_draws = matrix_type_is_coded(m->type) ? dtype_bytes(m->type, n_items) : n_items;
+    if (loading(w))
+        w->backend->matrix_randomize(w->backend, m, random_seed(w, name) + n_draws * RANDOM_STRIDE,
+                                     RANDOM_BOUND);
+}
+
 /* False if there is nothing more to do. */
 static bool begin_fill(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols,
                        matrix_rows *found)
 {
-    if (!w->files && loading(w) && index == 0 && first_row == 0)
-        w->backend->matrix_randomize(w->backend, m, random_seed(w, name), RANDOM_BOUND);
+    if (!w->files && index == 0 && first_row == 0)
+        weights_randomize(w, m, name, 0);
     if (!w->files || !find(w, name, rows.whole, cols.whole, found))
         return false;
     announce_rounding(w, name, found->type);

@@ -93,6 +93,9 @@ static inline matrix *weights_matrix(weights *w, int count, int n_out, int n_in)
     return weights_matrix_in(w, DTYPE_BF16, count, n_out, n_in);
 }
 
+/* With random weights: fills `m` as the part of a longer stack that follows `n_before` matrices. */
+void weights_randomize(weights *w, matrix *m, const char *name, int n_before);
+
 /* Loads the tensor [n_rows, n_cols] into matrix `index`, from `first_row` on. With random weights, the
  * first tensor of a stack fills all of it. */
 void weights_fill_cut(weights *w, matrix *m, int index, int first_row, const char *name, cut rows, cut cols);

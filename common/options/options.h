@@ -59,7 +59,9 @@ typedef struct {
     int step_timeout_s; /* or negative, to follow the worker's own steps */
     const char *device;
     int threads; /* 0: every core */
-    int tp, tp_hosts, tp_rank;
+    int tp, dp, tp_hosts;
+    int tp_rank; /* among all of a group's, until the process has taken its place: then within its `owner` */
+    int owner;
     const char *tp_leader; /* HOST:PORT */
     vision_attention_choice vision_attention;
     int kv_tokens;       /* 0: from free memory */
@@ -77,7 +79,7 @@ typedef struct {
     /* baton up, for which `n_prefill`, `control_port` and `memory_share` are negative until it chooses them
      */
     int n_prefill, n_decode;
-    int prefill_tp; /* 0: as `tp` */
+    int prefill_tp, prefill_dp; /* 0: as `tp` and `dp` */
 } options;
 
 typedef enum { OPTIONS_RUN, OPTIONS_ANSWERED, OPTIONS_INVALID } options_result;

@@ -50,15 +50,15 @@ static bool check_ranks_agree(const engine *e, const options *flags, error *err)
              e->weights.text, l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
              l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16", flags->graphs ? "on" : "off",
              e->backend->numeric_class);
-    return ranks_agree(e->ranks, "settings", own, err);
+    return ranks_agree(e->all, "settings", own, err);
 }
 
-static size_t least_of_ranks(const engine *e, size_t own)
+static size_t least_of(ranks *r, size_t own)
 {
     size_t all[RANK_LIMIT];
-    all[ranks_own(e->ranks)] = own;
-    ranks_pool(e->ranks, RANK_STEPS, all, sizeof *all);
-    for (int rank = 0; rank < ranks_count(e->ranks); rank++)
+    all[ranks_own(r)] = own;
+    ranks_pool(r, RANK_STEPS, all, sizeof *all);
+    for (int rank = 0; rank < ranks_count(r); rank++)
         own = MIN(own, all[rank]);
     return own;
 }
@@ -76,17 +76,22 @@ static bool load_model(engine *e, const options *flags, bool samples, const safe
                           .on_gpu = b->is_gpu,
                           .samples = samples,
                           .fp8_kv = e->fp8_kv,
-                          .share_bytes = least_of_ranks(e, share_bytes)};
+                          .share_bytes = least_of(e->all, share_bytes)};
     if (!sizing_plan(&worker, flags, plan, err))
         return false;
     e->limits = plan->limits;
-    if (e->ranks && !(check_ranks_agree(e, flags, err) && ranks_attach(e->ranks, b, err)))
+    if (!check_ranks_agree(e, flags, err) || !ranks_attach(e->ranks, b, N_RANK_CHANNELS, err) ||
+        !ranks_attach(e->owners, b, 1, err))
         return false;
     b->memory(b, &free_bytes, &total_bytes);
     if (sizing_fixed_bytes(plan) > free_bytes)
         return FAIL(err, "too little memory: the model needs %.1f GB, and %s has %.1f GB free",
                     gigabytes(sizing_fixed_bytes(plan)), b->name, gigabytes(free_bytes));
+    exchange_shape shape = model_exchange_shape(&plan->spec);
+    if (e->owners && !(e->exchange = exchange_open(e->owners, b, &shape, err)))
+        return false;
     plan->spec.ranks = e->ranks;
+    plan->spec.exchange = e->exchange;
     e->model = model_open(b, &plan->spec, err);
     if (!e->model || (plan->tower.config && !(e->tower = tower_open(b, &plan->tower, err))))
         return false;
@@ -126,7 +131,7 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
     e->store = cache_plan_store(&plan->model.cache);
     if (!size_pool(e, flags, plan, err))
         return false;
-    e->store.n_pages = (int)least_of_ranks(e, e->store.n_pages);
+    e->store.n_pages = (int)least_of(e->ranks, e->store.n_pages);
     int pool_tokens = (e->store.n_pages - e->limits.n_state_pages) * PAGE_TOKENS;
     if (flags->max_context > pool_tokens)
         return FAIL(err, "--max-context %d is more than the KV pool's %d tokens", flags->max_context,
@@ -169,20 +174,27 @@ bool engine_open(engine *e, const options *flags, bool samples, error *err)
 {
     safetensors *files = NULL;
     sizing plan;
+    e->ranks = ranks_select(e->all, 1, flags->tp);
+    e->owners = ranks_select(e->all, flags->tp, flags->dp);
     bool ok = open_checkpoint(e, flags, samples, &files, err) &&
               (e->backend = backend_open(flags->device, flags->threads, err)) &&
               load_model(e, flags, samples, files, &plan, err);
     safetensors_close(files);
     ok = ok && open_pool(e, flags, &plan, err) &&
-         (e->runner = runner_open(&(runner_parts){e->backend, &e->config, e->model, e->ranks, e->tower},
+         (e->runner = runner_open(&(runner_parts){.backend = e->backend,
+                                                  .config = &e->config,
+                                                  .model = e->model,
+                                                  .ranks = e->ranks,
+                                                  .exchange = e->exchange,
+                                                  .tower = e->tower},
                                   &e->limits, flags->graphs, err)) &&
          (!e->ranks || (e->shared_pages = shared_pages_open(e->ranks, e->backend, &e->store,
                                                             &plan.model.cache.split, err)));
     if (!ok || !kv_layout_check_ranks(e, err))
         return false;
-    ranks_report(e->ranks, RANK_STEPS);
+    ranks_meet(e->all);
     bool expects_drafts = flags->draft_tokens > 0 || (flags->draft_tokens && e->config.n_draft_layers);
-    if (samples && !flags->tp_rank && expects_drafts && !e->limits.drafting)
+    if (samples && !ranks_own(e->all) && expects_drafts && !e->limits.drafting)
         log_warn("the checkpoint has %sno MTP layer, so no drafts are made",
                  e->config.has_other_drafter ? "another kind of drafter and " : "");
     return true;
@@ -197,7 +209,8 @@ void engine_close(engine *e)
         runner_dismiss(e->runner);
     shared_pages_close(e->shared_pages);
     runner_close(e->runner);
-    ranks_close(e->ranks);
+    ranks_close(e->all);
+    exchange_close(e->exchange);
     e->backend->release(e->backend, e->store.base);
     tower_close(e->tower);
     model_close(e->model);

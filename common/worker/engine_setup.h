@@ -17,15 +17,17 @@ typedef struct {
     backend *backend;
     model *model;
     tower *tower;
-    page_store store;       /* this rank's */
-    page_store whole_store; /* with the sizes that travel */
-    ranks *ranks;
+    page_store store;           /* this rank's */
+    page_store whole_store;     /* with the sizes that travel */
+    ranks *all;                 /* every process of the group, or NULL */
+    ranks *ranks, *owners;      /* this owner's, and those in this rank's place in each owner; or NULL */
+    exchange *exchange;         /* with several owners */
     shared_pages *shared_pages; /* with several ranks */
     runner *runner;
     token_loader *tokens; /* NULL on a prefill worker */
 } engine;
 
-/* `e` is zeroed but for `ranks`, which it takes. `samples` is false on a prefill worker. Close it after a
+/* `e` is zeroed but for `all`, which it takes. `samples` is false on a prefill worker. Close it after a
  * failure too, unless it has ranks: those cannot part in order then. */
 bool engine_open(engine *e, const options *flags, bool samples, error *err);
 void engine_close(engine *e);

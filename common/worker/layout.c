@@ -55,7 +55,7 @@ bool kv_layout_check_ranks(const engine *e, error *err)
     kv_layout_describe(&own, e, "");
     bool ok = true;
     for (size_t i = 0; i < own.n_properties && ok; i++)
-        ok = ranks_agree(e->ranks, own.storage[i].name, own.storage[i].value, err);
+        ok = ranks_agree(e->all, own.storage[i].name, own.storage[i].value, err);
     kv_layout_free(&own);
     return ok;
 }

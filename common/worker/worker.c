@@ -38,6 +38,8 @@ typedef struct {
     cache_feed feed;
     int64_t next_audit_ms;
     bool expects_more; /* prompts, by the word of the latest */
+    bool is_leaving;   /* It has drained, and its group knows. */
+    bool may_leave;
 } worker;
 
 static atomic_int n_stop_signals;
@@ -56,6 +58,7 @@ static void on_stop_signal(int number)
     (void)number;
     n_stop_signals++;
     begin_draining();
+    team_drain();
 }
 
 /* Until the worker is loaded it holds nothing. As a container's first process it has no default action. */
@@ -130,6 +133,8 @@ static void announce(worker *w)
     status.protocol = RPC_PROTOCOL;
     status.role = w->role->type->wire_role;
     status.pid = (uint32_t)getpid();
+    status.group = w->team.group_id;
+    status.group_size = ranks_count(e->owners);
     status.layout = w->layout.properties;
     status.n_layout = w->layout.n_properties;
     status.model = w->layout.model;
@@ -154,8 +159,8 @@ static bool join_team(worker *w, const options *flags, error *err)
     if (flags->probe_port && !(w->probe = probe_open(flags->control_host, flags->probe_port, &engine_vitals,
                                                      flags->tp_leader, err)))
         return false;
-    bool ok = team_join(&w->team, begin_draining, err);
-    w->engine.ranks = w->team.ranks;
+    bool ok = team_join(&w->team, flags, begin_draining, err);
+    w->engine.all = w->team.all;
     return ok;
 }
 
@@ -215,6 +220,7 @@ static void worker_close(worker *w)
     cache_feed_free(&w->feed);
     page_pool_free(w->pool);
     kv_layout_free(&w->layout);
+    team_leave();
     engine_close(&w->engine);
     probe_close(w->probe);
     team_close(&w->team);
@@ -267,17 +273,27 @@ static void take_events(worker *w)
     take_transfer_events(w, w->mover);
 }
 
-static void wait_for_events(const worker *w, int timeout_ms)
+typedef struct {
+    bool has_events;
+    bool is_awaited; /* at a meeting of its group */
+} wake_causes;
+
+static wake_causes wait_for_events(const worker *w, int timeout_ms)
 {
-    struct pollfd fds[] = {
+    enum { N_SOURCES = 4 };
+    struct pollfd fds[N_SOURCES + RANK_LIMIT] = {
         {.fd = mailbox_fd(routers_events(w->routers)), .events = POLLIN},
         {.fd = mailbox_fd(transfer_events(w->transfer)), .events = POLLIN},
         {.fd = w->mover ? mailbox_fd(transfer_events(w->mover)) : -1, .events = POLLIN},
         {.fd = stop_fd, .events = POLLIN},
     };
-    eventfd_t count;
-    poll(fds, COUNT_OF(fds), timeout_ms);
-    eventfd_read(stop_fd, &count);
+    int n_fds = N_SOURCES + ranks_list_sockets(w->engine.owners, RANK_STEPS, fds + N_SOURCES);
+    wake_causes woken = {0};
+    poll(fds, n_fds, timeout_ms);
+    for (int i = 0; i < n_fds; i++)
+        *(i < N_SOURCES ? &woken.has_events : &woken.is_awaited) |= fds[i].revents != 0;
+    woken.has_events |= eventfd_read(stop_fd, &(eventfd_t){0}) == 0;
+    return woken;
 }
 
 /* After a rest, prompts that arrive together share their first step, instead of the first having it alone. */
@@ -291,15 +307,21 @@ static void gather_events(worker *w)
         wait_for_events(w, 1);
 }
 
+/* A clock that stands still while it waits for the rest of its group. */
+static int64_t own_time_us(const worker *w)
+{
+    return clock_us() - exchange_waited_us(w->engine.exchange);
+}
+
 static bool run_step(worker *w, error *err)
 {
     prompt_marks_before_step(&w->role->setup.io, &w->step);
     /* An image is encoded whole, however small the chunks are. */
     vitals_extend(&engine_vitals, step_images_count_whole(&w->step) / w->engine.limits.max_prompt_tokens);
-    int64_t start_us = clock_us();
+    int64_t start_us = own_time_us(w);
     if (!runner_run(w->engine.runner, &w->step, err))
         return false;
-    w->step.elapsed_ms = (double)(clock_us() - start_us) / 1000;
+    w->step.elapsed_ms = (double)(own_time_us(w) - start_us) / 1000;
     step_timing_observe(&w->timing, &w->step);
     prompt_marks_after_step(&w->role->setup.io, &w->step);
     w->role->type->commit(w->role, &w->step);
@@ -318,10 +340,37 @@ static bool audit_pages(worker *w, error *err)
     return page_pool_audit(w->pool, err);
 }
 
+static void serve_group(worker *w)
+{
+    vitals_work(&engine_vitals, clock_ms());
+    w->may_leave = runner_serve(w->engine.runner, w->is_leaving);
+}
+
+/* Until the next event. Meanwhile its experts serve the other owners. */
+static void rest(worker *w)
+{
+    for (wake_causes woken = {0}; !woken.has_events && !w->may_leave;) {
+        vitals_rest(&engine_vitals, clock_ms());
+        woken = wait_for_events(w, NO_TIMEOUT);
+        if (woken.is_awaited)
+            serve_group(w);
+    }
+}
+
+/* A group's owners leave together. */
+static void begin_leaving(worker *w)
+{
+    w->is_leaving = true;
+    if (w->engine.exchange)
+        serve_group(w);
+    else
+        w->may_leave = true;
+}
+
 static bool worker_run(worker *w, error *err)
 {
     role *r = w->role;
-    while (n_stop_signals < 2) {
+    while (n_stop_signals < 2 && !w->may_leave) {
         vitals_work(&engine_vitals, clock_ms());
         r->draining = engine_vitals.draining;
         gather_events(w);
@@ -335,14 +384,13 @@ static bool worker_run(worker *w, error *err)
                 return false;
         } else if (!load.n_requests && !audit_pages(w, err)) {
             return false;
-        } else if (r->draining && !load.n_requests) {
-            break;
+        } else if (r->draining && !load.n_requests && !w->is_leaving) {
+            begin_leaving(w);
         } else {
-            vitals_rest(&engine_vitals, clock_ms());
-            wait_for_events(w, NO_TIMEOUT);
+            rest(w);
         }
     }
-    return true;
+    return w->may_leave || !w->engine.exchange || FAIL(err, "a second signal has stopped the group");
 }
 
 /* The whole life of a rank that is not the leader. */
@@ -379,8 +427,8 @@ int worker_main(const role_type *type, int argc, char **argv)
     bool ok = team_start(&w.team, &flags, argv, &err) &&
               (flags.tp_rank ? follow(&w, type, &flags, &err)
                              : worker_open(&w, type, &flags, &err) && worker_run(&w, &err));
-    if (!ok && w.team.ranks)
-        ranks_fail(w.team.ranks, &err);
+    if (!ok && w.team.all)
+        ranks_fail(w.team.all, &err);
     if (!ok)
         log_error("%s", err.message);
     worker_close(&w);

@@ -197,6 +197,7 @@ static void meet(cluster *c, uint64_t id, const Wire__Status *status)
         log_error("refusing %s worker %016" PRIx64 " at %s: %s", worker_role_name(w), id, status->address,
                   why.message);
     }
+    worker_find_siblings(w, &c->workers);
     vec_push(&c->workers, w);
     idmap_put(&c->workers_by_id, id, w);
     cluster_wake_within(c, 0);
@@ -305,10 +306,18 @@ static void part_with(cluster *c, worker *w)
         lose(c, w, "its connection broke");
 }
 
+/* Its siblings still answer, but their steps wait for it. */
+static void lose_to_silence(cluster *c, worker *w)
+{
+    lose(c, w, "it has fallen silent");
+    for (size_t i = 0; i < w->siblings.count; i++)
+        lose(c, w->siblings.items[i], "another of its group has fallen silent");
+}
+
 static void check_worker(cluster *c, worker *w, bool ping_due)
 {
     if (c->now_ms - w->heard_ms >= RPC_SILENCE_MS)
-        lose(c, w, "it has fallen silent");
+        lose_to_silence(c, w);
     /* Its next Status brings another try: the router may only have been short of descriptors. */
     if (w->refusal && c->now_ms - w->met_ms >= RPC_SILENCE_MS && worker_suits(w, &c->served, &(error){0}))
         lose(c, w, "it could not be dialled");

@@ -35,6 +35,15 @@ static double n_streams(const worker *w)
     return worker_decodes(w) ? (double)w->n_requests + w->others.n_requests : 0;
 }
 
+/* A group steps together, so work on one owner delays the streams of all. */
+static double n_group_streams(const worker *w)
+{
+    double count = n_streams(w);
+    for (size_t i = 0; i < w->siblings.count; i++)
+        count += n_streams(w->siblings.items[i]);
+    return count;
+}
+
 double cost_queue_ms(const worker *w, int64_t now_ms)
 {
     return ramp(w, now_ms) * work_ms(w, worker_queued(w));
@@ -69,7 +78,7 @@ static double contention_ms(const worker *w, const cost_request *r, double own_m
 double cost_prefill_ms(const worker *w, const cost_request *r, int64_t n_cached)
 {
     double own_ms = cost_compute_ms(w, r, n_cached);
-    return contention_ms(w, r, own_ms) + (COMPUTE_WEIGHT + STREAM_WEIGHT * n_streams(w)) * own_ms -
+    return contention_ms(w, r, own_ms) + (COMPUTE_WEIGHT + STREAM_WEIGHT * n_group_streams(w)) * own_ms -
            investment_ms(w, r, n_cached);
 }
 
@@ -89,14 +98,22 @@ static double overflow(const worker *w, const cost_request *r, int64_t n_held)
     return excess > 0 && in_use > 0 && w->pool_tokens ? excess / in_use : 0;
 }
 
+static double batch_ms(const worker *w)
+{
+    return w->rates.ms[RATE_STREAM] * n_streams(w) +
+           w->rates.ms[RATE_CONTEXT] * (double)(w->context_tokens + w->others.context_tokens);
+}
+
+/* A group goes at the pace of its slowest owner. Until this one is that, another stream slows nobody. */
 double cost_decode_ms(const worker *w, const cost_request *r, int64_t n_held)
 {
     const float *ms = w->rates.ms;
-    double own_ms = ms[RATE_STREAM] + ms[RATE_CONTEXT] * (double)r->n_prompt;
-    double batch_ms = ms[RATE_STREAM] * n_streams(w) +
-                      ms[RATE_CONTEXT] * (double)(w->context_tokens + w->others.context_tokens);
-    double step_ms = ms[RATE_STEP] + own_ms + batch_ms;
-    double shared_ms = ramp(w, r->now_ms) * (batch_ms + own_ms * n_streams(w));
+    double own_ms = ms[RATE_STREAM] + ms[RATE_CONTEXT] * (double)r->n_prompt, slowest_ms = batch_ms(w);
+    for (size_t i = 0; i < w->siblings.count; i++)
+        slowest_ms = MAX(slowest_ms, batch_ms(w->siblings.items[i]));
+    double slack_ms = MIN(own_ms, slowest_ms - batch_ms(w)), beside_ms = slowest_ms - slack_ms;
+    double step_ms = ms[RATE_STEP] + own_ms + beside_ms;
+    double shared_ms = ramp(w, r->now_ms) * (beside_ms + (own_ms - slack_ms) * n_group_streams(w));
     return overflow(w, r, n_held) * r->n_reply * step_ms +
            STREAM_WEIGHT * (r->n_reply * (ms[RATE_STEP] + own_ms + shared_ms) + cost_queue_ms(w, r->now_ms));
 }

@@ -15,8 +15,18 @@ worker *worker_create(uint64_t id, const Wire__Status *status)
     return NULL;
 }
 
+static void forget_sibling(worker *w, const worker *gone)
+{
+    for (size_t i = w->siblings.count; i-- > 0;)
+        if (w->siblings.items[i] == gone)
+            vec_remove(&w->siblings, i);
+}
+
 void worker_free(worker *w)
 {
+    for (size_t i = 0; i < w->siblings.count; i++)
+        forget_sibling(w->siblings.items[i], w);
+    vec_free(&w->siblings);
     wire__status__free_unpacked(w->status, NULL);
     vec_free(&w->broken_pairs);
     free(w->refusal);
@@ -69,6 +79,30 @@ bool worker_set_status(worker *w, const Wire__Status *status)
     return true;
 }
 
+void worker_find_siblings(worker *w, const worker_vec *known)
+{
+    for (size_t i = 0; i < known->count && w->status->group; i++) {
+        worker *other = known->items[i];
+        if (other->status->group == w->status->group) {
+            vec_push(&w->siblings, other);
+            vec_push(&other->siblings, w);
+        }
+    }
+}
+
+static bool is_ready_itself(const worker *w)
+{
+    return w->connected && !w->lost && w->status->state == WIRE__WORKER_STATE__WORKER_READY;
+}
+
+bool worker_is_ready(const worker *w)
+{
+    bool is_ready = is_ready_itself(w) && w->siblings.count + 1 >= w->status->group_size;
+    for (size_t i = 0; i < w->siblings.count && is_ready; i++)
+        is_ready = is_ready_itself(w->siblings.items[i]);
+    return is_ready;
+}
+
 const char *worker_role_name(const worker *w)
 {
     return worker_decodes(w) ? "decode" : "prefill";
@@ -84,7 +118,7 @@ const char *worker_state_name(const worker *w)
         return "connecting";
     if (w->status->state == WIRE__WORKER_STATE__WORKER_STUCK)
         return "stuck";
-    return worker_is_ready(w) ? "ready" : "draining";
+    return worker_is_ready(w) ? "ready" : is_ready_itself(w) ? "waiting" : "draining";
 }
 
 bool worker_suits(const worker *w, const model_identity *served, error *why)

@@ -22,8 +22,12 @@ typedef struct {
     error cause;
 } broken_pair;
 
-typedef struct {
+typedef struct worker worker;
+typedef VEC(worker *) worker_vec;
+
+struct worker {
     uint64_t id, session;
+    worker_vec siblings;  /* the other owners of its group that this router knows */
     Wire__Status *status; /* the latest */
     void *link;           /* NULL if the worker is refused */
     char *refusal;        /* why, or NULL */
@@ -63,9 +67,7 @@ typedef struct {
     uint64_t last_turn; /* when it was last chosen */
     double recent_ms;   /* the work that it was given lately */
     int64_t ramp_end_ms;
-} worker;
-
-typedef VEC(worker *) worker_vec;
+};
 
 /* These two fail on a Status that cannot be copied. */
 worker *worker_create(uint64_t id, const Wire__Status *status);
@@ -77,11 +79,17 @@ static inline bool worker_decodes(const worker *w)
     return w->status->role == WIRE__ROLE__ROLE_DECODE;
 }
 
-/* Whether it may be given new requests. */
-static inline bool worker_is_ready(const worker *w)
+/* A worker by itself is a group of one. */
+static inline uint64_t worker_group(const worker *w)
 {
-    return w->connected && !w->lost && w->status->state == WIRE__WORKER_STATE__WORKER_READY;
+    return w->status->group ? w->status->group : w->id;
 }
+
+/* Makes `w` and those of its group among `known` siblings, until either is freed. */
+void worker_find_siblings(worker *w, const worker_vec *known);
+
+/* Whether it may be given new requests. A group shares its fate, so that takes all its owners. */
+bool worker_is_ready(const worker *w);
 
 static inline bool worker_is_draining(const worker *w)
 {

@@ -10,7 +10,7 @@
 enum { PAGES_FREE, PAGES_CACHED, PAGES_HELD, N_PAGE_STATES };
 
 static const char *const ROLES[] = {"prefill", "decode"};
-static const char *const STATES[] = {"ready", "connecting", "draining", "stuck", "refused"};
+static const char *const STATES[] = {"ready", "connecting", "waiting", "draining", "stuck", "refused"};
 static const char *const PAGE_STATES[N_PAGE_STATES] = {"free", "cached", "held"};
 
 static int64_t pages_of(const worker *w, int state)

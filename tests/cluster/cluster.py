@@ -218,7 +218,9 @@ def start(flags: str = "", model: Path | str = TINY, env: dict[str, str] | None 
     words = f"--prefill 1 --decode 1 --kv-tokens 32768 {os.environ.get('BATON_TEST_FLAGS', '')} {flags}".split()
     last = dict(pairwise(words))
     with launch("baton", "up", "--model", model, "--port", port, *words, port=port, env=env) as cluster:
-        wait_for(lambda: cluster.is_ready(int(last["--prefill"]) + int(last["--decode"])), "the cluster")
+        dp = last.get("--dp", 1)
+        n_workers = int(last["--prefill"]) * int(last.get("--prefill-dp", dp)) + int(last["--decode"]) * int(dp)
+        wait_for(lambda: cluster.is_ready(n_workers), "the cluster")
         yield cluster
         if cluster.process.poll() is None:
             cluster.wait_until_clean()

@@ -12,6 +12,8 @@ typedef struct {
     const tensor_names *names;
     const layer_blocks *blocks; /* of the layer whose attention is being planned or loaded */
     int rank, n_ranks, n_attention_ranks;
+    int owner, n_owners;
+    exchange *exchange; /* NULL with one owner, and while measuring */
     int max_rows, max_decode_rows, max_context;
     bool fp8_kv;
     cache_plan *plan;

@@ -1,6 +1,7 @@
-/* Routed experts, each in one rank, beside shared ones that act as one dense block. */
+/* Routed experts, each in one rank of one owner, beside shared ones that act as one dense block. */
 #include <stdio.h>
 
+#include "backend/graph_chain.h"
 #include "base/alloc.h"
 #include "base/macros.h"
 #include "model/blocks/block.h"
@@ -11,7 +12,19 @@ typedef struct {
     linear gate;
     moe_route_op route;
     moe_experts_op experts;
+    int exchange_layer;
 } moe;
+
+/* The shared experts compute while the owners meet. */
+static void run_in_group(const host_work *work)
+{
+    const moe *self = work->block;
+    const workspace *ws = work->context;
+    exchange_sort(ws->exchange, self->exchange_layer, work->n_rows);
+    if (self->shared)
+        self->shared->run(self->shared, ws, work->n_rows);
+    exchange_run(ws->exchange);
+}
 
 static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
 {
@@ -23,6 +36,10 @@ static void moe_run(const feed_forward *f, const workspace *ws, int n_rows)
     route.tokens = ws->tokens;
     linear_run(ws, &self->gate, n_rows);
     b->moe_route(b, &route);
+    if (ws->exchange) {
+        graph_chain_call(b, (host_work){.run = run_in_group, .block = self, .context = ws, .n_rows = n_rows});
+        return;
+    }
     if (self->shared)
         self->shared->run(self->shared, ws, n_rows);
     b->moe_experts(b, &experts);
@@ -134,6 +151,10 @@ static const matrix *load_separate(const workspace *ws, const expert_matrices *e
     if (weights_are_random(ws->weights) && ws->config->fp4_experts)
         type = DTYPE_E2M1;
     matrix *stack = weights_matrix_in(ws->weights, type, own.count, e->n_parts * padded, e->n_cols);
+    if (weights_are_random(ws->weights)) {
+        weights_randomize(ws->weights, stack, name_in_expert(ws, 0, e->parts[0]).text, own.first);
+        return stack;
+    }
     for (int index = 0; index < own.count; index++)
         for (int i = 0; i < e->n_parts; i++)
             weights_fill(ws->weights, stack, index, i * padded,
@@ -164,11 +185,10 @@ static const matrix *load_fused(const workspace *ws, const expert_matrices *e, c
 }
 
 /* Fused tensors are [experts, out, in] or [experts, in, out]; one of the two shapes always tells which. */
-static void load_experts(const workspace *ws, moe_experts_op *op)
+static void load_experts(const workspace *ws, moe_experts_op *op, cut own)
 {
     const tensor_names *names = ws->names;
     int width = ws->config->width, inner = ws->config->moe.width;
-    cut own = workspace_share(ws, ws->config->moe.n_experts, 1);
     expert_matrices up = {{names->gate, names->up}, "experts.gate_up_proj", 2, inner, width},
                     down = {{names->down}, "experts.down_proj", 1, width, inner};
     bool transposed =
@@ -207,6 +227,12 @@ const feed_forward *moe_load(const workspace *ws, bool hashed)
         .coded_in = ws->coded_in,
         .limit = ws->config->activation_limit,
     };
-    load_experts(ws, &self->experts);
+    cut of_rank = workspace_share(ws, ws->config->moe.n_experts, 1);
+    expert_range all = {.first = of_rank.first, .count = of_rank.count},
+                 own = exchange_part(all, ws->owner, ws->n_owners);
+    /* A matrix cannot be empty, so an owner without experts keeps one that is sent no rows. */
+    load_experts(ws, &self->experts, (cut){own.first, MAX(1, own.count), of_rank.whole});
+    if (ws->exchange)
+        self->exchange_layer = exchange_add_layer(ws->exchange, &self->experts, all);
     return &self->base;
 }

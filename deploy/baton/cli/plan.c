@@ -18,9 +18,19 @@ static int threads_for(int n_cores, int n_workers, int n_in_role)
     return MAX(1, MAX(equal_part, shared_part));
 }
 
-static int ranks_of(const options *o, int index)
+static int tp_of(const options *o, int index)
 {
     return MAX(1, index >= o->n_decode && o->prefill_tp ? o->prefill_tp : o->tp);
+}
+
+static int dp_of(const options *o, int index)
+{
+    return MAX(1, index >= o->n_decode && o->prefill_dp ? o->prefill_dp : o->dp);
+}
+
+static int ranks_of(const options *o, int index)
+{
+    return tp_of(o, index) * dp_of(o, index);
 }
 
 typedef struct {
@@ -71,7 +81,8 @@ worker_plan plan_worker(const options *o, const machine *m, int index)
     bool on_cpu = is_on_cpu(o, m), is_decode = index < o->n_decode;
     seating s = {o, on_cpu ? 1 : MAX(1, m->n_gpus), plan_spreads(o) && m->n_gpus > 1};
     worker_plan plan = {.role = is_decode ? PROGRAM_DECODE : PROGRAM_PREFILL,
-                        .tp = ranks_of(o, index),
+                        .tp = tp_of(o, index),
+                        .dp = dp_of(o, index),
                         .threads = o->threads};
     if (s.spreads)
         snprintf(plan.device, sizeof plan.device, "cuda:%d", first_device(&s, index));

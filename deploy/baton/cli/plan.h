@@ -1,4 +1,4 @@
-/* Divides one machine among the workers of `baton up`. */
+/* Divides one machine among the workers, or groups of them, of `baton up`. */
 #pragma once
 
 #include "options/options.h"
@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     program role;
     char device[24]; /* of its first rank */
-    int tp, threads;
+    int tp, dp, threads;
     double memory_share;
     bool shares_gpu; /* with a worker that it may exchange KV with */
 } worker_plan;

@@ -98,6 +98,7 @@ static bool run_cluster(const options *o, const machine *m, error *err)
         own.probe_port = 0;
         own.device = plan.device;
         own.tp = plan.tp;
+        own.dp = plan.dp;
         own.tp_hosts = 1;
         own.threads = plan.threads;
         own.memory_share = plan.memory_share;

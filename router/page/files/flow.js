@@ -4,7 +4,7 @@ import { STAGES, amount, bar, byId, duration, holdsSelection, html, percent, plu
 
 const WIDEST_EDGE_PX = 12;
 const EDGE_FRESH_S = 30;
-const TONES = { ready: "good", draining: "warn", connecting: "warn" };
+const TONES = { ready: "good", draining: "warn", connecting: "warn", waiting: "warn" };
 
 function showStages({ stages, recent }) {
   const done = recent.filter((request) => request.outcome === "ok" && request.choices);
