@@ -52,7 +52,7 @@ static void strike(void *context)
     if (fault == 0)
         worker_kill(w);
     else if (fault == 1)
-        w->frozen_until_ms = MAX(w->frozen_until_ms, until_ms);
+        worker_freeze(w, until_ms);
     else if (fault == 2)
         c->cut_until_ms = until_ms;
     else if (fault == 3)
@@ -142,6 +142,7 @@ static void every_request_ends_once_and_rightly_whatever_breaks(void **state)
     (void)state;
     run_seeds(STORM);
     assert_true(seen.moves && seen.moves_with_state && seen.late_pages && seen.stale_messages);
+    assert_true(seen.held_up_steps && seen.group_deaths);
     assert_true(seen.errors * 10 < seen.answers);
 }
 

@@ -45,6 +45,8 @@ static void send_status(sim_worker *w, const worker_load *load, int router)
     fixed.protocol = RPC_PROTOCOL;
     fixed.role = w->role->type->wire_role;
     fixed.address = w->address;
+    fixed.group = w->n_owners > 1 ? w->group->id : 0;
+    fixed.group_size = w->n_owners;
     fixed.model = TOY_NAME;
     fixed.layout = &layouts;
     fixed.n_layout = 1;
@@ -119,6 +121,20 @@ static bool is_deadly(const step *s)
     return false;
 }
 
+static sim_worker *owner_of(const sim_worker *w, int index)
+{
+    return world.workers.items[w->group->id - 1 + index];
+}
+
+/* A step needs every owner's experts. */
+static double group_frozen_until_ms(const sim_worker *w)
+{
+    double until_ms = 0;
+    for (int i = 0; i < w->n_owners; i++)
+        until_ms = MAX(until_ms, owner_of(w, i)->frozen_until_ms);
+    return until_ms;
+}
+
 static void end_step(void *context)
 {
     sim_worker *w = context;
@@ -126,8 +142,9 @@ static void end_step(void *context)
         worker_kill(w);
     if (!w->alive)
         return;
-    if (is_frozen(w)) {
-        agenda_add(&world.agenda, w->frozen_until_ms, end_step, w);
+    if (world.agenda.now_ms < group_frozen_until_ms(w)) {
+        seen.held_up_steps += !is_frozen(w);
+        agenda_add(&world.agenda, group_frozen_until_ms(w), end_step, w);
         return;
     }
     if (storm_strikes(400))
@@ -156,6 +173,19 @@ static void assert_empty(const sim_worker *w)
     assert_int_equal(w->role->pixels.images.count, 0);
 }
 
+static void leave_if_drained(const sim_worker *w)
+{
+    for (int i = 0; i < w->n_owners; i++) {
+        const sim_worker *owner = owner_of(w, i);
+        if (!owner->role->draining || owner->role->requests.ranked.count || is_frozen(owner))
+            return;
+    }
+    for (int i = 0; i < w->n_owners; i++) {
+        assert_empty(owner_of(w, i));
+        exit_process(owner_of(w, i));
+    }
+}
+
 void worker_wake(void *context)
 {
     sim_worker *w = context;
@@ -176,13 +206,12 @@ void worker_wake(void *context)
     if (w->stepping) {
         w->step.elapsed_ms = 5 + below(30);
         after((int)w->step.elapsed_ms, end_step, w);
-    } else if (w->role->draining && !w->role->requests.ranked.count) {
-        assert_empty(w);
-        exit_process(w);
+    } else {
+        leave_if_drained(w);
     }
 }
 
-void worker_start(const role_type *type, char layout, toy_class numerics)
+static sim_worker *start_owner(const role_type *type, char layout, toy_class numerics)
 {
     sim_worker *w = xcalloc(1, sizeof *w);
     vec_push(&world.workers, w);
@@ -222,6 +251,18 @@ void worker_start(const role_type *type, char layout, toy_class numerics)
     w->feed = (cache_feed){.pool = setup.pool, .links = w, .send = send_to_routers, .keys_per_message = 4};
     cache_feed_start(&w->feed);
     after(0, beat, w);
+    return w;
+}
+
+void worker_start(const role_type *type, char layout, toy_class numerics)
+{
+    int n_owners = below(4) ? 1 : 2 + (int)below(2);
+    sim_worker *first = NULL;
+    for (int i = 0; i < n_owners; i++) {
+        sim_worker *w = start_owner(type, layout, numerics);
+        w->group = first = first ? first : w;
+        w->n_owners = n_owners;
+    }
 }
 
 static void restart(void *context)
@@ -232,21 +273,32 @@ static void restart(void *context)
 
 void worker_kill(sim_worker *w)
 {
-    exit_process(w);
-    for (int router = 0; router < N_ROUTERS; router++)
-        if (below(2))
-            connection_break(w->contacts[router].out);
+    for (int i = 0; i < w->n_owners; i++) {
+        exit_process(owner_of(w, i));
+        for (int router = 0; router < N_ROUTERS; router++)
+            if (below(2))
+                connection_break(owner_of(w, i)->contacts[router].out);
+    }
+    seen.group_deaths += w->n_owners > 1;
     if (!w->role->draining)
         after(100 + below(3000), restart, w);
 }
 
+void worker_freeze(sim_worker *w, double until_ms)
+{
+    w->frozen_until_ms = MAX(w->frozen_until_ms, until_ms);
+    agenda_add(&world.agenda, w->frozen_until_ms, worker_wake, w); /* Its group may be waiting to leave. */
+}
+
 void worker_drain(sim_worker *w, char next_layout, toy_class next_numerics)
 {
-    if (w->role->draining || is_frozen(w))
+    if (w->role->draining || world.agenda.now_ms < group_frozen_until_ms(w))
         return;
-    w->role->draining = true;
-    tend(w);
-    after(0, worker_wake, w);
+    for (int i = 0; i < w->n_owners; i++) {
+        owner_of(w, i)->role->draining = true;
+        tend(owner_of(w, i));
+        after(0, worker_wake, owner_of(w, i));
+    }
     worker_start(w->role->type, next_layout, next_numerics);
 }
 

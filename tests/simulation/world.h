@@ -50,6 +50,8 @@ struct sim_worker {
     char address[24], layout[2];
     bool alive, stepping, report_due;
     double frozen_until_ms;
+    sim_worker *group; /* its first owner; the others follow that in `world.workers` */
+    int n_owners;
     contact contacts[N_ROUTERS];
 
     role *role;
@@ -70,6 +72,7 @@ typedef struct {
 typedef struct {
     uint64_t answers, errors, cancellations, retries, preemptions, accepted, rejected, cached, handoffs,
         snapshots, moves, moves_with_state;
+    uint64_t held_up_steps, group_deaths;
     uint64_t late_pages, stale_messages, mixed_outputs, refusals;
     uint64_t pictured_answers, later_pieces, wants_after_preemption;
 } sightings;
@@ -124,11 +127,12 @@ void connection_break(connection *c);
 void transfers_attach(sim_worker *w, role_io *io);
 void transfers_free(void);
 
-/* workers.c. A worker that dies or drains is replaced by another of its role. */
+/* workers.c. Workers start, die and drain in groups, mostly of one, which others of their role replace. */
 void worker_start(const role_type *type, char layout, toy_class numerics);
 void worker_hear(sim_worker *w, int router, Wire__ToWorker *message);
 void worker_wake(void *context);
 void worker_kill(sim_worker *w);
+void worker_freeze(sim_worker *w, double until_ms);
 void worker_drain(sim_worker *w, char next_layout, toy_class next_numerics);
 void workers_free(void);
 

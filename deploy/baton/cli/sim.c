@@ -42,6 +42,10 @@ static const flag FLAGS[] = {
 
     {"split", "auto|always|never", FLAG_CHOICE, AT(sim.split), "auto",
      .help = "Whether prompts go to a prefill worker"},
+    {"dp", "N", FLAG_INT, AT(sim.dp), "1", .min = 1, .max = MAX_RANKS,
+     .help = "Workers in a group, which steps together; --prefill and --decode then count groups"},
+    {"prefill-dp", "N", FLAG_INT, AT(sim.prefill_dp), .min = 1, .max = MAX_RANKS,
+     .help = "The workers in a prefill group, if they differ from --dp"},
     {"chunk-tokens", "N", FLAG_INT, AT(sim.chunk_tokens), "4096", .min = 1, .max = 1 << 20,
      .help = "Most prompt tokens in one step"},
     {"max-batch", "N", FLAG_INT, AT(sim.max_batch), "256", .min = 1, .max = 4096,
@@ -133,7 +137,9 @@ static void print_table(const sim_settings *settings, const sim_result *r)
 static bool check(const sim_flags *f, error *err)
 {
     return (f->trace || FAIL(err, "--trace is required: a file of requests in Mooncake's format")) &&
-           (f->sim.n_prefill || f->sim.n_decode || FAIL(err, "--prefill and --decode cannot both be 0"));
+           (f->sim.n_prefill || f->sim.n_decode || FAIL(err, "--prefill and --decode cannot both be 0")) &&
+           (MAX(sim_prefill_workers(&f->sim), sim_decode_workers(&f->sim)) <= MAX_WORKERS_OF_A_ROLE ||
+            FAIL(err, "--dp makes more than %d workers of a role", MAX_WORKERS_OF_A_ROLE));
 }
 
 int sim_command(int argc, char **argv, error *err)

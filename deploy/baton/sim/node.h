@@ -71,6 +71,6 @@ void node_changed(node *n);
 sequence_rules node_rules(const node *n);
 
 /* The kinds of node. The queue model's prompts go to `sink`, which answers each with one token at once. */
-void role_node_create(sim_world *w, const role_type *type);
+void role_group_create(sim_world *w, const role_type *type, int n_owners);
 node *sink_node_create(sim_world *w);
 void queue_node_create(sim_world *w, node *sink);

@@ -7,11 +7,15 @@
 /* A step that draws first tokens runs only the head. */
 static const double HEAD_SHARE = 0.1;
 
-typedef struct {
+typedef struct role_node role_node;
+
+struct role_node {
     node node;
     role *role;
+    role_node *next_owner; /* of its group, in a ring */
     step step;
-    bool stepping;
+    enum { AT_REST, HAS_PLANNED, STEPPING } phase;
+    bool group_is_stepping;
     step_timing timing;
     uint64_t n_steps, random;
 
@@ -19,7 +23,7 @@ typedef struct {
     idmap receivers;           /* of the transfers that it is sending */
     double link_free_ms;       /* it sends one message at a time */
     uint64_t n_pages_sent;
-} role_node;
+};
 
 typedef struct {
     role_node *sender, *receiver;
@@ -99,17 +103,31 @@ static void draw(role_node *self, step_group *group)
         group->drafts[i] = random_unit(random_next(&self->random)) > self->node.world->settings->acceptance;
 }
 
-static void end_step(void *context)
+static void commit_step(role_node *self)
 {
-    role_node *self = context;
     for (size_t i = 0; i < self->step.groups.count; i++)
         draw(self, &self->step.groups.items[i]);
     step_timing_observe(&self->timing, &self->step);
     self->role->type->commit(self->role, &self->step);
     cache_feed_flush(&self->node.feed);
     self->n_steps++;
-    self->stepping = false;
-    work(&self->node);
+    self->phase = AT_REST;
+}
+
+static role_node *next_in_group(const role_node *owner, const role_node *first)
+{
+    return owner->next_owner == first ? NULL : owner->next_owner;
+}
+
+static void end_step(void *context)
+{
+    role_node *first = context;
+    for (role_node *owner = first; owner; owner = next_in_group(owner, first)) {
+        owner->group_is_stepping = false;
+        if (owner->phase == STEPPING)
+            commit_step(owner);
+    }
+    work(&first->node);
 }
 
 static void take_message(node *n, const Wire__ToWorker *message)
@@ -117,13 +135,9 @@ static void take_message(node *n, const Wire__ToWorker *message)
     role_on_message(((role_node *)n)->role, message, (int64_t)n->world->agenda.now_ms);
 }
 
-/* One turn of a worker's loop. What comes during a step waits for its end. */
-static void work(node *n)
+static void plan_step(role_node *self)
 {
-    role_node *self = (role_node *)n;
-    agenda *a = &n->world->agenda;
-    if (self->stepping)
-        return;
+    node *n = &self->node;
     node_read_mail(n, take_message);
     for (size_t i = 0; i < self->ended.count; i++) {
         role_on_transfer(self->role, &self->ended.items[i]);
@@ -131,14 +145,39 @@ static void work(node *n)
     }
     self->ended.count = 0;
     step_clear(&self->step);
-    self->role->type->plan(self->role, &self->step, (int64_t)a->now_ms);
+    self->role->type->plan(self->role, &self->step, (int64_t)n->world->agenda.now_ms);
     node_changed(n);
-    if (step_is_empty(&self->step))
+    self->phase = step_is_empty(&self->step) ? AT_REST : HAS_PLANNED;
+}
+
+/* One turn of a group's loops. What comes during a step waits for its end. A step takes as long as the
+ * slowest owner's, and one that draws first tokens goes before the others. */
+static void work(node *n)
+{
+    role_node *first = (role_node *)n;
+    agenda *a = &n->world->agenda;
+    if (first->group_is_stepping)
         return;
-    self->stepping = true;
-    self->step.elapsed_ms = step_time_ms(n->world->settings, &self->step);
-    n->busy_ms += self->step.elapsed_ms;
-    agenda_add(a, a->now_ms + self->step.elapsed_ms, end_step, self);
+    bool any_planned = false, any_starting = false;
+    for (role_node *owner = first; owner; owner = next_in_group(owner, first)) {
+        if (owner->phase == AT_REST)
+            plan_step(owner);
+        any_planned |= owner->phase == HAS_PLANNED;
+        any_starting |= owner->phase == HAS_PLANNED && owner->step.starting;
+    }
+    if (!any_planned)
+        return;
+    double slowest_ms = 0;
+    for (role_node *owner = first; owner; owner = next_in_group(owner, first)) {
+        owner->group_is_stepping = true;
+        if (owner->phase != HAS_PLANNED || owner->step.starting != any_starting)
+            continue;
+        owner->phase = STEPPING;
+        owner->step.elapsed_ms = step_time_ms(n->world->settings, &owner->step);
+        owner->node.busy_ms += owner->step.elapsed_ms;
+        slowest_ms = MAX(slowest_ms, owner->step.elapsed_ms);
+    }
+    agenda_add(a, a->now_ms + slowest_ms, end_step, first);
 }
 
 static void report(node *n, status_report *out)
@@ -164,7 +203,7 @@ static void destroy(node *n)
     idmap_free(&self->receivers);
 }
 
-void role_node_create(sim_world *w, const role_type *type)
+static role_node *create_owner(sim_world *w, const role_type *type)
 {
     static const node_type ROLE_NODE = {work, report, destroy};
     const sim_settings *settings = w->settings;
@@ -192,4 +231,18 @@ void role_node_create(sim_world *w, const role_type *type)
                    .min_drafts = settings->draft_tokens,
                    .max_drafts = settings->draft_tokens},
     });
+    self->next_owner = self;
+    return self;
+}
+
+void role_group_create(sim_world *w, const role_type *type, int n_owners)
+{
+    role_node *first = create_owner(w, type);
+    for (int i = 1; i < n_owners; i++) {
+        role_node *owner = create_owner(w, type);
+        owner->node.status.group = first->node.status.group = first->node.id;
+        owner->node.status.group_size = first->node.status.group_size = n_owners;
+        owner->next_owner = first->next_owner;
+        first->next_owner = owner;
+    }
 }

@@ -145,6 +145,27 @@ static void admit_next(void *context)
     end_if_done(s);
 }
 
+static int decode_dp(const sim_settings *settings)
+{
+    return MAX(1, settings->dp);
+}
+
+/* The queue model has no groups. */
+static int prefill_dp(const sim_settings *settings)
+{
+    return !settings->n_decode ? 1 : settings->prefill_dp ? settings->prefill_dp : decode_dp(settings);
+}
+
+int sim_prefill_workers(const sim_settings *settings)
+{
+    return settings->n_prefill * prefill_dp(settings);
+}
+
+int sim_decode_workers(const sim_settings *settings)
+{
+    return settings->n_decode * decode_dp(settings);
+}
+
 static void add_workers(sim_world *w)
 {
     node *sink = w->settings->n_decode ? NULL : sink_node_create(w);
@@ -152,10 +173,10 @@ static void add_workers(sim_world *w)
         if (sink)
             queue_node_create(w, sink);
         else
-            role_node_create(w, &PREFILL_ROLE);
+            role_group_create(w, &PREFILL_ROLE, prefill_dp(w->settings));
     }
     for (int i = 0; i < w->settings->n_decode; i++)
-        role_node_create(w, &DECODE_ROLE);
+        role_group_create(w, &DECODE_ROLE, decode_dp(w->settings));
 }
 
 static void sum_up(simulation *s)
@@ -169,9 +190,9 @@ static void sum_up(simulation *s)
     for (size_t i = 0; i < w->nodes.count; i++) {
         const node *n = w->nodes.items[i];
         if (n->status.role == WIRE__ROLE__ROLE_PREFILL)
-            result->prefill_busy += n->busy_ms / duration_ms / w->settings->n_prefill;
+            result->prefill_busy += n->busy_ms / duration_ms / sim_prefill_workers(w->settings);
         else if (w->settings->n_decode)
-            result->decode_busy += n->busy_ms / duration_ms / w->settings->n_decode;
+            result->decode_busy += n->busy_ms / duration_ms / sim_decode_workers(w->settings);
     }
 }
 

@@ -8,7 +8,8 @@
 
 typedef struct {
     int n_prefill;
-    int n_decode; /* 0 for the plain queue model, which reads only kv_tokens and prefill_rate below */
+    int n_decode;       /* 0 for the plain queue model, which reads only kv_tokens and prefill_rate below */
+    int dp, prefill_dp; /* workers in each of those groups; 0 stands for 1, and for `dp` */
     placement_policy placement;
     split_mode split;
     double time_scale; /* multiplies the times of arrival */
@@ -28,6 +29,9 @@ typedef struct {
     summary ttft_s, tpot_s;
     double prefill_busy, decode_busy; /* the share of time that the mean worker of a role computes */
 } sim_result;
+
+int sim_prefill_workers(const sim_settings *settings);
+int sim_decode_workers(const sim_settings *settings);
 
 /* Fails only if the cluster gives up on a request that fits. */
 bool sim_run(const sim_settings *settings, const trace *t, sim_result *out, error *err);

@@ -53,6 +53,22 @@ static void the_queue_model_serves_in_order_and_fills_its_cache_on_arrival(void 
     trace_free(&t);
 }
 
+/* Four replies, one on each worker, and then a long prompt on one of those. */
+static void a_prompt_on_one_owner_delays_the_streams_of_its_whole_group(void **state)
+{
+    (void)state;
+    trace t = {0};
+    for (int topic = 1; topic <= 4; topic++)
+        add(&t, 0, topic, 1, 201);
+    add(&t, 1000, 5, 10, 1); /* 1 s */
+    sim_settings apart = REAL, together = REAL;
+    apart.n_prefill = together.n_prefill = 0;
+    apart.n_decode = together.dp = 4;
+    assert_float_equal(run(apart, &t).tpot_s.mean, 0.010 + 1.0 / 200 / 4, 0.0003);
+    assert_float_equal(run(together, &t).tpot_s.mean, 0.010 + 1.0 / 200, 0.0007);
+    trace_free(&t);
+}
+
 static void a_year_between_requests_takes_no_time_and_evicts_nothing(void **state)
 {
     (void)state;
@@ -156,6 +172,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_queue_model_serves_in_order_and_fills_its_cache_on_arrival),
+        cmocka_unit_test(a_prompt_on_one_owner_delays_the_streams_of_its_whole_group),
         cmocka_unit_test(a_year_between_requests_takes_no_time_and_evicts_nothing),
         cmocka_unit_test(steps_transfers_and_drafts_take_their_modelled_times),
         cmocka_unit_test(the_real_schedulers_let_short_prompts_pass_and_send_only_missing_pages),
