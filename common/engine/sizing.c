@@ -56,6 +56,14 @@ static size_t expert_scratch_bytes(const model_spec *spec)
     return n_picks * (config->width + config->moe.width) * sizeof(bf16);
 }
 
+/* A communicator in which all pairs talk takes about 3 GB on each of a host's eight GPUs. Peers on other
+ * hosts share their buffers. */
+static size_t communicator_bytes(int n_ranks)
+{
+    enum { PEER_BYTES = 430000000, MAX_LOCAL_PEERS = 7 };
+    return (size_t)PEER_BYTES * MIN(MAX(n_ranks - 1, 0), MAX_LOCAL_PEERS);
+}
+
 /* `flags` give the chunk. */
 static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *out, error *err)
 {
@@ -74,6 +82,8 @@ static bool plan_with_chunk(const sizing_case *c, const options *flags, sizing *
                           (c->on_gpu ? expert_scratch_bytes(&out->spec) : 0);
     exchange_shape shape = model_exchange_shape(&out->spec);
     out->exchange_bytes = flags->dp > 1 ? exchange_device_bytes(&shape) : 0;
+    if (c->on_gpu)
+        out->nccl_bytes = N_RANK_CHANNELS * communicator_bytes(flags->tp) + communicator_bytes(flags->dp);
     if (!model_measure(&out->spec, &out->model, err))
         return false;
     out->limits.n_state_pages = cache_plan_state_pages(&out->model.cache);
@@ -108,7 +118,8 @@ static pool_room room_beside_chunk(const sizing_case *c, const options *flags, i
     sizing plan;
     if (!plan_with_chunk(&by_config, &leaders, &plan, &(error){0}))
         return (pool_room){0};
-    int64_t bytes = (int64_t)c->share_bytes - (int64_t)(sizing_fixed_bytes(&plan) + plan.overhead_bytes);
+    int64_t bytes = (int64_t)c->share_bytes -
+                    (int64_t)(sizing_fixed_bytes(&plan) + plan.nccl_bytes + plan.overhead_bytes);
     return (pool_room){.bytes = bytes, .tokens = bytes / (int64_t)sizing_page_bytes(&plan) * PAGE_TOKENS};
 }
 
@@ -166,6 +177,6 @@ size_t sizing_page_bytes(const sizing *s)
 
 int sizing_pool_pages(const sizing *s, size_t share_bytes, size_t free_bytes)
 {
-    size_t room = MIN(free_bytes, share_bytes - MIN(share_bytes, sizing_fixed_bytes(s)));
+    size_t room = MIN(free_bytes, share_bytes - MIN(share_bytes, sizing_fixed_bytes(s) + s->nccl_bytes));
     return (int)MIN((size_t)MAX_POOL_PAGES, (room - MIN(room, s->overhead_bytes)) / sizing_page_bytes(s));
 }

@@ -20,6 +20,7 @@ typedef struct {
     model_size model;
     tower_spec tower; /* without a config if this rank has none */
     size_t tower_bytes, exchange_bytes;
+    size_t nccl_bytes;     /* an estimate; taken before the model is loaded */
     size_t overhead_bytes; /* set aside for the runtime, kernels' scratch, graphs and staging */
 } sizing;
 

@@ -5,7 +5,7 @@
 #include "base/vec.h"
 
 /* Rows are sorted by expert, so that several rounds still read each expert's weights about once. */
-enum { ROUND_ROWS = 16384 };
+enum { ROUND_ROWS = 8192 };
 
 enum { IS_LEAVING = -2, IS_IDLE = -1, NO_SLOT = -1 };
 

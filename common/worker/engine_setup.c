@@ -122,8 +122,8 @@ static bool size_pool(engine *e, const options *flags, const sizing *plan, error
            FAIL(err,
                 "too little memory for KV: the model takes %.1f GB of this worker's "
                 "%.1f GB (--memory-share %.2f) on %s, where %.1f GB are free",
-                gigabytes(sizing_fixed_bytes(plan) + plan->overhead_bytes), gigabytes(share),
-                flags->memory_share, b->name, gigabytes(free_bytes));
+                gigabytes(sizing_fixed_bytes(plan) + plan->nccl_bytes + plan->overhead_bytes),
+                gigabytes(share), flags->memory_share, b->name, gigabytes(free_bytes));
 }
 
 static bool open_pool(engine *e, const options *flags, const sizing *plan, error *err)

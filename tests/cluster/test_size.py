@@ -41,24 +41,49 @@ def test_fp8_rows_hold_more_tokens():
 
 
 @pytest.mark.parametrize(
-    ("model", "gib", "n_gpus", "weight_bytes"),
-    [("deepseek-v3.1", 80, 16, 685e9), ("deepseek-v3.1", 140, 8, 685e9), ("deepseek-v4-flash", 80, 4, 160e9)],
+    ("model", "gib", "layout", "weight_bytes", "kv_tokens"),
+    [
+        ("deepseek-v3.1", 80, (2, 8), 685e9, 1.2e6),
+        ("deepseek-v3.1", 140, (1, 8), 685e9, 1.8e6),
+        ("deepseek-v4-flash", 80, (1, 4), 160e9, 12e6),
+    ],
 )
-def test_a_large_model_gets_the_fewest_ranks_that_hold_it(model, gib, n_gpus, weight_bytes):
+def test_a_large_model_gets_the_fewest_gpus_arranged_for_the_most_kv(model, gib, layout, weight_bytes, kv_tokens):
     found = size(DATA / "shapes" / model, f"--gpu-gib {gib}")
-    assert found["gpus"] == n_gpus and found["kv_tokens"] > 0
-    # Each rank also has its workspace, the embeddings and the layers that are not shared out.
-    assert weight_bytes / n_gpus < found["model_bytes"] < weight_bytes / n_gpus + 12 * GIB
+    n_gpus = found["gpus"]
+    assert (found["tp"], found["dp"], n_gpus) == (*layout, layout[0] * layout[1])
+    assert found["kv_tokens"] == found["dp"] * found["kv_tokens_per_worker"] >= kv_tokens
+    assert found["kv_tokens"] > 2 * size(DATA / "shapes" / model, f"--gpu-gib {gib} --tp {n_gpus}")["kv_tokens"]
+    # Each GPU also has its workspace, the embeddings and the layers that are not shared out.
+    assert weight_bytes / n_gpus < found["model_bytes"] < weight_bytes / n_gpus + 28 * GIB
+
+
+def test_a_layout_with_hardly_any_kv_is_passed_over():
+    assert 0 < size(QWEN3, "--gpu-gib 22 --tp 1")["kv_tokens"] < 32768
+    assert size(QWEN3, "--gpu-gib 22")["gpus"] == 2
+    assert size(QWEN3, "--gpu-gib 22 --max-context 4096")["gpus"] == 1
+
+
+def test_nccls_buffers_come_out_of_the_kv():
+    found = size(QWEN3, "--tp 8")
+    set_aside = 72 * GIB - found["model_bytes"] - found["kv_tokens"] * found["kv_bytes_per_token"]
+    assert found["nccl_bytes"] == pytest.approx(2 * 3e9, rel=0.05)
+    assert 2 * GIB <= set_aside - found["nccl_bytes"] < 2.5 * GIB
 
 
 def test_ranks_share_out_kv_heads():
     assert size(QWEN3, "--tp 4")["kv_bytes_per_token"] == 147_456 // 4
-    assert "4 GPUs of 16 GiB hold it (--tp 4)" in baton("size", "--model", V2_LITE, "--gpu-gib", 16).stdout
+    assert "4 GPUs of 16 GiB hold it (--tp 4)" in baton("size", "--model", QWEN3, "--gpu-gib", 16).stdout
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--gpu-gib 2", "--gpu-gib"), ("--max-context 50000", "limit of 40960"), ("--model /nowhere", "/nowhere")],
+    [
+        ("--gpu-gib 2", "--gpu-gib"),
+        ("--dp 2", "has none"),
+        ("--max-context 50000", "limit of 40960"),
+        ("--model /nowhere", "/nowhere"),
+    ],
 )
 def test_errors_name_their_cause(flags, cause):
     done = baton("size", "--model", QWEN3, *flags.split())
