@@ -19,6 +19,7 @@ EVERY_OPTION = ROOT / "tests/deploy/every-option.yaml"
 EXAMPLES = sorted((ROOT / "deploy/helm/examples").iterdir())
 V3, V4 = (ROOT / f"deploy/helm/examples/deepseek-{name}.yaml" for name in ("v3.1", "v4-flash"))
 IMAGE = "--set=image.repository=registry.example:5000/baton"
+AS_STATEFULSET = "--set=leaderWorkerSet=false"
 STRICTLY = "kubectl apply --server-side --dry-run=server --validate=strict --warnings-as-errors".split()
 
 
@@ -29,24 +30,35 @@ def render(values: Path, *flags: str) -> str:
     ).stdout
 
 
+def pod_templates(manifests: str) -> list[Json]:
+    specs = [item.get("spec", {}) for item in yaml.safe_load_all(manifests)]
+    found = [spec.get("template") or spec.get("leaderWorkerTemplate", {}).get("workerTemplate") for spec in specs]
+    return list(filter(None, found))
+
+
 def containers(values: Path) -> dict[str, Json]:
-    workloads = [item for item in yaml.safe_load_all(render(values)) if item["apiVersion"] == "apps/v1"]
-    return {c["name"]: c for item in workloads for c in item["spec"]["template"]["spec"]["containers"]}
+    return {c["name"]: c for pod in pod_templates(render(values)) for c in pod["spec"]["containers"]}
 
 
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
     with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
-        definition = ROOT / "tests/deploy/servicemonitor-crd.yaml"
-        plane.run("kubectl", "apply", "-f", definition)
-        plane.run("kubectl", "wait", "--for=condition=Established", "-f", definition)
+        definitions = [f"--filename={path}" for path in (ROOT / "tests/deploy").glob("*-crd.yaml")]
+        plane.run("kubectl", "apply", *definitions)
+        plane.run("kubectl", "wait", "--for=condition=Established", *definitions)
         plane.run("kubectl", "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
         yield plane
 
 
 @pytest.mark.parametrize("values", [*EXAMPLES, EVERY_OPTION], ids=lambda path: path.stem)
 def test_kube_apiserver_accepts_it_strictly_as_restricted_pods(plane: ControlPlane, values: Path) -> None:
-    assert plane.run(*STRICTLY, "-f-", stdin=render(values)).stdout.count(".apps/") == 3
+    accepted = plane.run(*STRICTLY, "-f-", stdin=render(values)).stdout
+    assert accepted.count(".apps/") + accepted.count(".x-k8s.io/") == 3
+
+
+def test_kube_apiserver_accepts_a_leaderworkersets_pods(plane: ControlPlane) -> None:
+    pod = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "decode"}}
+    plane.run(*STRICTLY, "-f-", stdin=json.dumps(pod | {"template": pod_templates(render(V3))[-1]}))
 
 
 def test_kube_apiserver_accepts_the_plain_manifests(plane: ControlPlane) -> None:
@@ -108,7 +120,7 @@ def test_the_real_controller_upgrades_one_worker_of_several_hosts_at_a_time(plan
 
     seen: set[str] = set()
     for revisions in (1, 2):
-        manifests = render(V3, "--set=prefill.replicas=0", f"--set=flags.max-batch={revisions}")
+        manifests = render(V3, AS_STATEFULSET, "--set=prefill.replicas=0", f"--set=flags.max-batch={revisions}")
         plane.run("kubectl", "apply", "-f-", stdin=manifests)
         wait_for(lambda revisions=revisions: take_turn(revisions), "the rollout")
     plane.run("kubectl", "delete", "--ignore-not-found", "-f-", stdin=manifests)
@@ -198,13 +210,27 @@ def test_bad_values_are_refused_by_name(setting: str, complaint: str) -> None:
 def test_an_example_has_the_gpus_that_its_model_needs(values: Path, gpus_in_pod: int) -> None:
     size = baton("size", "--model", ROOT / "tests/data/shapes" / values.stem).stdout
     for worker in map(containers(values).get, ("prefill", "decode")):
-        [tp] = [word for word in worker["args"] if word.startswith("--tp=")]
-        assert f"({tp.replace('=', ' ')})" in size
+        flags = {"--tp": 1} | dict(word.split("=", 1) for word in worker["args"])
+        assert f"(--tp {flags['--tp']} --dp {flags['--dp']})" in size
         assert worker["resources"]["limits"]["nvidia.com/gpu"] == gpus_in_pod
 
 
+def test_a_leaderworkersets_pods_take_their_ranks_from_its_variables_and_it_can_be_autoscaled() -> None:
+    objects = list(yaml.safe_load_all(render(V3, "--set=decode.autoscaling.enabled=true")))
+    found = {item["kind"]: item["spec"] for item in objects if item["metadata"]["name"] == "baton-decode"}
+    assert "Service" not in found, "the controller makes its own, of that name"
+    assert found["HorizontalPodAutoscaler"]["scaleTargetRef"]["kind"] == "LeaderWorkerSet"
+    group = found["LeaderWorkerSet"]["leaderWorkerTemplate"]
+    *shell, _ = group["workerTemplate"]["spec"]["containers"][0]["command"]
+    places = [
+        subprocess.check_output([*shell, "echo"], env={"LWS_LEADER_ADDRESS": "first", "LWS_WORKER_INDEX": str(index)})
+        for index in range(group["size"])
+    ]
+    assert places == [b"--tp-rank=%d --tp-leader=first:8300\n" % rank for rank in (0, 8)]
+
+
 def test_each_run_of_pods_is_a_worker_led_by_its_highest() -> None:
-    objects = yaml.safe_load_all(render(V3, "--set=decode.hosts=3"))
+    objects = yaml.safe_load_all(render(V3, AS_STATEFULSET, "--set=decode.hosts=3"))
     _, decode = (item["spec"] for item in objects if item["kind"] == "StatefulSet")
     *shell, _ = decode["template"]["spec"]["containers"][0]["command"]
 
@@ -223,6 +249,7 @@ def test_each_run_of_pods_is_a_worker_led_by_its_highest() -> None:
         ("decode.autoscaling.enabled=true", "autoscaling must be off"),
         ("decode.rollingUpdate.maxSurge=1", "rollingUpdate must be"),
         ("prefill.disruptionBudget.maxUnavailable=50%", "must be a number"),
+        ("decode.dp=3", "dp must divide gpus times hosts, which is 16"),
         ("decode.hosts=100", "gpus times hosts is 800"),
         ("gpuResource=nvidia.com/mig-3g.40gb", "whole GPUs"),
         (f"fullnameOverride={'a' * 45}", "too long for a StatefulSet"),
@@ -230,7 +257,7 @@ def test_each_run_of_pods_is_a_worker_led_by_its_highest() -> None:
 )
 def test_what_several_hosts_cannot_do_is_refused_by_name(setting: str, complaint: str) -> None:
     with pytest.raises(AssertionError, match=complaint):
-        render(V3, "--set", setting)
+        render(V3, AS_STATEFULSET, "--set", setting)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

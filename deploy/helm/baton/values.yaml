@@ -98,12 +98,17 @@ router:
   priorityClassName: ""
   runtimeClassName: ""
 
+# Runs replicas of several hosts as a LeaderWorkerSet, whose controller must be installed, instead of a StatefulSet.
+leaderWorkerSet: false
+
 prefill:
   replicas: 1
-  # In each pod. A worker shares its model between all its GPUs. 0 computes on the CPU.
+  # In each pod. A replica shares its model between all its GPUs. 0 computes on the CPU.
   gpus: 1
-  # Pods in each worker. Above 1, it needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
+  # Pods in each replica. Above 1, a StatefulSet needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
   hosts: 1
+  # Workers that a replica's GPUs are divided among. They form a group, which holds each expert once.
+  dp: 1
   flags: {}
   resources:
     requests: {cpu: 2, memory: 8Gi}
@@ -143,10 +148,12 @@ prefill:
 decode:
   # One serves while the other's node is drained.
   replicas: 2
-  # In each pod. A worker shares its model between all its GPUs. 0 computes on the CPU.
+  # In each pod. A replica shares its model between all its GPUs. 0 computes on the CPU.
   gpus: 1
-  # Pods in each worker. Above 1, it needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
+  # Pods in each replica. Above 1, a StatefulSet needs maxSurge 0 and maxUnavailable 1, and no autoscaling.
   hosts: 1
+  # Workers that a replica's GPUs are divided among. They form a group, which holds each expert once.
+  dp: 1
   flags: {}
   resources:
     requests: {cpu: 2, memory: 8Gi}

@@ -1,5 +1,6 @@
-# DeepSeek V3.1 with the cuda image. Each worker is two nodes of 8 H100s, so this takes six nodes. It needs an RDMA
-# device plugin, and a ReadOnlyMany or ReadWriteMany claim that holds the model.
+# DeepSeek V3.1 with the cuda image. Each replica is a group of 8 workers on two nodes of 8 H100s, so this takes six
+# nodes. It needs the LeaderWorkerSet controller, an RDMA device plugin, and a ReadOnlyMany or ReadWriteMany claim that
+# holds the model.
 model:
   path: DeepSeek-V3.1
   volume:
@@ -7,10 +8,12 @@ model:
   servedNames: [deepseek-ai/DeepSeek-V3.1]
 rdma:
   resource: rdma/hca_shared
+leaderWorkerSet: true
 prefill: &worker
   replicas: 1
   hosts: 2
   gpus: 8
+  dp: 8
   resources:
     requests: {cpu: 32, memory: 128Gi}
   sharedMemory: 8Gi

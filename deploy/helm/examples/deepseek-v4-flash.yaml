@@ -1,5 +1,5 @@
-# DeepSeek V4 Flash with the cuda image. Each worker is one pod with 4 H100s, so this takes 12 of them. It needs an
-# RDMA device plugin, and a ReadOnlyMany or ReadWriteMany claim that holds the model.
+# DeepSeek V4 Flash with the cuda image. Each replica is one pod with a group of 4 H100s, so this takes 12 of them. It
+# needs an RDMA device plugin, and a ReadOnlyMany or ReadWriteMany claim that holds the model.
 model:
   path: DeepSeek-V4-Flash
   volume:
@@ -10,6 +10,7 @@ rdma:
 prefill: &worker
   replicas: 1
   gpus: 4
+  dp: 4
   resources:
     requests: {cpu: 16, memory: 64Gi}
   sharedMemory: 4Gi

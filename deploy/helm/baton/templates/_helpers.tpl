@@ -62,7 +62,7 @@ labels:
 {{- define "baton.flags" -}}
 {{- $owned := list "model" "revision" "served-model-name" "host" "port" "control-host" "control-port" "advertise-host" "probe-port"
       "router" "device" "cluster-token" "cluster-token-file" "api-key" "api-key-file" "tls-cert" "tls-key"
-      "tp" "tp-hosts" "tp-rank" "tp-leader" -}}
+      "tp" "dp" "tp-hosts" "tp-rank" "tp-leader" -}}
 {{- $flags := dict -}}
 {{- range list .root.Values.flags (index .root.Values .role).flags -}}
   {{- range $name, $value := . }}{{ $_ := set $flags $name $value }}{{ end -}}

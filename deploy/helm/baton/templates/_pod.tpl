@@ -25,8 +25,12 @@
 - "--router={{ include "baton.name" .root }}-control:8100"
 - "--probe-port=8001"
 - "--device={{ ternary "cuda" "cpu" (gt (int (index $values .role).gpus) 0) }}"
-{{- if ne (include "baton.ranks" .) "1" }}
-- "--tp={{ include "baton.ranks" . }}"
+{{- $dp := int ((index $values .role).dp | default 1) }}
+{{- if ne (int (include "baton.ranks" .)) $dp }}
+- "--tp={{ div (include "baton.ranks" .) $dp }}"
+{{- end }}
+{{- if gt $dp 1 }}
+- "--dp={{ $dp }}"
 {{- end }}
 {{- with include "baton.hosts" . }}
 - "--tp-hosts={{ . }}"
@@ -50,7 +54,7 @@
 {{- $https := and $isRouter (not (empty .root.Values.secrets.tls.name)) -}}
 {{- $at := printf "port: %s, scheme: %s" (ternary "http" "probe" $isRouter) (ternary "HTTPS" "HTTP" $https) -}}
 {{- $ready := printf "httpGet: {path: /ready, %s}" $at -}}
-{{- if include "baton.hosts" . }}{{ $ready = include "baton.groupReadiness" . }}{{ end -}}
+{{- if eq (include "baton.kind" .) "StatefulSet" }}{{ $ready = include "baton.groupReadiness" . }}{{ end -}}
 startupProbe:
   {{- ternary (printf "httpGet: {path: /health, %s}" $at) $ready $isRouter | nindent 2 }}
   periodSeconds: 5
@@ -145,7 +149,7 @@ containers:
     env:
       - name: POD_IP
         valueFrom: {fieldRef: {fieldPath: status.podIP}}
-      {{- if include "baton.hosts" . }}
+      {{- if eq (include "baton.kind" .) "StatefulSet" }}
       - name: POD_NAME
         valueFrom: {fieldRef: {fieldPath: metadata.name}}
       - name: POD_REVISION
@@ -194,4 +198,17 @@ volumes:
   - {name: {{ $volume }}, secret: {secretName: {{ quote $name }}}}
   {{- end }}{{ end }}
   {{- with $own.volumes }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}
+
+{{- define "baton.podTemplate" -}}
+{{- $own := index .root.Values .role -}}
+metadata:
+  labels:
+    {{- merge (include "baton.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 4 }}
+  {{- with $own.podAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- include "baton.pod" . | nindent 2 }}
 {{- end -}}

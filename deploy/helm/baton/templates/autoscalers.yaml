@@ -1,5 +1,6 @@
 {{- range $role := list "prefill" "decode" }}
 {{- $own := (index $.Values $role).autoscaling }}
+{{- $context := dict "root" $ "role" $role "suffix" $role }}
 {{- if $own.enabled }}
 {{- if gt (int $own.minReplicas) (int $own.maxReplicas) }}
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $role) }}
@@ -8,9 +9,9 @@
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "baton.metadata" (dict "root" $ "role" $role "suffix" $role) | nindent 2 }}
+  {{- include "baton.metadata" $context | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "baton.name" $ }}-{{ $role }}}
+  scaleTargetRef: {apiVersion: {{ include "baton.apiVersion" $context }}, kind: {{ include "baton.kind" $context }}, name: {{ include "baton.name" $ }}-{{ $role }}}
   minReplicas: {{ $own.minReplicas }}
   maxReplicas: {{ $own.maxReplicas }}
   metrics:

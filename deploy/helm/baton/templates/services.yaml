@@ -34,7 +34,7 @@ spec:
     - {name: control, port: 8100, targetPort: control}
 {{- range $role := list "prefill" "decode" }}
 {{- $context := dict "root" $ "role" $role "suffix" $role }}
-{{- if include "baton.hosts" $context }}
+{{- if eq (include "baton.kind" $context) "StatefulSet" }}
 ---
 apiVersion: v1
 kind: Service

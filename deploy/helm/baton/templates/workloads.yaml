@@ -4,11 +4,28 @@
 {{- $hosts := include "baton.hosts" $context }}
 {{- include "baton.checkRanks" $context }}
 ---
-apiVersion: apps/v1
-kind: {{ if $hosts }}StatefulSet{{ else }}Deployment{{ end }}
+apiVersion: {{ include "baton.apiVersion" $context }}
+kind: {{ include "baton.kind" $context }}
 metadata:
   {{- include "baton.metadata" $context | nindent 2 }}
 spec:
+  {{- if eq (include "baton.kind" $context) "LeaderWorkerSet" }}
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  # The first pod cannot be ready without the others.
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      {{- toYaml $own.rollingUpdate | nindent 6 }}
+  leaderWorkerTemplate:
+    size: {{ $hosts }}
+    # When one rank ends, all do. Restarting them in place keeps the nodes, and a model that was downloaded.
+    restartPolicy: None
+    workerTemplate:
+      {{- include "baton.podTemplate" $context | nindent 6 }}
+  {{- else }}
   {{- if not ($own.autoscaling).enabled }}
   replicas: {{ mul $own.replicas ($hosts | default 1) }}
   {{- end }}
@@ -32,15 +49,8 @@ spec:
     matchLabels:
       {{- include "baton.selector" $context | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- merge (include "baton.selector" $context | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with $own.podAnnotations }}
-      annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-    spec:
-      {{- include "baton.pod" $context | nindent 6 }}
+    {{- include "baton.podTemplate" $context | nindent 4 }}
+  {{- end }}
 {{- if $own.disruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
