@@ -1,4 +1,4 @@
-"""A cluster with one network namespace for each process, and the faults that can befall it."""
+"""A cluster with one network namespace for each router, worker or group, and the faults that can befall it."""
 
 import itertools
 import signal
@@ -13,6 +13,7 @@ from cluster import PATIENCE_S, TINY, Cluster, Json, launch, wait_for
 from namespaces import KV_OVER_THE_NETWORK, Host, Network, ip
 
 COUNTS = {"router": 2, "prefill": 2, "decode": 3}
+OWNERS = {"prefill1": 2, "decode0": 2, "decode1": 3}  # of the members that are groups
 PORT = 8000
 FLAGS = f"--port {PORT} --control-host 0.0.0.0 --router routers:8100 --device cpu --threads 1 --kv-tokens 4096".split()
 ENV = KV_OVER_THE_NETWORK | {"BATON_CLUSTER_TOKEN": "the token of the soak"}
@@ -53,8 +54,8 @@ class Fleet:
         print(f"{time.strftime('%H:%M:%S')} {line}\n", end="", flush=True)
 
     def start(self, member: Member) -> None:
-        split = ["--split", "always" if member.is_veteran else "auto"]
-        program = launch(f"baton-{member.role}", "--model", TINY, *FLAGS, *split, port=PORT, env=ENV, host=member.host)
+        own = ["--split", "always" if member.is_veteran else "auto", "--dp", OWNERS.get(str(member), 1)]
+        program = launch(f"baton-{member.role}", "--model", TINY, *FLAGS, *own, port=PORT, env=ENV, host=member.host)
         member.running = member.stack.enter_context(program)
         member.stack.callback(self.keep_log, member)
 
