@@ -55,7 +55,7 @@ static void on_signal(evutil_socket_t number, short what, void *context)
 
 static void log_libevent(int severity, const char *message)
 {
-    log_line(severity >= EVENT_LOG_WARN ? "warn" : "info", "libevent: %s", message);
+    log_line(severity >= EVENT_LOG_WARN ? LEVEL_WARN : LEVEL_INFO, "libevent: %s", message);
 }
 
 static void prepare_process(void)
@@ -135,6 +135,8 @@ static bool start(router *r, const options *o, error *err)
                                       .random_weights = o->load_format == LOAD_RANDOM,
                                       .names = o->served_model_name,
                                       .template_path = o->chat_template,
+                                      .hf_overrides = o->hf_overrides,
+                                      .template_defaults = o->template_defaults,
                                       .tool_format = o->tool_format,
                                       .allow_control_tokens = o->allow_control_tokens,
                                       .max_images = o->max_images,

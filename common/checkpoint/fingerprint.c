@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "base/macros.h"
 #include "base/sha256.h"
+#include "checkpoint/overrides.h"
 #include "checkpoint/safetensors_state.h"
 
 enum { SAMPLE_BYTES = 4096, SPREAD_SAMPLES = 8192 };
@@ -71,11 +71,9 @@ static void add_tensors(sha256 *hash, const safetensors *files)
 }
 
 /* Its values, not its spelling. */
-static bool add_config(sha256 *hash, const char *model_dir, error *err)
+static bool add_config(sha256 *hash, const char *model_dir, const char *overrides, error *err)
 {
-    char *path = xformat("%s/config.json", model_dir);
-    json_t *config = file_read_json(path, err);
-    free(path);
+    json_t *config = config_json_read(model_dir, overrides, err);
     if (!config)
         return false;
     char *text = json_dumps(config, JSON_COMPACT | JSON_SORT_KEYS);
@@ -86,10 +84,11 @@ static bool add_config(sha256 *hash, const char *model_dir, error *err)
     return true;
 }
 
-bool fingerprint_weights(const char *model_dir, const safetensors *files, weights_name *out, error *err)
+bool fingerprint_weights(const char *model_dir, const char *overrides, const safetensors *files,
+                         weights_name *out, error *err)
 {
     sha256 *hash = sha256_create();
-    bool ok = add_config(hash, model_dir, err);
+    bool ok = add_config(hash, model_dir, overrides, err);
     if (ok && files)
         add_tensors(hash, files);
     digest whole = sha256_finish(hash);

@@ -10,4 +10,5 @@ typedef struct {
 
 /* `files` is NULL for random weights. Up to 32 MiB of tensors are read whole. Of more, each tensor gives at
  * least 4 KiB, from places that are spread evenly over it, and nothing else is read from the disk. */
-bool fingerprint_weights(const char *model_dir, const safetensors *files, weights_name *out, error *err);
+bool fingerprint_weights(const char *model_dir, const char *overrides, const safetensors *files,
+                         weights_name *out, error *err);

@@ -7,6 +7,7 @@
 #include "base/dtype.h"
 #include "base/file.h"
 #include "base/macros.h"
+#include "checkpoint/overrides.h"
 
 bool sizes_read(const json_t *json, model_config *config, error *err)
 {
@@ -115,11 +116,14 @@ static bool read_if_present(const char *model_dir, const char *name, settings_re
     return ok;
 }
 
-bool settings_load(const char *model_dir, settings_reader *read_model, model_config *config, error *err)
+bool settings_load(const char *model_dir, const char *overrides, settings_reader *read_model,
+                   model_config *config, error *err)
 {
-    char *path = xformat("%s/config.json", model_dir);
-    bool ok = read_file(path, read_model, config, err);
-    free(path);
+    json_t *json = config_json_read(model_dir, overrides, err);
+    bool ok = json && read_model(json, config, err);
+    if (json && !ok)
+        error_prefix(err, "%s/config.json%s", model_dir, overrides ? " with --hf-overrides" : "");
+    json_decref(json);
     config->sampling = (sampling_defaults){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
     return ok && read_if_present(model_dir, "generation_config.json", read_generation, config, err) &&
            (!config->vision.n_layers ||

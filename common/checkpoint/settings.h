@@ -26,8 +26,10 @@ enum {
 
 typedef bool settings_reader(const json_t *json, model_config *config, error *err);
 
-/* Gives config.json to `read_model`, and then reads the files beside it. */
-bool settings_load(const char *model_dir, settings_reader *read_model, model_config *config, error *err);
+/* Gives config.json, with any `overrides` (overrides.h), to `read_model`, and then reads the files beside it.
+ */
+bool settings_load(const char *model_dir, const char *overrides, settings_reader *read_model,
+                   model_config *config, error *err);
 
 /* What every family has. These are read for it. */
 settings_reader quantization_read, sizes_read, eos_tokens_read;

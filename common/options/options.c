@@ -6,6 +6,7 @@
 #include "hub/hub.h"
 #include "options/cluster_token.h"
 #include "options/flags.h"
+#include "options/other_servers.h"
 
 enum {
     ROUTING = PROGRAM_UP | PROGRAM_ROUTER,
@@ -29,41 +30,59 @@ static bool is_device(const char *text)
 /* clang-format off */
 static const flag FLAGS[] = {
     {"model", "DIR|OWNER/NAME", FLAG_TEXT, AT(model),
+     .topic = "Model", .also = "model-path",
      .help = "A Hugging Face checkpoint: a folder, or a name on the hub"},
     {"revision", "REV", FLAG_TEXT, AT(revision), .is_valid = hub_is_revision,
      .help = "The hub's branch, tag or commit; by default, main"},
     {"load-format", "safetensors|random", FLAG_CHOICE, AT(load_format), "safetensors",
+     .synonyms = "auto=safetensors fastsafetensors=safetensors instanttensor=safetensors dummy=random",
      .help = "random makes up the weights, for benchmarks"},
+    {"hf-overrides", "JSON", FLAG_JSON, AT(hf_overrides), .also = "json-model-override-args",
+     .help = "Settings that replace those of config.json; give every role the same"},
     {"prefill", "auto|N", FLAG_INT, AT(n_prefill), "auto", .max = MAX_LOCAL_WORKERS, .audiences = PROGRAM_UP,
+     .topic = "Workers to start",
      .help = "Prefill workers or groups to start; auto is 1, or 0 where workers would have to share a GPU"},
     {"decode", "N", FLAG_INT, AT(n_decode), "1", .min = 1, .max = MAX_LOCAL_WORKERS, .audiences = PROGRAM_UP,
      .help = "Decode workers or groups to start"},
 
     {"host", "ADDRESS", FLAG_TEXT, AT(host), "127.0.0.1", .audiences = ROUTING,
+     .topic = "API",
      .help = "Where to listen for HTTP"},
     {"port", "N", FLAG_INT, AT(port), "8000", .max = MAX_PORT, .audiences = ROUTING,
      .help = "The HTTP port; 0 takes a free one"},
     {"served-model-name", "A[,B...]", FLAG_TEXT, AT(served_model_name), .audiences = ROUTING,
+     .is_list = true,
      .help = "Model names that requests may use; * accepts any"},
     {"chat-template", "FILE", FLAG_TEXT, AT(chat_template), .audiences = ROUTING,
      .help = "A Jinja template to use instead of the checkpoint's"},
+    {"default-chat-template-kwargs", "JSON", FLAG_JSON, AT(template_defaults), .audiences = ROUTING,
+     .help = "Template variables for requests that do not set them, such as {\"enable_thinking\": false}"},
     {"tool-format", "auto|none|NAME", FLAG_TEXT, AT(tool_format), "auto", .audiences = ROUTING,
+     .also = "tool-call-parser",
+     .synonyms = "hermes=qwen3 qwen=qwen3 qwen25=qwen3 qwen3_coder=qwen3.5 qwen3_xml=qwen3.5 glm45=glm glm47=glm "
+                 "llama3_json=llama3 deepseek_v3=deepseek-v3 deepseekv3=deepseek-v3 deepseek_v31=deepseek-v3.1 "
+                 "deepseekv31=deepseek-v3.1 deepseek_v32=deepseek-v3.2 deepseekv32=deepseek-v3.2 "
+                 "deepseek_v4=deepseek-v4 deepseekv4=deepseek-v4",
      .help = "How the model writes tool calls: deepseek-v3, -v3.1, -v3.2, -v4, qwen3, qwen3.5 or glm"},
     {"allow-control-tokens", NULL, FLAG_ON_OFF, AT(allow_control_tokens), "off", .audiences = ROUTING,
      .help = "Let text in a chat's messages become the model's control tokens"},
     {"stream-keep-alive", "SECONDS", FLAG_INT, AT(stream_keep_alive_s), "15", .max = 3600, .audiences = ROUTING,
      .help = "How often a silent stream gets a comment; 0 sends none"},
     {"api-key", "KEY", FLAG_TEXT, AT(api_key), .audiences = ROUTING, .secret = true, .guards = true,
+     .topic = "Access",
      .help = "Require this key; BATON_API_KEY keeps it out of process lists"},
     {"api-key-file", "FILE", FLAG_TEXT, AT(api_key_file), .audiences = ROUTING, .guards = true,
      .help = "Require one of these keys; each line is KEY [name=NAME] [salt=NAME] [max-requests=N] [priority=N] [operator]"},
     {"tls-cert", "FILE", FLAG_TEXT, AT(tls_cert), .audiences = ROUTING,
+     .also = "ssl-certfile",
      .help = "Serve only HTTPS, with this PEM certificate and its chain"},
     {"tls-key", "FILE", FLAG_TEXT, AT(tls_key), .audiences = ROUTING,
+     .also = "ssl-keyfile",
      .help = "The certificate's PEM private key"},
     {"cors-origins", "ORIGIN[,...]", FLAG_TEXT, AT(cors_origins), .audiences = ROUTING,
      .help = "Web origins whose pages may call the API; * allows any"},
     {"max-connections", "N", FLAG_INT, AT(max_connections), "16384", .min = 1, .max = 1 << 20, .audiences = ROUTING,
+     .topic = "Limits on requests",
      .help = "Connections with a request at once; more get 503"},
     {"max-body-mib", "N", FLAG_INT, AT(max_body_mib), "32", .min = 1, .max = 1024, .audiences = ROUTING,
      .help = "The largest request body; larger ones get 413"},
@@ -73,7 +92,8 @@ static const flag FLAGS[] = {
      .help = "What clients have yet to read, together; past it the slowest are dropped"},
     {"max-requests", "N", FLAG_INT, AT(max_requests), "1024", .min = 1, .max = 1 << 20, .audiences = ROUTING,
      .help = "Requests admitted at once, each choice counting as one; more get 429"},
-    {"max-images", "N", FLAG_INT, AT(max_images), "100", .max = 1024, .audiences = ROUTING,
+    {"max-images", "N", FLAG_INT, AT(max_images), "100", .max = MAX_IMAGES_FLAG, .audiences = ROUTING,
+     .topic = "Images", .also = "language-model-only=0",
      .help = "The most images in a request"},
     {"max-image-tokens", "N", FLAG_INT, AT(max_image_tokens), .max = 1 << 20, .audiences = ROUTING,
      .help = "Scale larger images down to this many tokens; by default, the checkpoint's limit"},
@@ -83,14 +103,20 @@ static const flag FLAGS[] = {
      .help = "Fetch images' https URLs from these: HOST, HOST:PORT or *.DOMAIN; by default, from none"},
     {"image-timeout", "SECONDS", FLAG_INT, AT(image_timeout_s), "20", .min = 1, .max = 600, .audiences = ROUTING,
      .help = "How long fetching all of a request's images may take"},
+    {"log-level", "info|warn|error", FLAG_CHOICE, AT(log_level), "info",
+     .topic = "Logs", .synonyms = "debug=info info=info warning=warn warn=warn error=error critical=error",
+     .help = "The least important messages to write to standard error"},
     {"log-requests", NULL, FLAG_ON_OFF, AT(log_requests), "on", .audiences = ROUTING,
+     .also = "enable-log-requests=on disable-log-requests=off no-enable-log-requests=off",
      .help = "Write a JSON line about each request to standard output"},
     {"split", "auto|always|never", FLAG_CHOICE, AT(split), "auto", .audiences = ROUTING,
+     .topic = "Placement",
      .help = "Whether prompts go to a prefill worker"},
     {"placement", "cost|round-robin|prefix", FLAG_CHOICE, AT(placement), "cost", .audiences = ROUTING,
      .help = "How workers are chosen; the last two are baselines"},
 
     {"control-host", "ADDRESS", FLAG_TEXT, AT(control_host), "127.0.0.1",
+     .topic = "Between roles",
      .help = "Where to listen for control messages and KV; may be 0.0.0.0 or ::"},
     {"advertise-host", "HOST", FLAG_TEXT, AT(advertise_host),
      .help = "What other roles dial; by default the control host or, for a wildcard, the address that routes "
@@ -117,14 +143,17 @@ static const flag FLAGS[] = {
      .help = "Whether a worker that it exchanges KV with is on this GPU, which NCCL must be told"},
 
     {"device", "auto|cpu|cuda[:N]", FLAG_TEXT, AT(device), "auto", .is_valid = is_device, .audiences = COMPUTING,
+     .topic = "Devices and parallelism",
      .help = "Where a worker computes"},
     {"threads", "N", FLAG_INT, AT(threads), .max = 1024, .audiences = COMPUTING,
      .help = "A worker's CPU threads; by default, from the number of cores"},
     {"tp", "N", FLAG_INT, AT(tp), "1", .min = 1, .max = MAX_RANKS, .audiences = COMPUTING,
+     .also = "tensor-parallel-size tensor-parallel tp-size -tp",
      .help = "Ranks that share a worker's model, each a process on a GPU of its own"},
     {"prefill-tp", "N", FLAG_INT, AT(prefill_tp), .min = 1, .max = MAX_RANKS, .audiences = PROGRAM_UP,
      .help = "The ranks of prefill workers, if they differ from --tp"},
     {"dp", "N", FLAG_INT, AT(dp), "1", .min = 1, .max = MAX_RANKS, .audiences = COMPUTING,
+     .also = "data-parallel-size dp-size -dp",
      .help = "Workers in a group, each with its own requests and --tp ranks, that hold every expert once"},
     {"prefill-dp", "N", FLAG_INT, AT(prefill_dp), .min = 1, .max = MAX_RANKS, .audiences = PROGRAM_UP,
      .help = "The workers in a prefill group, if they differ from --dp"},
@@ -137,32 +166,44 @@ static const flag FLAGS[] = {
     {"vision-attention", "auto|cudnn|native", FLAG_CHOICE, AT(vision_attention), "auto", .audiences = COMPUTING,
      .help = "The image encoder's attention on a GPU; auto is native on Hopper, else cuDNN if installed"},
     {"memory-share", "auto|X", FLAG_REAL, AT(memory_share), "auto", .min = 0.001, .max = 1, .audiences = COMPUTING,
+     .topic = "Memory and batching", .also = "gpu-memory-utilization mem-fraction-static",
      .help = "The part of a device's memory to fill: 0.9, or 0.5 for a CPU under baton up, which divides it "
              "among the device's workers"},
     {"kv-tokens", "N", FLAG_INT, AT(kv_tokens), .max = INT_MAX, .audiences = COMPUTING,
+     .also = "max-total-tokens",
      .help = "Tokens in a worker's KV pool; by default, what memory allows"},
     {"kv-dtype", "auto|bf16|fp8", FLAG_CHOICE, AT(kv_dtype), "auto", .audiences = COMPUTING,
+     .also = "kv-cache-dtype", .synonyms = "bfloat16=bf16 fp8_e4m3=fp8 fp8_ds_mla=fp8",
      .help = "The number format of KV rows; auto is bf16, but fp8 for DeepSeek V4 on a GPU that has it"},
     {"max-context", "N", FLAG_INT, AT(max_context), .max = 1 << 24, .audiences = COMPUTING,
+     .also = "max-model-len context-length", .synonyms = "auto=0 -1=0",
      .help = "The longest sequence; by default, the lesser of the model's limit and the pool"},
     {"chunk-tokens", "N", FLAG_INT, AT(chunk_tokens), .max = 1 << 20, .audiences = COMPUTING,
+     .also = "max-num-batched-tokens",
      .help = "Most prompt tokens in one step; for Qwen3.5, rounded up to a multiple of 64; the default suits the model and the device"},
     {"max-stall-ms", "auto|N", FLAG_INT, AT(max_stall_ms), "auto", .max = 60000, .audiences = COMPUTING,
      .help = "How long prompts may make a stream wait, and replays twice that: 25 on a GPU, 250 on a CPU; 0 for no limit"},
-    {"max-batch", "N", FLAG_INT, AT(max_batch), .max = 4096, .audiences = COMPUTING,
+    {"max-batch", "N", FLAG_INT, AT(max_batch), .max = MAX_BATCH_FLAG, .audiences = COMPUTING,
      .help = "Most sequences in one step; the default suits the device"},
     {"prefix-cache", NULL, FLAG_ON_OFF, AT(prefix_cache), "on", .audiences = COMPUTING,
+     .also = "enable-prefix-caching=on no-enable-prefix-caching=off disable-radix-cache=off",
      .help = "Reuse the KV of earlier prompts"},
     {"graphs", NULL, FLAG_ON_OFF, AT(graphs), "on", .audiences = COMPUTING,
+     .also = "enforce-eager=off no-enforce-eager=on disable-cuda-graph=off",
      .help = "Replay decode steps as CUDA graphs"},
-    {"draft-tokens", "auto|K", FLAG_INT, AT(draft_tokens), "auto", .max = 4, .audiences = COMPUTING,
+    {"draft-tokens", "auto|K", FLAG_INT, AT(draft_tokens), "auto", .max = MAX_DRAFTS_FLAG, .audiences = COMPUTING,
+     .also = "num-speculative-tokens",
      .help = "MTP drafts in a step, up to 4; 0 turns MTP off"},
 };
 /* clang-format on */
 
 static command command_of(program which)
 {
-    command c = {.flags = FLAGS, .n_flags = COUNT_OF(FLAGS), .audience = which};
+    command c = {.flags = FLAGS,
+                 .n_flags = COUNT_OF(FLAGS),
+                 .audience = which,
+                 .unlisted = OTHER_SERVERS_FLAGS,
+                 .n_unlisted = N_OTHER_SERVERS_FLAGS};
     switch (which) {
     case PROGRAM_UP:
         c.name = "baton up";
@@ -194,15 +235,58 @@ static bool check_access(const options *o, error *err)
            FAIL(err, "--max-buffered-mib must be at least --max-body-mib, which is %d", o->max_body_mib);
 }
 
+static command serve_command(void)
+{
+    command c = command_of(PROGRAM_UP);
+    c.name = "baton serve";
+    c.summary =
+        "`baton up` for the launch scripts of vLLM and SGLang. It takes only the GPUs that --tp and --dp\n"
+        "name, so it starts no prefill worker unless asked. MODEL is a folder or a name on the hub.\n";
+    c.operand = "MODEL";
+    c.operand_offset = AT(model_operand);
+    return c;
+}
+
+/* A script that sets vLLM's variable must not start a server without a key. */
+static void settle_serve(options *o)
+{
+    const char *key = getenv("VLLM_API_KEY");
+    if (!o->api_key && key && *key)
+        o->api_key = key;
+    if (o->model_operand)
+        o->model = o->model_operand;
+    if (o->n_prefill < 0 && o->split != SPLIT_ALWAYS && !o->prefill_tp && !o->prefill_dp)
+        o->n_prefill = 0;
+}
+
+static flags_result read_command_line(program which, int argc, char **argv, options *o, error *err)
+{
+    buf notes = {0};
+    command c = o->is_serve ? serve_command() : command_of(which);
+    c.notes = &notes;
+    flags_result result = flags_parse(&c, argc, argv, o, err);
+    if (result == FLAGS_RUN && !other_servers_translate(o, &notes, err))
+        result = FLAGS_INVALID;
+    log_set_level(o->log_level);
+    /* Further ranks get the same command line. */
+    for (char *rest = notes.data, *line;
+         result == FLAGS_RUN && !o->tp_rank && rest && (line = strtok_r(rest, "\n", &rest));)
+        log_info("%s", line);
+    buf_free(&notes);
+    return result;
+}
+
 options_result options_parse(program which, int argc, char **argv, options *out, error *err)
 {
-    command c = command_of(which);
-    *out = (options){.model = which == PROGRAM_UP ? DEFAULT_MODEL : NULL};
-    flags_result result = flags_parse(&c, argc, argv, out, err);
+    bool is_serve = which == PROGRAM_UP && strcmp(argv[0], "serve") == 0;
+    *out = (options){.model = which == PROGRAM_UP && !is_serve ? DEFAULT_MODEL : NULL, .is_serve = is_serve};
+    flags_result result = read_command_line(which, argc, argv, out, err);
     if (result != FLAGS_RUN)
         return result == FLAGS_ANSWERED ? OPTIONS_ANSWERED : OPTIONS_INVALID;
+    if (is_serve)
+        settle_serve(out);
     if (!out->model) {
-        error_set(err, "--model is required: a folder or OWNER/NAME");
+        error_set(err, "%s is required: a folder or OWNER/NAME", is_serve ? "MODEL" : "--model");
         return OPTIONS_INVALID;
     }
     if ((which & ROUTING) && !check_access(out, err))

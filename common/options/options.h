@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/hmac.h"
+#include "base/log.h"
 #include "base/vec.h"
 
 typedef enum { PROGRAM_UP = 1, PROGRAM_ROUTER = 2, PROGRAM_PREFILL = 4, PROGRAM_DECODE = 8 } program;
@@ -22,11 +23,22 @@ enum { DRAFT_TOKENS_AUTO = -1, MAX_RANKS = 64 };
 #define DEFAULT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define DEFAULT_MEMORY_SHARE 0.9
 
+enum { MAX_BATCH_FLAG = 4096, MAX_IMAGES_FLAG = 1024, MAX_DRAFTS_FLAG = 4 };
+
+/* Flags of vLLM and SGLang, as they were given. Parsing has already turned them into the options below. */
+typedef struct {
+    bool dp_attention;
+    int n_sequences, n_running, chunk_tokens, n_drafts;
+    const char *speculation, *media_limits, *rope_scaling, *quantization;
+} borrowed_options;
+
 /* Strings point into argv or the environment, and are NULL when not given and without a default. */
 typedef struct {
     /* Every role */
     const char *model, *revision;
+    const char *hf_overrides; /* a JSON object */
     load_format load_format;
+    log_level log_level;
     const char *control_host;   /* what this role binds for control messages and KV; 127.0.0.1 */
     const char *advertise_host; /* what its peers dial, if that differs */
     int control_port;           /* 8100 for a router, and for a worker 0, which takes a free one */
@@ -38,7 +50,8 @@ typedef struct {
     const char *host;
     int port;
     const char *served_model_name;
-    const char *chat_template; /* a file that replaces the checkpoint's */
+    const char *chat_template;     /* a file that replaces the checkpoint's */
+    const char *template_defaults; /* a JSON object */
     const char *tool_format;
     bool allow_control_tokens;
     bool log_requests;
@@ -80,11 +93,17 @@ typedef struct {
      */
     int n_prefill, n_decode;
     int prefill_tp, prefill_dp; /* 0: as `tp` and `dp` */
+    bool is_serve;              /* called as `baton serve MODEL` */
+    const char *model_operand;
+
+    borrowed_options borrowed;
 } options;
 
 typedef enum { OPTIONS_RUN, OPTIONS_ANSWERED, OPTIONS_INVALID } options_result;
 
-/* Defaults, then the environment, then argv[1...]. OPTIONS_ANSWERED: --help or --version was printed. */
+/* Defaults, then the environment, then argv[1...]. OPTIONS_ANSWERED: --help or --version was printed. It also
+ * sets the log's level, and logs the flags that it passed over. PROGRAM_UP is `baton serve` if argv[0] is
+ * "serve". */
 options_result options_parse(program which, int argc, char **argv, options *out, error *err);
 
 typedef VEC(char *) argument_vec;

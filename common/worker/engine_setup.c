@@ -152,7 +152,7 @@ static bool open_checkpoint(engine *e, const options *flags, bool samples, safet
     char *folder =
         hub_locate_parts((hub_source){.model = flags->model, .revision = flags->revision},
                          flags->load_format == LOAD_RANDOM ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
-    bool ok = folder && model_config_load(folder, &e->config, err);
+    bool ok = folder && model_config_load(folder, flags->hf_overrides, &e->config, err);
     if (ok && samples && !flags->tp_rank) {
         char *path = xformat("%s/tokenizer.json", folder);
         e->tokens = token_loader_start(path, e->config.vocab);
@@ -164,7 +164,7 @@ static bool open_checkpoint(engine *e, const options *flags, bool samples, safet
     }
     if (ok) {
         e->commit = hub_commit_of(folder);
-        ok = fingerprint_weights(folder, *files, &e->weights, err);
+        ok = fingerprint_weights(folder, flags->hf_overrides, *files, &e->weights, err);
     }
     free(folder);
     return ok;

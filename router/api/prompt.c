@@ -129,7 +129,7 @@ bool prompt_from_chat(const served_model *m, const fields *request, api_prompt *
     bool continues = false;
     if (!field_flag(request, "continue_final_message", &continues))
         return false;
-    json_t *variables = variables_read(&m->traits, request, continues);
+    json_t *variables = variables_read(m, request, continues);
     buf text = {0};
     bool ok = variables && tool_listing_check(&m->traits, request) &&
               render(m, request, continues, variables, &text, &out->images) &&

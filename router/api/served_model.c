@@ -65,11 +65,12 @@ static bool load_template(served_model *m, const char *dir, const char *override
 }
 
 /* A router needs no weights. But if its folder has them, they say which workers are its own. */
-static bool name_weights(served_model *m, const char *dir, bool random, error *err)
+static bool name_weights(served_model *m, const char *dir, const served_model_settings *settings, error *err)
 {
+    bool random = settings->random_weights;
     m->commit = hub_commit_of(dir);
     safetensors *files = random ? NULL : safetensors_open(dir, &(error){0});
-    bool ok = !(files || random) || fingerprint_weights(dir, files, &m->weights, err);
+    bool ok = !(files || random) || fingerprint_weights(dir, settings->hf_overrides, files, &m->weights, err);
     safetensors_close(files);
     return ok;
 }
@@ -112,8 +113,8 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     if (!dir)
         return NULL;
     served_model *m = xcalloc(1, sizeof *m);
-    bool ok = model_config_load(dir, &m->config, err) &&
-              name_weights(m, dir, settings->random_weights, err) && load_tokenizer(m, dir, err) &&
+    bool ok = model_config_load(dir, settings->hf_overrides, &m->config, err) &&
+              name_weights(m, dir, settings, err) && load_tokenizer(m, dir, err) &&
               load_template(m, dir, settings->template_path, err) && load_tokenizer_settings(m, dir, err) &&
               chat_traits_find(m->chat_template, m->tokenizer, settings->tool_format, &m->traits, err);
     free(dir);
@@ -122,6 +123,8 @@ served_model *served_model_load(const served_model_settings *settings, error *er
         return NULL;
     }
     model_config_describe(&m->config, m->description, sizeof m->description);
+    m->template_defaults =
+        settings->template_defaults ? json_loads(settings->template_defaults, 0, NULL) : NULL;
     m->allow_control_tokens = settings->allow_control_tokens;
     m->image_memory_mib = settings->image_memory_mib;
     m->max_images = settings->max_images;
@@ -139,6 +142,7 @@ void served_model_free(served_model *m)
     vec_free(&m->names);
     vec_free(&m->end_tokens);
     free(m->tokenizer_info);
+    json_decref(m->template_defaults);
     chat_template_free(m->chat_template);
     if (m->tokenizer)
         tokenizer_free(m->tokenizer);

@@ -15,6 +15,7 @@ typedef struct {
     tokenizer *tokenizer;         /* NULL without a tokenizer.json */
     chat_template *chat_template; /* NULL without one */
     chat_traits traits;
+    json_t *template_defaults;                          /* may be NULL */
     bool allow_control_tokens;                          /* in the text of a chat */
     int max_images, max_image_tokens, image_memory_mib; /* as in options.h */
     token_vec end_tokens;
@@ -26,6 +27,7 @@ typedef struct {
 /* As the flags give them. Only `model` is required. */
 typedef struct {
     const char *model, *revision, *names, *template_path;
+    const char *hf_overrides, *template_defaults; /* JSON objects */
     bool random_weights;
     const char *tool_format; /* NULL or "auto" detects it */
     bool allow_control_tokens;

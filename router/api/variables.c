@@ -43,12 +43,17 @@ static const json_t *wanted_thinking(const json_t *request)
     return effort ? json_boolean(!json_is_text(effort, "none")) : NULL;
 }
 
-static void switch_thinking(const chat_traits *traits, const json_t *request, json_t *variables)
+static void set_switches(const json_t *wanted, json_t *variables)
 {
-    const json_t *wanted = wanted_thinking(request), *effort = wanted_effort(request);
     for (size_t i = 0; wanted && i < COUNT_OF(SWITCHES); i++)
         if (!json_field(variables, SWITCHES[i]))
             json_object_set(variables, SWITCHES[i], (json_t *)wanted);
+}
+
+static void switch_thinking(const chat_traits *traits, const json_t *request, json_t *variables)
+{
+    const json_t *effort = wanted_effort(request);
+    set_switches(wanted_thinking(request), variables);
     /* Templates that grade the effort refuse this grade. */
     if (json_is_text(effort, "none"))
         json_object_del(variables, "reasoning_effort");
@@ -57,8 +62,17 @@ static void switch_thinking(const chat_traits *traits, const json_t *request, js
                             json_string(chat_traits_nearest_effort(traits, json_string_value(effort))));
 }
 
-/* The request's own fields win over chat_template_kwargs. */
-json_t *variables_read(const chat_traits *traits, const fields *request, bool continues)
+/* Either name of the switch stands for both, as in a request. */
+static void add_defaults(const json_t *defaults, json_t *variables)
+{
+    json_t *copy = json_deep_copy(defaults);
+    json_object_update_missing(variables, copy);
+    set_switches(wanted_thinking(copy), variables);
+    json_decref(copy);
+}
+
+/* The request's own fields win over chat_template_kwargs, and those over the server's defaults. */
+json_t *variables_read(const served_model *m, const fields *request, bool continues)
 {
     static const char *const PASSED[] = {"tools", "documents", "add_generation_prompt"};
     fields extra, reasoning;
@@ -82,6 +96,8 @@ json_t *variables_read(const chat_traits *traits, const fields *request, bool co
         if (value && (!json_is_array(value) || json_array_size(value)))
             json_object_set(variables, PASSED[i], (json_t *)value);
     }
-    switch_thinking(traits, request->object, variables);
+    switch_thinking(&m->traits, request->object, variables);
+    if (m->template_defaults)
+        add_defaults(m->template_defaults, variables);
     return variables;
 }

@@ -1,8 +1,7 @@
 /* What a chat request gives its template, besides the messages. */
 #pragma once
 
-#include "router/api/chat_traits.h"
-#include "router/api/fields.h"
+#include "router/api/served_model.h"
 
 /* An object that the caller owns, and whose members may be the request's own. NULL on failure. */
-json_t *variables_read(const chat_traits *traits, const fields *request, bool continues);
+json_t *variables_read(const served_model *m, const fields *request, bool continues);

@@ -83,7 +83,7 @@ static void lose(cluster *c, worker *w, const char *why)
     if (w->lost)
         return;
     bool expected = w->refusal || worker_is_draining(w);
-    log_line(expected ? "info" : "warn", "%s worker %016" PRIx64 " is gone, with %u requests: %s",
+    log_line(expected ? LEVEL_INFO : LEVEL_WARN, "%s worker %016" PRIx64 " is gone, with %u requests: %s",
              worker_role_name(w), w->id, w->n_requests, why);
     c->totals.n_departed_workers++;
     c->totals.n_lost_workers += !expected;

@@ -132,10 +132,10 @@ bool worker_suits(const worker *w, const model_identity *served, error *why)
         return FAIL(why, "its commit is %s, and the router's is %s; give both the same --revision",
                     w->status->commit, served->commit);
     if (*served->weights && strcmp(w->status->weights, served->weights) != 0)
-        return FAIL(
-            why,
-            "its weights are %s, and the router serves %s: the tensors, config.json or --load-format differ",
-            w->status->weights, served->weights);
+        return FAIL(why,
+                    "its weights are %s, and the router serves %s: the tensors, config.json, --hf-overrides "
+                    "or --load-format differ",
+                    w->status->weights, served->weights);
     return true;
 }
 

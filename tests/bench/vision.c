@@ -156,7 +156,7 @@ int main(int argc, char **argv)
             s.spec.attention = (int)i;
     require((s.spec.attention >= 0 && argc <= FIRST_SIZE_ARGUMENT + MAX_PACKED_IMAGES) ||
             FAIL(&failure, "usage: bench_vision MODEL_DIR DEVICE auto|cudnn|native ROWSxCOLUMNS..."));
-    require(model_config_load(argv[1], &s.config, &failure) &&
+    require(model_config_load(argv[1], NULL, &s.config, &failure) &&
             (s.config.vision.n_layers || FAIL(&failure, "%s takes no images", argv[1])));
     for (int i = FIRST_SIZE_ARGUMENT; i < argc; i++)
         add_image(&s, argv[i]);

@@ -89,7 +89,7 @@ static bool read_model(const json_t *json, model_config *config, error *err)
            eos_tokens_read(json, config, err) && family->read_vision(json, config, err);
 }
 
-bool model_config_load(const char *model_dir, model_config *config, error *err)
+bool model_config_load(const char *model_dir, const char *overrides, model_config *config, error *err)
 {
-    return settings_load(model_dir, read_model, config, err);
+    return settings_load(model_dir, overrides, read_model, config, err);
 }

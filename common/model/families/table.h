@@ -6,4 +6,4 @@
 /* Refuses by name whatever Baton would compute wrongly: architectures, activations, sliding windows in a
  * family without them, other quantisation, and a hidden, head, rank or rotary size that is no multiple of 8.
  */
-bool model_config_load(const char *model_dir, model_config *config, error *err);
+bool model_config_load(const char *model_dir, const char *overrides, model_config *config, error *err);

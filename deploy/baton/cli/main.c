@@ -13,6 +13,7 @@ static const struct {
     int (*run)(int argc, char **argv, error *err);
 } COMMANDS[] = {
     {"up", "Run a cluster on this machine", up_command},
+    {"serve", "The same, for a launch script of vLLM or SGLang", up_command},
     {"pull", "Download a model from the Hugging Face hub", pull_command},
     {"size", "Say how much of a GPU a model needs", size_command},
     {"chat", "Talk to a cluster", chat_command},

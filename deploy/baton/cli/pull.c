@@ -81,7 +81,7 @@ static bool add_weights(store *s, error *err)
 {
     /* Better to refuse an architecture before its gigabytes than after them. */
     model_config config;
-    if (!model_config_load(s->snapshot, &config, err))
+    if (!model_config_load(s->snapshot, NULL, &config, err))
         return false;
     const remote_file *whole = remote_find(s->remote, "model.safetensors");
     const remote_file *index = remote_find(s->remote, "model.safetensors.index.json");

@@ -194,7 +194,7 @@ int size_command(int argc, char **argv, error *err)
     estimate e;
     char *folder = pull_if_missing((hub_source){.model = f.worker.model, .revision = f.worker.revision},
                                    HUB_WITHOUT_WEIGHTS, err);
-    bool ok = folder && model_config_load(folder, &config, err) && make_estimate(&f, &config, &e, err);
+    bool ok = folder && model_config_load(folder, NULL, &config, err) && make_estimate(&f, &config, &e, err);
     free(folder);
     if (ok && f.json)
         print_json(&e);

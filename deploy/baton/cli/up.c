@@ -12,6 +12,7 @@
 #include "deploy/baton/cli/plan.h"
 #include "deploy/baton/cli/pull.h"
 #include "deploy/baton/cli/supervisor.h"
+#include "model/families/table.h"
 
 enum { PROBE_TIMEOUT_MS = 1000, SECRET_SIZE = 33 };
 
@@ -119,6 +120,25 @@ static bool run_cluster(const options *o, const machine *m, error *err)
     return ok;
 }
 
+/* Two flags of other servers mean what they do only in view of the model. */
+static bool fit_to_model(options *o, error *err)
+{
+    model_config config;
+    if (!o->borrowed.quantization && !(o->is_serve && o->dp > 1))
+        return true;
+    if (!model_config_load(o->model, o->hf_overrides, &config, err))
+        return false;
+    if (o->borrowed.quantization && !config.fp8_weights)
+        return FAIL(err, "--quantization: Baton does not quantise weights as it loads them; serve the "
+                         "model's FP8 checkpoint, or remove the flag");
+    if (o->is_serve && o->dp > 1 && !config.moe.n_experts) {
+        o->n_decode *= o->dp;
+        o->dp = 1;
+        log_info("the model has no experts to share, so data parallelism is --decode %d", o->n_decode);
+    }
+    return true;
+}
+
 static bool run_model(options o, error *err)
 {
     int gpu_count = plan_spreads(&o) ? host_begin_gpu_count() : -1;
@@ -133,12 +153,13 @@ static bool run_model(options o, error *err)
     hub_commit commit = hub_commit_of(folder);
     o.revision = o.revision ? commit.text : NULL;
     machine m = {.n_cores = cores_available(), .n_gpus = host_finish_gpu_count(gpu_count)};
+    bool ok = fit_to_model(&o, err);
     int n_prefill = plan_prefill_workers(&o, &m);
     if (o.n_prefill < 0 && !n_prefill)
         log_info(
             "starting unsplit, since a prefill worker would have to share a GPU; --prefill 1 splits anyway");
     o.n_prefill = n_prefill;
-    bool ok = run_cluster(&o, &m, err);
+    ok = ok && run_cluster(&o, &m, err);
     free(folder);
     return ok;
 }

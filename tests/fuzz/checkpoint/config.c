@@ -22,7 +22,7 @@ static void run(text_span input)
     fuzz_write("generation_config.json", input);
     model_config c;
     error err = {0};
-    if (!model_config_load(fuzz_folder(), &c, &err)) {
+    if (!model_config_load(fuzz_folder(), NULL, &c, &err)) {
         CHECK(*err.message);
         return;
     }

@@ -39,7 +39,7 @@ static void run(text_span input)
     safetensors *files = safetensors_open(fuzz_folder(), &err);
     CHECK(files || *err.message);
     if (files) {
-        CHECK(fingerprint_weights(fuzz_folder(), files, &(weights_name){0}, &err));
+        CHECK(fingerprint_weights(fuzz_folder(), NULL, files, &(weights_name){0}, &err));
         check_tensors(files, header, data);
         safetensors_close(files);
     }

@@ -40,7 +40,7 @@ static weights_name name_of(const char *folder, bool random)
     error err;
     weights_name name;
     safetensors *files = random ? NULL : safetensors_open(folder, &err);
-    assert_ok((random || files) && fingerprint_weights(folder, files, &name, &err), err);
+    assert_ok((random || files) && fingerprint_weights(folder, NULL, files, &name, &err), err);
     safetensors_close(files);
     return name;
 }

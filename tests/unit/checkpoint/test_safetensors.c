@@ -49,7 +49,7 @@ static weights_name fingerprint_of(const char *folder)
     scratch_write_requoted(folder, "config.json", "{}");
     weights_name result;
     error err;
-    assert_ok(fingerprint_weights(folder, files, &result, &err), err);
+    assert_ok(fingerprint_weights(folder, NULL, files, &result, &err), err);
     safetensors_close(files);
     return result;
 }

@@ -9,7 +9,7 @@ static bool load(const char *folder, const char *family, const char *members, mo
     char *text = xformat("{'model_type': '%s', %s}", family, members);
     scratch_write_requoted(folder, "config.json", text);
     free(text);
-    return model_config_load(folder, config, err);
+    return model_config_load(folder, NULL, config, err);
 }
 
 static model_config loaded(const char *folder, const char *family, const char *members)
@@ -123,7 +123,7 @@ static void every_spelling_gives_the_model_that_transformers_builds(void **state
         model_config config;
         error err;
         scratch_write_json(*state, "config.json", json_object_get(one, "config"));
-        assert_ok(model_config_load(*state, &config, &err), err);
+        assert_ok(model_config_load(*state, NULL, &config, &err), err);
         check_facts(index, &config, json_object_get(one, "facts"));
         n_inexact += check_frequencies(index, &config.rope, json_object_get(one, "frequencies"));
         if (config.layers[0].attention == ATTENTION_WINDOW)
@@ -186,7 +186,7 @@ static void generation_config_adds_end_tokens_and_sampling_defaults(void **state
 
     error err;
     scratch_write_requoted(*state, "generation_config.json", "{'top_p': 7}");
-    assert_false(model_config_load(*state, &config, &err));
+    assert_false(model_config_load(*state, NULL, &config, &err));
     assert_contains(err.message, "generation_config.json: top_p");
 }
 

@@ -83,7 +83,7 @@ static void drafts_match(void **state)
     model_config config;
     model_size size;
     bench t = {backend_open(device ? device : "auto", 1, &err)};
-    assert_ok(t.backend && model_config_load(folder, &config, &err), err);
+    assert_ok(t.backend && model_config_load(folder, NULL, &config, &err), err);
     safetensors *files = safetensors_open(folder, &err);
     model_spec spec = {.config = &config,
                        .files = files,

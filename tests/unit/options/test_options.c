@@ -50,7 +50,7 @@ static void assert_refused(const char *line, const char *reason)
 
 static const char *printed(program which, const char *line)
 {
-    static char text[8192];
+    static char text[16384];
     FILE *file = tmpfile();
     fflush(stdout);
     int saved = dup(STDOUT_FILENO);
@@ -128,7 +128,7 @@ static void a_mistyped_flag_gets_a_suggestion_and_its_value_is_not_echoed(void *
 {
     (void)state;
     assert_refused("--modle x", "unknown flag --modle; did you mean --model?");
-    assert_refused("--kv_tokens 1", "--kv-tokens?");
+    assert_refused("--kv-tokes 1", "--kv-tokens?");
     assert_refused("--draft 1", "--draft-tokens?");
     assert_refused("-port 1", "--port?");
     assert_refused("--apikey=secret", "unknown flag --apikey; did you mean --api-key?");
@@ -152,6 +152,8 @@ static void a_role_accepts_the_flags_of_others_but_shows_only_its_own(void **sta
         assert_int_equal(strstr(help, "--split ") != NULL, ROLES[i] == PROGRAM_ROUTER);
         assert_int_equal(strstr(help, "--kv-tokens ") != NULL, ROLES[i] != PROGRAM_ROUTER);
         assert_null(strstr(help, "--prefill "));
+        assert_int_equal(strstr(help, "\nAccess:\n  --api-key ") != NULL, ROLES[i] == PROGRAM_ROUTER);
+        assert_null(strstr(help, "Workers to start:"));
     }
     assert_string_equal(printed(PROGRAM_DECODE, "--version"), "baton-decode " BATON_VERSION "\n");
 }

@@ -48,7 +48,7 @@ static bench *open_bench(const char *folder, int max_step_tokens)
 {
     error err;
     bench *s = xcalloc(1, sizeof *s);
-    assert_ok(model_config_load(folder, &s->config, &err), err);
+    assert_ok(model_config_load(folder, NULL, &s->config, &err), err);
     assert_ok(s->files = safetensors_open(folder, &err), err);
     assert_ok(s->b = backend_open("auto", 2, &err), err);
     backend_limits text_model = {

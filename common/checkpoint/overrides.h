@@ -1,0 +1,10 @@
+/* config.json, as --hf-overrides leaves it. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+/* `overrides` is the text of an object, or NULL. Its members replace the file's, but a nested model's
+ * settings, such as text_config, are changed one by one. The caller owns the result. */
+json_t *config_json_read(const char *model_dir, const char *overrides, error *err);
