@@ -147,6 +147,8 @@ static bool start(router *r, const options *o, error *err)
     if (!(s->model = served_model_load(&settings, err)) ||
         !(s->images = image_intake_create(r->base, o, s->model, err)) || !open_to_clients(r, o, err))
         return false;
+    if (o->otlp_endpoint && !(s->exporter = exporter_open(o->otlp_endpoint, err)))
+        return false;
     cluster_config config = {.model = s->model->description,
                              .weights = s->model->weights.text,
                              .commit = s->model->commit.text,
@@ -160,7 +162,8 @@ static bool start(router *r, const options *o, error *err)
     calls_open(s);
     s->metrics = metrics_create(&(metrics_config){.model_name = s->model->names.items[0],
                                                   .max_context = s->model->config.max_context,
-                                                  .log_fd = o->log_requests ? STDOUT_FILENO : -1});
+                                                  .log_fd = o->log_requests ? STDOUT_FILENO : -1,
+                                                  .exporter = s->exporter});
     served_model_log_formats(s->model);
     log_info("serving %s on port %d of %s; workers dial %s", s->model->names.items[0],
              http_server_port(s->http), o->host, control_address(s->control));
@@ -198,6 +201,7 @@ void router_close(router *r)
     calls_close(s);
     control_close(s->control);
     metrics_free(s->metrics);
+    exporter_close(s->exporter);
     key_ring_free(s->keys);
     served_model_free(s->model);
     buf_free(&s->scratch);

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/macros.h"
 #include "router/access/headers.h"
 #include "router/call.h"
@@ -11,7 +12,7 @@
 #include "router/page/page.h"
 #include "router/status.h"
 
-static const char MODEL_PATH[] = "/v1/models/";
+static const char MODEL_PATH[] = "/v1/models/", DRAIN_PATH[] = "/cluster/drain/";
 
 static bool is_operator(const service *s, const http_exchange *x)
 {
@@ -95,13 +96,35 @@ static bool get_model(service *s, const http_exchange *x, buf *out, api_error *e
     return known;
 }
 
+/* Where there are no keys everyone is an operator, which is too little for a server that others can reach. */
+static bool post_drain(service *s, const http_exchange *x, buf *out, api_error *err)
+{
+    if (!is_operator(s, x) || !(s->options->api_key || s->options->api_key_file || s->trusts_loopback))
+        return API_FAIL(err, 403, "operator_only", "", "draining a worker needs an operator's API key");
+    const char *id = http_path(x) + strlen(DRAIN_PATH);
+    bool is_id = strspn(id, "0123456789abcdef") == 16 && !id[16];
+    control_refresh(s->control);
+    drain_result result =
+        is_id ? cluster_drain(control_cluster(s->control), strtoull(id, NULL, 16)) : DRAIN_UNKNOWN;
+    if (result == DRAIN_UNKNOWN)
+        return API_FAIL(err, 404, "unknown_worker", "", "there is no worker \"%.40s\"; /cluster lists them",
+                        id);
+    if (result == DRAIN_UNHEARD)
+        return API_FAIL(err, 409, "worker_not_ready", "",
+                        "worker %s takes no orders now; stop it on its host", id);
+    log_info("an operator is draining worker %s", id);
+    buf_format(out, "{\"id\":\"%s\",\"state\":\"draining\"}", id);
+    return true;
+}
+
 typedef struct {
     const char *path; /* with a closing slash, a prefix */
-    bool (*get)(service *s, const http_exchange *x, buf *out, api_error *err); /* NULL for a POST route */
-    const char *content_type; /* of what `get` writes, unless that is JSON */
+    bool (*answer)(service *s, const http_exchange *x, buf *out, api_error *err); /* NULL for a `call` */
+    const char *content_type; /* of what `answer` writes, unless that is JSON */
     const api_endpoint *call;
     const api_error *refusal; /* of a route that is not served, whatever the method */
     bool needs_no_key;
+    bool acts; /* it changes something, so it takes a POST, whose body is not read */
 } route;
 
 static const api_error NOT_STORED = {404, "not_stored", "", {"stored responses are not supported"}};
@@ -116,15 +139,16 @@ static const route ROUTES[] = {
     {"/v1/responses/", .refusal = &NOT_STORED},
     {"/tokenize", .call = &TOKENIZE_ENDPOINT},
     {"/detokenize", .call = &DETOKENIZE_ENDPOINT},
-    {"/v1/models", .get = get_models},
-    {MODEL_PATH, .get = get_model},
-    {"/tokenizer_info", .get = get_tokenizer_info},
-    {"/version", .get = get_version},
-    {"/cluster", .get = get_cluster},
-    {"/activity", .get = get_activity},
-    {"/metrics", .get = get_metrics, .content_type = PROMETHEUS_CONTENT_TYPE, .needs_no_key = true},
-    {"/health", .get = get_health, .needs_no_key = true},
-    {"/ready", .get = get_ready, .needs_no_key = true},
+    {"/v1/models", .answer = get_models},
+    {MODEL_PATH, .answer = get_model},
+    {"/tokenizer_info", .answer = get_tokenizer_info},
+    {"/version", .answer = get_version},
+    {"/cluster", .answer = get_cluster},
+    {DRAIN_PATH, .answer = post_drain, .acts = true},
+    {"/activity", .answer = get_activity},
+    {"/metrics", .answer = get_metrics, .content_type = PROMETHEUS_CONTENT_TYPE, .needs_no_key = true},
+    {"/health", .answer = get_health, .needs_no_key = true},
+    {"/ready", .answer = get_ready, .needs_no_key = true},
 };
 
 static const route *find_route(const char *path)
@@ -139,7 +163,9 @@ static const route *find_route(const char *path)
 
 static request_record *begin_record(const service *s, const http_exchange *x, const route *r, const tenant *t)
 {
-    return record_begin(s->metrics, http_id(x), r->path, t, clock_us());
+    request_record *record = record_begin(s->metrics, http_id(x), r->path, t, clock_us());
+    record_trace(record, http_header(x, "traceparent"));
+    return record;
 }
 
 static void refuse(const service *s, http_exchange *x, const api_error *err)
@@ -159,7 +185,7 @@ static void add_common_headers(const service *s, http_exchange *x)
 
 static bool is_allowed_method(const route *r, const char *method)
 {
-    return r->call ? !strcmp(method, "POST") : !strcmp(method, "GET") || !strcmp(method, "HEAD");
+    return r->call || r->acts ? !strcmp(method, "POST") : !strcmp(method, "GET") || !strcmp(method, "HEAD");
 }
 
 /* `t` is NULL if the request bears no valid key. */
@@ -176,7 +202,7 @@ static bool may_use(http_exchange *x, const route *r, const tenant *t, api_error
         return false;
     }
     if (!is_allowed_method(r, http_method(x))) {
-        const char *allowed = r->call ? "POST" : "GET, HEAD";
+        const char *allowed = r->call || r->acts ? "POST" : "GET, HEAD";
         http_add_header(x, "Allow", allowed);
         return API_FAIL(err, 405, "method_not_allowed", "", "%s takes only %s", r->path, allowed);
     }
@@ -221,12 +247,12 @@ static void on_head(void *context, http_exchange *x)
     tenant *t = access_authenticate(s->keys, x);
     api_error err;
     buf body = {0};
-    if (!may_use(x, r, t, &err) || (r->get && !r->get(s, x, &body, &err)) ||
+    if (!may_use(x, r, t, &err) || (r->answer && !r->answer(s, x, &body, &err)) ||
         (r->call && http_body_is_worth_sparing(x) && !call_has_room(s, t, &err)))
         refuse(s, x, &err);
     else if (r->content_type)
         http_reply_as(x, 200, r->content_type, &body);
-    else if (r->get)
+    else if (r->answer)
         http_reply(x, 200, &body);
     else
         http_read_body(x, tenant_owner(t));

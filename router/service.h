@@ -22,6 +22,7 @@ typedef struct {
     offload *offload;
     image_intake *images;
     metrics *metrics;
+    exporter *exporter; /* NULL unless spans are wanted */
     int64_t started_s;
     bool draining;
     bool trusts_loopback; /* it has no key, and listens there alone */

@@ -73,8 +73,10 @@ static void write_worker(const worker *w, bool with_addresses, buf *out)
         write_text_member(out, "reason", w->refusal);
     write_load(w, out);
     write_placement(w, out);
-    if (with_addresses)
+    if (with_addresses) {
         write_text_member(out, "address", status->address);
+        write_text_member(out, "host", status->host);
+    }
     write_text_member(out, "model", status->model);
     write_text_member(out, "weights", status->weights);
     write_text_member(out, "commit", status->commit);

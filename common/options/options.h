@@ -55,6 +55,7 @@ typedef struct {
     const char *tool_format;
     bool allow_control_tokens;
     bool log_requests;
+    const char *otlp_endpoint;
     int stream_keep_alive_s; /* 0: never */
     const char *api_key, *api_key_file;
     const char *tls_cert, *tls_key; /* both or neither */

@@ -1,6 +1,7 @@
 #include "worker/worker.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ enum { GPU_STALL_MS = 25, CPU_STALL_MS = 250 };
 
 typedef struct {
     uint64_t id;
+    char host_name[HOST_NAME_MAX + 1];
     team team;
     probe *probe;
     routers *routers;
@@ -53,12 +55,17 @@ static void begin_draining(void)
     (void)!write(stop_fd, &one, sizeof one);
 }
 
+static void drain_with_group(void)
+{
+    begin_draining();
+    team_drain();
+}
+
 static void on_stop_signal(int number)
 {
     (void)number;
     n_stop_signals++;
-    begin_draining();
-    team_drain();
+    drain_with_group();
 }
 
 /* Until the worker is loaded it holds nothing. As a container's first process it has no default action. */
@@ -133,6 +140,8 @@ static void announce(worker *w)
     status.protocol = RPC_PROTOCOL;
     status.role = w->role->type->wire_role;
     status.pid = (uint32_t)getpid();
+    gethostname(w->host_name, HOST_NAME_MAX);
+    status.host = w->host_name;
     status.group = w->team.group_id;
     status.group_size = ranks_count(e->owners);
     status.layout = w->layout.properties;
@@ -265,6 +274,8 @@ static void take_events(worker *w)
             role_on_router_lost(w->role, event.link);
         else if (event.message->body_case == WIRE__TO_WORKER__BODY_RESYNC)
             cache_feed_send_snapshot(&w->feed, event.link);
+        else if (event.message->body_case == WIRE__TO_WORKER__BODY_DRAIN)
+            drain_with_group();
         else
             role_on_message(w->role, event.message, clock_ms());
         rpc_message_free(event.message);

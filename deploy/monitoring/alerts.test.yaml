@@ -82,7 +82,9 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: critical, job: b, worker: w, role: decode}
-            exp_annotations: {summary: The decode worker w has requests and computes nothing.}
+            exp_annotations:
+              summary: The decode worker w has requests and computes nothing.
+              runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkerstalled
 
   - name: an overloaded cluster with a bad network
     interval: 1m
@@ -114,4 +116,6 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: critical, job: b}
-            exp_annotations: {summary: 10% of requests fail with a 5xx.}
+            exp_annotations:
+              summary: 10% of requests fail with a 5xx.
+              runbook_url: file:///usr/share/doc/baton/on-call.md#batonrequestsfailing

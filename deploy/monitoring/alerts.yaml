@@ -9,6 +9,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Router {{ $labels.instance }} cannot be scraped."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonrouterdown
 
       - alert: BatonNoDecodeWorker
         expr: baton_workers{role="decode", state="ready"} == 0
@@ -16,6 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Router {{ $labels.instance }} has no ready decode worker, so it serves nothing."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonnodecodeworker
 
       - alert: BatonNoPrefillWorker
         expr: >-
@@ -25,6 +27,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The prefill workers are gone, so prompts slow down the replies on decode workers."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonnoprefillworker
 
       - alert: BatonWorkerCannotJoin
         expr: max by (namespace, job, model_name, role, state) (baton_workers{state=~"refused|connecting"}) > 0
@@ -32,6 +35,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.role }} worker stays {{ $labels.state }}. The router's log says why."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkercannotjoin
 
       - alert: BatonMixedNumericClasses
         expr: count by (namespace, job, model_name) (count by (namespace, job, model_name, numeric_class) (baton_worker_info)) > 1
@@ -39,12 +43,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers are of {{ $value }} numeric classes, so a request's answer depends on its route."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonmixednumericclasses
 
       - alert: BatonWorkersLost
         expr: max by (namespace, job, model_name) (increase(baton_lost_workers_total[15m])) > 2.5
         labels: {severity: warning}
         annotations:
           summary: "Three or more workers went away without draining in 15 minutes."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkerslost
 
       - alert: BatonWorkerStuck
         expr: max by (namespace, job, model_name, role) (baton_workers{state="stuck"}) > 0
@@ -52,6 +58,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A {{ $labels.role }} worker is stuck in a step, and nothing has restarted it."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkerstuck
 
       - alert: BatonWorkerStalled
         expr: >-
@@ -61,6 +68,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.role }} worker {{ $labels.worker }} has requests and computes nothing."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkerstalled
 
       - alert: BatonRequestsFailing
         expr: >-
@@ -70,6 +78,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail with a 5xx."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonrequestsfailing
 
       - alert: BatonRequestsRejected
         expr: >-
@@ -79,6 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests get a 429. Add workers, or raise the limits."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonrequestsrejected
 
       - alert: BatonTransfersFailing
         expr: >-
@@ -89,6 +99,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of KV transfers fail. Check the network between workers."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batontransfersfailing
 
       - alert: BatonWorkersCannotTransfer
         expr: max by (namespace, job, model_name) (baton_unreachable_pairs) > 0
@@ -96,6 +107,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "KV does not move between {{ $value }} pairs of workers. `baton status` names them."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonworkerscannottransfer
 
       - alert: BatonSlowFirstToken
         expr: >-
@@ -106,6 +118,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One request in 20 waits over 10 s for its first token. The stage times say where."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batonslowfirsttoken
 
       - alert: BatonDecodePoolFull
         expr: max by (namespace, job, model_name) (avg_over_time(baton_decode_kv_usage_ratio[5m])) > 0.9
@@ -113,3 +126,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests hold {{ $value | humanizePercentage }} of the decode workers' pages. Add decode workers."
+          runbook_url: file:///usr/share/doc/baton/on-call.md#batondecodepoolfull

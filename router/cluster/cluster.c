@@ -116,6 +116,21 @@ static void ping(cluster *c, worker *w)
     cluster_send(c, w, &message);
 }
 
+drain_result cluster_drain(cluster *c, uint64_t worker_id)
+{
+    worker *w = worker_id ? idmap_get(&c->workers_by_id, worker_id) : NULL;
+    if (!w || w->lost)
+        return DRAIN_UNKNOWN;
+    if (w->refusal || !w->connected || w->status->state == WIRE__WORKER_STATE__WORKER_STUCK)
+        return DRAIN_UNHEARD;
+    Wire__Drain body = WIRE__DRAIN__INIT;
+    Wire__ToWorker message = WIRE__TO_WORKER__INIT;
+    message.body_case = WIRE__TO_WORKER__BODY_DRAIN;
+    message.drain = &body;
+    cluster_send(c, w, &message);
+    return w->lost ? DRAIN_UNHEARD : DRAIN_ASKED;
+}
+
 static void repair_index(cluster *c, worker *w)
 {
     if (!w->connected || !mirror_wants_snapshot(&w->cache, c->now_ms))

@@ -51,6 +51,11 @@ void cluster_tick(cluster *c, int64_t now_ms);
 /* Valid until the next call that is given the time. */
 const worker_vec *cluster_workers(const cluster *c);
 
+typedef enum { DRAIN_ASKED, DRAIN_UNKNOWN, DRAIN_UNHEARD } drain_result;
+
+/* Asks a worker to do what it does on SIGTERM. One that is stuck or not connected would not hear. */
+drain_result cluster_drain(cluster *c, uint64_t worker_id);
+
 /* What workers have done, for any router, while this one knew them. Each only grows. */
 typedef struct {
     uint64_t n_preemptions, transferred_bytes, transfer_us;

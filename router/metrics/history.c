@@ -31,8 +31,8 @@ void history_add(history *h, const request_summary *s, int64_t now_us)
 
 static void write_tally(const char *key, const delay_tally *t, buf *out)
 {
-    buf_format(out, ",\"%s\":{\"count\":%" PRId64 ",\"sum_us\":%" PRId64 ",\"worst_us\":%" PRId64 "}", key,
-               t->count, t->sum_us, t->worst_us);
+    buf_format(out, ",\"%s\":", key);
+    delay_tally_write(t, out);
 }
 
 static void write_slot(const history_slot *s, buf *out)
@@ -60,8 +60,24 @@ static void write_slots(const history *h, int64_t now_us, buf *out)
     }
 }
 
+static void write_window(const history *h, int64_t now_us, buf *out)
+{
+    delay_tally first_token = {0}, token_gap = {0};
+    for (const history_slot *slot = h->slots; slot < h->slots + HISTORY_SLOTS; slot++) {
+        if (now_us / HISTORY_SLOT_US - slot->number > HISTORY_WINDOW_SLOTS)
+            continue;
+        delay_tally_merge(&first_token, &slot->first_token);
+        delay_tally_merge(&token_gap, &slot->token_gap);
+    }
+    buf_format(out, "\"window\":{\"seconds\":%d", HISTORY_WINDOW_SLOTS * HISTORY_SLOT_US / 1000000);
+    write_tally("first_token", &first_token, out);
+    write_tally("token_gap", &token_gap, out);
+    buf_append_text(out, "},");
+}
+
 void history_write(const history *h, const tenant *viewer, int64_t now_us, buf *out)
 {
+    write_window(h, now_us, out);
     buf_format(out, "\"slot_s\":%d,\"slots\":[", HISTORY_SLOT_US / 1000000);
     write_slots(h, now_us, out);
     buf_append_text(out, "],\"recent\":[");

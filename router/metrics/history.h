@@ -2,18 +2,16 @@
  */
 #pragma once
 
+#include "router/metrics/delays.h"
 #include "router/metrics/summary.h"
 
 enum {
     HISTORY_SLOT_US = 2000000,
     HISTORY_SLOTS = 150,
+    HISTORY_WINDOW_SLOTS = 15, /* of the headline figures */
     HISTORY_RECENT = 100,
     HISTORY_SLOWEST = 20,
 };
-
-typedef struct {
-    int64_t count, sum_us, worst_us;
-} delay_tally;
 
 typedef struct {
     int64_t number; /* of slots since the clock's zero */
@@ -38,17 +36,10 @@ static inline history_slot *history_slot_at(history *h, int64_t now_us)
     return slot;
 }
 
-static inline void delay_tally_add(delay_tally *t, int64_t us)
-{
-    t->count++;
-    t->sum_us += us;
-    if (us > t->worst_us)
-        t->worst_us = us;
-}
-
 /* For a request that has just ended. */
 void history_add(history *h, const request_summary *s, int64_t now_us);
 
-/* Appends the JSON members slot_s, slots (the whole ones, oldest first), recent (newest first) and slowest.
+/* Appends the JSON members slot_s, window (the latest delays), slots (the whole ones, oldest first), recent
+ * (newest first) and slowest.
  */
 void history_write(const history *h, const tenant *viewer, int64_t now_us, buf *out);

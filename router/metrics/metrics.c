@@ -43,6 +43,9 @@ static void scrape_process(const metrics *m, exposition *e)
                        "CPU time that the router has used.");
     exposition_counter(e, "baton_log_dropped_lines_total", (double)m->n_dropped_lines,
                        "Request log lines that standard output did not take.");
+    exposition_counter(e, "baton_traces_dropped_total",
+                       m->config.exporter ? (double)exporter_count_dropped(m->config.exporter) : 0,
+                       "Requests whose spans did not reach the collector.");
 }
 
 static void scrape_clients(http_load load, exposition *e)

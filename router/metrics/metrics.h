@@ -6,6 +6,7 @@
 #include "router/access/keys.h"
 #include "router/cluster/cluster.h"
 #include "router/http/server.h"
+#include "router/tracing/exporter.h"
 
 #define PROMETHEUS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
 
@@ -15,6 +16,7 @@ typedef struct {
     const char *model_name; /* outlives the metrics */
     int64_t max_context;    /* the model's own, so that every router has the same buckets */
     int log_fd;             /* gets a JSON line for each request; -1 for no log */
+    exporter *exporter;     /* gets each request's spans, and outlives the metrics; may be NULL */
 } metrics_config;
 
 metrics *metrics_create(const metrics_config *config);

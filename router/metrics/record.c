@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/macros.h"
+#include "router/metrics/spans.h"
 #include "router/metrics/state.h"
 #include "router/text/json_out.h"
 
@@ -35,7 +36,7 @@ request_record *record_begin(metrics *m, const char *id, const char *path, const
     request_record *r = xcalloc(1, sizeof *r);
     r->metrics = m;
     r->summary = (request_summary){.path = path,
-                                   .arrival_unix_ms = wall.tv_sec * 1000 + wall.tv_nsec / 1000000,
+                                   .arrival_unix_us = wall.tv_sec * 1000000 + wall.tv_nsec / 1000,
                                    .arrival_us = now_us,
                                    .first_token_us = -1};
     snprintf(r->summary.id, sizeof r->summary.id, "%s", id);
@@ -46,6 +47,13 @@ request_record *record_begin(metrics *m, const char *id, const char *path, const
     TAILQ_INSERT_TAIL(&m->live, r, entry);
     m->in_stage[STAGE_READ]++;
     return r;
+}
+
+void record_trace(request_record *r, const char *traceparent)
+{
+    r->summary.trace = trace_context_read(traceparent);
+    if (!*r->summary.trace.trace_id && r->metrics->config.exporter)
+        r->summary.trace = trace_context_start();
 }
 
 static void enter(metrics *m, choice_record *c, request_stage stage, int64_t now_us)
@@ -243,6 +251,15 @@ static void log_request(metrics *m, const request_summary *s)
         m->n_dropped_lines++;
 }
 
+static void export_spans(metrics *m, const request_summary *s)
+{
+    if (!m->config.exporter || !s->trace.sampled)
+        return;
+    buf_truncate(&m->line, 0);
+    spans_write(s, m->config.model_name, &m->line);
+    exporter_add(m->config.exporter, &m->line);
+}
+
 static request_summary summary_until(const request_record *r, int64_t now_us)
 {
     request_summary s = r->summary;
@@ -269,9 +286,11 @@ void record_end(request_record *r, int64_t now_us)
     m->outcomes[outcome]++;
     request_summary whole = summary_until(r, now_us);
     log_request(m, &whole);
-    /* Strangers must not be able to push real requests off the page. */
-    if (outcome != OUTCOME_UNAUTHORIZED)
+    /* Strangers must not be able to push real requests off the page, or out of the traces. */
+    if (outcome != OUTCOME_UNAUTHORIZED) {
         history_add(&m->history, &whole, now_us);
+        export_spans(m, &whole);
+    }
     TAILQ_REMOVE(&m->live, r, entry);
     free(r->choices);
     free(r);

@@ -10,6 +10,9 @@ typedef struct request_record request_record;
 /* `id` is copied; `path` is a constant. `t` is NULL without a valid key. */
 request_record *record_begin(metrics *m, const char *id, const char *path, const tenant *t, int64_t now_us);
 
+/* Joins the trace that a header names, if any, or else starts one where spans are exported. */
+void record_trace(request_record *r, const char *traceparent);
+
 /* The request has been read, and its choices are about to be generated. */
 void record_generating(request_record *r, const api_request *request, int64_t now_us);
 

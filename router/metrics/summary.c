@@ -72,10 +72,11 @@ static void write_counts(const request_summary *s, buf *out)
 void summary_write(const request_summary *s, buf *out)
 {
     buf_append_byte(out, '{');
-    write_time(s->arrival_unix_ms, out);
+    write_time(s->arrival_unix_us / 1000, out);
     write_text("id", s->id, out);
     write_text("tenant", *s->tenant_name ? s->tenant_name : NULL, out);
     write_text("path", s->path, out);
+    write_text("trace_id", *s->trace.trace_id ? s->trace.trace_id : NULL, out);
     write_outcome(s, out);
     write_worker("prefill_worker", s->course.route.prefill, out);
     write_worker("decode_worker", s->course.route.decode, out);

@@ -4,6 +4,7 @@
 #include "router/access/keys.h"
 #include "router/api/reply_format.h"
 #include "router/cluster/cluster.h"
+#include "router/tracing/context.h"
 
 /* A request is in exactly one at any time, so their times add up to its own. */
 typedef enum { STAGE_READ, STAGE_QUEUE, STAGE_PREFILL, STAGE_TRANSFER, STAGE_DECODE, N_STAGES } request_stage;
@@ -35,11 +36,12 @@ typedef struct {
 
 typedef struct {
     char id[SUMMARY_ID_SIZE];
+    trace_context trace;
     uint64_t tenant; /* 0 without a valid key */
     char tenant_name[TENANT_NAME_SIZE];
     const char *path, *code; /* constants; `code` names an error, or is NULL */
     int status;              /* 0 while it runs */
-    int64_t arrival_unix_ms, arrival_us, total_us;
+    int64_t arrival_unix_us, arrival_us, total_us;
     int64_t first_token_us; /* since arrival; -1 without one */
     uint32_t n_choices, n_failovers;
     reply_usage usage;

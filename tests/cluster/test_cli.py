@@ -76,7 +76,7 @@ def stand_ins(tmp_path):
     return install
 
 
-@pytest.mark.parametrize("command", ["up", "serve", "pull", "chat", "status"])
+@pytest.mark.parametrize("command", ["up", "serve", "pull", "chat", "status", "drain"])
 def test_a_command_has_help_and_the_manual_lists_its_flags(command):
     result = baton(command, "--help")
     assert result.returncode == 0 and result.stdout.startswith(f"Usage: baton {command} ")

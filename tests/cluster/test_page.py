@@ -1,6 +1,7 @@
 """The live page, in a real browser. BATON_SCREENSHOTS names a folder for pictures of it."""
 
 import os
+import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,9 @@ def test_it_shows_workers_flow_plots_and_requests(browser: Browser, tiny: Cluste
         row = tab.wait_for("#requests tbody tr", "seen-1").split("\t")
         assert "200" in row and tab.texts("#state") == ["Serving"]
         for worker in tiny.workers():
-            assert worker["transport"] in tab.wait_for(f"#{worker['role']} .worker", worker["id"])
+            card = tab.wait_for(f"#{worker['role']} .worker", worker["id"])
+            assert worker["transport"] in card and worker["host"] in card
+        assert re.search(r"p95 \d.*p99 \d", tab.wait_for("#tiles .card", "First token"))
         assert len(tab.texts("#edges path")) == 1
         wait_for(lambda: all(tab.each("#plots path", "e.getAttribute('d')")), "a point on every line")
         tab.click("[value=running]")
@@ -58,6 +61,7 @@ def test_it_fits_narrow_screens_and_follows_the_colour_scheme(browser: Browser, 
             tab.prefer(scheme)
             tab.resize(width, 800)
             assert tab.run("document.documentElement.scrollWidth") <= width
+            assert tab.run("document.getElementById('transcript').offsetHeight") >= 280
             backgrounds.add(tab.run("getComputedStyle(document.body).backgroundColor"))
             if folder := os.environ.get("BATON_SCREENSHOTS"):
                 tab.photograph(Path(folder) / f"{scheme}-{width}.png")

@@ -12,4 +12,5 @@ int chat_command(int argc, char **argv, error *err);
 int sim_command(int argc, char **argv, error *err);
 int size_command(int argc, char **argv, error *err);
 int status_command(int argc, char **argv, error *err);
+int drain_command(int argc, char **argv, error *err);
 int bench_command(int argc, char **argv, error *err);

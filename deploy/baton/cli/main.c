@@ -19,6 +19,7 @@ static const struct {
     {"chat", "Talk to a cluster", chat_command},
     {"sim", "Simulate a cluster on a trace of requests", sim_command},
     {"status", "Show a cluster's workers", status_command},
+    {"drain", "Have a worker hand over its requests and exit", drain_command},
     {"bench", "Load a server and measure it", bench_command},
 };
 

@@ -40,6 +40,7 @@ static const column COLUMNS[] = {
     {"CACHED", .field = "pages", .member = "cached"},
     {"FREE", .field = "pages", .member = "free"},
     {"GB/S", .field = "transferred_bytes", .per = "transfer_us"},
+    {"HOST", .field = "host"},
     {"DEVICE", .field = "device"},
     {"TRANSPORT", .field = "transport"},
 };

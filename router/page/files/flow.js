@@ -43,7 +43,7 @@ function workerCard(worker, placed) {
     worker.reason ? html("div", { class: "bad" }, worker.reason) : null,
     bar([["held", held], ["cached", cached]], total),
     html("div", { class: "row spread quiet" }, html("span", {}, pool), html("span", {}, workNote(worker, placed))),
-    html("div", { class: "quiet clipped" }, `${worker.transport} · ${worker.device}`));
+    html("div", { class: "quiet clipped" }, [worker.host, worker.transport, worker.device].filter(Boolean).join(" · ")));
 }
 
 function showRole(role, workers, placed, absence) {

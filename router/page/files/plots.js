@@ -5,9 +5,11 @@ import { amount, byId, duration, html, percent, ratio, svg } from "./view.js";
 const MARGIN = { left: 48, right: 4, top: 8, bottom: 18 };
 const SPANS_S = [60, 120, 300];
 
+const percentileOf = (name, key) => (slot) => (slot?.[name].count ? slot[name][key] / 1000 : null);
 const delayLines = (name) => [
-  { name: "mean", hue: "prefill", of: (slot) => slot && ratio(slot[name].sum_us / 1000, slot[name].count) },
-  { name: "worst", hue: "queue", look: "thin", of: (slot) => (slot?.[name].count ? slot[name].worst_us / 1000 : null) },
+  { name: "p50", hue: "prefill", of: percentileOf(name, "p50_us") },
+  { name: "p95", hue: "decode", look: "thin", of: percentileOf(name, "p95_us") },
+  { name: "p99", hue: "queue", look: "thin", of: percentileOf(name, "p99_us") },
 ];
 
 // A line's `of` takes a slot, which is null if nothing happened in it, and gives null for no point.

@@ -24,7 +24,8 @@ static int set_up(void **state)
 {
     rig *r = *state = xcalloc(1, sizeof *r);
     assert_int_equal(pipe(r->log), 0);
-    r->metrics = metrics_create(&(metrics_config){"m", 4096, r->log[1]});
+    r->metrics =
+        metrics_create(&(metrics_config){.model_name = "m", .max_context = 4096, .log_fd = r->log[1]});
     r->cluster = cluster_create(&(cluster_config){.model = "m"}, &(cluster_io){0});
     return 0;
 }
