@@ -132,7 +132,7 @@ def test_workers_are_spread_over_the_gpus_that_the_driver_reports(stand_ins, tmp
     library.mkdir()
     (library / "baton-cuda.so").touch()
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", library / "libcuda.so.1"], input=DRIVER.encode(), check=True)
-    flags = ("--model", TINY, "--port", 0, "--decode", 2)
+    flags = ("--model", TINY, "--port", 0, "--decode", 2, "--prefill", 1)
     with launch(folder / "baton", "up", *flags, env={"LD_LIBRARY_PATH": str(library)}) as cluster:
         wait_for(lambda: cluster.log.count("\n") == 3, "each worker's arguments")
         placed = re.findall(r"(\w+) .*--device=(\S+) .*--memory-share=(\S+)", cluster.log)
