@@ -98,11 +98,13 @@ static void plan_replays(step *s, const sequence_vec *replaying, int n_groups)
     }
 }
 
-void pacing_plan(pacer *p, const role_setup *setup, step *s, sequence_vec *prompts,
-                 const sequence_vec *replaying)
+void pacing_plan(pacer *p, role *r, step *s, sequence_vec *prompts, const sequence_vec *replaying)
 {
+    const role_setup *setup = &r->setup;
     const step_limits *limits = &setup->limits;
-    p->is_pacing = (prompts->count || replaying->count) && setup->max_stall_ms && has_streams(s);
+    r->has_streams = has_streams(s);
+    p->is_pacing = (prompts->count || replaying->count) && setup->max_stall_ms &&
+                   (r->has_streams || r->is_beside_streams);
     int limit_ms = setup->max_stall_ms * (replaying->count ? REPLAY_STALLS : 1);
     /* Streams that are slow by themselves still leave half of the time to the rest. */
     double max_ms = p->is_pacing ? MAX(HEADROOM * limit_ms, 2 * step_timing_expect_ms(setup->timing, s)) : 0;

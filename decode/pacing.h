@@ -19,9 +19,8 @@ typedef struct {
     bool is_pacing;                                      /* the step under way */
 } pacer;
 
-/* Both lists are in order of rank. `prompts` is reordered. */
-void pacing_plan(pacer *p, const role_setup *setup, step *s, sequence_vec *prompts,
-                 const sequence_vec *replaying);
+/* Both lists are in order of rank. `prompts` is reordered. Sets the role's `has_streams`. */
+void pacing_plan(pacer *p, role *r, step *s, sequence_vec *prompts, const sequence_vec *replaying);
 
 /* After every step. */
 void pacing_observe(pacer *p, const step_limits *limits, const step *s);

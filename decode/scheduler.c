@@ -287,7 +287,7 @@ static void plan(role *r, step *s, int64_t now_ms)
         if (ranked(r, i)->state == REPLY_PREFILLING)
             vec_push(&self->prefilling, &ranked(r, i)->seq);
     role_gather_pixels(r, &self->prefilling);
-    pacing_plan(&self->pacer, &r->setup, s, &self->prefilling, &self->replaying);
+    pacing_plan(&self->pacer, r, s, &self->prefilling, &self->replaying);
 }
 
 /* One message for each router. */

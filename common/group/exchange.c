@@ -11,7 +11,8 @@ enum { IS_LEAVING = -2, IS_IDLE = -1, NO_SLOT = -1 };
 
 /* From one owner to another, at a meeting. Only as many counts travel as an owner can have experts. */
 typedef struct {
-    int32_t layer;               /* or IS_IDLE or IS_LEAVING */
+    int32_t layer; /* or IS_IDLE or IS_LEAVING */
+    int32_t has_streams;
     int32_t n_rows[MAX_EXPERTS]; /* for each of the receiver's experts */
 } notice;
 
@@ -22,6 +23,7 @@ struct exchange {
     VEC(moe_experts_op) layers;
     expert_range experts;
     int64_t waited_us;
+    bool has_streams;
 
     /* A pick is one choice of one row. Sorted by expert, and so by owner, each gets a slot. */
     int layer, n_rows;
@@ -176,6 +178,7 @@ static int meet(exchange *x, int own_layer)
         expert_range part = part_of(x, owner);
         const int *first_slot = x->first_slot + part.first;
         x->told[owner].layer = own_layer;
+        x->told[owner].has_streams = x->has_streams;
         for (int i = 0; i < part.count; i++)
             x->told[owner].n_rows[i] = first_slot[i + 1] - first_slot[i];
         sends[owner] = (rank_bytes){.data = &x->told[owner], .bytes = bytes};
@@ -301,6 +304,20 @@ bool exchange_serve(exchange *x, bool wishes_to_leave)
         run_layer(x, layer);
     wait_for_device(x);
     return layer == IS_LEAVING;
+}
+
+void exchange_tell_streams(exchange *x, bool has_streams)
+{
+    if (x)
+        x->has_streams = has_streams;
+}
+
+bool exchange_is_beside_streams(const exchange *x)
+{
+    for (int owner = 0; x && owner < x->shape.n_owners; owner++)
+        if (owner != ranks_own(x->owners) && x->heard[owner].has_streams)
+            return true;
+    return false;
 }
 
 int64_t exchange_waited_us(const exchange *x)

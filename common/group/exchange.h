@@ -50,5 +50,11 @@ void exchange_run(exchange *x);
  * once when it begins to wish to leave. True when all wish to: there are then no more meetings. */
 bool exchange_serve(exchange *x, bool wishes_to_leave);
 
-/* In all, for slower owners to come to a meeting or for their passes to end. 0 without an exchange. */
+/* Those below accept NULL. */
+
+/* Meetings also tell whether an owner has streamed replies, which the others' long steps would stall. */
+void exchange_tell_streams(exchange *x, bool has_streams);
+bool exchange_is_beside_streams(const exchange *x);
+
+/* In all, for slower owners to come to a meeting or for their passes to end. */
 int64_t exchange_waited_us(const exchange *x);

@@ -48,7 +48,9 @@ typedef struct {
     role_setup setup;
     roster requests;
     pixel_store pixels;
-    bool draining; /* refuses new requests */
+    bool draining;          /* refuses new requests */
+    bool has_streams;       /* among the replies that it is drawing for */
+    bool is_beside_streams; /* of other owners in its group, which wait for its steps too */
     uint64_t n_preemptions;
 } role;
 

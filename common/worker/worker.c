@@ -386,7 +386,9 @@ static bool worker_run(worker *w, error *err)
         r->draining = engine_vitals.draining;
         gather_events(w);
         step_clear(&w->step);
+        r->is_beside_streams = exchange_is_beside_streams(w->engine.exchange);
         r->type->plan(r, &w->step, clock_ms());
+        exchange_tell_streams(w->engine.exchange, r->has_streams);
         cache_feed_flush(&w->feed);
         worker_load load = current_load(w);
         routers_report(w->routers, &load);

@@ -5,10 +5,26 @@ import json
 import os
 import signal
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import pytest
-from cluster import DATA, PATIENCE_S, PLAIN, TINY, Answer, Json, at_once, free_port, golden, start, user, wait_for
+from cluster import (
+    COMPLETIONS,
+    DATA,
+    PATIENCE_S,
+    PLAIN,
+    TINY,
+    Answer,
+    Json,
+    at_once,
+    events,
+    free_port,
+    golden,
+    start,
+    user,
+    wait_for,
+)
 from command import baton
 from references import CHECKPOINTS, cases_of, request_for, sampled
 from strikes import assert_survives, count
@@ -67,6 +83,18 @@ def test_owners_of_several_ranks_give_the_bits_of_one_such_worker() -> None:
         assert sorted(Counter(worker["group"] for worker in cluster.workers()).values()) == [2, 3]
         assert cluster.ask(requests[0]) == wanted[0]
         assert at_once(cluster.ask, requests) == wanted
+
+
+def test_an_owner_takes_a_prompt_in_small_chunks_beside_anothers_stream() -> None:
+    """Its first such step has a sixteenth of the chunk."""
+    flags = "--dp 2 --prefill 0 --threads 1 --placement round-robin --chunk-tokens 256 --max-stall-ms 1"
+    with start(flags) as cluster:
+        with cluster.open(COMPLETIONS, sampled(0, 5, 30000) | {"stream": True}) as stream:
+            next(islice(events(stream), 3, None))
+            other = cluster.ask(sampled(1, 256, 1)).decode
+            assert other != stream.getheader("x-baton-decode")
+        # Otherwise it takes one step for the prompt, and one for its first token.
+        wait_for(lambda: any(w["steps"] > 2 for w in cluster.workers() if w["id"] == other), "more steps")
 
 
 def test_random_weights_are_the_same_in_any_group() -> None:

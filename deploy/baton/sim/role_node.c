@@ -144,6 +144,9 @@ static void plan_step(role_node *self)
         free(self->ended.items[i].record);
     }
     self->ended.count = 0;
+    self->role->is_beside_streams = false;
+    for (const role_node *other = self->next_owner; other != self; other = other->next_owner)
+        self->role->is_beside_streams |= other->role->has_streams;
     step_clear(&self->step);
     self->role->type->plan(self->role, &self->step, (int64_t)n->world->agenda.now_ms);
     node_changed(n);

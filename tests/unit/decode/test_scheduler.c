@@ -145,6 +145,17 @@ static void a_stream_keeps_going_beside_a_long_prompt_at_little_cost(void **stat
     close_rig(&whole);
 }
 
+static void the_streams_of_other_owners_in_its_group_count_too(void **state)
+{
+    (void)state;
+    rig r;
+    open_rig(&r, N_PAGES);
+    r.role->is_beside_streams = true;
+    long_prompt_ms(&r, false);
+    assert_true(r.longest_ms <= MAX_STALL_MS && !r.role->has_streams);
+    close_rig(&r);
+}
+
 static void a_pause_of_the_device_shrinks_only_the_next_few_steps(void **state)
 {
     (void)state;
@@ -236,6 +247,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_keeps_going_beside_a_long_prompt_at_little_cost),
+        cmocka_unit_test(the_streams_of_other_owners_in_its_group_count_too),
         cmocka_unit_test(a_pause_of_the_device_shrinks_only_the_next_few_steps),
         cmocka_unit_test(streams_that_are_slower_than_the_limit_leave_room_for_prompts),
         cmocka_unit_test(replays_fill_steps_and_keep_to_twice_the_limit),
