@@ -144,6 +144,8 @@ metadata:
     app.kubernetes.io/instance: "baton"
     app.kubernetes.io/component: router
     app.kubernetes.io/version: "0.1.0"
+  annotations:
+    baton/weights: "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 spec:
   replicas: 1
   # Time for workers and routers to find a new pod, before an old one goes.

@@ -155,6 +155,25 @@ def test_an_upgrade_scales_one_role_and_keeps_the_token_and_the_pods(plane: Cont
     assert deploy()[0] != token
 
 
+def test_the_weights_of_a_release_that_serves_cannot_be_changed_in_place(plane: ControlPlane) -> None:
+    def upgrade(setting: str) -> str:
+        command = ("helm", "upgrade", "--install", "tuned", CHART, IMAGE, "--values", EXAMPLES[0], "--set", setting)
+        return plane.run(*command, "--namespace=tuned", "--create-namespace", check=False).stderr
+
+    def report_ready_routers(count: int) -> None:
+        patch = json.dumps({"status": {"replicas": count, "readyReplicas": count}})
+        plane.run(
+            "kubectl", "patch", "-n", "tuned", "deployment/tuned-baton-router", "--subresource=status", "-p", patch
+        )
+
+    assert not upgrade(f"model.revision={'a' * 40}")
+    report_ready_routers(1)
+    assert "install a second release" in upgrade(f"model.revision={'b' * 40}")
+    assert not upgrade(f"model.revision={'a' * 40},router.replicas=0")
+    report_ready_routers(0)
+    assert not upgrade(f"model.revision={'b' * 40}")
+
+
 def test_the_plain_manifests_are_a_fresh_render() -> None:
     need("helm")
     assert run(PLAIN / "render").stdout == (PLAIN / "baton.yaml").read_text()

@@ -75,3 +75,17 @@ labels:
 - {{ printf "--%s=%s" $name $value | quote }}
 {{- end -}}
 {{- end -}}
+
+{{/* What tells one set of weights from another, as far as the values do. */}}
+{{- define "baton.weights" -}}
+{{- include "baton.model" . }}{{ if .Values.model.hubName }}@{{ .Values.model.revision }}{{ end -}}
+{{- end -}}
+
+{{/* In a rolling update to other weights, the last old router may outlive the last worker that it accepts. */}}
+{{- define "baton.checkWeights" -}}
+{{- $routers := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-router" (include "baton.name" .)) -}}
+{{- $served := dig "metadata" "annotations" "baton/weights" "" $routers -}}
+{{- if and $served (ne $served (include "baton.weights" .)) (dig "status" "readyReplicas" 0 $routers) -}}
+  {{- fail (printf "this release serves %s, and changing its weights in place would fail requests: install a second release and move clients to it, or accept a gap and first upgrade with router.replicas=0" $served) -}}
+{{- end -}}
+{{- end -}}

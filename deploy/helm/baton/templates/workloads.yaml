@@ -1,3 +1,4 @@
+{{- include "baton.checkWeights" . }}
 {{- range $role := list "router" "prefill" "decode" }}
 {{- $own := index $.Values $role }}
 {{- $context := dict "root" $ "role" $role "suffix" $role }}
@@ -8,6 +9,10 @@ apiVersion: {{ include "baton.apiVersion" $context }}
 kind: {{ include "baton.kind" $context }}
 metadata:
   {{- include "baton.metadata" $context | nindent 2 }}
+  {{- if eq $role "router" }}
+  annotations:
+    baton/weights: {{ include "baton.weights" $ | quote }}
+  {{- end }}
 spec:
   {{- if eq (include "baton.kind" $context) "LeaderWorkerSet" }}
   {{- if not $own.autoscaling.enabled }}
