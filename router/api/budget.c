@@ -6,6 +6,10 @@
 
 static const char CODE[] = "over_budget";
 
+/* A choice has its state from the start, even while it waits for a place. The format's and the metrics'
+ * parts, and its first buffers, come to as much again. */
+enum { CHOICE_BYTES = 2 * sizeof(choice) };
+
 bool budget_check_reading(const allowance *used, api_error *err)
 {
     if (used->state == ALLOWANCE_NO_MEMORY)
@@ -34,7 +38,7 @@ void budget_measure(api_request *r, const tokenizer *t)
 {
     r->echoed_bytes = json_held_bytes(r->kept);
     r->held_bytes = r->echoed_bytes + r->shape.grammar.length + json_held_bytes(r->shape.schemas) +
-                    json_held_bytes(r->shape.output.value);
+                    json_held_bytes(r->shape.output.value) + api_request_n_choices(r) * CHOICE_BYTES;
     for (const api_prompt *prompt = r->prompts.items; prompt < r->prompts.items + r->prompts.count;
          prompt++) {
         r->held_bytes += prompt->tokens.count * sizeof *prompt->tokens.items;

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,12 @@ def image(source: bytes | str, **fields: str) -> Json:
         "type": "image_url",
         "image_url": {"url": data_url(source) if isinstance(source, bytes) else source, **fields},
     }
+
+
+def claiming(width: int, height: int) -> bytes:
+    """A PNG whose header gives this size."""
+    header = b"IHDR" + struct.pack(">II", width, height) + WIDE[24:29]
+    return WIDE[:12] + header + struct.pack(">I", zlib.crc32(header)) + WIDE[33:]
 
 
 def refusal(router: Cluster, path: str, request: Json, status: int = 400) -> Json:

@@ -3,14 +3,12 @@
 import base64
 import json
 import shutil
-import struct
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 from cluster import CHAT, COMPLETIONS, DATA, Cluster, Json, user
-from pictures import MODEL, TALL, WIDE, data_url, image, lone_router, refusal
+from pictures import MODEL, TALL, WIDE, claiming, data_url, image, lone_router, refusal
 
 CONFIG = json.loads((MODEL / "config.json").read_text())
 CASES = [case for case in json.loads((MODEL / "reference.json").read_text())["cases"] if "images" in case]
@@ -34,12 +32,6 @@ def block(file: bytes) -> Json:
 
 def input_image(file: bytes) -> Json:
     return {"type": "input_image", "image_url": data_url(file), "detail": "auto"}
-
-
-def claiming(width: int, height: int) -> bytes:
-    """A PNG whose header gives this size."""
-    header = b"IHDR" + struct.pack(">II", width, height) + WIDE[24:29]
-    return WIDE[:12] + header + struct.pack(">I", zlib.crc32(header)) + WIDE[33:]
 
 
 def rendered(router: Cluster, request: Json) -> str:

@@ -1,12 +1,17 @@
 """What keys share, and what each may see, on a real cluster."""
 
 import json
+import shutil
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
-from cluster import CHAT, COMPLETIONS, PAGE, Cluster, Json, events, start, user, wait_for
+from cluster import CHAT, COMPLETIONS, PAGE, PATIENCE_S, Cluster, Json, events, start, user, wait_for
+from pictures import MODEL, WIDE, claiming, image, lone_router
+from scrape import Scrape
 
 QUIET, GREEDY, LIMITED, ADMIN = (f"sk-{name}-0123456789abcdef" for name in ("quiet", "greedy", "limited", "admin"))
 KEYS = f"{QUIET}\n{GREEDY} name=greedy\n{LIMITED} name=limited max-requests=2\n{ADMIN} operator\n"
@@ -62,6 +67,44 @@ def test_what_a_key_keeps_of_its_json_counts_and_leaves_memory_for_others(shared
         assert (status, json.loads(data)["error"]["code"]) == (503, "overloaded")
         assert read(shared, QUIET, CHAT, heavy | {"stream": False, "n": 1, "max_tokens": 1})["choices"]
     shared.wait_until_clean()
+
+
+def test_choices_that_wait_for_a_place_count_as_memory(shared: Cluster) -> None:
+    """A body of 100 bytes keeps megabytes, so a burst of them would otherwise have no bound."""
+    request = STORY | {"n": 4096, "max_tokens": 7000, "stream": True}
+    with shared.open(COMPLETIONS, request, **{"x-api-key": LIMITED}) as response:
+        assert response.status == 200
+        assert Scrape(shared)("baton_http_body_bytes") > 4096 * 1000
+    shared.wait_until_clean()
+
+
+def test_a_key_leaves_connections_for_others(tmp_path: Path) -> None:
+    def begin_request(key: str) -> bytes:
+        """The first line of the answer to a head whose body never comes."""
+        connection = held.enter_context(socket.create_connection(("127.0.0.1", router.port), PATIENCE_S))
+        head = f"POST /tokenize HTTP/1.1\r\nHost: h\r\nx-api-key: {key}\r\nContent-Length: 9\r\nExpect: 100-continue"
+        connection.sendall(f"{head}\r\n\r\n".encode())
+        return held.enter_context(connection.makefile("rb")).readline().split()[1]
+
+    (tmp_path / "keys").write_text(KEYS)
+    with lone_router("--api-key-file", tmp_path / "keys", "--max-connections", 20) as router, ExitStack() as held:
+        assert [begin_request(GREEDY) for _ in range(20)].count(b"100") in (16, 17)
+        assert begin_request(QUIET) == b"100"
+
+
+def test_a_key_leaves_image_memory_for_others(tmp_path: Path) -> None:
+    """The photos claim 52 of the 64 MiB. They are refused as damaged only once they have got their memory."""
+    model = shutil.copytree(MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("preprocessor_config.json"))
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 32000
+    (model / "config.json").write_text(json.dumps(config))
+    (tmp_path / "keys").write_text(KEYS)
+    endless = user([image(WIDE)], ignore_eos=True, stream=True)
+    photos = user([image(claiming(4032, 3024)), image(claiming(3072, 2048))], max_tokens=1)
+    flags = f"--prefill 0 --threads 1 --image-memory-mib 64 --api-key flag-key --api-key-file {tmp_path}/keys"
+    with start(flags, model) as cluster, cluster.open(CHAT, endless, **{"x-api-key": GREEDY}) as first:
+        assert first.status == 200, first.read()
+        assert [cluster.call(CHAT, photos, **{"x-api-key": key})[0] for key in (GREEDY, QUIET)] == [503, 400]
 
 
 def test_a_request_past_its_keys_limit_is_served_in_parts(shared: Cluster) -> None:
