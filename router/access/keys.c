@@ -212,7 +212,10 @@ key_ring *key_ring_load(const char *key, const char *path, error *err)
         /* It may be short enough to guess from a digest. */
         snprintf(e.tenant.name, sizeof e.tenant.name, "operator");
         e.tenant.is_operator = true;
-        if (!find(ring, &e.key))
+        entry *listed = find(ring, &e.key);
+        if (listed)
+            listed->tenant.is_operator = true;
+        else
             vec_push(&ring->entries, e);
     }
     for (size_t i = 0; i < ring->entries.count; i++)

@@ -63,6 +63,16 @@ static void a_file_reads_the_same_however_an_editor_saved_it(void **state)
     }
 }
 
+static void the_flags_key_is_an_operators_even_if_the_file_has_it_too(void **state)
+{
+    error err;
+    key_ring *ring = load(*state, ONE, ONE " name=search\n" TWO, &err);
+    assert_non_null(ring);
+    assert_true(key_ring_find(ring, ONE)->is_operator && !key_ring_find(ring, TWO)->is_operator);
+    assert_string_equal(key_ring_find(ring, ONE)->name, "search");
+    key_ring_free(ring);
+}
+
 static void keys_of_one_name_are_one_tenant_and_only_some_are_operators(void **state)
 {
     error err;
@@ -127,6 +137,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         scratch_test(each_key_has_its_own_salt_unless_they_name_one),
         scratch_test(a_file_reads_the_same_however_an_editor_saved_it),
+        scratch_test(the_flags_key_is_an_operators_even_if_the_file_has_it_too),
         scratch_test(keys_of_one_name_are_one_tenant_and_only_some_are_operators),
         scratch_test(a_priority_counts_against_others_only_as_far_as_it_is_granted),
         scratch_test(a_bad_line_is_named_and_never_quoted),
