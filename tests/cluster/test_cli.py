@@ -215,6 +215,15 @@ def test_frozen_workers_and_ranks_are_replaced_while_it_drains_and_the_open_repl
         assert f"(pid {decode['pid']}) is frozen" in cluster.log
 
 
+def test_a_worker_that_freezes_before_it_joins_is_replaced(stand_ins, tmp_path):
+    once = f'mkdir {tmp_path}/froze 2>/dev/null && kill -STOP $$; exec {BIN}/baton-decode "$@"'
+    folder, port = stand_ins(router=f'exec {BIN}/baton-router "$@"', decode=once), free_port()
+    flags = f"--model {TINY} --port {port} --prefill 0 --kv-tokens 4096".split()
+    with launch(folder / "baton", "up", *flags, port=port) as cluster:
+        wait_for(lambda: cluster.is_ready(1), "a second worker")
+        assert cluster.log.count("is frozen") == 1
+
+
 def test_a_second_signal_stops_it_with_replies_open():
     with start("--prefill 0") as cluster:
         request = {"prompt": "Hello", "max_tokens": 4000, "n": 64, "ignore_eos": True, "stream": True}

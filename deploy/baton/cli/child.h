@@ -16,9 +16,11 @@ typedef struct {
     int64_t output_ms;  /* when the last of that came */
 
     /* The supervisor's */
-    bool has_joined;   /* the router has listed it, in any of its lives */
-    bool has_served;   /* and in this one */
-    int64_t missed_ms; /* since when the router has not had it, or has had it stuck; else 0 */
+    bool has_joined;    /* the router has listed it, in any of its lives */
+    bool has_served;    /* and in this one */
+    int64_t missed_ms;  /* since when the router has not had it, or has had it stuck; else 0 */
+    int64_t stopped_ms; /* since when a signal has had it stopped; else 0 */
+    bool was_frozen;    /* and has been killed for it */
     int64_t started_ms, restart_ms;
     int backoff_ms;
 } child;

@@ -136,15 +136,17 @@ static bool probe(supervisor *s)
     return s->phase == STARTING && n_ready >= s->n_children - 1 && api_is_ok(s->router, "/ready");
 }
 
-/* Its other ranks die with it. */
+/* Its other ranks die with it. The router cannot miss a worker that it has never had, so until then only a
+ * stop tells a frozen one from one that is slow to load. */
 static void kill_frozen_workers(const supervisor *s)
 {
     for (child *c = s->children + 1; c < s->children + s->n_children; c++) {
-        if (!c->missed_ms || clock_ms() - c->missed_ms < FROZEN_MS)
+        int64_t since_ms = c->has_served ? c->missed_ms : c->stopped_ms;
+        if (!since_ms || c->was_frozen || clock_ms() - since_ms < FROZEN_MS)
             continue;
         log_warn("%s (pid %d) is frozen; killing it", c->name, (int)c->pid);
         child_signal(c, SIGKILL);
-        c->has_served = false;
+        c->was_frozen = true;
     }
 }
 
@@ -183,14 +185,15 @@ static void on_exit_of(supervisor *s, child *c, int status)
     s->n_exits += had_joined;
     error why = describe_exit(c, status);
     child_close(c);
-    c->has_served = false;
-    c->missed_ms = 0;
+    bool failed_to_start = s->phase == STARTING && !had_joined && !c->was_frozen;
+    c->has_served = c->was_frozen = false;
+    c->missed_ms = c->stopped_ms = 0;
     if (s->failed)
         return;
     child_relay(c, true);
     bool explained = c->output.length && WIFEXITED(status);
     child_relay(c, false);
-    if (s->phase == STARTING && !had_joined) {
+    if (failed_to_start) {
         bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
         if (!explained)
             error_set(s->err, "%s while starting%s", why.message, killed ? "; memory may have run out" : "");
@@ -205,10 +208,14 @@ static void on_exit_of(supervisor *s, child *c, int status)
 static void reap(supervisor *s)
 {
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-        for (size_t i = 0; i < s->n_children; i++) {
-            if (s->children[i].pid == pid)
-                on_exit_of(s, &s->children[i], status);
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+        for (child *c = s->children; c < s->children + s->n_children; c++) {
+            if (c->pid != pid)
+                continue;
+            if (WIFSTOPPED(status) || WIFCONTINUED(status))
+                c->stopped_ms = WIFSTOPPED(status) ? clock_ms() : 0;
+            else
+                on_exit_of(s, c, status);
         }
     }
 }
