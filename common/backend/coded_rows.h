@@ -1,7 +1,8 @@
 /* Activations in FP8, as products with coded weights take them on a backend that `codes_rows`.
  *
- * Each block of 128 channels in a row has one scale, a power of two (UE8M0), which its own largest value
- * decides. Codes are made from the row's BF16 values, so it does not matter which kernel makes them. */
+ * Each block of 128 channels in a row has one scale, which its own largest value decides. A code is the value
+ * times the F32 inverse of that scale, rounded. Codes are made from the row's BF16 values, so it does not
+ * matter which kernel makes them. */
 #pragma once
 
 #include "base/e4m3.h"
@@ -14,12 +15,11 @@ typedef struct {
     int stride, max_rows;
 } coded_rows;
 
-/* The least scale that brings `largest` down to 448. The floor keeps its product with a weight's in range. */
+/* It codes `largest` exactly, which a power of two would not, and a block with an outlier is little else. The
+ * floor keeps its product with a weight's scale in range. */
 PORTABLE float coded_rows_scale(float largest)
 {
-    enum { LEAST_EXPONENT = 127 - 60 };
-    int exponent = (int)((float_to_bits(largest) + 0x1fffff) >> 23) - 8;
-    return float_from_bits((uint32_t)(exponent < LEAST_EXPONENT ? LEAST_EXPONENT : exponent) << 23);
+    return (largest > 0x1p-50f ? largest : 0x1p-50f) * (1.0f / 448);
 }
 
 /* The same memory from row `first` on. */

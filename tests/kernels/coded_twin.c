@@ -31,9 +31,11 @@ void round_as_input(const rig *r, const matrix *m, double *row)
         double largest = 0;
         for (int i = first; i < end; i++)
             largest = fmax(largest, fabs(row[i]));
-        double scale = exp2(ceil(log2(largest / 448)));
-        for (int i = first; i < end && largest > 0; i++)
-            row[i] = nearest_e4m3(row[i] / scale) * scale;
+        float scale = (float)largest * (1.0f / 448), inverse = 1 / scale; /* in F32, which decides ties */
+        for (int i = first; i < end && largest > 0; i++) {
+            row[i] = nearest_e4m3((float)row[i] * inverse) * scale;
+            row[i] = r->b->is_gpu ? row[i] : bf16_to_float(bf16_from_float((float)row[i]));
+        }
     }
 }
 

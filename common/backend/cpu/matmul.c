@@ -23,7 +23,7 @@ void *stage_rows(cpu_worker *w, const bf16 *in, const int32_t *in_rows, size_t s
     return staged;
 }
 
-/* The twin of a GPU's FP8 arithmetic. A scale is a power of two, so code * scale is exact in BF16. */
+/* The twin of a GPU's FP8 arithmetic. It differs only in rounding code * scale to BF16. */
 static void round_to_codes(bf16 *out, const bf16 *in, int width)
 {
     for (int first = 0; first < width; first += E4M3_BLOCK) {
@@ -31,9 +31,9 @@ static void round_to_codes(bf16 *out, const bf16 *in, int width)
         float largest = 0;
         for (int i = first; i < end; i++)
             largest = fmaxf(largest, fabsf(bf16_to_float(in[i])));
-        float scale = coded_rows_scale(largest);
+        float scale = coded_rows_scale(largest), inverse = 1 / scale;
         for (int i = first; i < end; i++)
-            out[i] = bf16_from_float(e4m3_to_float(e4m3_from_float(bf16_to_float(in[i]) / scale)) * scale);
+            out[i] = bf16_from_float(e4m3_to_float(e4m3_from_float(bf16_to_float(in[i]) * inverse)) * scale);
     }
 }
 

@@ -197,7 +197,7 @@ static row_groups group_picks(const moe_experts_op *op, const expert_scratch *sc
     }
     groups.tiles = scratch->tiles;
     groups.in_rows = scratch->picks;
-    groups.tile_rows = cuda_tile_rows(op->gate_up, CEIL_DIV(n_picks, scratch->n_experts));
+    groups.tile_rows = cuda_tile_rows(op->gate_up, n_picks, scratch->n_experts);
     groups.n_tiles = count_tiles(n_picks, n_held, groups.tile_rows);
     sort_job job = {op->ids,        scratch->counts,  scratch->picks,   scratch->tiles, n_picks,
                     groups.n_tiles, groups.tile_rows, op->first_expert, n_held};

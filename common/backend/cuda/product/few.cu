@@ -93,16 +93,19 @@ template <dtype TYPE, int CHANNELS> struct few_sums {
     __device__ __forceinline__ void multiply(int step)
     {
         float sums[TURNS][2][4];
-        [[maybe_unused]] uint32_t widened[TURNS][LINE_STEPS][4];
+        [[maybe_unused]] uint32_t widened[2][LINE_STEPS][4];
         unrolled<TURNS>([&](int turn) {
             auto inputs = in.steps((step * S::PANELS + turn * 64 / CHANNELS) / QUAD);
             if constexpr (TYPE == DTYPE_E2M1) {
                 int line = turn * 64 + warp * 16, block = line / CHANNELS;
-                widen_e2m1(widened[turn], ring.stage() + block * CHANNELS / 2 * LINE_BYTES,
+                if (turn >= 2)
+                    group_wait<1>();
+                widen_e2m1(widened[turn % 2], ring.stage() + block * CHANNELS / 2 * LINE_BYTES,
                            ring.scales() + block * unit_bytes(TYPE), S::UNIT_STRIDE, line % CHANNELS);
-                pin(widened[turn]);
+                pin(widened[turn % 2]);
                 group_begin();
-                group_line<TYPE, false>(sums[turn], widened[turn], inputs);
+                group_line<TYPE, false>(sums[turn], widened[turn % 2], inputs);
+                group_end_batch();
             } else {
                 if (turn == 0)
                     group_begin();

@@ -3,12 +3,14 @@
 
 #include "backend/cuda/product/coded_weights.cuh"
 #include "backend/cuda/product/product.h"
+#include "backend/cuda/runtime/tensor_copy.cuh"
 
 struct product {
     matrix weights;
     matmul_op op;      /* with `coded_in` only if the kernel is to read that */
     row_groups groups; /* without tiles or matrices when every row meets every matrix */
     bool overlaps;     /* the kernel before it, as overlap.h allows */
+    bool reads_once;   /* each weight, which should then not push code and activations out of the L2 cache */
 };
 
 /* Blocks that start early crowd onto the processors that came free first. When there is one for each, asking
@@ -60,6 +62,11 @@ DEVICE row_tile find_rows(const product &p, int index, int head, int tile_rows)
         return {held, index, held >= 0};
     }
     return {head, index * tile_rows, min(tile_rows, p.op.n_rows - index * tile_rows)};
+}
+
+DEVICE uint64_t weight_policy(const product &p)
+{
+    return p.reads_once ? cache_policy<true>() : cache_policy<false>();
 }
 
 DEVICE int head_of(const product &p, const row_tile &rows)
@@ -216,5 +223,5 @@ int narrow_channels(int tile_rows);
 bool few_rows_fit(const product &p);
 void launch_few_rows(const product &p, cudaStream_t stream);
 void launch_narrow(const product &p, int tile_rows, cudaStream_t stream);
-bool wide_takes(const product &p);
+bool wide_takes(const matrix &m, bool gated);
 void launch_wide(const product &p, cudaStream_t stream);

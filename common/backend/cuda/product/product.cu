@@ -18,15 +18,17 @@ static bool is_staged(const matrix &m)
     return device_has_warp_groups() && (matrix_type_is_coded(m.type) || m.n_in % LINE_ITEMS == 0);
 }
 
-int cuda_tile_rows(const matrix *m, int rows_per_matrix)
+int cuda_tile_rows(const matrix *gated, int n_slots, int n_matrices)
 {
+    /* A wide tile loads no rows that it lacks, so it wins as soon as there are enough to go round. */
+    if (is_staged(*gated) && wide_takes(*gated, true) && 2 * n_slots >= n_matrices)
+        return WIDE_ROWS;
     int rows =
-        rows_per_matrix * 5 / 4 + 2; /* Routing is uneven, and a second tile reads its weights again. */
-    if (rows <= MIN_TILE_ROWS)
-        return MIN_TILE_ROWS;
-    if (is_staged(*m) && m->type != DTYPE_E2M1)
-        return WIDE_ROWS; /* which loads no rows that a tile lacks, and leaves out an empty half */
-    return rows <= 32 && is_staged(*m) ? 32 : rows <= 64 ? 64 : 128;
+        n_slots * 5 / 4 / n_matrices + 2; /* Routing is uneven, and a second tile reads its weights again. */
+    return rows <= MIN_TILE_ROWS             ? MIN_TILE_ROWS
+           : rows <= 32 && is_staged(*gated) ? 32
+           : rows <= 64                      ? 64
+                                             : 128;
 }
 
 /* cuBLASLt cannot activate as it writes. */
@@ -34,25 +36,31 @@ bool cuda_product_is_fastest(const matmul_op *op)
 {
     const matrix &m = *op->weights;
     return matrix_type_is_coded(m.type) || (op->n_rows <= MIN_TILE_ROWS && device_has_warp_groups()) ||
-           (op->activated && is_staged(m) && m.n_out % WIDE_CHANNELS == 0);
+           (op->activated && is_staged(m) && wide_takes(m, true));
 }
 
-/* The tile whose busiest processor is done first. */
+/* The tile whose busiest processor is done first, by the cycles that an H100 takes for a line of weights. */
 static int choose_staged_tile(const product &p)
 {
-    static const struct {
-        int rows, cycles; /* for each line of weights */
-    } tiles[] = {{WIDE, 1150}, {128, 680}, {64, 430}, {32, 230}, {16, 190}};
+    bool may_be_wide = wide_takes(p.weights, halving(p)) && !p.op.f32_out;
     if (is_grouped(p))
-        return p.groups.tile_rows == WIDE_ROWS && wide_takes(p) ? WIDE
-                                                                : MAX(p.groups.tile_rows, MIN_TILE_ROWS);
+        return p.groups.tile_rows == WIDE_ROWS && may_be_wide ? WIDE : MAX(p.groups.tile_rows, MIN_TILE_ROWS);
+    if (p.op.n_rows <= MIN_TILE_ROWS)
+        return MIN_TILE_ROWS;
+    bool coded = matrix_type_is_coded(p.weights.type), half_empty = p.op.n_rows <= WIDE_ROWS / 2;
+    const struct {
+        int rows, cycles;
+    } tiles[] = {{WIDE, coded ? (half_empty ? 1050 : 1300) : (half_empty ? 680 : 1100)},
+                 {128, coded ? 1200 : 600},
+                 {64, coded ? 640 : 410},
+                 {32, 270}};
     int best = 0, n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
     int64_t least = INT64_MAX;
     for (auto [rows, cycles] : tiles) {
         int64_t n_tiles = rows == WIDE ? count_tiles(p, WIDE_ROWS, WIDE_CHANNELS)
                                        : count_tiles(p, rows, narrow_channels(rows));
         int64_t time = CEIL_DIV(n_tiles, n_processors) * cycles;
-        if (time < least && (rows != WIDE || wide_takes(p)))
+        if (time < least && (rows != WIDE || may_be_wide))
             best = rows, least = time;
     }
     return best;
@@ -93,6 +101,7 @@ bool cuda_product(const matmul_op *op, const row_groups *groups, const coded_row
     product p = {*op->weights, *op, groups ? *groups : row_groups{}, false};
     if (op->n_rows == 0)
         return false;
+    p.reads_once = groups ? groups->n_tiles <= 2 * p.weights.count : op->n_rows <= 32;
     bool codes_rows = matrix_type_is_coded(p.weights.type) && cuda_products_code_rows();
     bool has_few_rows = groups ? groups->matrices != nullptr : op->n_rows <= FEW_ROWS;
     int tile_rows = groups ? groups->tile_rows : op->n_rows;

@@ -39,8 +39,8 @@ typedef struct {
 /* Whether products with coded weights take their inputs in FP8. */
 bool cuda_products_code_rows(void);
 
-/* The height of tile that suits matrices which each meet about this many rows. */
-int cuda_tile_rows(const matrix *m, int rows_per_matrix);
+/* The height of tile that suits experts with these first matrices. */
+int cuda_tile_rows(const matrix *gated, int n_slots, int n_matrices);
 
 /* Of us and cuBLASLt, for a single matrix. */
 bool cuda_product_is_fastest(const matmul_op *op);

@@ -9,7 +9,6 @@
 #include "backend/cuda/product/instructions.cuh"
 #include "backend/cuda/product/job.cuh"
 #include "backend/cuda/runtime/coding.cuh"
-#include "backend/cuda/runtime/tensor_copy.cuh"
 
 constexpr int MAX_STAGES = 12, WHOLE_SHARED_BYTES = 227 * 1024;
 
@@ -111,11 +110,13 @@ template <typename S, typename Visit> DEVICE void each_tile(const staged_product
     }
 }
 
-DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line, int part, int panel)
+DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line, int part, int panel,
+                     uint64_t policy)
 {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled))
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled)),
+                 "l"(policy)
                  : "memory");
 }
 
@@ -161,7 +162,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
             if (thread == 0) {
                 arrival &filled = to.barriers().filled[to.index];
                 filled.expect(weight_bytes + (gathered ? 0 : S::INPUT_BYTES));
-                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS);
+                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS, weight_policy(p));
             }
             units.copy(shared_address(to.scales()), thread, step);
         };
@@ -184,7 +185,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
                     rows.copy(job, shared_address(ring.stage()) + weight_bytes, step);
                 else if (thread == 0)
                     copy_box(filled, ring.stage() + weight_bytes, job.inputs, tile.rows.first,
-                             head_of(p, tile.rows), step * S::PANELS);
+                             head_of(p, tile.rows), step * S::PANELS, cache_policy<false>());
                 if constexpr (S::CODED)
                     scales.copy(p, shared_address(ring.scales()) + plan.input_scales_at, thread, step);
             }

@@ -189,11 +189,9 @@ static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
 }
 
 /* Each half of a tile has one scale. */
-bool wide_takes(const product &p)
+bool wide_takes(const matrix &m, bool gated)
 {
-    const matrix &m = p.weights;
-    return m.type != DTYPE_E2M1 && !m.has_offset_blocks && !p.op.f32_out &&
-           (!halving(p) || m.n_out % WIDE_CHANNELS == 0);
+    return m.type != DTYPE_E2M1 && !m.has_offset_blocks && (!gated || m.n_out % WIDE_CHANNELS == 0);
 }
 
 template <dtype TYPE> static void launch_type(const product &p, cudaStream_t stream)

@@ -5,12 +5,6 @@
 
 constexpr int CODING_LANES = E4M3_BLOCK / 8;
 
-/* Exact, for a power of two. */
-DEVICE float invert_scale(float scale)
-{
-    return __uint_as_float((254u << 23) - __float_as_uint(scale));
-}
-
 /* Two codes in the low half. */
 DEVICE uint32_t pack_e4m3(float low, float high)
 {
@@ -32,7 +26,8 @@ DEVICE float largest_of(uint32_t bf16_pair, float largest)
 DEVICE uint32_t code_pair(uint32_t bf16_pair, float scale)
 {
     float2 x = unpack_bf16(bf16_pair);
-    return pack_e4m3(x.x * invert_scale(scale), x.y * invert_scale(scale));
+    float inverse = __frcp_rn(scale);
+    return pack_e4m3(x.x * inverse, x.y * inverse);
 }
 
 /* The codes of eight BF16 values. The half of a warp that holds their block takes part, or if that is
