@@ -18,16 +18,14 @@ template <int N_LINES, int N_PANELS, int AT> struct line_loader {
             [&](int i) { lines[i] = line + i * PASS < N_LINES ? line_at(line + i * PASS) : nullptr; });
     }
 
-    __device__ void copy(uint32_t stage, int step, uint64_t policy) const
+    __device__ void copy(uint32_t stage, int step) const
     {
         uint32_t to = stage + AT + piece_offset(line, piece);
         unrolled<N_PASSES, N_PANELS>([&](int i, int panel) {
             int at = (step * N_PANELS + panel) * LINE_BYTES + piece * 16;
             if (lines[i])
-                asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                                 to + (panel * N_LINES + i * PASS) * LINE_BYTES),
-                             "l"(lines[i] + (at < n_bytes ? at : 0)), "r"(at < n_bytes ? 16 : 0), "l"(policy)
-                             : "memory");
+                copy_async(to + (panel * N_LINES + i * PASS) * LINE_BYTES, lines[i] + (at < n_bytes ? at : 0),
+                           at < n_bytes);
         });
     }
 };
@@ -59,11 +57,11 @@ template <typename T> DEVICE void load_stages(const product &p, const product_ti
     auto copy = [&](int step, bool of_weights, bool of_inputs) {
         uint32_t stage = shared + step % T::STAGES * T::STAGE_BYTES;
         if (of_weights && step < n_steps) {
-            weights.copy(stage, step, weight_policy(p));
+            weights.copy(stage, step);
             units.copy(stage + T::UNITS_AT, thread, step);
         }
         if (of_inputs && step < n_steps) {
-            inputs.copy(stage, step, cache_policy<false>());
+            inputs.copy(stage, step);
             if (T::INPUT != DTYPE_BF16)
                 input_scales.copy(p, stage + T::INPUT_SCALES_AT, thread, step);
         }

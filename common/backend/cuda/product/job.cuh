@@ -3,7 +3,6 @@
 
 #include "backend/cuda/product/coded_weights.cuh"
 #include "backend/cuda/product/product.h"
-#include "backend/cuda/runtime/tensor_copy.cuh"
 
 struct product {
     matrix weights;
@@ -62,11 +61,6 @@ DEVICE row_tile find_rows(const product &p, int index, int head, int tile_rows)
         return {held, index, held >= 0};
     }
     return {head, index * tile_rows, min(tile_rows, p.op.n_rows - index * tile_rows)};
-}
-
-DEVICE uint64_t weight_policy(const product &p)
-{
-    return p.reads_once ? cache_policy<true>() : cache_policy<false>();
 }
 
 DEVICE int head_of(const product &p, const row_tile &rows)

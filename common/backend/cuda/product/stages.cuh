@@ -9,6 +9,7 @@
 #include "backend/cuda/product/instructions.cuh"
 #include "backend/cuda/product/job.cuh"
 #include "backend/cuda/runtime/coding.cuh"
+#include "backend/cuda/runtime/tensor_copy.cuh"
 
 constexpr int MAX_STAGES = 12, WHOLE_SHARED_BYTES = 227 * 1024;
 
@@ -162,7 +163,8 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
             if (thread == 0) {
                 arrival &filled = to.barriers().filled[to.index];
                 filled.expect(weight_bytes + (gathered ? 0 : S::INPUT_BYTES));
-                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS, weight_policy(p));
+                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS,
+                         p.reads_once ? cache_policy<true>() : cache_policy<false>());
             }
             units.copy(shared_address(to.scales()), thread, step);
         };
