@@ -148,7 +148,7 @@ def test_a_group_spans_hosts_and_drains_together(roles: Roles, net) -> None:
     wait_for(
         lambda: served.update(at_once(lambda _: assert_golden(router).decode, range(8))) or len(served) == 4, "all"
     )
-    assert probe(hosts[1], "/ready") == (200, "ready")
+    wait_for(lambda: probe(hosts[1], "/ready") == (200, "ready"), "the second host to hear its router")
 
     os.kill(*followers(hosts[1].process.pid), signal.SIGTERM)
     assert [host.process.wait(PATIENCE_S) for host in hosts] == [0, 0]

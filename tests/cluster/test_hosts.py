@@ -253,7 +253,7 @@ def test_a_stuck_worker_fails_its_probes_and_its_requests_move_until_it_recovers
         assert states(router) == ["ready", "stuck"]
         assert all(by_id[assert_golden(router).decode] is not frozen[0] for _ in range(3))
     wait_for_workers(router, 2)
-    assert probe(frozen[0], "/health") == (200, "ready")
+    wait_for(lambda: probe(frozen[0], "/health") == (200, "ready"), "the worker to hear its router")
     next(worker for worker in workers if worker is not frozen[0]).process.kill()
     wait_for_workers(router, 1)
     assert router.ask(LONG_REPLY) == moved
