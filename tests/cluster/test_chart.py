@@ -45,7 +45,8 @@ def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
     with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
         definitions = [f"--filename={path}" for path in (ROOT / "tests/deploy").glob("*-crd.yaml")]
         plane.run("kubectl", "apply", *definitions)
-        plane.run("kubectl", "wait", "--for=condition=Established", *definitions)
+        established = ["kubectl", "wait", "--for=condition=Established", *definitions]  # fails if there is none yet
+        wait_for(lambda: plane.run(*established, check=False).returncode == 0, "the definitions")
         plane.run("kubectl", "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
         yield plane
 

@@ -155,6 +155,15 @@ def test_a_group_spans_hosts_and_drains_together(roles: Roles, net) -> None:
     wait_for(lambda: states(router) == ["ready"], "only the prefill worker")
 
 
+def test_the_other_owners_do_not_wait_for_ever_for_a_frozen_first(roles: Roles) -> None:
+    flags = f"--dp 2 --tp-hosts 2 --tp-leader 127.0.0.1:{free_port()} --router 127.0.0.1:{free_port()}"
+    first, other = (roles.worker("decode", f"{flags} --tp-rank {rank}") for rank in (0, 1))
+    wait_for_log(other, " ready in ")
+    first.process.send_signal(signal.SIGSTOP)
+    other.process.terminate()
+    assert other.process.wait(PATIENCE_S) == 1 and "rank 0 is frozen" in other.log
+
+
 def test_an_owner_that_differs_is_named(roles: Roles) -> None:
     flags = f"--dp 2 --tp-hosts 2 --tp-leader 127.0.0.1:{free_port()} --router 127.0.0.1:{free_port()}"
     leader = roles.worker("decode", flags)

@@ -122,6 +122,7 @@ static role_node *next_in_group(const role_node *owner, const role_node *first)
 static void end_step(void *context)
 {
     role_node *first = context;
+    CHECK(first->group_is_stepping);
     for (role_node *owner = first; owner; owner = next_in_group(owner, first)) {
         owner->group_is_stepping = false;
         if (owner->phase == STEPPING)
