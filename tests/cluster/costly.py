@@ -42,9 +42,10 @@ def scored_choices(n: int, max_tokens: int) -> tuple[str, Json]:
 
 
 def slow_tools(count: int) -> tuple[str, Json]:
-    """Each alone compiles, slowly and to little, and any two are refused."""
-    levels = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(13)} | {"13": {"type": "string"}}
-    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0", "minLength": 1}}, "$defs": levels}
+    """Each alone compiles, slowly and to little, and a few together are refused. Equal branches would be merged."""
+    levels = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}", "minLength": n} for n in (0, 1)]} for i in range(11)}
+    levels["11"] = {"type": "string"}
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels}
     tools = [{"function": {"name": f"f{i}", "strict": True, "parameters": schema}} for i in range(count)]
     return CHAT, user("Repeat: fox", max_tokens=1, tools=tools)
 
