@@ -38,7 +38,8 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
     if (!c->samples)
         return limits;
     limits.max_groups = flags->max_batch ? flags->max_batch : defaults->max_batch;
-    limits.max_replay_rows = MIN(defaults->replay_rows, limits.max_prompt_tokens);
+    /* A group's owners replay side by side, and each pays for this room out of its own pool. */
+    limits.max_replay_rows = MIN(defaults->replay_rows / MIN(MAX(flags->dp, 1), 2), limits.max_prompt_tokens);
     if (limits.drafting) {
         bool adaptive = flags->draft_tokens == DRAFT_TOKENS_AUTO;
         limits.min_drafts = adaptive ? 0 : flags->draft_tokens;
