@@ -88,7 +88,7 @@ struct backend {
     void (*select_rows)(backend *b, const select_rows_op *op);
     void (*ring_write)(backend *b, const ring_write_op *op);
     void (*compress)(backend *b, const compress_op *op);
-    void (*window_attention)(backend *b, const window_attention_op *op);
+    void (*sparse_attention)(backend *b, const sparse_attention_op *op);
     void (*join_streams)(backend *b, const join_streams_op *op);
     void (*recurrence)(backend *b, const recurrence_op *op);
     void (*gate)(backend *b, const gate_op *op);

@@ -148,7 +148,8 @@ typedef struct {
     const int32_t *tables;    /* [n_rows] */
     const int32_t *pages;
     fp8_row fp8;
-    int gap_bytes; /* after each row, for rows of another kind; attention takes none */
+    int gap_bytes; /* after each row, for rows of another kind; of dense attention, only mla_prefill takes it
+                    */
 
     /* Compressed rows, which only ops_window.h and ops_select.h take, each stand for `ratio` tokens. They lie
      * in the page of their last token, and pages are `page_bytes` apart. */
@@ -213,7 +214,7 @@ typedef struct {
 /* Causal attention of each row over positions 0 to its own, all read from the pages. A row's bits do not
  * depend on how its prompt was cut into chunks (at any position), nor on `group_rows`.
  *
- * Prefill operations take `chunks`, which cover the rows in order. Decode operations take groups of
+ * Prefill operations take `chunks`, which list the rows to compute in order. Decode operations take groups of
  * `group_rows` rows of one sequence, at consecutive positions; a group may end in, or consist of, padding
  * rows, whose output is zero. Several groups may belong to one sequence. Only decode runs in graphs.
  *

@@ -1,4 +1,4 @@
-/* Attention over a window of recent tokens and compressed rows for the rest, and what writes the latter. Rows
+/* Attention over a window of recent tokens and a choice of cached rows, and what writes compressed rows. Rows
  * are taken as in ops_state.h. */
 #pragma once
 
@@ -29,41 +29,63 @@ typedef struct {
     paged_kv out;
 } compress_op;
 
-/* All heads attend to the same rows, each both key and value: those of the last `window` tokens, and the
- * compressed ones that the row sees or has chosen. A head's sink adds exp(sink) to its softmax's denominator.
- * The last channels of each result are then rotated back, by the row's own angles. Padding rows get zeros. */
+/* All heads attend to the same rows: those of the last `window` tokens, and the cached ones that the row sees
+ * or has chosen. A row is the key, and but for its last `rope_dim` channels also the value. Padding rows get
+ * zeros. A token's bits may depend on whether it counts as generated.
+ *
+ * With a window (DeepSeek V4), each head of `q` is first normalised, without weights, and its last channels
+ * are rotated, which may overwrite it. Its sink adds exp(sink) to its softmax's denominator. The last
+ * channels of its result are rotated back. Without one (V3.2), there is `q_rope` instead, as in mla_decode.
+ */
 typedef struct {
     row_places at;
-    token_ring recent; /* rows like the compressed ones */
-    int window;
-    paged_kv compressed;   /* with a ratio of 0 there are none, and it only says how rows lie */
+    paged_kv cached;       /* with a ratio of 0 there are none, and it only says how rows lie */
     const int32_t *chosen; /* [n_rows, max_chosen] from select_rows_op, or NULL for all */
     int max_chosen;        /* 0 without them */
-    const bf16 *q;         /* [n_rows, n_heads, row_width], rows `q_stride` apart */
-    const float *sinks;    /* [n_heads] */
-    const float *angles;
-    bf16 *out; /* [n_rows, n_heads, row_width] */
-    int q_stride, n_heads, n_pairs;
+    bf16 *q;               /* [n_rows, n_heads, sparse_width], rows `q_stride` apart */
+    bf16 *out;             /* [n_rows, n_heads, sparse_width] */
+    int q_stride, n_heads;
     float scale;
-} window_attention_op;
 
-PORTABLE int window_n_recent(const window_attention_op *op, int row)
+    int window;
+    token_ring recent;   /* rows like the cached ones */
+    const float *sinks;  /* [n_heads] */
+    const float *angles; /* from rope_angles_op, for adjacent pairs */
+    int n_pairs;
+    float eps;
+    coded_rows coded; /* for `out`, as matmul_op's `coded_activated` is for its `activated` */
+
+    const bf16 *q_rope;
+    int rope_dim, q_rope_stride, q_rope_step;
+} sparse_attention_op;
+
+PORTABLE int sparse_width(const sparse_attention_op *op)
+{
+    return op->cached.row_width - op->rope_dim;
+}
+
+PORTABLE int sparse_n_recent(const sparse_attention_op *op, int row)
 {
     return op->at.positions[row] < op->window ? op->at.positions[row] + 1 : op->window;
 }
 
-PORTABLE int window_n_keys(const window_attention_op *op, int row)
+PORTABLE bool sparse_has_list(const sparse_attention_op *op, int row)
 {
-    int n_seen = op->compressed.ratio ? kv_rows_seen(&op->compressed, row) : 0;
-    return window_n_recent(op, row) + (op->chosen && n_seen > op->max_chosen ? op->max_chosen : n_seen);
+    return op->chosen && op->at.positions[row] >= (op->max_chosen + 1) * op->cached.ratio - 1;
+}
+
+PORTABLE int sparse_n_keys(const sparse_attention_op *op, int row)
+{
+    int n_seen = op->cached.ratio ? kv_rows_seen(&op->cached, row) : 0;
+    return sparse_n_recent(op, row) + (sparse_has_list(op, row) ? op->max_chosen : n_seen);
 }
 
 /* A row's keys in their order of summation. */
-PORTABLE const char *window_key(const window_attention_op *op, int row, int key)
+PORTABLE const char *sparse_key(const sparse_attention_op *op, int row, int key)
 {
-    int index = key - window_n_recent(op, row);
+    int index = key - sparse_n_recent(op, row);
     if (index < 0)
         return ring_read(&op->at, &op->recent, row, op->at.positions[row] + 1 + index);
-    return kv_row_at(&op->compressed, row,
-                     op->chosen ? op->chosen[(size_t)row * op->max_chosen + index] : index);
+    return kv_row_at(&op->cached, row,
+                     sparse_has_list(op, row) ? op->chosen[(size_t)row * op->max_chosen + index] : index);
 }

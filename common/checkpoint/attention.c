@@ -58,7 +58,7 @@ bool grouped_attention_read(const json_t *json, model_config *config, error *err
 bool indexer_read(const json_t *json, model_config *config, error *err)
 {
     indexer_config *indexer = &config->indexer;
-    return json_field_int(json, "index_n_heads", 1, HEAD_LIMIT, &indexer->n_heads, err) &&
+    return json_field_int(json, "index_n_heads", 1, INDEX_HEAD_LIMIT, &indexer->n_heads, err) &&
            read_size(json, "index_head_dim", INDEX_DIM_LIMIT, &indexer->dim, err) &&
            json_field_int(json, "index_topk", 1, INDEX_CHOSEN_LIMIT, &indexer->n_chosen, err) &&
            (config->q_rank || FAIL(err, "the indexer needs a q_lora_rank")) &&

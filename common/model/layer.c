@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
-#include "model/blocks/indexer.h"
 #include "model/drafters/draft.h"
 
 static void add_head_limits(const model_config *c, backend_limits *limits)
@@ -16,7 +15,6 @@ static void add_latent_limits(const model_config *c, backend_limits *limits)
     add_head_limits(c, limits);
     limits->latent_rank = c->kv_rank;
     limits->rope_dim = 2 * c->rope.n_pairs;
-    limits->max_decode_rows = MAX(limits->max_decode_rows, c->indexer.n_heads ? INDEXER_ROWS : 0);
 }
 
 static void add_window_limits(const model_config *c, backend_limits *limits)

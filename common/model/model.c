@@ -41,8 +41,7 @@ static void load_buffers(model *m)
     workspace *ws = &m->ws;
     int width = m->config.width;
     ws->in = workspace_rows(ws, "block input", ws->max_rows, width);
-    if (!m->config.streams.count)
-        ws->coded_in = workspace_codes(ws, "block input codes", ws->max_rows, width);
+    ws->coded_in = workspace_codes(ws, "block input codes", ws->max_rows, width);
     ws->out = workspace_rows(ws, "block output", ws->max_rows, width);
     m->hidden = workspace_rows(ws, "hidden", ws->max_rows, m->hidden_width);
     m->rotations[0] = load_rotation(ws, &m->config.rope, "angles");

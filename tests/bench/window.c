@@ -34,14 +34,15 @@ typedef struct {
 
 typedef struct {
     backend *b;
-    int n_heads, n_rows, n_pages, ratio;
+    int n_heads, n_rows, run_rows, n_pages, ratio;
     paged_kv rows, keys;
     layout *places;
     matrix inputs, weights; /* random numbers; read as F32, they have the same range */
-    bf16 *out;
-    float *streams, *mixes;
+    bf16 *out, *streams;
+    float *mixes;
+    coded_rows coded; /* in the same memory as `out` */
     uint32_t *ranks;
-    int32_t *chosen, *last_chosen;
+    int32_t *chosen;
 } bench;
 
 static paged_kv in_layer(const bench *t, paged_kv kv, int ratio, int call)
@@ -58,7 +59,8 @@ static paged_kv in_layer(const bench *t, paged_kv kv, int ratio, int call)
 static row_places places_in(const bench *t, const paged_kv *kv)
 {
     return (row_places){
-        {kv->cache, 1, t->n_pages, kv->page_bytes}, kv->positions, kv->tables, kv->pages, t->n_rows};
+        {kv->cache, 1, t->n_pages, kv->page_bytes},  kv->positions, kv->tables, kv->pages, t->n_rows,
+        t->n_rows <= MAX_DECODE_ROWS ? t->n_rows : 0};
 }
 
 static void choose(void *context, int call)
@@ -68,14 +70,14 @@ static void choose(void *context, int call)
                                               .q = t->inputs.data,
                                               .weights = t->weights.data,
                                               .chosen = t->chosen,
-                                              .last_chosen = t->last_chosen,
                                               .scratch = t->ranks,
                                               .n_rows = t->n_rows,
                                               .n_heads = ALL_HEADS,
                                               .q_stride = ALL_HEADS * INDEX_DIM,
                                               .weight_stride = ALL_HEADS,
                                               .max_chosen = N_CHOSEN,
-                                              .max_keys = MAX_CONTEXT / SPARSE});
+                                              .max_keys = MAX_CONTEXT / SPARSE,
+                                              .run_rows = t->run_rows});
 }
 
 /* Over the rows that `choose` left. */
@@ -84,12 +86,12 @@ static void attend(void *context, int call)
     bench *t = context;
     paged_kv rows = in_layer(t, t->rows, t->ratio, call);
     int row_bytes = kv_row_bytes(&rows);
-    t->b->window_attention(
+    t->b->sparse_attention(
         t->b,
-        &(window_attention_op){.at = places_in(t, &rows),
+        &(sparse_attention_op){.at = places_in(t, &rows),
                                .recent = {t->rows.cache, row_bytes, WINDOW + MAX_GROUP_ROWS - 1, {row_bytes}},
                                .window = WINDOW,
-                               .compressed = rows,
+                               .cached = rows,
                                .chosen = t->ratio == SPARSE ? t->chosen : NULL,
                                .max_chosen = t->ratio == SPARSE ? N_CHOSEN : 0,
                                .q = t->inputs.data,
@@ -99,7 +101,9 @@ static void attend(void *context, int call)
                                .q_stride = t->n_heads * DIM,
                                .n_heads = t->n_heads,
                                .n_pairs = N_PAIRS,
-                               .scale = 1 / sqrtf(DIM)});
+                               .scale = 1 / sqrtf(DIM),
+                               .eps = 1e-6f,
+                               .coded = t->coded});
 }
 
 /* The worst case, since the last row of every sequence ends a compressed one. */
@@ -164,6 +168,7 @@ static void lay_out(bench *t, const load *ld)
     int n_own = STATE_PAGES + CEIL_DIV(ld->length, PAGE_TOKENS);
     uint64_t random = 1;
     t->n_rows = ld->n_sequences * ld->n_tokens;
+    t->run_rows = ld->n_tokens;
     t->n_pages = ld->n_sequences * n_own;
     for (int row = 0; row < t->n_rows; row++) {
         host->positions[row] = ld->length - ld->n_tokens + row % ld->n_tokens;
@@ -250,15 +255,17 @@ static bool bench_open(bench *t, error *err)
     t->keys = (paged_kv){b->alloc(b, sizeof(bf16) * POOL_PAGES * PAGE_ROWS * INDEX_DIM), INDEX_DIM};
     t->places = b->alloc(b, sizeof *t->places);
     t->out = b->alloc(b, sizeof *t->out * MAX_ROWS * ALL_HEADS * DIM);
+    if (b->codes_rows && t->out)
+        t->coded = (coded_rows){(e4m3 *)t->out, (float *)(t->out + MAX_ROWS * ALL_HEADS * DIM / 2),
+                                t->n_heads * DIM, MAX_ROWS};
     t->streams = b->alloc(b, sizeof *t->streams * MAX_ROWS * N_STREAMS * WIDTH);
     t->mixes = b->alloc(b, sizeof *t->mixes * MAX_ROWS * STREAM_MIXES);
     t->ranks = b->alloc(b, sizeof *t->ranks * MAX_ROWS * MAX_CONTEXT / SPARSE);
     t->chosen = b->alloc(b, sizeof *t->chosen * MAX_ROWS * N_CHOSEN);
-    t->last_chosen = b->alloc(b, sizeof *t->last_chosen * MAX_ROWS);
     t->inputs = (matrix){1, MAX_ROWS, ALL_HEADS * DIM};
     t->weights = (matrix){1, 2 * DECODE_CALLS, PROJECT_ITEMS};
     if (!t->rows.cache || !t->keys.cache || !t->places || !t->out || !t->streams || !t->mixes || !t->ranks ||
-        !t->chosen || !t->last_chosen || !b->matrix_alloc(b, &t->inputs) || !b->matrix_alloc(b, &t->weights))
+        !t->chosen || !b->matrix_alloc(b, &t->inputs) || !b->matrix_alloc(b, &t->weights))
         return FAIL(err, "the GPU is short of memory");
     b->matrix_randomize(b, &t->inputs, 1, sqrtf(3));
     b->matrix_randomize(b, &t->weights, 2, 0.1f);

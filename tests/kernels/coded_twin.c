@@ -102,3 +102,23 @@ test_matrix test_matrix_random_in(rig *r, dtype type, int count, int n_out, int 
     }
     return m;
 }
+
+void assert_codes_of(rig *r, coded_rows coded, const tensor *rows)
+{
+    if (!coded.codes)
+        return;
+    const e4m3 *codes = rig_download(r, coded.codes, rows->count);
+    const float *scales = rig_download(r, coded.scales, rows->count / E4M3_BLOCK * sizeof *scales);
+    for (size_t first = 0; first < rows->count; first += E4M3_BLOCK) {
+        if (isnan(tensor_at(rows, first)))
+            continue;
+        float largest = 0;
+        for (size_t i = first; i < first + E4M3_BLOCK; i++)
+            largest = fmaxf(largest, fabsf((float)tensor_at(rows, i)));
+        float scale = coded_rows_scale(largest);
+        assert_true(scale ==
+                    scales[first % coded.stride / E4M3_BLOCK * coded.max_rows + first / coded.stride]);
+        for (size_t i = first; i < first + E4M3_BLOCK; i++)
+            assert_int_equal(codes[i], e4m3_from_float((float)tensor_at(rows, i) * (1 / scale)));
+    }
+}

@@ -116,6 +116,15 @@ static inline double fp8_sum_tolerance(const rig *r, const matrix *m)
 /* Room for codes, which is poisoned. */
 coded_rows rig_coded_rows(rig *r, int max_rows, int width);
 
+/* Whether operations leave codes of rows so wide. */
+static inline bool rig_leaves_codes(const rig *r, int width)
+{
+    return r->b->is_gpu && r->b->codes_rows && width % E4M3_BLOCK == 0;
+}
+
+/* Any such room holds the codes of the host copy's rows, but for blocks that begin with NaN. */
+void assert_codes_of(rig *r, coded_rows coded, const tensor *rows);
+
 /* Page tables for sequences that own scattered pages of a pool, some of whose pages nobody owns. */
 typedef struct {
     int n_pages;     /* in the pool */

@@ -5,7 +5,7 @@ enum {
     STATE_PAGES = 12,
     FIRST_SLOT = 3,
     ROWS_AT = 48, /* in a page */
-    PIECE_BYTES = ROWS_AT + PAGE_TOKENS / 4 * MAX_LATENT_RANK * sizeof(bf16) + 16,
+    LEAST_ROWS_BYTES = PAGE_TOKENS / 4 * MAX_LATENT_RANK * sizeof(bf16),
     N_HISTORY = 300, /* over twice a ring, so that rows of one pass share slots */
 };
 
@@ -21,16 +21,18 @@ sequences sequences_make(rig *r, int first, int end, paged_kv compressed, int n_
     int n_own = STATE_PAGES + CEIL_DIV(end, PAGE_TOKENS), n_pages = N_WAYS * n_own + 3;
     sequences s = {
         .rig = r, .first = first, .end = end, .pages = rig_shuffled(r, n_pages), .compressed = compressed};
-    s.pool = tensor_poisoned(r, (size_t)N_LAYERS * n_pages * PIECE_BYTES / sizeof(bf16), DTYPE_BF16);
-    s.store = (page_store){s.pool.device, N_LAYERS, n_pages, PIECE_BYTES};
+    int rows_bytes = compressed.ratio ? PAGE_TOKENS / compressed.ratio * kv_row_bytes(&compressed) : 0;
+    int piece_bytes = ROWS_AT + MAX(rows_bytes, LEAST_ROWS_BYTES) + 16;
+    s.pool = tensor_poisoned(r, (size_t)N_LAYERS * n_pages * piece_bytes / sizeof(bf16), DTYPE_BF16);
+    s.store = (page_store){s.pool.device, N_LAYERS, n_pages, piece_bytes};
     s.device_pages = rig_upload(r, s.pages, sizeof *s.pages * N_WAYS * n_own);
     for (int way = 0; way < N_WAYS; way++)
         s.tables[way] = way * n_own + STATE_PAGES;
     s.ring = (token_ring){NULL, slot_bytes + 32, n_seen + MAX_GROUP_ROWS - 1, {slot_bytes, FIRST_SLOT}};
-    assert_true(FIRST_SLOT + s.ring.n_slots <= STATE_PAGES * N_LAYERS * (PIECE_BYTES / slot_bytes));
+    assert_true(FIRST_SLOT + s.ring.n_slots <= STATE_PAGES * N_LAYERS * (piece_bytes / slot_bytes));
     s.slots = rig_host(r, N_INPUTS, s.ring.fresh_bytes);
     s.compressed.cache = (char *)s.pool.device + ROWS_AT;
-    s.compressed.page_bytes = PIECE_BYTES;
+    s.compressed.page_bytes = piece_bytes;
     return s;
 }
 
@@ -38,7 +40,7 @@ char *sequences_compressed_row(const sequences *s, int way, int index)
 {
     int ratio = s->compressed.ratio, last_token = index * ratio + ratio - 1;
     size_t page = s->pages[s->tables[way] + last_token / PAGE_TOKENS];
-    return (char *)s->pool.host + page * PIECE_BYTES + ROWS_AT +
+    return (char *)s->pool.host + page * s->compressed.page_bytes + ROWS_AT +
            last_token % PAGE_TOKENS / ratio * kv_row_bytes(&s->compressed);
 }
 

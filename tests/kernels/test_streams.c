@@ -41,8 +41,8 @@ static scene scene_start(void **state, shape sh)
     s.base = tensor_random_f32(r, n_weights, 1);
     s.scale = tensor_random_f32(r, sh.last ? 1 : 3, 2);
     s.norm = tensor_random_f32(r, sh.width, 2);
-    s.before.streams = sh.first ? tensor_poisoned(r, n_items * N_STREAMS, DTYPE_F32)
-                                : tensor_random_f32(r, n_items * N_STREAMS, 1);
+    s.before.streams = sh.first ? tensor_poisoned(r, n_items * N_STREAMS, DTYPE_BF16)
+                                : tensor_random_bf16(r, n_items * N_STREAMS, 1);
     s.before.mixes = sh.first ? tensor_poisoned(r, sh.n_rows * STREAM_MIXES, DTYPE_F32)
                               : tensor_random_f32(r, sh.n_rows * STREAM_MIXES, 1);
     return s;
@@ -53,12 +53,15 @@ static outcome join_in_chunks(const scene *s, backend *b, int chunk)
     const shape *sh = &s->sh;
     outcome o = {tensor_clone(s->rig, &s->before.streams), tensor_clone(s->rig, &s->before.mixes),
                  tensor_poisoned(s->rig, (size_t)sh->n_rows * s->out_width, DTYPE_BF16)};
+    coded_rows coded = sh->last || !rig_leaves_codes(s->rig, sh->width)
+                           ? (coded_rows){0}
+                           : rig_coded_rows(s->rig, sh->n_rows, sh->width);
     for (size_t row = 0; row < (size_t)sh->n_rows; row += chunk)
         b->join_streams(
             b, &(join_streams_op){
                    .in = (bf16 *)s->in.device + row * sh->width,
                    .seeds = sh->seeded ? (bf16 *)s->seeds.device + row * (1 + N_STREAMS) * sh->width : NULL,
-                   .streams = (float *)o.streams.device + row * N_STREAMS * sh->width,
+                   .streams = (bf16 *)o.streams.device + row * N_STREAMS * sh->width,
                    .mixes = (float *)o.mixes.device + row * STREAM_MIXES,
                    .first = sh->first,
                    .last = sh->last,
@@ -68,6 +71,7 @@ static outcome join_in_chunks(const scene *s, backend *b, int chunk)
                    .norm = s->norm.device,
                    .out = (bf16 *)o.out.device + row * s->out_width,
                    .emits_streams = sh->emits_streams,
+                   .coded = coded_rows_from(coded, row),
                    .n_rows = MIN(chunk, sh->n_rows - (int)row),
                    .width = sh->width,
                    .n_rounds = N_ROUNDS,
@@ -76,6 +80,7 @@ static outcome join_in_chunks(const scene *s, backend *b, int chunk)
     tensor_download(s->rig, &o.streams);
     tensor_download(s->rig, &o.mixes);
     tensor_download(s->rig, &o.out);
+    assert_codes_of(s->rig, coded, &o.out);
     return o;
 }
 
@@ -141,7 +146,9 @@ static void check_row(const scene *s, const outcome *o, size_t row)
     double m[STREAM_WEIGHTS] = {0}, mixes[STREAM_MIXES];
     for (int i = 0; i < whole; i++)
         streams[i] = plain_stream(s, row, i / width, i % width);
-    assert_close(&o->streams, row * whole, streams, whole, 1e-6);
+    assert_close(&o->streams, row * whole, streams, whole, BF16_TOLERANCE);
+    for (int i = 0; i < whole; i++)
+        streams[i] = tensor_at(&o->streams, row * whole + i);
     plain_logits(s, streams, m);
     for (int i = 0; i < whole; i++)
         out[i % width] += (1 / (1 + exp(-m[i / width])) + EPS) * streams[i];
@@ -175,6 +182,7 @@ static void streams_are_mixed_and_give_the_next_mixes(void **state)
 {
     check_join(state, (shape){35, 328});
     check_join(state, (shape){4, 8});
+    check_join(state, (shape){9, 640});
 }
 
 static void the_first_join_reads_no_streams(void **state)

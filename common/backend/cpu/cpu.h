@@ -131,7 +131,7 @@ void cpu_select_rows(backend *b, const select_rows_op *op);
 /* window.c */
 void cpu_ring_write(backend *b, const ring_write_op *op);
 void cpu_compress(backend *b, const compress_op *op);
-void cpu_window_attention(backend *b, const window_attention_op *op);
+void cpu_sparse_attention(backend *b, const sparse_attention_op *op);
 
 /* streams.c */
 void cpu_join_streams(backend *b, const join_streams_op *op);

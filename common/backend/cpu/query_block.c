@@ -76,14 +76,16 @@ typedef struct {
 } bf16_rows;
 
 /* `first_col` starts a group. The result lasts until the next call. */
-static bf16_rows decode_columns(cpu_worker *w, const fp8_row *f, const char *row, int n_rows, int first_col,
+static bf16_rows decode_columns(cpu_worker *w, const paged_kv *kv, const char *row, int n_rows, int first_col,
                                 int n_cols)
 {
+    const fp8_row *f = &kv->fp8;
+    size_t row_bytes = kv_row_bytes(kv);
     bf16 *decoded = worker_scratch(w, SCRATCH_DECODED, (size_t)KEY_TILE * n_cols, sizeof *decoded);
     int first_group = first_col / f->group_width, n_coded = MIN(n_cols, f->n_coded - first_col);
-    fetch_rows(row + first_group * f->group_bytes, f->row_bytes, n_rows, n_coded);
-    fetch_rows(row + f->scales_at + first_group * sizeof(float), f->row_bytes, n_rows, sizeof(float));
-    for (bf16 *out = decoded; n_rows > 0; n_rows--, row += f->row_bytes, out += n_cols) {
+    fetch_rows(row + first_group * f->group_bytes, row_bytes, n_rows, n_coded);
+    fetch_rows(row + f->scales_at + first_group * sizeof(float), row_bytes, n_rows, sizeof(float));
+    for (bf16 *out = decoded; n_rows > 0; n_rows--, row += row_bytes, out += n_cols) {
         for (int col = 0, group = first_group; col < n_coded; col += f->group_width, group++)
             w->kernels->decode_group(out + col, (const e4m3 *)row + group * f->group_bytes,
                                      dtype_read(row + f->scales_at, DTYPE_F32, group),
@@ -99,10 +101,10 @@ static bf16_rows read_columns(cpu_worker *w, const paged_kv *kv, const void *pag
                               int n_cols)
 {
     if (kv_is_fp8(kv))
-        return decode_columns(w, &kv->fp8, page, n_rows, first_col, n_cols);
+        return decode_columns(w, kv, page, n_rows, first_col, n_cols);
     const bf16 *items = (const bf16 *)page + first_col;
     fetch_rows((const char *)items, kv_row_bytes(kv), n_rows, n_cols * sizeof *items);
-    return (bf16_rows){items, kv->row_width};
+    return (bf16_rows){items, kv_row_bytes(kv) / sizeof *items};
 }
 
 static void pack_expanded(cpu_worker *w, const query_block *block, const void *page, const packed_tile *tile)

@@ -75,19 +75,15 @@ static void select_for_row(cpu_worker *w, const void *job, int row)
 {
     const select_rows_op *op = job;
     int n_keys = kv_rows_seen(&op->keys, row), n_ties = op->max_chosen, n_chosen = 0;
-    bool takes_all = n_keys <= op->max_chosen;
-    uint32_t *ranks = op->scratch + (size_t)row * op->max_keys, least = 0;
+    if (n_keys <= op->max_chosen)
+        return;
+    uint32_t *ranks = op->scratch + (size_t)row * op->max_keys;
     int32_t *chosen = op->chosen + (size_t)row * op->max_chosen;
-    if (!takes_all) {
-        rank_keys(w, op, row, n_keys, ranks);
-        least = least_chosen_rank(ranks, n_keys, &n_ties);
-    }
+    rank_keys(w, op, row, n_keys, ranks);
+    uint32_t least = least_chosen_rank(ranks, n_keys, &n_ties);
     for (int i = 0; i < n_keys; i++)
-        if (takes_all || ranks[i] > least || (ranks[i] == least && n_ties-- > 0))
+        if (ranks[i] > least || (ranks[i] == least && n_ties-- > 0))
             chosen[n_chosen++] = i;
-    for (int i = 0; i < n_chosen && op->out; i++)
-        memcpy(select_output(op, row, i), kv_row_at(&op->rows, row, chosen[i]), select_row_bytes(op));
-    op->last_chosen[row] = n_chosen - 1;
 }
 
 void cpu_select_rows(backend *b, const select_rows_op *op)

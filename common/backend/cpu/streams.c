@@ -49,7 +49,7 @@ static void update_streams(const cpu_kernels *k, const join_streams_op *op, size
     const float *gains = op->mixes + row * STREAM_MIXES, *mix = gains + N_STREAMS;
     k->widen(x, op->in + row * width, width);
     if (!op->first)
-        memcpy(x + width, streams, sizeof *x * N_STREAMS * width);
+        k->widen(x + width, op->streams + row * N_STREAMS * width, N_STREAMS * width);
     for (int to = 0; to < N_STREAMS; to++, streams += width) {
         if (op->first && op->seeds)
             k->widen(streams, op->seeds + (row * (1 + N_STREAMS) + 1 + to) * width, width);
@@ -66,9 +66,12 @@ static void join_row(cpu_worker *w, const void *job, int row)
     const join_streams_op *op = job;
     const cpu_kernels *k = w->kernels;
     int width = op->width, whole = N_STREAMS * width;
-    float *x = worker_scratch(w, SCRATCH_ROWS, width + whole, sizeof *x), m[STREAM_WEIGHTS];
-    float *streams = op->streams + (size_t)row * whole;
+    float *x = worker_scratch(w, SCRATCH_ROWS, width + 2 * whole, sizeof *x), m[STREAM_WEIGHTS];
+    float *streams = x + width + whole;
+    bf16 *kept = op->streams + (size_t)row * whole;
     update_streams(k, op, row, streams, x);
+    k->narrow(kept, streams, whole);
+    k->widen(streams, kept, whole);
 
     float inverse_size = 1 / sqrtf(k->dot(streams, streams, whole) / (float)whole + op->norm_eps);
     for (int i = 0; i < (op->last ? N_STREAMS : STREAM_WEIGHTS); i++)
@@ -83,7 +86,7 @@ static void join_row(cpu_worker *w, const void *job, int row)
     bf16 *out = op->out + (size_t)row * (op->emits_streams ? width + whole : width);
     k->narrow(out, x, width);
     if (op->emits_streams)
-        k->narrow(out + width, streams, whole);
+        memcpy(out + width, kept, whole * sizeof *out);
 }
 
 void cpu_join_streams(backend *b, const join_streams_op *op)

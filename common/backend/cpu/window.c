@@ -78,64 +78,101 @@ void cpu_compress(backend *b, const compress_op *op)
 }
 
 /* A copy of a row's keys, as the pages of a sequence that has no others. */
-static paged_kv gather_keys(cpu_worker *w, const window_attention_op *op, int row, int n_keys)
+static paged_kv gather_keys(cpu_worker *w, const sparse_attention_op *op, int row, int n_keys)
 {
     int n_pages = CEIL_DIV(n_keys, PAGE_TOKENS);
-    size_t row_bytes = kv_row_bytes(&op->compressed);
+    size_t row_bytes = kv_row_bytes(&op->cached) - op->cached.gap_bytes;
     char *rows = worker_scratch(w, SCRATCH_EXPANDED, (size_t)n_pages * PAGE_TOKENS, row_bytes);
     int32_t *pages = worker_scratch(w, SCRATCH_ROWS, n_pages, sizeof *pages);
     for (int page = 0; page < n_pages; page++)
         pages[page] = page;
     for (int key = 0; key < n_keys; key++)
-        memcpy(rows + key * row_bytes, window_key(op, row, key), row_bytes);
+        memcpy(rows + key * row_bytes, sparse_key(op, row, key), row_bytes);
     return (paged_kv){
-        .cache = rows, .row_width = op->compressed.row_width, .pages = pages, .fp8 = op->compressed.fp8};
+        .cache = rows, .row_width = op->cached.row_width, .pages = pages, .fp8 = op->cached.fp8};
 }
 
-static void rotate_back(const cpu_kernels *k, const window_attention_op *op, int row, bf16 *head)
+/* Forwards with a `direction` of 1, and back with -1. */
+static void rotate_pairs(const sparse_attention_op *op, int row, float direction, float *pairs)
 {
     const float *cosines = op->angles + (size_t)row * 2 * op->n_pairs, *sines = cosines + op->n_pairs;
-    bf16 *rotary = head + op->compressed.row_width - 2 * op->n_pairs;
+    for (int i = 0; i < op->n_pairs; i++)
+        rotate_pair(pairs + 2 * i, cosines[i], direction * sines[i]);
+}
+
+static void prepare_query(const cpu_kernels *k, const sparse_attention_op *op, int row, bf16 *head)
+{
+    int width = sparse_width(op);
+    float x[MAX_LATENT_RANK];
+    k->widen(x, head, width);
+    float inverse_size = 1 / sqrtf(k->dot(x, x, width) / (float)width + op->eps);
+    for (int i = 0; i < width; i++)
+        x[i] *= inverse_size;
+    rotate_pairs(op, row, 1, x + width - 2 * op->n_pairs);
+    k->narrow(head, x, width);
+}
+
+static void rotate_back(const cpu_kernels *k, const sparse_attention_op *op, int row, bf16 *head)
+{
+    bf16 *rotary = head + sparse_width(op) - 2 * op->n_pairs;
     float pairs[MAX_HEAD_DIM];
     k->widen(pairs, rotary, 2 * op->n_pairs);
-    for (int i = 0; i < op->n_pairs; i++)
-        rotate_pair(pairs + 2 * i, cosines[i], -sines[i]);
+    rotate_pairs(op, row, -1, pairs);
     k->narrow(rotary, pairs, 2 * op->n_pairs);
 }
 
-static void attend_row(cpu_worker *w, const void *job, int row)
+/* A row's heads are shared out only if there are too few rows for the threads. */
+typedef struct {
+    const sparse_attention_op *op;
+    int block_heads, row_blocks;
+} sparse_job;
+
+static void attend_heads(cpu_worker *w, const void *context, int item)
 {
-    const window_attention_op *op = job;
+    const sparse_job *job = context;
+    const sparse_attention_op *op = job->op;
     const cpu_kernels *k = w->kernels;
-    int width = op->compressed.row_width, n_keys = window_n_keys(op, row);
-    bf16 *out = op->out + (size_t)row * op->n_heads * width;
+    int row = item / job->row_blocks, first = item % job->row_blocks * job->block_heads;
+    int n_heads = MIN(job->block_heads, op->n_heads - first), width = sparse_width(op);
+    int n_keys = sparse_n_keys(op, row);
+    bf16 *out = op->out + ((size_t)row * op->n_heads + first) * width;
     if (!n_keys) {
-        memset(out, 0, sizeof *out * op->n_heads * width);
+        memset(out, 0, sizeof *out * n_heads * width);
         return;
     }
-    const bf16 *q = op->q + (size_t)row * op->q_stride;
-    attention_op dense = {.kv = gather_keys(w, op, row, n_keys),
-                          .q = q,
-                          .q_rope = q,
-                          .out = out,
-                          .n_heads = op->n_heads,
-                          .qk_dim = width,
-                          .v_dim = width,
-                          .scale = op->scale};
+    bf16 *q = op->q + (size_t)row * op->q_stride + first * width;
+    for (int head = 0; head < n_heads && op->window; head++)
+        prepare_query(k, op, row, q + head * width);
+    attention_op dense = {
+        .kv = gather_keys(w, op, row, n_keys),
+        .q = q,
+        .q_rope = op->window ? q : op->q_rope + (size_t)row * op->q_rope_stride + first * op->q_rope_step,
+        .q_rope_step = op->q_rope_step,
+        .rope_dim = op->rope_dim,
+        .out = out,
+        .n_heads = n_heads,
+        .qk_dim = width,
+        .v_dim = width,
+        .scale = op->scale};
     query_block block = {
-        &dense, KEYS_LATENT, {.n_rows = 1, .first_position = n_keys - 1}, .n_heads = op->n_heads};
+        &dense, KEYS_LATENT, {.n_rows = 1, .first_position = n_keys - 1}, .n_heads = n_heads};
     attention_state state = attention_state_at(
         k, &block, worker_scratch(w, SCRATCH_SOFTMAX, 1, attention_state_bytes(k, &block)));
     query_block_attend(w, &block, 0, query_block_n_tiles(&block), state);
-    for (int head = 0; head < op->n_heads; head++)
-        state.softmax[head].total += exponential(op->sinks[head] - state.softmax[head].largest);
+    for (int head = 0; head < n_heads && op->window; head++)
+        state.softmax[head].total += exponential(op->sinks[first + head] - state.softmax[head].largest);
     query_block_emit(k, &block, state);
-    for (int head = 0; head < op->n_heads; head++)
+    for (int head = 0; head < n_heads && op->window; head++)
         rotate_back(k, op, row, out + head * width);
 }
 
-void cpu_window_attention(backend *b, const window_attention_op *op)
+void cpu_sparse_attention(backend *b, const sparse_attention_op *op)
 {
-    cpu_run(b, op->at.n_rows, (size_t)(op->n_heads + 4) * op->window * op->compressed.row_width / 24,
-            attend_row, op);
+    enum { LEAST_HEADS = 8 };
+    int n_shares = CEIL_DIV(cpu_of(b)->n_threads, MAX(op->at.n_rows, 1));
+    sparse_job job = {.op = op, .block_heads = ROUND_UP(CEIL_DIV(op->n_heads, n_shares), LEAST_HEADS)};
+    job.row_blocks = CEIL_DIV(op->n_heads, job.block_heads);
+    size_t n_keys = op->window ? op->window : op->max_chosen;
+    cpu_run(b, op->at.n_rows * job.row_blocks, (job.block_heads + 4) * n_keys * op->cached.row_width / 24,
+            attend_heads, &job);
 }

@@ -219,7 +219,7 @@ ON_ATTENTION(gqa_prefill, attention_op)
 ON_ATTENTION(gqa_decode, attention_op)
 ON_ATTENTION(mla_prefill, attention_op)
 ON_ATTENTION(mla_decode, attention_op)
-ON_ATTENTION(window_attention, window_attention_op)
+ON_ATTENTION(sparse_attention, sparse_attention_op)
 
 static void matmul(backend *b, const matmul_op *op)
 {
@@ -363,7 +363,7 @@ static const backend TABLE = {
     .select_rows = select_rows,
     .ring_write = ring_write,
     .compress = compress,
-    .window_attention = window_attention,
+    .sparse_attention = sparse_attention,
     .join_streams = join_streams,
     .recurrence = recurrence,
     .gate = gate,

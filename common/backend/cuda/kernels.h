@@ -38,6 +38,9 @@ void cuda_join_streams(const join_streams_op *op, float *scratch, cudaStream_t s
 /* select.cu */
 void cuda_select_rows(const select_rows_op *op, cudaStream_t stream);
 
+/* select_best.cu, from the ranks in the scratch memory */
+void cuda_list_best(const select_rows_op *op, cudaStream_t stream);
+
 /* sample.cu */
 enum { MAX_CUDA_VOCAB = 384 * 1024 };
 size_t cuda_sample_scratch_bytes(int n_rows, int vocab);

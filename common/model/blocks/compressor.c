@@ -3,15 +3,12 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-
-enum {
-    CHOOSING_ROWS = 256, /* at once, since each needs room to rank every key */
-};
+#include "model/blocks/selection.h"
 
 struct compressor {
     linear project; /* into [values | gates], then the indexer's, then the weights of its heads */
     compress_op rows, keys;
-    select_rows_op select;      /* without heads, there is no indexer */
+    selection select;           /* without heads, there is no indexer */
     int row_offset, key_offset; /* in a page */
 };
 
@@ -56,27 +53,19 @@ void compressor_project(const compressor *self, const workspace *ws, const batch
 void compressor_store(const compressor *self, const workspace *ws, const batch *rows)
 {
     compress(self->rows, self->row_offset, ws, rows);
-    if (self->select.n_heads)
+    if (self->select.op.n_heads)
         compress(self->keys, self->key_offset, ws, rows);
 }
 
 void compressor_choose(const compressor *self, const workspace *ws, const batch *rows,
-                       window_attention_op *op)
+                       sparse_attention_op *op)
 {
-    op->compressed = placed(self->rows.out, self->row_offset, ws, rows);
-    op->chosen = self->select.chosen;
-    op->max_chosen = self->select.max_chosen;
-    for (size_t first = 0; self->select.n_heads && first < (size_t)batch_rows(rows); first += CHOOSING_ROWS) {
-        select_rows_op select = self->select;
-        select.keys = placed(self->keys.out, self->key_offset, ws, rows);
-        select.keys.positions += first;
-        select.keys.tables += first;
-        select.q += first * select.q_stride;
-        select.weights += first * select.weight_stride;
-        select.chosen += first * select.max_chosen;
-        select.n_rows = MIN(CHOOSING_ROWS, batch_rows(rows) - (int)first);
-        ws->backend->select_rows(ws->backend, &select);
-    }
+    op->cached = placed(self->rows.out, self->row_offset, ws, rows);
+    op->chosen = self->select.op.chosen;
+    op->max_chosen = self->select.op.max_chosen;
+    if (self->select.op.n_heads)
+        selection_run(&self->select, ws, rows, placed(self->keys.out, self->key_offset, ws, rows), 0,
+                      batch_rows(rows));
 }
 
 void compressor_keep(const compressor *self, const workspace *ws, const batch *rows)
@@ -99,19 +88,6 @@ static int load_pooling(const workspace *ws, const char *prefix, paged_kv rows, 
     ws->plan->token_bytes += bytes_in_page(rows, ratio);
     CHECK(ws->plan->token_bytes <= ws->plan->piece_bytes);
     return offset;
-}
-
-static select_rows_op load_selection(const workspace *ws)
-{
-    const indexer_config *c = &ws->config->indexer;
-    int n_rows = MIN(CHOOSING_ROWS, ws->max_rows);
-    select_rows_op op = {.n_heads = c->n_heads,
-                         .max_chosen = c->n_chosen,
-                         .max_keys = CEIL_DIV(ws->max_context, INDEXED_RATIO)};
-    op.scratch = weights_scratch(ws->weights, "ranks", sizeof *op.scratch * n_rows * op.max_keys);
-    op.chosen = weights_scratch(ws->weights, "chosen", sizeof *op.chosen * ws->max_rows * op.max_chosen);
-    op.last_chosen = weights_scratch(ws->weights, "last chosen", sizeof *op.last_chosen * n_rows);
-    return op;
 }
 
 const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *index_queries, int q_stride)
@@ -145,10 +121,10 @@ const compressor *compressor_load(const workspace *ws, int ratio, const bf16 *in
         return self;
     self->keys.first_column = 2 * values.count;
     self->key_offset = load_pooling(ws, "attn.indexer.compressor", indexer_key_rows(ws), ratio, &self->keys);
-    self->select = load_selection(ws);
-    self->select.q = index_queries;
-    self->select.q_stride = q_stride;
-    self->select.weights = columns_from(projected, ring_width);
-    self->select.weight_stride = stride;
+    self->select = selection_load(ws, ratio, ws->max_rows);
+    self->select.op.q = index_queries;
+    self->select.op.q_stride = q_stride;
+    self->select.op.weights = columns_from(projected, ring_width);
+    self->select.op.weight_stride = stride;
     return self;
 }

@@ -23,6 +23,6 @@ void compressor_store(const compressor *self, const workspace *ws, const batch *
 
 /* Fills in which compressed rows each token attends to. */
 void compressor_choose(const compressor *self, const workspace *ws, const batch *rows,
-                       window_attention_op *op);
+                       sparse_attention_op *op);
 
 void compressor_keep(const compressor *self, const workspace *ws, const batch *rows);

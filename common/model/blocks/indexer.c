@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/macros.h"
+#include "model/blocks/selection.h"
 
 static const float KEY_NORM_EPS = 1e-6f;
 
@@ -10,13 +11,12 @@ struct indexer {
     norm_op key_norm;
     bias_op key_bias;
     kv_write_op write;
-    select_rows_op select;
-    paged_kv chosen;
+    selection select;
 };
 
 static paged_kv keys_in(const indexer *self, paged_kv kv)
 {
-    const paged_kv *keys = &self->select.keys;
+    const paged_kv *keys = &self->select.op.keys;
     kv.cache = (char *)kv.cache + keys->gap_bytes;
     kv.row_width = keys->row_width;
     kv.fp8 = keys->fp8;
@@ -37,19 +37,12 @@ void indexer_store(const indexer *self, const workspace *ws, const batch *rows, 
     attention_write_kv(ws, rows, &keys, self->write);
 }
 
-paged_kv indexer_select(const indexer *self, const workspace *ws, const paged_kv *kv, size_t first_row,
-                        int n_rows)
+void indexer_choose(const indexer *self, const workspace *ws, const batch *rows, const paged_kv *kv,
+                    int first_row, sparse_attention_op *op)
 {
-    select_rows_op op = self->select;
-    op.rows = *kv;
-    op.rows.positions += first_row;
-    op.rows.tables += first_row;
-    op.keys = keys_in(self, op.rows);
-    op.q += first_row * op.q_stride;
-    op.weights += first_row * op.weight_stride;
-    op.n_rows = n_rows;
-    ws->backend->select_rows(ws->backend, &op);
-    return self->chosen;
+    selection_run(&self->select, ws, rows, keys_in(self, *kv), first_row, op->at.n_rows);
+    op->chosen = self->select.op.chosen;
+    op->max_chosen = self->select.op.max_chosen;
 }
 
 static void subtract_mean_row(float *rows, int n_rows, int n_cols)
@@ -80,26 +73,7 @@ static const matrix *load_keys_and_weights(const workspace *ws)
     return m;
 }
 
-static void load_selection(const workspace *ws, indexer *self, paged_kv *cache)
-{
-    select_rows_op *op = &self->select;
-    int n_pages = INDEXER_ROWS * select_pages(op);
-    size_t row_bytes = kv_row_bytes(cache);
-    self->chosen = op->rows = *cache;
-    op->keys = indexer_key_rows(ws);
-    cache->gap_bytes = kv_row_bytes(&op->keys);
-    op->keys.gap_bytes = (int)row_bytes;
-    op->scratch = weights_scratch(ws->weights, "ranks", sizeof(uint32_t) * INDEXER_ROWS * op->max_keys);
-    op->chosen = weights_scratch(ws->weights, "chosen", sizeof(int32_t) * INDEXER_ROWS * op->max_chosen);
-    self->chosen.cache = op->out =
-        weights_scratch(ws->weights, "chosen rows", row_bytes * PAGE_TOKENS * n_pages);
-    self->chosen.positions = op->last_chosen =
-        weights_scratch(ws->weights, "last chosen", INDEXER_ROWS * sizeof(int32_t));
-    self->chosen.tables = weights_counting(ws->weights, INDEXER_ROWS, select_pages(op));
-    self->chosen.pages = weights_counting(ws->weights, n_pages, 1);
-}
-
-const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int stride, paged_kv *cache)
+const indexer *indexer_load(const workspace *ws, const norm_op *query_norm, int max_rows, paged_kv *cache)
 {
     const indexer_config *c = &ws->config->indexer;
     int q_width = c->n_heads * c->dim, k_stride = c->dim + ROUND_UP(c->n_heads, WIDTH_ALIGN);
@@ -107,7 +81,8 @@ const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int s
     bf16 *k = workspace_rows(ws, "index keys and weights", ws->max_rows, k_stride);
     indexer *self = weights_object(ws->weights, sizeof *self);
     self->queries = linear_load(ws, (linear_part[]){{"self_attn.indexer.wq_b", uncut(q_width), false}, {0}},
-                                uncut(ws->config->q_rank), query_latent, stride, q);
+                                uncut(ws->config->q_rank), query_norm->out, query_norm->out_stride, q);
+    self->queries.product.coded_in = query_norm->coded;
     self->keys_and_weights = linear_of(ws, (matmul_op){.weights = load_keys_and_weights(ws),
                                                        .in = ws->in,
                                                        .out = k,
@@ -126,13 +101,15 @@ const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int s
     self->write = (kv_write_op){.spans = {{q, q_width, c->n_heads, c->dim, NULL, 0, NOT_CACHED},
                                           {k, k_stride, 1, c->dim, NULL, 0, 0}},
                                 .n_spans = 2};
-    self->select = (select_rows_op){.q = q,
-                                    .weights = columns_from(k, c->dim),
-                                    .n_heads = c->n_heads,
-                                    .q_stride = q_width,
-                                    .weight_stride = k_stride,
-                                    .max_chosen = c->n_chosen,
-                                    .max_keys = ws->max_context};
-    load_selection(ws, self, cache);
+    self->select = selection_load(ws, 1, max_rows);
+    select_rows_op *op = &self->select.op;
+    op->q = q;
+    op->q_stride = q_width;
+    op->weights = columns_from(k, c->dim);
+    op->weight_stride = k_stride;
+    op->keys = indexer_key_rows(ws);
+    int row_bytes = kv_row_bytes(cache);
+    cache->gap_bytes = kv_row_bytes(&op->keys);
+    op->keys.gap_bytes = row_bytes;
     return self;
 }

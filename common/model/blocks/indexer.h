@@ -4,17 +4,14 @@
 
 #include "model/blocks/block.h"
 
-/* The most rows that choose at once. Each takes a copy of what it chose. */
-enum { INDEXER_ROWS = 64 };
-
 typedef struct indexer indexer;
 
-/* Reads the normalised query latent. Makes room for its keys in `cache`. */
-const indexer *indexer_load(const workspace *ws, const bf16 *query_latent, int stride, paged_kv *cache);
+/* Reads what `query_norm` writes. Makes room for its keys in `cache`. `max_rows` choose at once. */
+const indexer *indexer_load(const workspace *ws, const norm_op *query_norm, int max_rows, paged_kv *cache);
 
 /* Writes the keys, and prepares the queries. */
 void indexer_store(const indexer *self, const workspace *ws, const batch *rows, const paged_kv *kv);
 
-/* Returns a cache, good until the next call, in which each of these rows is a sequence of what it chose. */
-paged_kv indexer_select(const indexer *self, const workspace *ws, const paged_kv *kv, size_t first_row,
-                        int n_rows);
+/* Fills in the lists of `op`, whose rows begin at `first_row` of the pass. They last until the next call. */
+void indexer_choose(const indexer *self, const workspace *ws, const batch *rows, const paged_kv *kv,
+                    int first_row, sparse_attention_op *op);

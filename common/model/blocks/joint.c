@@ -14,8 +14,7 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
                   int out_width)
 {
     const model_config *c = ws->config;
-    int width = c->width, n_streams = c->streams.count ? N_STREAMS : 1,
-        n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
+    int width = c->width, n_weights = last ? N_STREAMS : STREAM_WEIGHTS;
     joint j = {.plain = {.in = ws->out,
                          .out = out,
                          .width = width,
@@ -23,12 +22,12 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
                          .out_stride = width,
                          .eps = c->norm_eps}};
     j.plain.weight = workspace_norm(ws, norm, width);
-    j.plain.residual =
-        weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * n_streams * width);
-    if (n_streams == 1)
+    if (!c->streams.count) {
+        j.plain.residual = weights_scratch(ws->weights, "residual", sizeof(float) * ws->max_rows * width);
         return j;
+    }
     j.streams = (join_streams_op){.in = ws->out,
-                                  .streams = j.plain.residual,
+                                  .streams = workspace_rows(ws, "streams", ws->max_rows, N_STREAMS * width),
                                   .last = last,
                                   .norm = j.plain.weight,
                                   .out = out,
@@ -47,7 +46,7 @@ static joint load(const workspace *ws, const char *norm, const char *streams, bo
 joint joint_load(const workspace *ws, const char *norm, const char *streams)
 {
     joint j = load(ws, norm, streams, false, ws->in, ws->config->width);
-    j.plain.coded = ws->coded_in;
+    j.plain.coded = j.streams.coded = ws->coded_in;
     return j;
 }
 

@@ -1,11 +1,13 @@
 /* Multi-head latent attention. A cache row is [normalised latent | rotated key], shared by all heads.
- * Prompt rows expand it to keys and values; generated rows absorb the expansion into query and result. With
- * an indexer all rows absorb it, since no two attend to the same keys. */
+ * Prompt rows expand it to keys and values; generated rows absorb the expansion into query and result. So do
+ * prompt rows for which an indexer chooses, since no two of those attend to the same keys. */
 #include "base/alloc.h"
 #include "base/macros.h"
 #include "model/blocks/indexer.h"
 
 static const float LATENT_NORM_EPS = 1e-6f; /* whatever the config says, as in the reference */
+
+enum { MAX_ABSORBED_ROWS = 1280 }; /* at once: each head of a row grows to a latent */
 
 typedef struct {
     attention base;
@@ -31,46 +33,86 @@ static void mla_store(const attention *a, const workspace *ws, const batch *rows
         indexer_store(self->indexer, ws, rows, kv);
 }
 
-/* For the rows of `rows` that count as generated, which begin at `first_row` of the pass. */
-static void attend_absorbed(const mla *self, const workspace *ws, const batch *rows, const paged_kv *kv,
-                            size_t first_row)
+static void attend_to_chosen(const mla *self, const workspace *ws, const batch *rows, const paged_kv *kv,
+                             int first_row, const attention_op *dense)
 {
-    linear keys = self->absorb_keys, values = self->absorb_values;
-    attention_op op = attention_for_decode(ws, rows, kv, self->absorbed);
-    keys.product.in += first_row * keys.product.in_stride;
-    op.q_rope += first_row * op.q_rope_stride;
-    values.product.out = (bf16 *)values.product.out + first_row * values.product.out_stride;
-    linear_run(ws, &keys, op.n_rows);
-    ws->backend->mla_decode(ws->backend, &op);
-    linear_run(ws, &values, op.n_rows);
+    sparse_attention_op op = {.at = {.positions = dense->kv.positions,
+                                     .n_rows = dense->n_rows,
+                                     .n_decode_rows = first_row < rows->n_decode_rows ? dense->n_rows : 0},
+                              .cached = dense->kv,
+                              .q = self->absorb_keys.product.out,
+                              .out = dense->out,
+                              .q_stride = dense->q_stride,
+                              .n_heads = dense->n_heads,
+                              .scale = dense->scale,
+                              .q_rope = dense->q_rope,
+                              .rope_dim = dense->rope_dim,
+                              .q_rope_stride = dense->q_rope_stride,
+                              .q_rope_step = dense->q_rope_step};
+    op.cached.ratio = 1;
+    op.cached.page_bytes = PAGE_TOKENS * kv_row_bytes(kv);
+    indexer_choose(self->indexer, ws, rows, kv, first_row, &op);
+    ws->backend->sparse_attention(ws->backend, &op);
 }
 
-static void mla_attend_sparsely(const attention *a, const workspace *ws, const batch *rows,
-                                const paged_kv *kv)
+/* For the pass's rows [first, end), which have one role. */
+static void attend_absorbed(const mla *self, const workspace *ws, const batch *rows, const paged_kv *kv,
+                            int first, int end)
 {
-    const mla *self = (const mla *)a;
-    for (int first = 0; first < batch_rows(rows); first += INDEXER_ROWS) {
-        batch part = {.n_decode_rows = MIN(INDEXER_ROWS, batch_rows(rows) - first), .group_rows = 1};
-        paged_kv chosen = indexer_select(self->indexer, ws, kv, first, part.n_decode_rows);
-        attend_absorbed(self, ws, &part, &chosen, first);
+    int most = self->absorb_keys.product.n_rows;
+    most -= first < rows->n_decode_rows ? most % rows->group_rows : 0;
+    for (; first < end; first += most) {
+        linear keys = self->absorb_keys, values = self->absorb_values;
+        attention_op op = attention_for_decode(ws, rows, kv, self->absorbed);
+        op.n_rows = MIN(most, end - first);
+        op.kv.positions += first;
+        op.kv.tables += first;
+        op.q_rope += (size_t)first * op.q_rope_stride;
+        keys.product.in += (size_t)first * keys.product.in_stride;
+        values.product.out = (bf16 *)values.product.out + (size_t)first * values.product.out_stride;
+        linear_run(ws, &keys, op.n_rows);
+        if (self->indexer)
+            attend_to_chosen(self, ws, rows, kv, first, &op);
+        else
+            ws->backend->mla_decode(ws->backend, &op);
+        linear_run(ws, &values, op.n_rows);
     }
-    linear_run(ws, &self->output, batch_rows(rows));
+}
+
+static void attend_prompts(const mla *self, const workspace *ws, const batch *rows, const paged_kv *kv)
+{
+    int n_dense = self->indexer ? ws->config->indexer.n_chosen : ws->max_context;
+    attention_op op = attention_for_prompts(ws, rows, kv, self->expanded);
+    prompt_chunk *dense = xcalloc(rows->n_chunks, sizeof *dense);
+    op.host_chunks = dense;
+    op.n_chunks = 0;
+    int first_absorbed = rows->n_decode_rows;
+    for (int i = 0; i < rows->n_chunks; i++) {
+        prompt_chunk start = rows->host_chunks[i];
+        start.n_rows = MIN(start.n_rows, n_dense - start.first_position);
+        if (start.n_rows <= 0)
+            continue;
+        dense[op.n_chunks++] = start;
+        attend_absorbed(self, ws, rows, kv, first_absorbed, rows->n_decode_rows + start.first_row);
+        first_absorbed = rows->n_decode_rows + start.first_row + start.n_rows;
+    }
+    attend_absorbed(self, ws, rows, kv, first_absorbed, batch_rows(rows));
+    if (op.n_chunks)
+        ws->backend->mla_prefill(ws->backend, &op);
+    free(dense);
 }
 
 static void mla_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
 {
     const mla *self = (const mla *)a;
-    if (rows->n_decode_rows)
-        attend_absorbed(self, ws, rows, kv, 0);
-    if (rows->n_prompt_rows) {
-        attention_op op = attention_for_prompts(ws, rows, kv, self->expanded);
-        ws->backend->mla_prefill(ws->backend, &op);
-    }
+    attend_absorbed(self, ws, rows, kv, 0, rows->n_decode_rows);
+    if (rows->n_prompt_rows)
+        attend_prompts(self, ws, rows, kv);
     linear_run(ws, &self->output, batch_rows(rows));
 }
 
 typedef struct {
-    matrix *expand; /* [n_heads * (nope | v_dim), rank], as published; NULL with an indexer */
+    matrix *expand; /* [n_heads * (nope | v_dim), rank], as published */
     matrix *keys;   /* n_heads of [rank, nope]: each head's key rows, transposed */
     matrix *values; /* n_heads of [v_dim, rank] */
 } expansion;
@@ -82,15 +124,14 @@ static expansion load_expansion(const workspace *ws, int nope)
     int rank = c->kv_rank, head_rows = nope + c->v_dim;
     cut own = workspace_share(ws, c->n_heads, head_rows);
     int n_rows = own.count, n_heads = n_rows / head_rows;
-    expansion e = {.expand = c->indexer.n_heads ? NULL : weights_matrix(ws->weights, 1, n_rows, rank)};
+    expansion e = {.expand = weights_matrix(ws->weights, 1, n_rows, rank)};
     e.keys = weights_matrix(ws->weights, n_heads, rank, nope);
     e.values = weights_matrix(ws->weights, n_heads, c->v_dim, rank);
     float *published = xcalloc((size_t)n_rows * rank, sizeof *published);
     float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
     if (weights_read_rows(ws->weights, "self_attn.kv_b_proj.weight", own, rank, published)) {
         backend *b = ws->backend;
-        if (e.expand)
-            b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
+        b->matrix_load(b, e.expand, &(matrix_rows){0, 0, n_rows, rank, published, .type = DTYPE_F32});
         for (int head = 0; head < n_heads; head++) {
             const float *keys = published + (size_t)head * head_rows * rank, *values = keys + nope * rank;
             for (int i = 0; i < nope; i++)
@@ -130,6 +171,8 @@ static void load_projections(const workspace *ws, mla *self, int rope)
         self->query_norm.weight = weights_norm(ws->weights, "self_attn.q_a_layernorm.weight", c->q_rank);
         self->expand_query = linear_load(ws, (linear_part[]){{"self_attn.q_b_proj", queries, false}, {0}},
                                          uncut(c->q_rank), projected, stride, q);
+        self->expand_query.product.coded_in = self->query_norm.coded =
+            workspace_codes(ws, "query codes", ws->max_rows, c->q_rank);
     }
     const float *latent_norm = weights_norm(ws->weights, "self_attn.kv_a_layernorm.weight", rank);
     self->write = (kv_write_op){
@@ -165,13 +208,9 @@ const attention *mla_load(const workspace *ws)
     mla *self = weights_object(ws->weights, sizeof *self);
     self->base = (attention){latent_rows(ws), mla_store, mla_attend};
     load_projections(ws, self, rope);
-    int max_absorbed_rows = ws->max_decode_rows;
-    if (c->indexer.n_heads) {
-        self->indexer =
-            indexer_load(ws, self->query_norm.out, self->query_norm.out_stride, &self->base.cache);
-        self->base.attend = mla_attend_sparsely;
-        max_absorbed_rows = MIN(INDEXER_ROWS, ws->max_rows);
-    }
+    int max_absorbed_rows = MIN(MAX_ABSORBED_ROWS, c->indexer.n_heads ? ws->max_rows : ws->max_decode_rows);
+    if (c->indexer.n_heads)
+        self->indexer = indexer_load(ws, &self->query_norm, max_absorbed_rows, &self->base.cache);
 
     bf16 *q = self->write.spans[0].rows;
     int q_stride = self->write.spans[0].stride;

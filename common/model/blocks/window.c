@@ -7,9 +7,9 @@ typedef struct {
     attention base;
     linear project, expand_query, reduce_groups, output;
     norm_op query_norm, row_norm;
-    kv_write_op write, rotate_index_queries;
+    kv_write_op write;
     paged_kv fresh; /* the pass's own rows, as the pages of one sequence */
-    window_attention_op op;
+    sparse_attention_op op;
     const compressor *compressor; /* or NULL */
 } window;
 
@@ -33,8 +33,6 @@ static void window_store(const attention *a, const workspace *ws, const batch *r
     }
     linear_run(ws, &self->expand_query, batch_rows(rows));
     attention_write_kv(ws, rows, &self->fresh, self->write);
-    if (self->rotate_index_queries.n_spans)
-        attention_write_kv(ws, rows, &self->fresh, self->rotate_index_queries);
     if (self->compressor)
         compressor_store(self->compressor, ws, rows);
 }
@@ -43,11 +41,11 @@ static void window_attend(const attention *a, const workspace *ws, const batch *
 {
     (void)kv;
     const window *self = (const window *)a;
-    window_attention_op op = self->op;
+    sparse_attention_op op = self->op;
     op.at = workspace_places(ws, rows);
     if (self->compressor)
         compressor_choose(self->compressor, ws, rows, &op);
-    ws->backend->window_attention(ws->backend, &op);
+    ws->backend->sparse_attention(ws->backend, &op);
     linear_run(ws, &self->reduce_groups, batch_rows(rows));
     linear_run(ws, &self->output, batch_rows(rows));
 }
@@ -61,19 +59,11 @@ static void window_keep(const attention *a, const workspace *ws, const batch *ro
         compressor_keep(self->compressor, ws, rows);
 }
 
-static const float *ones(const workspace *ws, int count)
-{
-    float values[MAX_LATENT_RANK];
-    for (int i = 0; i < count; i++)
-        values[i] = 1;
-    return weights_constant(ws->weights, values, count * sizeof *values);
-}
-
 static void load_ring(const workspace *ws, window *self)
 {
     int n_pages = CEIL_DIV(ws->max_rows, PAGE_TOKENS);
     paged_kv *fresh = &self->fresh;
-    *fresh = self->op.compressed = compressor_rows(ws);
+    *fresh = self->op.cached = compressor_rows(ws);
     int row_bytes = kv_row_bytes(fresh), n_slots = ws->config->window.size + MAX_GROUP_ROWS - 1;
     fresh->cache = weights_scratch(ws->weights, "fresh rows", (size_t)n_pages * PAGE_TOKENS * row_bytes);
     fresh->positions = fresh->pages = weights_counting(ws->weights, ws->max_rows, 1);
@@ -109,21 +99,20 @@ static void load_projections(const workspace *ws, window *self, int ratio)
     self->row_norm.weight = weights_norm(ws->weights, "attn.kv_norm.weight", dim);
     self->row_norm.in = self->row_norm.out = row;
     self->row_norm.width = dim;
+    self->expand_query.product.coded_in = self->query_norm.coded =
+        workspace_codes(ws, "query codes", ws->max_rows, c->q_rank);
 
     int n_plain = ROUND_UP(rotary, WINDOW_FP8_GROUP), n_coded = dim - n_plain;
-    kv_write_op write = {
-        .angles = ratio ? ws->compressed_angles : ws->angles, .adjacent_pairs = true, .eps = c->norm_eps};
-    self->write = self->rotate_index_queries = write;
-    self->write.spans[0] =
-        (kv_span){q, q_stride, queries.count / dim, dim, ones(ws, dim), dim - rotary, NOT_CACHED};
-    self->write.spans[1] =
+    kv_write_op *write = &self->write;
+    *write = (kv_write_op){.angles = ratio ? ws->compressed_angles : ws->angles, .adjacent_pairs = true};
+    write->spans[write->n_spans++] =
         (kv_span){columns_from(row, n_coded), stride, 1, n_plain, NULL, n_plain - rotary, n_coded};
-    self->write.spans[2] =
-        (kv_span){row, stride, n_coded / WINDOW_FP8_GROUP, WINDOW_FP8_GROUP, NULL, NOT_ROTATED, 0};
-    self->write.n_spans = n_coded ? 3 : 2;
-    self->rotate_index_queries.spans[0] = (kv_span){
-        index_q, q_stride, c->indexer.n_heads, c->indexer.dim, NULL, c->indexer.dim - rotary, NOT_CACHED};
-    self->rotate_index_queries.n_spans = index_width > 0;
+    if (n_coded)
+        write->spans[write->n_spans++] =
+            (kv_span){row, stride, n_coded / WINDOW_FP8_GROUP, WINDOW_FP8_GROUP, NULL, NOT_ROTATED, 0};
+    if (index_width)
+        write->spans[write->n_spans++] = (kv_span){
+            index_q, q_stride, c->indexer.n_heads, c->indexer.dim, NULL, c->indexer.dim - rotary, NOT_CACHED};
     self->compressor = ratio ? compressor_load(ws, ratio, index_q, q_stride) : NULL;
 }
 
@@ -150,6 +139,9 @@ static void load_output(const workspace *ws, window *self, const bf16 *heads)
                                                     .out_stride = reduced.count,
                                                     .in_step = inputs.count,
                                                     .out_step = rank});
+    if (matrix_type_is_coded(stack->type) && inputs.count % E4M3_BLOCK == 0)
+        self->reduce_groups.product.coded_in = self->op.coded =
+            workspace_codes(ws, "head codes", ws->max_rows, n_groups * inputs.count);
     self->output =
         linear_load(ws, (linear_part[]){{"attn.wo_b", uncut(c->width)}, {0}}, reduced, groups, 0, ws->out);
 }
@@ -162,16 +154,17 @@ const attention *window_load(const workspace *ws)
     self->base = (attention){.store = window_store, .attend = window_attend, .keep = window_keep};
     load_projections(ws, self, ws->blocks->ratio);
     const float *sinks = weights_floats(ws->weights, "attn.attn_sink", 0, c->n_heads);
-    self->op = (window_attention_op){
+    self->op = (sparse_attention_op){
         .window = c->window.size,
-        .q = self->write.spans[0].rows,
-        .q_stride = self->write.spans[0].stride,
+        .q = self->expand_query.product.out,
+        .q_stride = self->expand_query.product.out_stride,
         .sinks = sinks ? sinks + own.first : NULL,
         .angles = self->write.angles,
         .out = workspace_rows(ws, "heads", ws->max_rows, own.count * c->qk_dim),
         .n_heads = own.count,
         .n_pairs = c->rope.n_pairs,
         .scale = c->attention_scale,
+        .eps = c->norm_eps,
     };
     load_ring(ws, self);
     load_output(ws, self, self->op.out);

@@ -37,6 +37,7 @@ cuda_attention *cuda_attention_create(const backend_limits *limits, cudaStream_t
         return nullptr;
     auto *attention = static_cast<cuda_attention *>(xcalloc(1, sizeof(cuda_attention)));
     attention->stream = stream;
+    attention->max_sparse_keys = limits->window_dim > 0 ? limits->max_window_keys : limits->max_context;
     attention->n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
     attention->processor_shared_bytes = cuda_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     cudaError_t status = cuda_decode_reserve(attention, limits);

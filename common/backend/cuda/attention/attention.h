@@ -22,7 +22,7 @@ void cuda_gqa_prefill(cuda_attention *attention, const attention_op *op);
 void cuda_gqa_decode(cuda_attention *attention, const attention_op *op);
 void cuda_mla_prefill(cuda_attention *attention, const attention_op *op);
 void cuda_mla_decode(cuda_attention *attention, const attention_op *op);
-void cuda_window_attention(cuda_attention *attention, const window_attention_op *op);
+void cuda_sparse_attention(cuda_attention *attention, const sparse_attention_op *op);
 
 #ifdef __cplusplus
 }

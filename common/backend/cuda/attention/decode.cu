@@ -172,11 +172,9 @@ cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)
     a->part_width = ROUND_UP(limits->latent_rank > 0 ? limits->latent_rank : limits->v_dim, MMA_SIDE);
     size_t one_part = (size_t)limits->max_decode_rows * limits->n_heads;
     size_t most = one_part * splits_before(FINEST_SPLITS, limits->max_context);
-    if (limits->window_dim > 0) { /* Only batches that fill at most half the GPU leave several parts. */
+    if (limits->window_dim > 0) {
         a->part_width = ROUND_UP(limits->window_dim, MMA_SIDE);
-        most = MIN(one_part, (size_t)a->n_processors * MMA_SIDE) *
-               splits_before(FINEST_SPLITS, limits->max_window_keys);
-        one_part = (size_t)MIN(limits->max_rows, a->n_processors) * limits->n_heads;
+        most = one_part * MIN(MAX_SPARSE_PARTS, splits_before(FINEST_SPLITS, limits->max_window_keys));
     }
     size_t item_bytes = a->part_width * sizeof(float);
     a->part_capacity = MAX(one_part, MIN(most, MAX_PART_BYTES / item_bytes));

@@ -1,11 +1,10 @@
-/* Decode attention on Hopper where all heads share one wide row: MLA, and window attention. A block takes 64
+/* Decode attention on Hopper where all heads share one wide row, as in MLA. A block takes 64
  * (token, head) rows, and walks its keys 64 at a time.
  *
  * One warp group scores a tile and turns the scores into weights, while two others add up the tile before,
  * each for half of the latent, and bring the tiles ahead. Their sums fill the registers, so a total that is
  * being folded waits in its part of the scratch memory. */
 #include "backend/cuda/attention/latent_feeds.cuh"
-#include "backend/cuda/attention/window.cuh"
 
 constexpr int ROWS = 64, LINE_STEPS = LINE_ITEMS / MMA_SIDE, LATENT_STEPS = LATENT_PANELS * LINE_STEPS;
 constexpr int SCORER_REGISTERS = 184, ADDER_REGISTERS = 160;
@@ -13,7 +12,6 @@ constexpr int SCORER_REGISTERS = 184, ADDER_REGISTERS = 160;
 /* The kinds of keys. Each is a kernel's parameter. */
 struct whole_pages {
     using feed = page_feed;
-    static constexpr bool IS_WINDOW = false;
     CUtensorMap rows;
 
     __device__ const CUtensorMap &source() const
@@ -25,7 +23,6 @@ struct whole_pages {
 struct coded_pages {
     using row = fixed_row<MAX_LATENT_RANK, FP8_LATENT_GROUP, MAX_LATENT_ROPE>;
     using feed = row_feed<row, coded_pages>;
-    static constexpr bool IS_WINDOW = false;
 
     __device__ const coded_pages &source() const
     {
@@ -40,24 +37,6 @@ struct coded_pages {
     }
 };
 
-template <int N_PLAIN> struct listed_rows {
-    using row = fixed_row<MAX_LATENT_RANK - N_PLAIN, WINDOW_FP8_GROUP, N_PLAIN>;
-    using feed = row_feed<row, listed_rows>;
-    static constexpr bool IS_WINDOW = true;
-    window_attention_op op;
-    int first_row;
-
-    __device__ const listed_rows &source() const
-    {
-        return *this;
-    }
-
-    __device__ const char *address(const decode_params &, int group, int key) const
-    {
-        return window_key(&op, first_row + group, key);
-    }
-};
-
 struct split_factors {
     fold_step fold;
     float inverse;
@@ -65,7 +44,7 @@ struct split_factors {
 
 /* Registers are short, so whatever the loops can do without waits here. */
 template <typename Keys> struct latent_memory {
-    char rotary_queries[Keys::IS_WINDOW ? 1024 : ROWS * LINE_BYTES];
+    char rotary_queries[ROWS * LINE_BYTES];
     typename Keys::feed::memory feed;
     float rescales[Keys::feed::STAGES][ROWS];
     split_factors factors[2][ROWS]; /* of even and odd splits */
@@ -151,11 +130,9 @@ template <typename Keys> struct scorer {
                 copy_async(shared_address(staging.at(b.first_row() + i, column)),
                            from + column * sizeof(bf16), from);
         }
-        if constexpr (!Keys::IS_WINDOW)
-            for (int piece = lane / MMA_SIDE; piece < MAX_LATENT_ROPE / 8; piece += 2)
-                copy_async(shared_address(b.shared.rotary_queries) + piece_offset(row, piece),
-                           op.q_rope + token * op.q_rope_stride + head * op.q_rope_step + piece * 8,
-                           item >= 0);
+        for (int piece = lane / MMA_SIDE; piece < MAX_LATENT_ROPE / 8; piece += 2)
+            copy_async(shared_address(b.shared.rotary_queries) + piece_offset(row, piece),
+                       op.q_rope + token * op.q_rope_stride + head * op.q_rope_step + piece * 8, item >= 0);
         copy_commit();
     }
 
@@ -164,12 +141,8 @@ template <typename Keys> struct scorer {
         const key_range &range = b.shared.range;
         int row = b.row_of(half), item = b.item_of(row), last = NO_POSITION; /* An absent row sees no key. */
         float2 total = stats[half] = {NO_PEAK, 0};
-        if constexpr (Keys::IS_WINDOW) {
-            last = item < 0 ? last : range.work.length - 1;
-            total = window_first_stats(b.keys.op, range.work, max(item, 0) % b.p.op.n_heads);
-        } else if (item >= 0) {
+        if (item >= 0)
             last = b.p.op.kv.positions[item / b.p.op.n_heads];
-        }
         last_key[half] = last - range.first_key;
         if (thread_now() % 4 == 0)
             b.shared.total_stats[row] = total;
@@ -224,9 +197,8 @@ template <typename Keys> struct scorer {
         if (holds_weights)
             pass_weights(tile - 1);
         begin_with_copy<true>(scores, q[LATENT_STEPS - 1], of_step(LATENT_STEPS - 1));
-        if constexpr (!Keys::IS_WINDOW)
-            unrolled<LINE_STEPS>(
-                [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
+        unrolled<LINE_STEPS>(
+            [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
         group_finish();
         pin(scores);
     }
@@ -277,8 +249,7 @@ template <typename Keys> struct scorer {
                 float scores[KEYS / 8][4];
                 Keys::feed::await(b.shared.feed, tile);
                 score(scores, tile, holds_weights);
-                if constexpr (!Keys::IS_WINDOW)
-                    meet(SCORED, GROUP_THREADS);
+                meet(SCORED, GROUP_THREADS);
                 if (__any_sync(ALL_LANES, min(last_key[0], last_key[1]) < (tile + 1) * KEYS - 1)) {
                     unrolled<2>([&](int half) { hide_keys(scores, half, last_key[half] - tile * KEYS); });
                     Keys::feed::clear_tail(b.tile(tile), range.n_keys() - tile * KEYS);
@@ -403,9 +374,6 @@ template <typename Keys> struct adder {
     __device__ __forceinline__ void stage_output(int half, int piece, float low, float high,
                                                  float inverse) const
     {
-        if (Keys::IS_WINDOW && piece * 8 >= COLUMNS - LINE_ITEMS)
-            rotate_back(b.p, b.shared.range.work.group, first_column() + piece * 8 + thread_now() % 4 * 2,
-                        low, high);
         b.store_pair(b.own_pairs(b.tile(0) + key_tile::offset(0, first_column()), half), piece,
                      output_pair(low, high, inverse));
     }
@@ -464,13 +432,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if constexpr (HAS_WARP_GROUPS) {
         extern __shared__ __align__(1024) char latent_bytes[];
         latent_block<Keys> block = {p, keys, *reinterpret_cast<latent_memory<Keys> *>(latent_bytes)};
-        portion work;
-        if constexpr (Keys::IS_WINDOW) {
-            await_inputs();
-            work = window_portion(p, keys.op, keys.first_row);
-        } else {
-            work = plan_portion(p);
-        }
+        portion work = plan_portion(p);
         if (threadIdx.x == 0) {
             int n_items = p.op.group_rows * p.op.n_heads, first = blockIdx.x % p.n_row_tiles * ROWS;
             block.shared.range = {work, split_start(p.first_level, work.first_split),
@@ -519,30 +481,4 @@ void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
     }
     launch_latent(attention, p,
                   whole_pages{describe_rows(op->kv.cache, op->kv.row_width, KEYS, LATENT_PANELS + 1)});
-}
-
-using coded_list = listed_rows<LINE_ITEMS>;
-using plain_list = listed_rows<MAX_LATENT_RANK>;
-
-bool cuda_latent_takes(const window_attention_op *op)
-{
-    return device_has_warp_groups() && op->n_heads > MMA_SIDE && 2 * op->n_pairs <= LINE_ITEMS &&
-           (coded_list::row::describes(op->compressed) || plain_list::row::describes(op->compressed));
-}
-
-void cuda_latent_window(cuda_attention *attention, const window_attention_op *op)
-{
-    /* A launch takes the rows whose totals fit in scratch memory, in whole waves if it can. */
-    int most = (int)(attention->part_capacity / op->n_heads);
-    if (most < op->at.n_rows && most > attention->n_processors)
-        most -= most % attention->n_processors;
-    for (int first = 0; first < op->at.n_rows; first += most) {
-        attention_op dense = as_decode(op, first, MIN(most, op->at.n_rows - first));
-        decode_params p = plan_decode(attention, &dense, 1, ROWS, 1, first_splits(16, 192));
-        plan_window(p, op, first);
-        if (kv_is_fp8(&op->compressed))
-            launch_latent(attention, p, coded_list{*op, first});
-        else
-            launch_latent(attention, p, plain_list{*op, first});
-    }
 }

@@ -1,43 +1,18 @@
-/* How the adders of attention_latent.cu bring tiles of 64 keys into shared memory.
+/* How the adders of latent.cu bring tiles of 64 keys into shared memory.
  *
  * They call `start` and, once the queries have left the last stage, `fill_last_stage`. Then they call
  * `refill` after adding each tile. The scorer calls `await` before it scores a tile, and `clear_tail` after.
  */
 #pragma once
 
-#include "backend/cuda/attention/fp8.cuh"
+#include "backend/cuda/attention/latent_rows.cuh"
 #include "backend/cuda/attention/splits.cuh"
-#include "backend/cuda/runtime/tensor_copy.cuh"
 
-constexpr int KEYS = PAGE_TOKENS, ADDERS = 2 * GROUP_THREADS, THREADS = GROUP_THREADS + ADDERS;
-constexpr int PANEL_BYTES = KEYS * LINE_BYTES, LATENT_PANELS = MAX_LATENT_RANK / LINE_ITEMS;
-constexpr int TILE_BYTES = (LATENT_PANELS + 1) * PANEL_BYTES;
+constexpr int THREADS = GROUP_THREADS + ADDERS;
+constexpr int TILE_BYTES = (LATENT_PANELS + 1) * PANEL_BYTES; /* Weights replace the rotary panel. */
 
 /* Barriers. The last has one for each stage. */
 enum { QUERIES_READ = 1, SCORED, ADDED, WEIGHED };
-
-/* The latent's panels, then one of rotary channels, if any, which the weights replace. */
-struct key_tile {
-    char *base;
-
-    DEVICE int offset(int down, int across)
-    {
-        return down * LINE_BYTES + across / LINE_ITEMS * PANEL_BYTES;
-    }
-
-    __device__ char *at(unsigned row, unsigned column) const
-    {
-        return base + column / LINE_ITEMS * PANEL_BYTES + piece_offset(row, column % LINE_ITEMS / 8);
-    }
-};
-
-/* Read anew each time, or the compiler would keep every address that follows from it in a register. */
-DEVICE unsigned thread_now()
-{
-    unsigned index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return index;
-}
 
 /* What a block is to do, in shared memory. */
 struct key_range {
@@ -126,19 +101,6 @@ struct page_feed {
 #pragma unroll 1
         for (int row = n_keys + thread_now() / 64 % 2; row < KEYS; row += 2)
             *reinterpret_cast<uint4 *>(key_tile{tile}.at(row, column)) = {};
-    }
-};
-
-/* An fp8_row whose sizes the compiler knows. Without coded channels it is a row of BF16. */
-template <int N_CODED_, int GROUP_, int N_PLAIN_> struct fixed_row {
-    static constexpr int N_CODED = N_CODED_, GROUP = GROUP_, N_PLAIN = N_PLAIN_;
-    static constexpr int PLAIN_AT = N_CODED + ROUND_UP(N_CODED / GROUP * 4, FP8_ROW_ALIGN);
-    static constexpr int BYTES = PLAIN_AT + N_PLAIN * sizeof(bf16);
-
-    static bool describes(const paged_kv &kv)
-    {
-        return kv.row_width == N_CODED + N_PLAIN && kv.fp8.n_coded == N_CODED &&
-               (!N_CODED || kv.fp8.group_width == GROUP);
     }
 };
 
@@ -255,7 +217,7 @@ template <typename Row, typename Keys> struct row_feed {
             look_up(tile / SET_TILES + SETS - 1);
     }
 
-    /* Three sets hold all of a sparse list, and the later two are looked up while the first keys travel. */
+    /* The later two sets are looked up while the first keys travel. */
     __device__ __forceinline__ void start()
     {
 #pragma unroll 1

@@ -132,8 +132,8 @@ template <typename Shape> struct prefill_job {
         if constexpr (Shape::FP8)
             return load_coded(to, kv_index, key);
         const attention_op &op = p.op;
-        const bf16 *cached =
-            cached_rows(key) + (Shape::LATENT ? p.cache_stride - op.qk_dim : kv_index * op.qk_dim);
+        int row_end = p.cache_stride - op.kv.gap_bytes / (int)sizeof(bf16);
+        const bf16 *cached = cached_rows(key) + (Shape::LATENT ? row_end - op.qk_dim : kv_index * op.qk_dim);
         const bf16 *expanded = expanded_rows(key);
         to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
             bool is_expanded = Shape::LATENT && column < p.nope_dim;

@@ -1,222 +1,221 @@
-/* The indexer of sparse attention: ranks a row's keys, lists the best, and copies their cached rows. */
+/* The indexer of sparse attention, part one: ranks the keys that each row sees.
+ *
+ * A block keeps the queries of a few rows in shared memory. Each of its warps brings 16 keys at a time into
+ * registers, as the left operand, and multiplies them by the heads of all those rows that share the sequence.
+ * So a key's products with a row's heads end up in four lanes. */
 #include "backend/cuda/attention/fp8.cuh"
 #include "backend/cuda/kernels.h"
 
-constexpr int RANK_WARPS = 4, RANK_BLOCKS = 1024, LIST_THREADS = 1024, COPY_WARPS = 8;
-constexpr int LANE_KEYS = WARP / 8, LIST_BATCH = 8; /* whose loads are in flight together */
-constexpr int DIGIT_BITS = 8, N_DIGITS = 1 << DIGIT_BITS;
+constexpr int RANK_THREADS = 2 * GROUP_THREADS, BLOCK_KEYS = RANK_THREADS / WARP * MMA_SIDE;
+constexpr int TILE_HEADS = 64, MAX_TILES = 6;
 
-/* A lane takes eight adjacent channels of each piece, of keys and queries alike, as two tensor-core steps. */
-constexpr int PIECE = 32, PIECES = MAX_INDEX_DIM / PIECE;
+/* A lane takes eight adjacent channels of each piece of a key, as two tensor-core steps. The channels of the
+ * queries are reordered to match. */
+constexpr int PIECE = 32, PIECES = MAX_INDEX_DIM / PIECE, STEPS = 2 * PIECES;
+static_assert(RANK_THREADS == TILE_HEADS * PIECES);
 
-DEVICE uint32_t *ranks_of(const select_rows_op &op, int row)
-{
-    return op.scratch + (size_t)row * op.max_keys;
-}
-
-DEVICE int piece_column(int piece)
-{
-    return piece * PIECE + threadIdx.x % 4 * 8;
-}
-
-/* Eight heads of a row in shared memory, as each lane takes them. Absent channels and heads are zeros. */
+/* Absent channels and heads are zeros. */
 struct head_tile {
-    uint4 queries[PIECES][WARP];
-    float weights[8];
+    char panels[MAX_INDEX_DIM / LINE_ITEMS][TILE_HEADS * LINE_BYTES];
 };
 
-DEVICE void stage_heads(head_tile *tiles, const select_rows_op &op, int64_t row)
+struct rank_memory {
+    float4 weights[MAX_TILES][TILE_HEADS / MMA_SIDE][4]; /* as each of four lanes takes them */
+    int n_keys[MAX_TILES], tables[MAX_TILES];            /* of each row; no keys if it has no choice */
+};
+
+DEVICE int tiles_per_row(const select_rows_op &op)
 {
-    int dim = op.keys.row_width, lane = threadIdx.x % WARP;
-    for (int first = threadIdx.x / WARP * 8; first < op.n_heads; first += RANK_WARPS * 8) {
-        int head = first + lane_row();
-        const bf16 *q = op.q + row * op.q_stride + head * dim;
-        unrolled<PIECES>([&](int piece) {
-            copy_async(shared_address(&tiles[first / 8].queries[piece][lane]), q + piece_column(piece),
-                       head < op.n_heads && piece_column(piece) < dim);
-        });
-    }
-    copy_commit();
-    for (int head = threadIdx.x; head < ROUND_UP(op.n_heads, 8); head += RANK_WARPS * WARP)
-        tiles[head / 8].weights[head % 8] =
-            head < op.n_heads ? bf16_to_float(op.weights[row * op.weight_stride + head]) : 0;
-    copy_wait<0>();
-    __syncthreads();
+    return CEIL_DIV(op.n_heads, TILE_HEADS);
 }
 
-/* Without branches, so that the loads of all a lane's keys are in flight together. */
-template <bool FP8> DEVICE void load_key(uint4 (&to)[PIECES], const paged_kv &keys, const char *row)
+DEVICE void stage_heads(head_tile &tile, float *weights, const select_rows_op &op, int64_t row,
+                        int first_head)
+{
+    int dim = op.keys.row_width, line = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+    int head = first_head + line;
+    const bf16 *q = op.q + row * op.q_stride + head * dim + piece * PIECE;
+    uint4 in[4];
+    unrolled<4>([&](int i) {
+        in[i] = head < op.n_heads && piece * PIECE + i * 8 < dim ? reinterpret_cast<const uint4 *>(q)[i]
+                                                                 : uint4{};
+    });
+    float weight = head < op.n_heads ? bf16_to_float(op.weights[row * op.weight_stride + head]) : 0;
+    auto place = [&](int i) {
+        return reinterpret_cast<uint4 *>(tile.panels[piece / 2] + piece_offset(line, piece % 2 * 4 + i));
+    };
+    *place(0) = {in[0].x, in[1].x, in[2].x, in[3].x};
+    *place(1) = {in[0].y, in[1].y, in[2].y, in[3].y};
+    *place(2) = {in[0].z, in[1].z, in[2].z, in[3].z};
+    *place(3) = {in[0].w, in[1].w, in[2].w, in[3].w};
+    if (piece == 0)
+        weights[line / 16 * 16 + line % 8 / 2 * 4 + line / 8 % 2 * 2 + line % 2] = weight;
+}
+
+/* Without branches, so that the loads of both a lane's keys are in flight together. */
+template <bool FP8>
+DEVICE void load_key(uint32_t (&to)[STEPS][4], int half, const paged_kv &keys, const char *row)
 {
     uint32_t scales = FP8 ? scale_pair(*reinterpret_cast<const uint32_t *>(row + keys.fp8.scales_at)) : 0;
     unrolled<PIECES>([&](int piece) {
-        int column = min(piece_column(piece), keys.row_width - 8); /* Repeats meet queries of zero. */
+        /* Repeats meet queries of zero. */
+        int column = min(piece * PIECE + (int)threadIdx.x % 4 * 8, keys.row_width - 8);
+        uint4 items;
         if constexpr (FP8) {
             uint2 codes = *reinterpret_cast<const uint2 *>(row + column);
-            to[piece] = decode_eight(codes.x, codes.y, scales);
+            items = decode_eight(codes.x, codes.y, scales);
         } else {
-            to[piece] = *reinterpret_cast<const uint4 *>(row + column * sizeof(bf16));
+            items = *reinterpret_cast<const uint4 *>(row + column * sizeof(bf16));
         }
+        to[2 * piece][half] = items.x, to[2 * piece][2 + half] = items.y;
+        to[2 * piece + 1][half] = items.z, to[2 * piece + 1][2 + half] = items.w;
     });
 }
 
-/* Adds eight heads' terms to the scores of this lane's keys. */
-DEVICE void score_heads(float (&scores)[LANE_KEYS], const head_tile &heads,
-                        const uint4 (&keys)[LANE_KEYS][PIECES])
+DEVICE void multiply(float (&products)[TILE_HEADS / 8][4], uint32_t (&keys)[STEPS][4], const head_tile &heads)
 {
-    float products[LANE_KEYS / 2][4] = {};
-    unrolled<PIECES>([&](int piece) {
-        uint4 b = heads.queries[piece][threadIdx.x % WARP];
-        unrolled<LANE_KEYS / 2>([&](int i) {
-            uint4 upper = keys[2 * i][piece], lower = keys[2 * i + 1][piece];
-            mma_bf16(products[i], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-            mma_bf16(products[i], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+    constexpr int PANEL_BYTES = sizeof heads.panels[0];
+    uint32_t first = shared_address(&heads);
+    if constexpr (HAS_WARP_GROUPS) {
+        uint64_t lines = describe_lines(agreed(first));
+        auto of_step = [&](int step) { return lines + ((step / 4 * PANEL_BYTES + step % 4 * 32) >> 4); };
+        pin(products);
+        pin(keys);
+        group_begin();
+        unrolled<STEPS>([&](int step) {
+            if (step == 0)
+                group_mma<false, false>(products, keys[step], lines);
+            else
+                group_mma(products, keys[step], of_step(step));
+        });
+        group_finish();
+        pin(products);
+    } else {
+        unrolled<TILE_HEADS / 8, 4>([&](int eight, int i) { products[eight][i] = 0; });
+        unrolled<PIECES, TILE_HEADS / 8>([&](int piece, int eight) {
+            uint32_t q[4], lane = threadIdx.x % WARP;
+            load_tiles(q, first + piece / 2 * PANEL_BYTES + eight * 8 * LINE_BYTES +
+                              piece_offset(lane % 8, piece % 2 * 4 + lane / 8));
+            mma_bf16(products[eight], keys[2 * piece], q[0], q[1]);
+            mma_bf16(products[eight], keys[2 * piece + 1], q[2], q[3]);
+        });
+    }
+}
+
+/* NaN stays NaN. */
+DEVICE float positive_part(float x)
+{
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
+}
+
+/* Adds this lane's heads' terms to the scores of its two keys, in two chains each. */
+DEVICE void weigh_heads(float (&scores)[4], const float (&products)[TILE_HEADS / 8][4],
+                        const float4 (&weights)[TILE_HEADS / MMA_SIDE][4])
+{
+    unrolled<TILE_HEADS / MMA_SIDE>([&](int step) {
+        float4 own = weights[step][threadIdx.x % 4];
+        unrolled<4>([&](int i) {
+            scores[i] = fmaf(i % 2 ? own.y : own.x, positive_part(products[2 * step][i]), scores[i]);
+            scores[i] = fmaf(i % 2 ? own.w : own.z, positive_part(products[2 * step + 1][i]), scores[i]);
         });
     });
-    unrolled<LANE_KEYS, 2>([&](int key, int i) {
-        float product = products[key / 2][key % 2 * 2 + i];
-        scores[key] = fmaf(heads.weights[lane_column() + i], product < 0 ? 0 : product, scores[key]);
-    });
 }
 
-/* The grid is blocks by rows. A warp ranks as many keys at a time as it has lanes to look them up. */
+/* For the block's rows [start, end), which belong to one sequence. */
 template <bool FP8>
-static __global__ void __launch_bounds__(RANK_WARPS *WARP, 4)
-    rank_kernel(const __grid_constant__ select_rows_op op)
+DEVICE void rank_run(const select_rows_op &op, const rank_memory &shared, const head_tile *tiles,
+                     int first_row, int start, int end, int n_keys)
 {
-    extern __shared__ head_tile head_tiles[];
-    await_inputs();
-    int row = blockIdx.y, last = kv_rows_seen(&op.keys, row) - 1;
-    if (last < op.max_chosen || (int)blockIdx.x * RANK_WARPS * WARP > last)
-        return;
-    stage_heads(head_tiles, op, row);
-    for (int first = (blockIdx.x * RANK_WARPS + threadIdx.x / WARP) * WARP; first <= last;
-         first += gridDim.x * RANK_WARPS * WARP) {
-        uint4 keys[LANE_KEYS][PIECES];
-        float scores[LANE_KEYS] = {};
-        const char *own = kv_row_at(&op.keys, row, min(first + (int)threadIdx.x % WARP, last));
-        unrolled<LANE_KEYS>(
-            [&](int i) { load_key<FP8>(keys[i], op.keys, address_in_lane(own, i * 8 + lane_row())); });
-#pragma unroll 2
-        for (int tile = 0; tile * 8 < op.n_heads; tile++)
-            score_heads(scores, head_tiles[tile], keys);
-        unrolled<LANE_KEYS>([&](int i) {
-            int key = first + i * 8 + lane_row();
-            uint32_t rank = float_sort_key(warp_sum<4>(scores[i]));
-            if (key <= last && threadIdx.x % 4 == 0)
-                ranks_of(op, row)[key] = rank;
-        });
-    }
-}
-
-/* Each warp of a listing block has a run of the keys, and calls `visit(key, rank, is present)` in order. */
-template <typename Visit> DEVICE void walk_ranks(const uint32_t *ranks, int n_keys, Visit visit)
-{
-    int run = CEIL_DIV(n_keys, LIST_THREADS) * WARP, start = threadIdx.x / WARP * run;
-    int end = min(start + run, n_keys);
-    for (int first = start; first < end; first += LIST_BATCH * WARP) {
-        int key = first + threadIdx.x % WARP;
-        uint32_t batch[LIST_BATCH];
-        unrolled<LIST_BATCH>([&](int i) { batch[i] = key + i * WARP < end ? ranks[key + i * WARP] : 0; });
-        unrolled<LIST_BATCH>([&](int i) { visit(key + i * WARP, batch[i], key + i * WARP < end); });
-    }
-}
-
-struct list_memory {
-    int counts[N_DIGITS], warp_totals[WARP];
-    uint32_t least; /* of the chosen ranks */
-    int n_ties;     /* how many of those equal it */
-};
-
-/* Digit by digit, from the highest. */
-DEVICE void find_least_chosen(list_memory &shared, const uint32_t *ranks, int n_keys, int n_wanted)
-{
-    uint32_t least = 0, known = 0;
-    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        int digit = N_DIGITS - 1 - (int)threadIdx.x, total;
-        if (digit >= 0)
-            shared.counts[digit] = 0;
-        __syncthreads();
-        walk_ranks(ranks, n_keys, [&](int, uint32_t rank, bool present) {
-            if (present && (rank & known) == least)
-                atomicAdd(&shared.counts[(rank >> shift) % N_DIGITS], 1);
-        });
-        __syncthreads();
-        int count = digit >= 0 ? shared.counts[digit] : 0;
-        int n_higher = block_prefix(count, shared.warp_totals, total);
-        if (digit >= 0 && n_higher < n_wanted && n_wanted <= n_higher + count) {
-            shared.least = least | (uint32_t)digit << shift;
-            shared.n_ties = n_wanted - n_higher;
+    int n_tiles = tiles_per_row(op), own = threadIdx.x / WARP * MMA_SIDE + lane_row();
+    int group_start = warp_index() / 4 * 4 * MMA_SIDE;
+    int apart = gridDim.x * BLOCK_KEYS;
+    /* Lanes look up each of the warp's keys twice, and ask the L2 cache for half of it. */
+    auto look_up = [&](int first) {
+        int key = first + threadIdx.x / WARP * MMA_SIDE + threadIdx.x % MMA_SIDE;
+        const char *row = kv_row_at(&op.keys, first_row + start, min(key, n_keys - 1));
+        prefetch_line(row + threadIdx.x % WARP / MMA_SIDE * (kv_row_bytes(&op.keys) - op.keys.gap_bytes - 1));
+        return row;
+    };
+    const char *looked_up = look_up(blockIdx.x * BLOCK_KEYS);
+    for (int first = blockIdx.x * BLOCK_KEYS; first + group_start < n_keys; first += apart) {
+        uint32_t keys[STEPS][4];
+        const char *upper_key = address_in_lane(looked_up, lane_row()),
+                   *lower_key = address_in_lane(looked_up, lane_row() + 8);
+        load_key<FP8>(keys, 0, op.keys, upper_key);
+        load_key<FP8>(keys, 1, op.keys, lower_key);
+        looked_up = look_up(first + apart);
+        bool takes_second = threadIdx.x % 2;
+        int key = first + own + takes_second * 8;
+        uint32_t *rank = op.scratch + (size_t)(first_row + start) * op.max_keys + key;
+        for (int row = start; row < end; row++, rank += op.max_keys) {
+            float scores[4] = {};
+#pragma unroll 1
+            for (int tile = row * n_tiles; tile < (row + 1) * n_tiles; tile++) {
+                float products[TILE_HEADS / 8][4];
+                multiply(products, keys, tiles[tile]);
+                weigh_heads(scores, products, shared.weights[tile]);
+            }
+            float upper = scores[0] + scores[1], lower = scores[2] + scores[3];
+            float score =
+                (takes_second ? lower : upper) + __shfl_xor_sync(ALL_LANES, takes_second ? upper : lower, 1);
+            score += __shfl_xor_sync(ALL_LANES, score, 2);
+            if (threadIdx.x % 4 < 2 && key < shared.n_keys[row])
+                *rank = float_sort_key(score);
         }
-        __syncthreads();
-        least = shared.least, n_wanted = shared.n_ties;
-        known |= (N_DIGITS - 1u) << shift;
     }
 }
 
-DEVICE void list_chosen(list_memory &shared, const uint32_t *ranks, int n_keys, int32_t *list)
+/* The grid is shares of the keys by tiles of rows. The last rows, which see most keys, start first. */
+template <bool FP8>
+static __global__ void __launch_bounds__(RANK_THREADS, 2)
+    rank_kernel(const __grid_constant__ select_rows_op op, int block_rows)
 {
-    uint32_t least = shared.least, lanes_before = (1u << threadIdx.x % WARP) - 1;
-    int n_ties = shared.n_ties, n_higher = 0, n_tied = 0, total;
-    walk_ranks(ranks, n_keys, [&](int, uint32_t rank, bool present) {
-        n_higher += present && rank > least;
-        n_tied += present && rank == least;
-    });
-    /* From here on, they count the keys before those that the warp has come to. */
-    n_higher = __shfl_sync(ALL_LANES, block_prefix(n_higher, shared.warp_totals, total), 0);
+    extern __shared__ __align__(1024) head_tile head_tiles[];
+    int first_row = (gridDim.y - 1 - blockIdx.y) * block_rows,
+        n_rows = min(block_rows, op.n_rows - first_row);
+    int n_tiles = tiles_per_row(op), n_own = 0;
+    auto &shared = *reinterpret_cast<rank_memory *>(head_tiles + block_rows * n_tiles);
+    if ((int)threadIdx.x < n_rows) { /* Positions are older than any kernel nearby. */
+        n_own = kv_rows_seen(&op.keys, first_row + threadIdx.x);
+        shared.n_keys[threadIdx.x] = n_own = n_own > op.max_chosen ? n_own : 0;
+        shared.tables[threadIdx.x] = op.keys.tables[first_row + threadIdx.x];
+    }
+    bool has_work = __syncthreads_or(n_own > (int)blockIdx.x * BLOCK_KEYS);
+    await_inputs();
+    if (!has_work)
+        return;
+#pragma unroll 3
+    for (int tile = 0; tile < n_rows * n_tiles; tile++)
+        stage_heads(head_tiles[tile], &shared.weights[tile][0][0].x, op, first_row + tile / n_tiles,
+                    tile % n_tiles * TILE_HEADS);
+    publish_to_groups();
     __syncthreads();
-    n_tied = __shfl_sync(ALL_LANES, block_prefix(n_tied, shared.warp_totals, total), 0);
-    walk_ranks(ranks, n_keys, [&](int key, uint32_t rank, bool present) {
-        bool is_higher = present && rank > least, is_tied = present && rank == least;
-        uint32_t higher = __ballot_sync(ALL_LANES, is_higher), tied = __ballot_sync(ALL_LANES, is_tied);
-        int ties_before = n_tied + __popc(tied & lanes_before);
-        if (is_higher || (is_tied && ties_before < n_ties))
-            list[n_higher + __popc(higher & lanes_before) + min(ties_before, n_ties)] = key;
-        n_higher += __popc(higher), n_tied += __popc(tied);
-    });
-}
-
-static __global__ void __launch_bounds__(LIST_THREADS) list_kernel(const __grid_constant__ select_rows_op op)
-{
-    __shared__ list_memory shared;
-    await_inputs();
-    int row = blockIdx.x, n_keys = kv_rows_seen(&op.keys, row);
-    int32_t *list = op.chosen + (size_t)row * op.max_chosen;
-    if (threadIdx.x == 0)
-        op.last_chosen[row] = min(n_keys, op.max_chosen) - 1;
-    if (n_keys <= op.max_chosen) {
-        for (int key = threadIdx.x; key < n_keys; key += LIST_THREADS)
-            list[key] = key;
-        return;
+    for (int start = 0, end = 0; start < n_rows; start = end) {
+        int n_keys = 0;
+        while (end < n_rows && shared.n_keys[end] > 0 && shared.tables[end] == shared.tables[start])
+            n_keys = max(n_keys, shared.n_keys[end++]);
+        if (n_keys > 0)
+            rank_run<FP8>(op, shared, head_tiles, first_row, start, end, n_keys);
+        else
+            end++;
     }
-    const uint32_t *ranks = ranks_of(op, row);
-    find_least_chosen(shared, ranks, n_keys, op.max_chosen);
-    list_chosen(shared, ranks, n_keys, list);
-}
-
-/* A warp copies one cached row. */
-static __global__ void __launch_bounds__(COPY_WARPS *WARP)
-    copy_kernel(const __grid_constant__ select_rows_op op)
-{
-    await_inputs();
-    int row = blockIdx.y, index = blockIdx.x * COPY_WARPS + threadIdx.x / WARP;
-    if (index > op.last_chosen[row])
-        return;
-    int position = op.chosen[(size_t)row * op.max_chosen + index];
-    auto *from = reinterpret_cast<const uint4 *>(kv_row_at(&op.rows, row, position));
-    auto *to = reinterpret_cast<uint4 *>(select_output(&op, row, index));
-    for (int i = threadIdx.x % WARP; i < select_row_bytes(&op) / (int)sizeof(uint4); i += WARP)
-        to[i] = from[i];
 }
 
 void cuda_select_rows(const select_rows_op *op, cudaStream_t stream)
 {
+    int n_tiles = CEIL_DIV(op->n_heads, TILE_HEADS);
+    static_assert(MAX_INDEX_HEADS <= MAX_TILES * TILE_HEADS);
+    CHECK(op->n_heads <= MAX_INDEX_HEADS && op->max_keys % RANK_ALIGN == 0);
     if (op->n_rows == 0)
         return;
-    int n_blocks = MIN(CEIL_DIV(op->max_keys, RANK_WARPS * WARP), CEIL_DIV(RANK_BLOCKS, op->n_rows));
-    launch(kv_is_fp8(&op->keys) ? rank_kernel<true> : rank_kernel<false>, dim3(n_blocks, op->n_rows),
-           RANK_WARPS * WARP, CEIL_DIV(op->n_heads, 8) * sizeof(head_tile), stream, *op);
-    launch(list_kernel, op->n_rows, LIST_THREADS, 0, stream, *op);
-    if (op->out)
-        launch(copy_kernel, dim3(CEIL_DIV(op->max_chosen, COPY_WARPS), op->n_rows), COPY_WARPS * WARP, 0,
-               stream, *op);
+    int block_rows = MAX(1, MIN(op->run_rows, MAX_TILES / n_tiles));
+    int n_row_tiles = CEIL_DIV(op->n_rows, block_rows);
+    /* Staging is a block's fixed cost, so there are several waves only where rows share much work. */
+    int n_blocks = 2 * cuda_attribute(cudaDevAttrMultiProcessorCount) * MIN(CEIL_DIV(op->n_rows, 64), 5);
+    int n_shares = MIN(CEIL_DIV(op->max_keys, BLOCK_KEYS), MAX(1, n_blocks / n_row_tiles));
+    launch(kv_is_fp8(&op->keys) ? rank_kernel<true> : rank_kernel<false>, dim3(n_shares, n_row_tiles),
+           RANK_THREADS, block_rows * n_tiles * sizeof(head_tile) + sizeof(rank_memory), stream, *op,
+           block_rows);
+    cuda_list_best(op, stream);
 }

@@ -114,9 +114,8 @@ DEVICE void rotate_back(const decode_params &p, int64_t row, int column, float &
     if (pair < 0 || pair >= p.n_pairs)
         return;
     const float *angles = p.angles + row * 2 * p.n_pairs + pair;
-    float cosine = angles[0], sine = angles[p.n_pairs], rotated = fmaf(low, cosine, high * sine);
-    high = fmaf(high, cosine, -low * sine);
-    low = rotated;
+    float2 back = rotated({low, high}, angles[0], -angles[p.n_pairs]);
+    low = back.x, high = back.y;
 }
 
 /* The splits that one block computes. The group's first `n_folded` make its part 0. */
@@ -250,8 +249,12 @@ static inline decode_params plan_decode(const cuda_attention *a, const attention
  * it. */
 bool cuda_latent_takes(const attention_op *op);
 void cuda_latent_decode(cuda_attention *attention, const attention_op *op);
-bool cuda_latent_takes(const window_attention_op *op);
-void cuda_latent_window(cuda_attention *attention, const window_attention_op *op);
+
+/* Sparse attention on any GPU and at any width. */
+void cuda_sparse_by_warps(cuda_attention *attention, const sparse_attention_op *op);
+
+/* The most parts that Hopper's kernel leaves for a row. */
+constexpr int MAX_SPARSE_PARTS = 8;
 
 /* After a kernel that may have left parts. */
 void cuda_decode_merge(cuda_attention *attention, const decode_params &p);

@@ -19,7 +19,7 @@ struct cuda_attention {
     float2 *part_stats;
     int *n_parts;
     size_t part_capacity; /* in heads of rows */
-    int part_width, max_decode_rows;
+    int part_width, max_decode_rows, max_sparse_keys;
 
     /* MLA prefill: a round's keys and values, and the states of rows whose keys span rounds. */
     bf16 *expanded;
@@ -58,6 +58,11 @@ DEVICE float power_of_two(float exponent)
 DEVICE float key_weight(float score, float scale, float peak)
 {
     return power_of_two(fmaf(score, scale, -peak));
+}
+
+DEVICE float2 rotated(float2 pair, float cosine, float sine)
+{
+    return {fmaf(pair.x, cosine, -pair.y * sine), fmaf(pair.y, cosine, pair.x * sine)};
 }
 
 DEVICE float inverse_mass(float mass)

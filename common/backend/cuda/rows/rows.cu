@@ -127,10 +127,13 @@ void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream)
 
 static __global__ void ring_write_kernel(const __grid_constant__ ring_write_op op)
 {
-    await_inputs();
     int row = blockIdx.x, word = thread_in_row();
-    if (word < op.ring.slots.slot_bytes / (int)sizeof(uint4) && ring_keeps(&op, row))
-        reinterpret_cast<uint4 *>(ring_slot(&op.at, &op.ring, row, op.at.positions[row]))[word] =
+    char *slot = word < op.ring.slots.slot_bytes / (int)sizeof(uint4) && ring_keeps(&op, row)
+                     ? ring_slot(&op.at, &op.ring, row, op.at.positions[row])
+                     : nullptr; /* Places are older than any kernel nearby. */
+    await_inputs();
+    if (slot)
+        reinterpret_cast<uint4 *>(slot)[word] =
             reinterpret_cast<const uint4 *>(op.ring.fresh + (int64_t)row * op.ring.fresh_bytes)[word];
 }
 

@@ -5,152 +5,148 @@
  * in order, and makes the output and the next mixes. */
 #include "backend/cuda/attention/tiles.cuh"
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/runtime/coding.cuh"
 
-constexpr int SLICE_WARPS = 4, SLICE_COLUMNS = SLICE_WARPS * MMA_SIDE;
+constexpr int SLICE_WARPS = 4, WARP_COLUMNS = 32, SLICE_COLUMNS = SLICE_WARPS * WARP_COLUMNS, STEP_ROWS = 8;
 constexpr int WEIGHT_TILES = STREAM_WEIGHTS / 8;
 constexpr int SQUARES = STREAM_WEIGHTS,
               SLICE_SUMS = SQUARES + 1; /* The sum of squares follows the products. */
-constexpr int MAX_UPDATE_BLOCKS = 1024; /* Past that, a block keeps its weights for more rows. */
+constexpr int RESIDENT_BLOCKS = 3, STEPS_AHEAD = 2;
 
 static_assert(N_STREAMS == 4 && STREAM_WEIGHTS % 8 == 0 && SLICE_SUMS <= WARP);
 
-/* Four F32 numbers for tensor cores, each as the sum of two in BF16. */
-struct split_four {
-    uint32_t high[2], low[2];
-};
-
-DEVICE split_four split(const float (&x)[4])
+DEVICE uint4 load_bits(const bf16 *from)
 {
-    split_four parts;
-    unrolled<2>([&](int i) {
-        parts.high[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
-        float2 high = unpack_bf16(parts.high[i]);
-        parts.low[i] = pack_bf16(x[2 * i] - high.x, x[2 * i + 1] - high.y);
-    });
-    return parts;
+    return *reinterpret_cast<const uint4 *>(from);
 }
 
-DEVICE void load4(float (&to)[4], const float *from)
+DEVICE uint32_t word_of(const uint4 &words, int i)
 {
-    float4 x = *reinterpret_cast<const float4 *>(from);
-    to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-DEVICE void load4(float (&to)[4], const bf16 *from)
+/* Step 1, for eight columns of a row. */
+DEVICE void update_streams(const join_streams_op &op, int64_t row, int column, uint32_t (&x)[N_STREAMS][4])
 {
-    uint2 bits = *reinterpret_cast<const uint2 *>(from);
-    float2 low = unpack_bf16(bits.x), high = unpack_bf16(bits.y);
-    to[0] = low.x, to[1] = low.y, to[2] = high.x, to[3] = high.y;
-}
-
-/* Step 1, for four columns of a row. `x` starts as zeros. */
-DEVICE void update_streams(const join_streams_op &op, int64_t row, int column, float (&x)[N_STREAMS][4])
-{
-    float in[4];
-    load4(in, op.in + row * op.width + column);
-    if (op.first) {
-        if (op.seeds)
+    const bf16 *from = op.first ? op.seeds + (row * (1 + N_STREAMS) + 1) * op.width + column
+                                : op.streams + row * N_STREAMS * op.width + column;
+    uint4 in = load_bits(op.in + row * op.width + column), before[N_STREAMS];
+    unrolled<N_STREAMS>(
+        [&](int i) { before[i] = !op.first || op.seeds ? load_bits(from + i * op.width) : uint4{}; });
+    float4 mixes[1 + N_STREAMS] = {{1, 1, 1, 1}, {1, 0, 0, 0}, {0, 1, 0, 0}, {0, 0, 1, 0}, {0, 0, 0, 1}};
+    if (!op.first)
+        unrolled<1 + N_STREAMS>(
+            [&](int i) { mixes[i] = reinterpret_cast<const float4 *>(op.mixes + row * STREAM_MIXES)[i]; });
+    unrolled<4>([&](int word) {
+        float2 sums[N_STREAMS] = {};
+        unrolled<1 + N_STREAMS>([&](int i) {
+            float2 pair = unpack_bf16(word_of(i ? before[i - 1] : in, word));
+            float mix[] = {mixes[i].x, mixes[i].y, mixes[i].z, mixes[i].w};
             unrolled<N_STREAMS>([&](int to) {
-                load4(x[to], op.seeds + (row * (1 + N_STREAMS) + 1 + to) * op.width + column);
+                sums[to] = {fmaf(mix[to], pair.x, sums[to].x), fmaf(mix[to], pair.y, sums[to].y)};
             });
-        unrolled<N_STREAMS, 4>([&](int to, int i) { x[to][i] += in[i]; });
-        return;
-    }
-    float before[N_STREAMS][4], gains[N_STREAMS], mix[N_STREAMS][N_STREAMS];
-    load4(gains, op.mixes + row * STREAM_MIXES);
-    unrolled<N_STREAMS>([&](int from) {
-        load4(before[from], op.streams + (row * N_STREAMS + from) * op.width + column);
-        load4(mix[from], op.mixes + row * STREAM_MIXES + (1 + from) * N_STREAMS);
+        });
+        unrolled<N_STREAMS>([&](int to) { x[to][word] = pack_bf16(sums[to].x, sums[to].y); });
     });
-    unrolled<N_STREAMS, 4>([&](int to, int i) {
-        x[to][i] = gains[to] * in[i];
-        unrolled<N_STREAMS>([&](int from) { x[to][i] = fmaf(mix[from][to], before[from][i], x[to][i]); });
+    unrolled<N_STREAMS>([&](int to) {
+        *reinterpret_cast<uint4 *>(op.streams + (row * N_STREAMS + to) * op.width +
+                                   column) = {x[to][0], x[to][1], x[to][2], x[to][3]};
     });
 }
 
-/* A warp's 16 columns of each stream. A lane has four of them, of weights and rows alike. */
+/* A warp's 32 columns of each stream. A lane has eight of them, of weights and rows alike. Each F32 weight is
+ * the sum of two in BF16, which are the upper and the lower half of the tensor cores' left operand. */
 struct slice_step {
     const join_streams_op &op;
     int column;
-    split_four weights[WEIGHT_TILES][N_STREAMS];
+    uint32_t weights[WEIGHT_TILES][N_STREAMS][2][4];
 
     __device__ __forceinline__ void load_weights()
     {
-        float loaded[WEIGHT_TILES][N_STREAMS][4] = {};
+        float loaded[WEIGHT_TILES][N_STREAMS][8] = {};
         unrolled<WEIGHT_TILES, N_STREAMS>([&](int tile, int stream) {
             int64_t index = tile * 8 + lane_row();
             if (column < op.width && index < (op.last ? N_STREAMS : STREAM_WEIGHTS))
-                load4(loaded[tile][stream], op.project + (index * N_STREAMS + stream) * op.width + column);
+                load8(loaded[tile][stream], op.project + (index * N_STREAMS + stream) * op.width + column);
         });
-        unrolled<WEIGHT_TILES, N_STREAMS>(
-            [&](int tile, int stream) { weights[tile][stream] = split(loaded[tile][stream]); });
-    }
-
-    /* For the 16 rows from `first_row` on. */
-    __device__ __forceinline__ void run(int first_row, float (&sums)[MMA_SIDE][SLICE_SUMS]) const
-    {
-        float x[2][N_STREAMS][4] = {}, products[WEIGHT_TILES][4] = {}, squares[2] = {};
-        auto row_of = [&](int half) -> int64_t { return first_row + half * 8 + lane_row(); };
-        auto is_present = [&](int half) { return row_of(half) < op.n_rows && column < op.width; };
-        unrolled<2>([&](int half) {
-            if (is_present(half))
-                update_streams(op, row_of(half), column, x[half]);
-        });
-        unrolled<2, N_STREAMS>([&](int half, int stream) {
-            const float(&own)[4] = x[half][stream];
-            if (is_present(half))
-                *reinterpret_cast<float4 *>(op.streams + (row_of(half) * N_STREAMS + stream) * op.width +
-                                            column) = {own[0], own[1], own[2], own[3]};
-            unrolled<4>([&](int i) { squares[half] = fmaf(own[i], own[i], squares[half]); });
-        });
-        unrolled<N_STREAMS>([&](int stream) {
-            split_four upper = split(x[0][stream]), lower = split(x[1][stream]);
-            uint32_t high[4] = {upper.high[0], lower.high[0], upper.high[1], lower.high[1]};
-            uint32_t low[4] = {upper.low[0], lower.low[0], upper.low[1], lower.low[1]};
-            unrolled<WEIGHT_TILES>([&](int tile) {
-                const split_four &w = weights[tile][stream];
-                mma_bf16(products[tile], low, w.high[0], w.high[1]);
-                mma_bf16(products[tile], high, w.low[0], w.low[1]);
-                mma_bf16(products[tile], high, w.high[0], w.high[1]);
+        unrolled<WEIGHT_TILES, N_STREAMS>([&](int tile, int stream) {
+            unrolled<4>([&](int word) {
+                const float *pair = loaded[tile][stream] + 2 * word;
+                uint32_t *parts = weights[tile][stream][word / 2] + word % 2 * 2;
+                parts[0] = pack_bf16(pair[0], pair[1]);
+                float2 high = unpack_bf16(parts[0]);
+                parts[1] = pack_bf16(pair[0] - high.x, pair[1] - high.y);
             });
         });
-        unrolled<2>([&](int half) {
-            float *to = sums[half * 8 + lane_row()], total = warp_sum<4>(squares[half]);
-            unrolled<WEIGHT_TILES, 2>(
-                [&](int tile, int i) { to[tile * 8 + lane_column() + i] = products[tile][2 * half + i]; });
-            if (threadIdx.x % 4 == 0)
-                to[SQUARES] = total;
+    }
+
+    /* Registers are full of weights, so the rows ahead wait in the L2 cache. */
+    __device__ __forceinline__ void prefetch(int64_t row) const
+    {
+        if (row >= op.n_rows || column >= op.width)
+            return;
+        prefetch_line(op.in + row * op.width + column);
+        if (!op.first)
+            unrolled<N_STREAMS>(
+                [&](int i) { prefetch_line(op.streams + (row * N_STREAMS + i) * op.width + column); });
+    }
+
+    __device__ __forceinline__ void run(int row, float (&sums)[STEP_ROWS][SLICE_SUMS]) const
+    {
+        uint32_t x[N_STREAMS][4] = {};
+        if (row < op.n_rows && column < op.width)
+            update_streams(op, row, column, x);
+        float products[WEIGHT_TILES][4] = {}, squares[4] = {}; /* The squares are a product's diagonal. */
+        unrolled<N_STREAMS, 2>([&](int stream, int step) {
+            uint32_t low = x[stream][2 * step], high = x[stream][2 * step + 1];
+            unrolled<WEIGHT_TILES>(
+                [&](int tile) { mma_bf16(products[tile], weights[tile][stream][step], low, high); });
+            mma_bf16(squares, {low, 0, high, 0}, low, high);
+        });
+        unrolled<2>([&](int i) {
+            float *to = sums[lane_column() + i];
+            unrolled<WEIGHT_TILES>(
+                [&](int tile) { to[tile * 8 + lane_row()] = products[tile][i] + products[tile][2 + i]; });
+            if (lane_row() == lane_column() + i)
+                to[SQUARES] = squares[i];
         });
     }
 };
 
-/* The grid is slices by tiles of rows. `sums` is [n_rows, slices, SLICE_SUMS]. */
-static __global__ void __launch_bounds__(SLICE_WARPS *WARP, 3)
+/* The grid is slices by shares of the rows. `sums` is [n_rows, slices, SLICE_SUMS]. */
+static __global__ void __launch_bounds__(SLICE_WARPS *WARP, RESIDENT_BLOCKS)
     update_kernel(const __grid_constant__ join_streams_op op, float *sums)
 {
-    __shared__ float warp_sums[SLICE_WARPS][MMA_SIDE][SLICE_SUMS];
-    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    slice_step step = {op, (int)blockIdx.x * SLICE_COLUMNS + warp * MMA_SIDE + lane % 4 * 4};
+    __shared__ float warp_sums[2][SLICE_WARPS][STEP_ROWS][SLICE_SUMS];
+    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, apart = gridDim.y * STEP_ROWS;
+    slice_step step = {op, (int)blockIdx.x * SLICE_COLUMNS + warp * WARP_COLUMNS + lane % 4 * 8};
     step.load_weights();
     await_inputs();
-    for (int first = blockIdx.y * MMA_SIDE; first < op.n_rows; first += gridDim.y * MMA_SIDE) {
-        step.run(first, warp_sums[warp]);
+    step.prefetch(blockIdx.y * STEP_ROWS + lane_row() + apart);
+    for (int first = blockIdx.y * STEP_ROWS, turn = 0; first < op.n_rows; first += apart, turn ^= 1) {
+        step.prefetch(first + lane_row() + STEPS_AHEAD * apart);
+        step.run(first + lane_row(), warp_sums[turn][warp]);
         __syncthreads();
-        for (int row = warp; row < min(MMA_SIDE, op.n_rows - first) && lane < SLICE_SUMS;
+        for (int row = warp; row < min(STEP_ROWS, op.n_rows - first) && lane < SLICE_SUMS;
              row += SLICE_WARPS) {
             float total = 0;
-            unrolled<SLICE_WARPS>([&](int i) { total += warp_sums[i][row][lane]; });
+            unrolled<SLICE_WARPS>([&](int i) { total += warp_sums[turn][i][row][lane]; });
             sums[((size_t)(first + row) * gridDim.x + blockIdx.x) * SLICE_SUMS + lane] = total;
         }
-        __syncthreads();
     }
 }
+
+/* A thread of the second kernel takes two runs of eight columns, and a last warp makes the mixes meanwhile.
+ */
+constexpr int RUNS = 2, JOIN_COLUMNS = WARP * RUNS * 8,
+              MAX_JOIN_WARPS = MAX_CUDA_STREAM_WIDTH / JOIN_COLUMNS + 1;
+enum { SQUARES_ADDED = 1 }; /* a barrier */
 
 /* Step 2. Lane i of every warp gets m[i]. */
 DEVICE float add_slices(const join_streams_op &op, const float *sums)
 {
-    constexpr int WARP_SLICES = WARP * 8 / SLICE_COLUMNS; /* A warp adds up those of its own columns. */
-    __shared__ float warp_sums[WARP][WARP];
+    constexpr int WARP_SLICES = JOIN_COLUMNS / SLICE_COLUMNS; /* A warp adds up those of its own columns. */
+    __shared__ float warp_sums[MAX_JOIN_WARPS][WARP];
     int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     float total = 0;
     unrolled<WARP_SLICES>([&](int i) {
@@ -160,7 +156,7 @@ DEVICE float add_slices(const join_streams_op &op, const float *sums)
     warp_sums[warp][lane] = total;
     __syncthreads();
     total = 0;
-    for (int i = 0; i < (int)blockDim.x / WARP; i++)
+    for (int i = 0; i < (int)blockDim.x / WARP - 1; i++)
         total += warp_sums[i][lane];
     return total * rsqrtf(__shfl_sync(ALL_LANES, total, SQUARES) / (N_STREAMS * op.width) + op.norm_eps);
 }
@@ -169,7 +165,7 @@ DEVICE float add_slices(const join_streams_op &op, const float *sums)
 DEVICE void write_mixes(const join_streams_op &op, float logit, float *mixes)
 {
     constexpr int ITEMS = N_STREAMS * N_STREAMS;
-    int lane = threadIdx.x;
+    int lane = threadIdx.x % WARP;
     float mix = __shfl_sync(ALL_LANES, logit, 2 * N_STREAMS + lane % ITEMS);
     mix = exponential(mix - warp_max<N_STREAMS>(mix));
     mix = mix / warp_sum<N_STREAMS>(mix) + op.eps;
@@ -190,38 +186,59 @@ DEVICE void write_mixes(const join_streams_op &op, float logit, float *mixes)
         mixes[lane - N_STREAMS] = 2 * sigmoid(logit);
 }
 
-/* A block takes a row, and a thread eight columns. */
-static __global__ void __launch_bounds__(MAX_CUDA_STREAM_WIDTH / 8)
+/* A block takes a row. The last rows come first, since they may still be in the L2 cache. */
+static __global__ void __launch_bounds__(MAX_JOIN_WARPS *WARP, 2)
     join_kernel(const __grid_constant__ join_streams_op op, const float *sums)
 {
-    __shared__ float warp_squares[WARP];
-    int64_t row = blockIdx.x;
-    int column = threadIdx.x * 8, width = op.width, lane = threadIdx.x % WARP;
+    __shared__ float warp_squares[MAX_JOIN_WARPS];
+    int64_t row = gridDim.x - 1 - blockIdx.x;
+    int width = op.width, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP,
+        n_warps = blockDim.x / WARP - 1;
+    auto column_of = [&](int run) { return warp * JOIN_COLUMNS + (run * WARP + lane) * 8; };
     int index = min(lane, (op.last ? N_STREAMS : STREAM_WEIGHTS) - 1);
     float scale = op.scale[min(index / N_STREAMS, 2)], base = op.base[index];
-    float weight[8], streams[N_STREAMS][8] = {}, x[8] = {}, squares = 0;
-    load8(weight, op.norm + min(column, width - 8));
+    unrolled<RUNS>([&](int run) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(op.norm + min(column_of(run), width - 8)));
+    });
     await_inputs();
 
-    if (column < width)
-        unrolled<N_STREAMS>(
-            [&](int i) { load8(streams[i], op.streams + (row * N_STREAMS + i) * width + column); });
-    float logit = fmaf(scale, add_slices(op, sums + row * CEIL_DIV(width, SLICE_COLUMNS) * SLICE_SUMS), base);
-    float own_share = sigmoid(logit) + op.eps;
-    bf16 *out = op.out + row * (op.emits_streams ? 1 + N_STREAMS : 1) * width + column;
-    unrolled<N_STREAMS>([&](int stream) {
-        float share = __shfl_sync(ALL_LANES, own_share, stream);
-        unrolled<8>([&](int i) { x[i] = fmaf(share, streams[stream][i], x[i]); });
-        if (op.emits_streams && column < width)
-            store8(out + (1 + stream) * width, streams[stream]);
+    uint4 streams[RUNS][N_STREAMS] = {};
+    unrolled<RUNS, N_STREAMS>([&](int run, int i) {
+        if (column_of(run) < width)
+            streams[run][i] = __ldcg(
+                reinterpret_cast<const uint4 *>(op.streams + (row * N_STREAMS + i) * width + column_of(run)));
     });
-    unrolled<8>([&](int i) { squares = fmaf(x[i], x[i], squares); });
-    float inverse_size = rsqrtf(block_sum(squares, warp_squares) / width + op.norm_eps);
-    unrolled<8>([&](int i) { x[i] = weight[i] * (x[i] * inverse_size); });
-    if (column < width)
-        store8(out, x);
-    if (!op.last && threadIdx.x < WARP)
-        write_mixes(op, logit, op.mixes + row * STREAM_MIXES);
+    float logit = fmaf(scale, add_slices(op, sums + row * CEIL_DIV(width, SLICE_COLUMNS) * SLICE_SUMS), base);
+    if (warp == n_warps) {
+        if (!op.last)
+            write_mixes(op, logit, op.mixes + row * STREAM_MIXES);
+        return;
+    }
+    float own_share = sigmoid(logit) + op.eps, x[RUNS][8] = {}, squares = 0;
+    bf16 *out = op.out + row * (op.emits_streams ? 1 + N_STREAMS : 1) * width;
+    unrolled<RUNS, N_STREAMS>([&](int run, int stream) {
+        float share = __shfl_sync(ALL_LANES, own_share, stream), items[8];
+        unpack8(items, streams[run][stream]);
+        unrolled<8>([&](int i) { x[run][i] = fmaf(share, items[i], x[run][i]); });
+        if (op.emits_streams && column_of(run) < width)
+            *reinterpret_cast<uint4 *>(out + (1 + stream) * width + column_of(run)) = streams[run][stream];
+    });
+    unrolled<RUNS, 8>([&](int run, int i) { squares = fmaf(x[run][i], x[run][i], squares); });
+    squares = warp_sum(squares);
+    if (lane == 0)
+        warp_squares[warp] = squares;
+    meet(SQUARES_ADDED, n_warps * WARP);
+    float inverse_size = rsqrtf(warp_sum(lane < n_warps ? warp_squares[lane] : 0) / width + op.norm_eps);
+    unrolled<RUNS>([&](int run) {
+        float weight[8];
+        load8(weight, op.norm + min(column_of(run), width - 8));
+        unrolled<8>([&](int i) { x[run][i] = weight[i] * (x[run][i] * inverse_size); });
+        if (column_of(run) >= width)
+            return;
+        store8(out + column_of(run), x[run]);
+        if (op.coded.codes)
+            store8_coded(op.coded, row, column_of(run), pack8(x[run]));
+    });
 }
 
 size_t cuda_streams_scratch_bytes(int n_rows, int width)
@@ -232,7 +249,8 @@ size_t cuda_streams_scratch_bytes(int n_rows, int width)
 void cuda_join_streams(const join_streams_op *op, float *scratch, cudaStream_t stream)
 {
     int n_slices = CEIL_DIV(op->width, SLICE_COLUMNS);
-    dim3 grid(n_slices, MIN(CEIL_DIV(op->n_rows, MMA_SIDE), MAX_UPDATE_BLOCKS / n_slices));
-    launch(update_kernel, grid, SLICE_WARPS * WARP, 0, stream, *op, scratch);
-    launch(join_kernel, op->n_rows, ROUND_UP(op->width / 8, WARP), 0, stream, *op, scratch);
+    int n_shares = MAX(1, RESIDENT_BLOCKS * cuda_attribute(cudaDevAttrMultiProcessorCount) / n_slices);
+    launch(update_kernel, dim3(n_slices, MIN(CEIL_DIV(op->n_rows, STEP_ROWS), n_shares)), SLICE_WARPS * WARP,
+           0, stream, *op, scratch);
+    launch(join_kernel, op->n_rows, (CEIL_DIV(op->width, JOIN_COLUMNS) + 1) * WARP, 0, stream, *op, scratch);
 }

@@ -202,6 +202,11 @@ DEVICE void store8(float *to, const float (&from)[8])
     reinterpret_cast<float4 *>(to)[1] = {from[4], from[5], from[6], from[7]};
 }
 
+DEVICE void prefetch_line(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DEVICE uint32_t shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);

@@ -131,10 +131,10 @@ template <int PENDING = 0> DEVICE void group_finish()
     group_wait<PENDING>();
 }
 
-/* A warp group of a block of three leaves registers to the others, or takes those that they have left. */
-template <int COUNT> DEVICE void use_registers()
+/* One of a block's warp groups leaves registers to the others, or takes those that they have left. */
+template <int COUNT, int GROUPS = 3> DEVICE void use_registers()
 {
-    if constexpr (COUNT < 168)
+    if constexpr (COUNT < 512 / GROUPS / 8 * 8)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
     else
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));

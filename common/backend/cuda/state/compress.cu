@@ -69,16 +69,16 @@ static __global__ void __launch_bounds__(MAX_LATENT_RANK)
     __shared__ bf16 channels[MAX_LATENT_RANK];
     int row = blockIdx.x, width = op.out.row_width, ratio = op.out.ratio;
     float weight = (int)threadIdx.x < width ? op.norm[threadIdx.x] : 0;
-    await_inputs();
-    int end = op.at.positions[row] + 1, start = end - ratio;
+    int end = op.at.positions[row] + 1, start = end - ratio; /* Places are older than any kernel nearby. */
     if (start < 0 || start % ratio)
-        return;
+        return await_inputs();
     int first = op.overlaps ? max(0, start - ratio) : start;
     char *out = kv_row_at(&op.out, row, start / ratio);
     for (int i = threadIdx.x; i < end - first; i += blockDim.x)
         tokens[i] =
             reinterpret_cast<const bf16 *>(ring_read(&op.at, &op.inputs, row, first + i)) + op.first_column;
     __syncthreads();
+    await_inputs();
     float pooled = pool_tokens(op, tokens, end - first);
     float inverse_size = rsqrtf(block_sum(pooled * pooled, warp_squares) / width + op.eps);
     channels[threadIdx.x] = (bf16)pack_bf16(rotate(op, weight * (pooled * inverse_size), start), 0);

@@ -126,8 +126,3 @@ template <typename T> DEVICE T *slot_in_lane(const char *own, int lane)
 {
     return reinterpret_cast<T *>(const_cast<char *>(address_in_lane(own, lane)));
 }
-
-DEVICE void prefetch_line(const void *address)
-{
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
