@@ -44,13 +44,13 @@ __device__ float __uint_as_float(unsigned);
 __device__ unsigned __float_as_uint(float);
 __device__ unsigned long long __float2ull_rn(float);
 __device__ int __popc(unsigned), __clz(int), __clzll(long long), __syncthreads_and(int),
-    __any_sync(unsigned, int), __all_sync(unsigned, int), __ffs(int);
+    __syncthreads_or(int), __any_sync(unsigned, int), __all_sync(unsigned, int), __ffs(int);
 __device__ void __syncwarp();
 __device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned, unsigned),
     __reduce_max_sync(unsigned, unsigned), atomicInc(unsigned *, unsigned);
 __device__ size_t __cvta_generic_to_shared(const void *);
 template <typename T> __device__ T __ldcg(const T *);
-template <typename T> __device__ T __shfl_sync(unsigned, T, int);
+template <typename T> __device__ T __shfl_sync(unsigned, T, int, int = 32);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
 template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);
 template <typename T, typename U> __device__ T atomicAdd(T *, U);

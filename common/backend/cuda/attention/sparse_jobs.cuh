@@ -76,6 +76,7 @@ struct key_walk {
     static constexpr int WARP_KEYS = 16;
 
     job_list &jobs;
+    int cold_bytes;      /* of each row, to be asked for early; a prompt's are in the L2 cache already */
     sparse_job job = {}; /* `first_key` moves on */
     const char *looked_up = nullptr;
     int first_lane = 0;
@@ -105,6 +106,8 @@ struct key_walk {
         int key = job.first_key + lane / WARP_KEYS * KEYS + first_line() + lane % WARP_KEYS;
         looked_up = job.exists() && key < job.end_key ? sparse_key(&jobs.p.op, job.row, key) : nullptr;
         first_lane = 0;
+        for (int at = 0; looked_up && at < cold_bytes; at += LINE_BYTES)
+            prefetch_line(looked_up + at);
     }
 };
 

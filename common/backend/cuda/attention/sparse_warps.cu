@@ -261,6 +261,7 @@ static void launch_shape(cuda_attention *a, const sparse_attention_op *op)
 
 void cuda_sparse_by_warps(cuda_attention *attention, const sparse_attention_op *op)
 {
+    CHECK(op->at.n_rows > 0 && op->n_heads > 0);
     if (!op->window)
         return launch_shape<MAX_LATENT_ROPE>(attention, op);
     const fp8_row &f = op->cached.fp8;
