@@ -81,7 +81,8 @@ static int rows_that_fit(const pace *paces, const step_limits *limits, const seq
 static int choose_replay_rows(const step_limits *limits, const step *s)
 {
     int n_rows = REPLAY_GROUP_ROWS;
-    while (n_rows * ((int)s->groups.count + 1) > step_max_decode_rows(limits) / PADDED_SHARE_DIVISOR)
+    while (n_rows > 1 &&
+           n_rows * ((int)s->groups.count + 1) > step_max_decode_rows(limits) / PADDED_SHARE_DIVISOR)
         n_rows /= 2;
     return MAX(n_rows, step_drawing_rows(s));
 }

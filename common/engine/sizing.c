@@ -119,9 +119,11 @@ static pool_room room_beside_chunk(const sizing_case *c, const options *flags, i
     sizing plan;
     if (!plan_with_chunk(&by_config, &leaders, &plan, &(error){0}))
         return (pool_room){0};
+    int64_t page_bytes = (int64_t)sizing_page_bytes(&plan);
+    CHECK(page_bytes > 0);
     int64_t bytes = (int64_t)c->share_bytes -
                     (int64_t)(sizing_fixed_bytes(&plan) + plan.nccl_bytes + plan.overhead_bytes);
-    return (pool_room){.bytes = bytes, .tokens = bytes / (int64_t)sizing_page_bytes(&plan) * PAGE_TOKENS};
+    return (pool_room){.bytes = bytes, .tokens = bytes / page_bytes * PAGE_TOKENS};
 }
 
 /* Experts and narrow models want large chunks, as far as memory allows. */

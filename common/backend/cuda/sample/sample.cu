@@ -157,9 +157,9 @@ static __global__ void __launch_bounds__(THREADS) tally_kernel(tally_op op)
     for (int i = threadIdx.x; i < run.n_prompt + run.n_generated; i += THREADS) {
         uint32_t *seen = history + op.tokens[run.first_token + i];
         if (i < run.n_prompt)
-            atomicOr(seen, SEEN_IN_PROMPT);
+            atomicOr(seen, (uint32_t)SEEN_IN_PROMPT);
         else
-            atomicAdd(seen, SEEN_GENERATED);
+            atomicAdd(seen, (uint32_t)SEEN_GENERATED);
     }
 }
 
