@@ -58,7 +58,9 @@ struct logit_row {
 
     __device__ __forceinline__ void edit(float (&own)[LANE_TOKENS], int segment) const
     {
-        if (rule && rule->n_edits > 0)
+        if (!rule)
+            return;
+        if (rule->n_edits > 0)
             add_biases(own, segment);
         if (history)
             penalize(own, segment);
