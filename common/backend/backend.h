@@ -27,6 +27,7 @@ typedef struct {
     int latent_rank, rope_dim;                     /* 0 without MLA */
     int n_experts, n_chosen_experts, expert_width; /* 0 without MoE */
     int window_dim, max_window_keys;               /* 0 without window attention and its streams */
+    bool fp8_kv;
 
     /* Only in a group: moe_experts then gets up to so many rows, each with one choice among so many experts.
      */
@@ -91,7 +92,6 @@ struct backend {
     void (*sparse_attention)(backend *b, const sparse_attention_op *op);
     void (*join_streams)(backend *b, const join_streams_op *op);
     void (*recurrence)(backend *b, const recurrence_op *op);
-    void (*gate)(backend *b, const gate_op *op);
     void (*sum_parts)(backend *b, const sum_parts_op *op);
     void (*moe_route)(backend *b, const moe_route_op *op);
     void (*moe_experts)(backend *b, const moe_experts_op *op);

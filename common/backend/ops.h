@@ -201,7 +201,7 @@ typedef struct {
     kv_span spans[MAX_KV_SPANS];
     int n_spans, n_rows;
     const float *angles; /* from rope_angles_op */
-    int n_pairs;         /* a multiple of 4, as is each `rotate_from` */
+    int n_pairs;         /* a multiple of 4; each `rotate_from` is one of 8 */
     bool adjacent_pairs; /* rotates channels (2i, 2i + 1), else (i, i + n_pairs) */
     float eps;
 } kv_write_op;
@@ -216,7 +216,8 @@ typedef struct {
  *
  * Prefill operations take `chunks`, which list the rows to compute in order. Decode operations take groups of
  * `group_rows` rows of one sequence, at consecutive positions; a group may end in, or consist of, padding
- * rows, whose output is zero. Several groups may belong to one sequence. Only decode runs in graphs.
+ * rows, whose output is zero. Several groups may belong to one sequence, and then have the same table. Only
+ * decode runs in graphs.
  *
  *                     q per head         cache row                          out per head
  *   gqa_*             qk_dim             [K heads | V heads]                v_dim (= qk_dim)
@@ -232,6 +233,15 @@ typedef struct {
     const prompt_chunk *chunks, *host_chunks; /* the same list, on the device and on the host */
     int n_chunks;
     int group_rows;
+
+    /* gqa_decode: host, or NULL. It is done first, on the same rows and pages, but what it leaves in `q` is
+     * undefined. Its spans are the queries, the keys and the values. */
+    const kv_write_op *write;
+
+    /* GQA: or NULL; [n_rows, n_heads, v_dim], rows `q_stride` apart. Each rounded output is multiplied by the
+     * sigmoid of its gate, and rounded again. */
+    const bf16 *gates;
+    coded_rows coded; /* of `out`, under GQA with a `v_dim` of whole blocks */
 
     int rope_dim; /* MLA; rank = kv.row_width - rope_dim */
     const matrix

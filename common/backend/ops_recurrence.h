@@ -118,11 +118,3 @@ PORTABLE bf16 *recurrence_entry(const recurrence_op *op, head_history *history, 
 {
     return (bf16 *)(history + 1) + position % HISTORY_TOKENS * recurrence_entry_width(op);
 }
-
-/* rows *= sigmoid(gates), rounded once. */
-typedef struct {
-    bf16 *rows;        /* [n_rows, width] */
-    const bf16 *gates; /* [n_rows, width], or with `one_gate` [n_rows, 1]; rows `gate_stride` apart */
-    int n_rows, width, gate_stride;
-    bool one_gate;
-} gate_op;

@@ -151,6 +151,7 @@ model *model_open(backend *b, const model_spec *spec, error *err)
     const model_config *c = spec->config;
     int n_ranks = layers_attention_ranks(c, MAX(1, spec->n_ranks));
     backend_limits limits = {
+        .fp8_kv = spec->fp8_kv,
         .max_rows = spec->max_rows,
         .max_decode_rows = spec->max_decode_rows,
         .max_context = spec->max_context,
@@ -262,7 +263,8 @@ static void run_layer(const model *m, int index, const batch *rows, bool whole)
     kv.positions = rows->positions;
     kv.tables = rows->tables;
     kv.pages = rows->pages;
-    a->store(a, &heads, rows, &kv);
+    if (!whole || !a->attend_stores)
+        a->store(a, &heads, rows, &kv);
     if (whole)
         a->attend(a, &heads, rows, &kv);
     if (a->keep)

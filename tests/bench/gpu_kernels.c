@@ -183,27 +183,32 @@ static void swiglu(bench *s, int set)
     s->b->swiglu(s->b, &(swiglu_op){s->out, s->in, s->n_rows, INNER});
 }
 
-static void kv_write(bench *s, int set)
+static kv_write_op write_op(const bench *s, int set)
 {
     bf16 *keys = s->out + WIDTH, *values = keys + KV_WIDTH / 2;
-    s->b->kv_write(
-        s->b,
-        &(kv_write_op){.kv = s->kv[set],
-                       .spans = {{s->out, QKV_WIDTH, N_HEADS, HEAD_DIM, s->numbers, 0, NOT_CACHED},
-                                 {keys, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, s->numbers, 0, 0},
-                                 {values, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, NULL, NOT_ROTATED, KV_WIDTH / 2}},
-                       .n_spans = 3,
-                       .n_rows = s->n_rows,
-                       .angles = s->numbers,
-                       .n_pairs = HEAD_DIM / 2,
-                       .eps = 1e-6f});
+    return (kv_write_op){
+        .kv = s->kv[set],
+        .spans = {{s->out, QKV_WIDTH, N_HEADS, HEAD_DIM, s->numbers, 0, NOT_CACHED},
+                  {keys, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, s->numbers, 0, 0},
+                  {values, QKV_WIDTH, N_KV_HEADS, HEAD_DIM, NULL, NOT_ROTATED, KV_WIDTH / 2}},
+        .n_spans = 3,
+        .n_rows = s->n_rows,
+        .angles = s->numbers,
+        .n_pairs = HEAD_DIM / 2,
+        .eps = 1e-6f};
+}
+
+static void kv_write(bench *s, int set)
+{
+    kv_write_op write = write_op(s, set);
+    s->b->kv_write(s->b, &write);
 }
 
 static void decode_layer(bench *s, int set)
 {
     norm(s, set);
     multiply(s, &s->dense[QKV][set], s->in, s->out);
-    kv_write(s, set);
+    kv_write_op write = write_op(s, set);
     s->b->gqa_decode(s->b, &(attention_op){.kv = s->kv[set],
                                            .q = s->out,
                                            .out = s->in,
@@ -214,7 +219,8 @@ static void decode_layer(bench *s, int set)
                                            .qk_dim = HEAD_DIM,
                                            .v_dim = HEAD_DIM,
                                            .scale = 0.1f,
-                                           .group_rows = 1});
+                                           .group_rows = 1,
+                                           .write = &write});
     multiply(s, &s->dense[OUTPUT][set], s->in, s->out);
     norm(s, set);
     matmul_op gated = product_op(s, &s->dense[GATE_UP][set], s->in, s->out);

@@ -19,6 +19,7 @@ static const shape shapes[] = {
 static const shape narrow_shapes[] = {{4, 2, 16, 16, 0, 0}, {3, 3, 16, 8, 16, 8}};
 static const shape full_shapes[] = {
     {32, 8, 128, 128, 0, 0},       /* Qwen3-8B */
+    {16, 2, 256, 256, 0, 0},       /* Qwen3.5-35B-A3B */
     {16, 16, 192, 128, 512, 64},   /* DeepSeek-V2-Lite */
     {20, 20, 256, 256, 512, 64},   /* GLM-4.7-Flash */
     {128, 128, 192, 128, 512, 64}, /* DeepSeek-V3 */
@@ -101,7 +102,8 @@ static scene scene_start(void **state, const shape *sh, const int *lengths, int 
                              .qk_dim = sh->qk_dim,
                              .v_dim = sh->v_dim,
                              .latent_rank = sh->rank,
-                             .rope_dim = sh->rope_dim};
+                             .rope_dim = sh->rope_dim,
+                             .fp8_kv = in_fp8};
     assert_true(n_sequences <= MAX_SEQUENCES);
     for (int i = 0; i < n_sequences; i++)
         limits.max_context = MAX(limits.max_context, lengths[i]);
@@ -554,6 +556,121 @@ static void a_decode_graph_follows_the_positions_of_each_replay(void **state)
     }
 }
 
+/* Queries, keys and values as a projection leaves them, for the rows of `b`. */
+static kv_write_op random_write(scene *s, const batch *b, tensor *projected)
+{
+    const shape *sh = &s->shape;
+    int dim = sh->qk_dim, q_width = sh->n_heads * dim, kv_width = sh->n_kv_heads * dim;
+    int stride = q_width + 2 * kv_width + ROW_GAP, n_pairs = dim == 256 ? 32 : dim / 2;
+    *projected = tensor_random_bf16(s->r, (size_t)b->op.n_rows * stride, kv_size());
+    bf16 *q = projected->device;
+    const float *q_norm = tensor_random_f32(s->r, dim, 4 / kv_size()).device,
+                *k_norm = tensor_random_f32(s->r, dim, 2 * kv_size()).device;
+    return (kv_write_op){
+        .kv = b->op.kv,
+        .spans = {{q, stride, sh->n_heads, dim, q_norm, 0, NOT_CACHED},
+                  {q + q_width, stride, sh->n_kv_heads, dim, k_norm, 0, 0},
+                  {q + q_width + kv_width, stride, sh->n_kv_heads, dim, NULL, NOT_ROTATED, kv_width}},
+        .n_spans = 3,
+        .n_rows = b->op.n_rows,
+        .angles = tensor_random_f32(s->r, (size_t)b->op.n_rows * 2 * n_pairs, 1).device,
+        .n_pairs = n_pairs,
+        .eps = 1e-6f};
+}
+
+static void assert_write_joins_decode(scene *s, const span *groups, int n_groups, int group_rows)
+{
+    backend *device = s->r->b;
+    batch b = batch_make(s, groups, n_groups, group_rows);
+    tensor projected, caches[2], outs[2];
+    kv_write_op write = random_write(s, &b, &projected);
+    b.op.q = projected.device;
+    b.op.q_stride = write.spans[0].stride;
+    for (int joined = 0; joined < 2; joined++) {
+        tensor_upload(s->r, &projected);
+        caches[joined] = tensor_clone(s->r, in_fp8 ? &s->coded : &s->cache);
+        outs[joined] = tensor_clone(s->r, &b.out);
+        b.op.kv.cache = write.kv.cache = caches[joined].device;
+        b.op.out = outs[joined].device;
+        b.op.write = joined ? &write : NULL;
+        if (!joined)
+            device->kv_write(device, &write);
+        device->gqa_decode(device, &b.op);
+        tensor_download(s->r, &caches[joined]);
+        tensor_download(s->r, &outs[joined]);
+    }
+    assert_true(tensor_at(&outs[0], 0) != 0 && isfinite(tensor_at(&outs[0], 0)));
+    assert_same_bits(&caches[0], 0, &caches[1], 0, caches[0].count);
+    assert_same_bits(&outs[0], 0, &outs[1], 0, outs[0].count);
+}
+
+/* From one row to a replay, in which groups read what others of the same batch write. */
+static void decode_that_writes_its_kv_has_the_bits_of_two_operations(void **state)
+{
+    static const int lengths[] = {641, 1, 66, 130}, replayed[] = {1, 5, 20};
+    for (const shape *sh = shapes; sh->rank == 0; sh++) {
+        scene s = scene_start(state, sh, lengths, COUNT_OF(lengths), 256);
+        assert_write_joins_decode(&s, tails(&s, 1), 1, 1);
+        for (size_t i = 0; i < COUNT_OF(replayed); i++)
+            for (int group_rows = 1; group_rows <= 3; group_rows += 2) {
+                span *ends = tails(&s, replayed[i]), groups[64];
+                int n_groups = 0;
+                for (int j = 0; j < s.n_sequences; j++)
+                    n_groups += cut(&s, ends[j], group_rows, groups + n_groups);
+                groups[n_groups++] = (span){0};
+                assert_write_joins_decode(&s, groups, n_groups, group_rows);
+            }
+    }
+}
+
+/* Runs `plain` again, with gates and with room for codes. */
+static void assert_gated_and_coded(scene *s, const batch *plain)
+{
+    backend *device = s->r->b;
+    attention_op op = plain->op;
+    int width = op.n_heads * op.v_dim;
+    tensor gates = tensor_random_bf16(s->r, (size_t)op.n_rows * op.q_stride, 4),
+           out = tensor_poisoned(s->r, plain->out.count, DTYPE_BF16),
+           codes = tensor_poisoned(s->r, plain->out.count / 2, DTYPE_BF16),
+           scales = tensor_poisoned(s->r, (size_t)op.n_rows * CEIL_DIV(width, E4M3_BLOCK), DTYPE_F32);
+    op.gates = gates.device;
+    op.out = out.device;
+    if (device->is_gpu && op.v_dim % E4M3_BLOCK == 0)
+        op.coded = (coded_rows){codes.device, scales.device, width, op.n_rows};
+    (plain->is_decode ? device->gqa_decode : device->gqa_prefill)(device, &op);
+    tensor_download(s->r, &out);
+    tensor_download(s->r, &codes);
+    tensor_download(s->r, &scales);
+    double *expected = rig_host(s->r, width, sizeof *expected);
+    for (size_t row = 0; row < (size_t)op.n_rows; row++) {
+        for (int i = 0; i < width; i++)
+            expected[i] = tensor_at(&plain->out, row * width + i) /
+                          (1 + exp(-tensor_at(&gates, row * op.q_stride + i)));
+        assert_close(&out, row * width, expected, width, BF16_TOLERANCE);
+    }
+    for (size_t first = 0; op.coded.codes && first < out.count; first += E4M3_BLOCK) {
+        float largest = 0;
+        for (size_t i = first; i < first + E4M3_BLOCK; i++)
+            largest = fmaxf(largest, fabsf((float)tensor_at(&out, i)));
+        float scale = coded_rows_scale(largest);
+        assert_true(tensor_at(&scales, first % width / E4M3_BLOCK * op.n_rows + first / width) == scale);
+        for (size_t i = first; i < first + E4M3_BLOCK; i++)
+            assert_int_equal(((e4m3 *)codes.host)[i],
+                             e4m3_from_float((float)tensor_at(&out, i) * (1 / scale)));
+    }
+}
+
+static void outputs_are_gated_and_coded(void **state)
+{
+    static const int lengths[] = {3, 100, 300, 1700};
+    for (const shape *sh = shapes; sh->rank == 0; sh++) {
+        scene s = scene_start(state, sh, lengths, COUNT_OF(lengths), 128);
+        batch prompts = prefill(&s, tails(&s, 37), 3), replies = decode(&s, tails(&s, 2), s.n_sequences, 3);
+        assert_gated_and_coded(&s, &prompts);
+        assert_gated_and_coded(&s, &replies);
+    }
+}
+
 static void a_gpu_refuses_a_head_size_by_name(void **state)
 {
     rig_needs_gpu(state);
@@ -585,6 +702,8 @@ int main(void)
         cmocka_unit_test(prefill_bits_do_not_depend_on_chunks),
         cmocka_unit_test(hundreds_of_short_chunks_fit_one_batch),
         cmocka_unit_test(decode_bits_do_not_depend_on_groups_or_batches),
+        cmocka_unit_test(decode_that_writes_its_kv_has_the_bits_of_two_operations),
+        cmocka_unit_test(outputs_are_gated_and_coded),
         cmocka_unit_test(a_sequence_of_nan_harms_no_other),
         cmocka_unit_test(decode_bits_hold_at_full_size),
         cmocka_unit_test(prefill_bits_hold_at_full_size),

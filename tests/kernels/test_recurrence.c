@@ -314,30 +314,12 @@ static void a_long_chunk_has_the_bits_of_short_ones(void **state)
     }
 }
 
-static void gates_scale_each_channel_or_a_whole_row(void **state)
-{
-    enum { N_ROWS = 3, WIDTH = 1032, STRIDE = WIDTH + 8 };
-    rig *r = rig_start(state, NULL);
-    for (int one_gate = 0; one_gate < 2; one_gate++) {
-        tensor rows = tensor_random_bf16(r, N_ROWS * WIDTH, 1),
-               gates = tensor_random_bf16(r, N_ROWS * STRIDE, 4);
-        double expected[N_ROWS * WIDTH];
-        for (size_t i = 0; i < rows.count; i++)
-            expected[i] = tensor_at(&rows, i) *
-                          plain_sigmoid(tensor_at(&gates, i / WIDTH * STRIDE + (one_gate ? 0 : i % WIDTH)));
-        r->b->gate(r->b, &(gate_op){rows.device, gates.device, N_ROWS, WIDTH, STRIDE, one_gate});
-        tensor_download(r, &rows);
-        assert_close(&rows, 0, expected, rows.count, BF16_TOLERANCE);
-    }
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(prompts_and_replies_match_the_plain_twin),
         cmocka_unit_test(chunks_drafts_and_replays_give_the_same_bits),
         cmocka_unit_test(a_long_chunk_has_the_bits_of_short_ones),
-        cmocka_unit_test(gates_scale_each_channel_or_a_whole_row),
     };
     return run_kernel_tests(tests);
 }

@@ -44,7 +44,9 @@ __device__ float __uint_as_float(unsigned);
 __device__ unsigned __float_as_uint(float);
 __device__ unsigned long long __float2ull_rn(float);
 __device__ int __popc(unsigned), __clz(int), __clzll(long long), __syncthreads_and(int),
-    __syncthreads_or(int), __any_sync(unsigned, int), __all_sync(unsigned, int), __ffs(int);
+    __syncthreads_or(int), __any_sync(unsigned, int), __all_sync(unsigned, int), __ffs(int),
+    __ffsll(long long), __popcll(unsigned long long);
+__device__ unsigned __umulhi(unsigned, unsigned);
 __device__ void __syncwarp();
 __device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned, unsigned),
     __reduce_max_sync(unsigned, unsigned), atomicInc(unsigned *, unsigned);

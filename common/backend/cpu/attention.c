@@ -166,6 +166,8 @@ static void decode(backend *b, const attention_op *op, key_form form, int n_kv_h
 
 void cpu_gqa_decode(backend *b, const attention_op *op)
 {
+    if (op->write)
+        cpu_kv_write(b, op->write);
     decode(b, op, KEYS_PER_HEAD, op->n_kv_heads);
 }
 

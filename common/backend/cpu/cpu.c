@@ -127,7 +127,6 @@ static const backend cpu_table = {
     .sparse_attention = cpu_sparse_attention,
     .join_streams = cpu_join_streams,
     .recurrence = cpu_recurrence,
-    .gate = cpu_gate,
     .sum_parts = cpu_sum_parts,
     .copy_columns = cpu_copy_columns,
     .attach_thread = cpu_attach_thread,

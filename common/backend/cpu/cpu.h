@@ -138,7 +138,6 @@ void cpu_join_streams(backend *b, const join_streams_op *op);
 
 /* recurrence.c */
 void cpu_recurrence(backend *b, const recurrence_op *op);
-void cpu_gate(backend *b, const gate_op *op);
 
 /* moe.c */
 void cpu_moe_route(backend *b, const moe_route_op *op);

@@ -1,5 +1,7 @@
 #include "backend/cpu/query_block.h"
 
+#include "backend/scalar.h"
+
 enum { QUERY_BATCH = 4 * TILE_ROWS };
 
 /* One tile's keys and values, packed once for all the queries of a block. */
@@ -230,13 +232,21 @@ void query_block_merge(const cpu_kernels *kernels, const query_block *block, att
     }
 }
 
+static void apply_gates(bf16 *items, const bf16 *gates, int count)
+{
+    for (int i = 0; i < count; i++)
+        items[i] = bf16_from_float(bf16_to_float(items[i]) * sigmoid(bf16_to_float(gates[i])));
+}
+
 void query_block_emit(const cpu_kernels *kernels, const query_block *block, attention_state state)
 {
     const attention_op *op = block->op;
     for (int i = 0; i < query_block_size(block); i++) {
         size_t row = block->rows.first_row + i / block->n_heads,
                head = block->first_head + i % block->n_heads;
-        kernels->emit(op->out + (row * op->n_heads + head) * op->v_dim,
-                      state.sums + i * sum_width(kernels, block), 1 / state.softmax[i].total, op->v_dim);
+        bf16 *out = op->out + (row * op->n_heads + head) * op->v_dim;
+        kernels->emit(out, state.sums + i * sum_width(kernels, block), 1 / state.softmax[i].total, op->v_dim);
+        if (op->gates)
+            apply_gates(out, op->gates + row * op->q_stride + head * op->v_dim, op->v_dim);
     }
 }

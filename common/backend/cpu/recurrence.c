@@ -155,19 +155,3 @@ void cpu_recurrence(backend *b, const recurrence_op *op)
     size_t run_ns = (size_t)op->at.n_rows / MAX(n_runs, 1) * op->key_dim * op->value_dim / 2;
     cpu_run(b, n_runs * op->n_value_heads, run_ns, scan_run, &(recurrence_job){op, runs});
 }
-
-static void gate_row(cpu_worker *w, const void *job, int row)
-{
-    (void)w;
-    const gate_op *op = job;
-    bf16 *items = op->rows + (size_t)row * op->width;
-    const bf16 *gates = op->gates + (size_t)row * op->gate_stride;
-    for (int i = 0; i < op->width; i++)
-        items[i] =
-            bf16_from_float(bf16_to_float(items[i]) * sigmoid(bf16_to_float(gates[op->one_gate ? 0 : i])));
-}
-
-void cpu_gate(backend *b, const gate_op *op)
-{
-    cpu_run(b, op->n_rows, (size_t)op->width * 8, gate_row, op);
-}

@@ -209,7 +209,6 @@ ON_STREAM(kv_write, kv_write_op)
 ON_STREAM(select_rows, select_rows_op)
 ON_STREAM(ring_write, ring_write_op)
 ON_STREAM(compress, compress_op)
-ON_STREAM(gate, gate_op)
 ON_STREAM(sum_parts, sum_parts_op)
 ON_STREAM(moe_route, moe_route_op)
 ON_STREAM(tally, tally_op)
@@ -366,7 +365,6 @@ static const backend TABLE = {
     .sparse_attention = sparse_attention,
     .join_streams = join_streams,
     .recurrence = recurrence,
-    .gate = gate,
     .sum_parts = sum_parts,
     .moe_route = moe_route,
     .moe_experts = moe_experts,

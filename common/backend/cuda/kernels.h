@@ -16,7 +16,6 @@ void cuda_add_bias(const bias_op *op, cudaStream_t stream);
 void cuda_swiglu(const swiglu_op *op, cudaStream_t stream);
 void cuda_copy_rows(const copy_rows_op *op, cudaStream_t stream);
 void cuda_ring_write(const ring_write_op *op, cudaStream_t stream);
-void cuda_gate(const gate_op *op, cudaStream_t stream);
 void cuda_sum_parts(const sum_parts_op *op, cudaStream_t stream);
 
 /* delta_decode.cu and delta_scan.cu, for the rows of each role */

@@ -1,12 +1,18 @@
 /* What every kind of attention shares. */
 #include "model/blocks/block.h"
 
-void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op)
+kv_write_op attention_kv_write(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op)
 {
     op.kv = *kv;
     op.n_rows = batch_rows(rows);
     op.angles = op.angles ? op.angles : ws->angles;
     op.n_pairs = ws->config->rope.n_pairs;
+    return op;
+}
+
+void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op)
+{
+    op = attention_kv_write(ws, rows, kv, op);
     ws->backend->kv_write(ws->backend, &op);
 }
 
@@ -35,6 +41,8 @@ attention_op attention_for_prompts(const workspace *ws, const batch *rows, const
     op.kv.tables += first;
     op.q += first * op.q_stride;
     op.out += first * op.n_heads * op.v_dim;
+    op.gates = op.gates ? op.gates + first * op.q_stride : NULL;
+    op.coded = coded_rows_from(op.coded, first);
     op.n_rows = rows->n_prompt_rows;
     op.chunks = rows->chunks;
     op.host_chunks = rows->host_chunks;

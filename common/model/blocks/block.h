@@ -93,6 +93,7 @@ struct attention {
     attention_stage *store;  /* projects `ws->in`, writes KV and prepares queries */
     attention_stage *attend; /* after that: attends, and projects into `ws->out` */
     attention_stage *keep;   /* last, or NULL: writes the rings that those two read */
+    bool attend_stores;      /* `attend` also does the work of `store`, in fewer launches */
 };
 
 typedef struct feed_forward feed_forward;
@@ -125,8 +126,9 @@ static inline paged_kv indexer_key_rows(const workspace *ws)
     return cache_rows(ws, width, fp8_row_of(width, width, 0));
 }
 
-/* The one call that writes KV: completes `op`, of which a block gives the spans, the kind of pairs, and
- * the angles if they are not the usual ones. */
+/* Completes `op`, of which a block gives the spans, the kind of pairs, and the angles if they are not the
+ * usual ones. The second also runs it. */
+kv_write_op attention_kv_write(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op);
 void attention_write_kv(const workspace *ws, const batch *rows, const paged_kv *kv, kv_write_op op);
 
 /* Narrow an operation over all rows, with queries in `q` and results in `out`, to the rows of one role. */

@@ -7,7 +7,6 @@ typedef struct {
     linear project, output;
     kv_write_op write;
     attention_op op;
-    gate_op gate;
 } gqa;
 
 static void gqa_store(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
@@ -20,18 +19,18 @@ static void gqa_store(const attention *a, const workspace *ws, const batch *rows
 static void gqa_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
 {
     const gqa *self = (const gqa *)a;
+    kv_write_op write = attention_kv_write(ws, rows, kv, self->write);
+    linear_run(ws, &self->project, batch_rows(rows));
+    if (rows->n_prompt_rows)
+        ws->backend->kv_write(ws->backend, &write);
     if (rows->n_decode_rows) {
         attention_op op = attention_for_decode(ws, rows, kv, self->op);
+        op.write = rows->n_prompt_rows ? NULL : &write;
         ws->backend->gqa_decode(ws->backend, &op);
     }
     if (rows->n_prompt_rows) {
         attention_op op = attention_for_prompts(ws, rows, kv, self->op);
         ws->backend->gqa_prefill(ws->backend, &op);
-    }
-    if (ws->config->gated_heads) {
-        gate_op gate = self->gate;
-        gate.n_rows = batch_rows(rows);
-        ws->backend->gate(ws->backend, &gate);
     }
     linear_run(ws, &self->output, batch_rows(rows));
 }
@@ -105,11 +104,11 @@ const attention *gqa_load(const workspace *ws)
     linear_part output[] = {{"self_attn.o_proj", uncut(c->width), c->output_bias}, {0}};
 
     gqa *self = weights_object(ws->weights, sizeof *self);
-    self->base = (attention){own_rows(ws), gqa_store, gqa_attend};
+    self->base = (attention){own_rows(ws), gqa_store, gqa_attend, .attend_stores = true};
     self->project = load_inputs(ws, queries, keys, qkv);
     self->output = linear_load(ws, output, queries, heads, 0, ws->out);
-    self->gate =
-        (gate_op){heads, columns_from(qkv, q_width + 2 * kv_width), .width = q_width, .gate_stride = stride};
+    if (dim % E4M3_BLOCK == 0)
+        self->output.product.coded_in = workspace_codes(ws, "head codes", ws->max_rows, q_width);
     self->write = (kv_write_op){
         .spans = {{qkv, stride, q_width / dim, dim, q_norm, 0, NOT_CACHED},
                   {columns_from(qkv, q_width), stride, kv_width / dim, dim, k_norm, 0, 0},
@@ -118,6 +117,12 @@ const attention *gqa_load(const workspace *ws)
         .n_spans = 3,
         .eps = c->norm_eps,
     };
-    self->op = (attention_op){.q = qkv, .q_stride = stride, .out = heads, .qk_dim = dim, .v_dim = dim};
+    self->op = (attention_op){.q = qkv,
+                              .q_stride = stride,
+                              .out = heads,
+                              .qk_dim = dim,
+                              .v_dim = dim,
+                              .gates = c->gated_heads ? columns_from(qkv, q_width + 2 * kv_width) : NULL,
+                              .coded = self->output.product.coded_in};
     return &self->base;
 }

@@ -41,6 +41,8 @@ cuda_attention *cuda_attention_create(const backend_limits *limits, cudaStream_t
     attention->n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
     attention->processor_shared_bytes = cuda_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     cudaError_t status = cuda_decode_reserve(attention, limits);
+    if (status == cudaSuccess)
+        status = cuda_grouped_reserve(attention, limits);
     if (status == cudaSuccess && limits->window_dim == 0)
         status = cuda_prefill_reserve(attention, limits);
     if (status == cudaSuccess)
@@ -58,6 +60,7 @@ void cuda_attention_free(cuda_attention *attention)
     cudaFree(attention->part_sums);
     cudaFree(attention->part_stats);
     cudaFree(attention->n_parts);
+    cudaFree(attention->n_arrived);
     cudaFree(attention->expanded);
     cudaFree(attention->carry);
     free(attention);

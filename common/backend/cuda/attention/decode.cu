@@ -1,62 +1,39 @@
-/* Decode attention, for GQA and for MLA in its absorbed form, on any GPU. */
+/* Decode attention, for MLA in its absorbed form, on any GPU. */
 #include "backend/cuda/attention/block.cuh"
 #include "backend/cuda/attention/fp8.cuh"
 
 constexpr size_t MAX_PART_BYTES = 256 << 20;
 
-/* Brings a KV head's rows of a page into a tile. */
+/* Brings the rows of a page into a tile. */
 template <typename Shape> struct page_loader {
     using tile = shared_tile<Shape::WIDTH>;
     using coded = coded_part<Shape::KEYS, Shape::V, Shape::THREADS>;
     static constexpr int KEYS = Shape::KEYS;
 
     const decode_params &p;
-    int kv_head;
 
     __device__ __forceinline__ void load_keys(tile to, const bf16 *rows, int n_keys) const
     {
         const attention_op &op = p.op;
-        const bf16 *keys = rows + kv_head * op.qk_dim, *values = keys + op.kv.row_width / 2;
-        int width = Shape::LATENT ? op.kv.row_width : op.qk_dim;
         to.template fill_columns<KEYS, Shape::THREADS>([&](int column) {
-            bool is_key = column < Shape::QK;
-            column -= is_key ? 0 : Shape::QK;
-            return column_source{(is_key ? keys : values) + column, op.kv.row_width,
-                                 column < width ? n_keys : 0};
+            return column_source{rows + column, op.kv.row_width, column < op.kv.row_width ? n_keys : 0};
         });
-    }
-
-    __device__ coded_columns coded_keys() const
-    {
-        return Shape::LATENT ? coded_columns::latent(p.op.kv.fp8, 0)
-                             : coded_columns::head(p.op.kv.fp8, kv_head);
-    }
-
-    __device__ coded_columns coded_values() const
-    {
-        return coded_columns::head(p.op.kv.fp8, p.op.n_kv_heads + kv_head);
     }
 
     __device__ __forceinline__ void load_coded_keys(tile to, const bf16 *rows, int n_keys) const
     {
         const fp8_row &f = p.op.kv.fp8;
-        coded::fill(to, 0, f, coded_keys(), rows, n_keys);
-        if constexpr (Shape::LATENT) {
-            static_assert(Shape::THREADS * 8 == KEYS * MAX_LATENT_ROPE);
-            int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
-            copy_async(shared_address(to.at(row, Shape::V + column)),
-                       rows + ((row * f.row_bytes + f.plain_at) / 2 + column),
-                       row < n_keys && column < p.op.rope_dim);
-        } else {
-            coded::fill(to, Shape::QK, f, coded_values(), rows, n_keys);
-        }
+        coded::fill(to, 0, f, coded_columns::latent(f, 0), rows, n_keys);
+        static_assert(Shape::THREADS * 8 == KEYS * MAX_LATENT_ROPE);
+        int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+        copy_async(shared_address(to.at(row, Shape::V + column)),
+                   rows + ((row * f.row_bytes + f.plain_at) / 2 + column),
+                   row < n_keys && column < p.op.rope_dim);
     }
 
     __device__ __forceinline__ void decode_keys(tile keys) const
     {
-        coded::decode(keys, 0, coded_keys());
-        if constexpr (!Shape::LATENT)
-            coded::decode(keys, Shape::QK, coded_values());
+        coded::decode(keys, 0, coded_columns::latent(p.op.kv.fp8, 0));
     }
 };
 
@@ -71,7 +48,7 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
         p,
         *reinterpret_cast<decode_exchange<Shape, BANDS> *>(decode_memory + p.n_stages * Shape::STAGE_BYTES),
         work.group, within / p.n_row_tiles, within % p.n_row_tiles * BANDS * MMA_SIDE};
-    page_loader<Shape> loader = {p, block.kv_head};
+    page_loader<Shape> loader = {p};
 
     const int32_t *pages = p.op.kv.pages + work.table;
     int key = split_start(p.first_level, work.first_split), end_key = portion_end_key(p, work);
@@ -125,36 +102,25 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::blocks(BANDS))
     }
 }
 
-template <typename Shape, int BANDS>
-static void launch_bands(cuda_attention *a, const attention_op *op, int n_kv_heads)
+template <typename Shape, int BANDS> static void launch_bands(cuda_attention *a, const attention_op *op)
 {
-    decode_params p = plan_blocks<Shape, BANDS>(a, op, n_kv_heads);
+    decode_params p = plan_blocks<Shape, BANDS>(a, op, 1);
     launch(decode_kernel<Shape, BANDS>, decode_grid(p), Shape::THREADS, block_bytes<Shape, BANDS>(p),
            a->stream, p);
     cuda_decode_merge(a, p);
 }
 
 /* A row meets the same instructions in either band, so the number of bands may follow `group_rows`. */
-template <typename Shape> static void launch_decode(cuda_attention *a, const attention_op *op, int n_kv_heads)
+template <typename Shape> static void launch_decode(cuda_attention *a, const attention_op *op)
 {
     if (op->n_rows == 0)
         return;
     if (kv_is_fp8(&op->kv) && !Shape::FP8)
-        return launch_decode<typename Shape::in_fp8>(a, op, n_kv_heads);
-    if (op->group_rows * op->n_heads / n_kv_heads <= MMA_SIDE)
-        launch_bands<Shape, 1>(a, op, n_kv_heads);
+        return launch_decode<typename Shape::in_fp8>(a, op);
+    if (op->group_rows * op->n_heads <= MMA_SIDE)
+        launch_bands<Shape, 1>(a, op);
     else
-        launch_bands<Shape, 2>(a, op, n_kv_heads);
-}
-
-void cuda_gqa_decode(cuda_attention *attention, const attention_op *op)
-{
-    if (op->qk_dim <= 64)
-        launch_decode<decode_shape<64, 64, 64, 1, 4>>(attention, op, op->n_kv_heads);
-    else if (op->qk_dim <= 128)
-        launch_decode<decode_shape<128, 128, 64, 1, 3>>(attention, op, op->n_kv_heads);
-    else
-        launch_decode<decode_shape<256, 256, 32, 2, 2>>(attention, op, op->n_kv_heads);
+        launch_bands<Shape, 2>(a, op);
 }
 
 void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
@@ -163,7 +129,7 @@ void cuda_mla_decode(cuda_attention *attention, const attention_op *op)
         cuda_latent_decode(attention, op);
     else
         launch_decode<decode_shape<MAX_LATENT_RANK + MAX_LATENT_ROPE, MAX_LATENT_RANK, 32, 4, 1>>(attention,
-                                                                                                  op, 1);
+                                                                                                  op);
 }
 
 cudaError_t cuda_decode_reserve(cuda_attention *a, const backend_limits *limits)

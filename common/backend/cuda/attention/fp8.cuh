@@ -6,14 +6,20 @@
 
 #include "backend/cuda/attention/tiles.cuh"
 
-/* Two codes of a word, which SELECTOR extends to 16 bits with their signs, times a pair of BF16 scales. The
- * code for NaN gives a number, so the bytes that pad a group do no harm where the other operand is zero. */
-template <int SELECTOR> DEVICE uint32_t decode_pair(uint32_t codes, uint32_t scales)
+/* Two codes of a word, which SELECTOR extends to 16 bits with their signs, in BF16. The code for NaN gives a
+ * number, so the bytes that pad a group do no harm where the other operand is zero. */
+template <int SELECTOR> DEVICE uint32_t unscaled_pair(uint32_t codes)
 {
     constexpr uint32_t REBIAS = 0x7b807b80; /* 2^120 also normalises subnormals */
     uint32_t pair;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(SELECTOR));
-    return fma_bf16(fma_bf16((pair << 4) & 0x87f087f0, REBIAS, BF16_MINUS_ZEROS), scales, BF16_MINUS_ZEROS);
+    return fma_bf16((pair << 4) & 0x87f087f0, REBIAS, BF16_MINUS_ZEROS);
+}
+
+/* The same times a pair of BF16 scales. */
+template <int SELECTOR> DEVICE uint32_t decode_pair(uint32_t codes, uint32_t scales)
+{
+    return fma_bf16(unscaled_pair<SELECTOR>(codes), scales, BF16_MINUS_ZEROS);
 }
 
 DEVICE uint4 decode_eight(uint32_t low, uint32_t high, uint32_t scales)
@@ -37,14 +43,9 @@ DEVICE void widen_codes(char *first, char *second, uint32_t scales)
     *reinterpret_cast<uint4 *>(second) = decode_eight(codes.z, codes.w, scales);
 }
 
-/* Adjacent coded channels of each row: one head, or part of the latent. */
+/* Adjacent coded channels of each row: part of the latent. */
 struct coded_columns {
     int codes_at, width, first_group, last_group;
-
-    DEVICE coded_columns head(const fp8_row &f, int index)
-    {
-        return {index * f.group_bytes, f.group_width, index, index};
-    }
 
     DEVICE coded_columns latent(const fp8_row &f, int first)
     {

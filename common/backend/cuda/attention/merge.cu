@@ -25,17 +25,12 @@ template <int BATCH> struct slab_fold {
         return (size_t)part * p.op.n_rows * p.op.n_heads + item;
     }
 
-    /* Peaks seldom move, so each lane finds one part's step, and only the sums form a chain. */
+    /* Each lane finds one part's step, so only the sums form a chain. */
     __device__ __forceinline__ void find_steps(float2 stats, int index)
     {
-        float2 before = {peak, 0};
-        while (uint32_t movers = __ballot_sync(ALL_LANES, slack_peak(peak, stats.x) != peak)) {
-            int mover = __ffs(movers) - 1;
-            peak = __shfl_sync(ALL_LANES, stats.x, mover);
-            before.x = index % WARP > mover ? peak : before.x;
-        }
+        fold_step fold = fold_in_lanes(peak, stats);
         if (index < BATCH)
-            shared.steps[index] = {fold_stats(before, stats), stats.y};
+            shared.steps[index] = {fold, stats.y};
     }
 
     /* Spares the L2 cache from writing spent parts back to memory. */

@@ -1,15 +1,15 @@
-/* Attention of many rows on Hopper, for prompts and images.
+/* Attention of many rows on Hopper, for prompts and images (as in FlashAttention-3).
  *
  * A block stays on its processor and takes one job after another: 128 rows over a run of keys. One warp group
  * loads. The other two have half of the rows each, and take turns at the tensor cores, so that one weighs its
  * scores while the other multiplies.
  *
  * A Job is made from the launch's parameters and an index. It loads its queries, keys and values with the
- * block's first 128 threads, and says which key is each row's last, and where each row's output goes. */
+ * block's first 128 threads, says which key is each row's last, and stores the rows' outputs. A job
+ * of PAGED shape gives the tiles that `is_whole` to the copy engine (TMA). */
 #pragma once
 
-#include <type_traits>
-
+#include "backend/cuda/attention/outputs.cuh"
 #include "backend/cuda/attention/tiles.cuh"
 #include "backend/cuda/runtime/tensor_copy.cuh"
 
@@ -23,13 +23,17 @@ template <typename Shape> struct pipeline_memory {
 
     static constexpr int KEY_BYTES = Shape::KEYS * key_tile::ROW_BYTES,
                          VALUE_BYTES = Shape::KEYS * value_tile::ROW_BYTES;
-    static constexpr int VALUE_SLOTS = Shape::QK <= 128 ? 3 : 2; /* Values are freed last. */
 
-    char queries[PIPELINE_ROWS * key_tile::ROW_BYTES];
+    /* Narrow heads leave room for one more tile. Prompts make many short jobs, which it lets overlap. */
+    static constexpr bool OVERLAPS_JOBS = Shape::QK <= 128 && Shape::PAGED;
+    static constexpr int QUERY_SLOTS = OVERLAPS_JOBS ? 2 : 1;
+    static constexpr int VALUE_SLOTS = Shape::QK <= 128 && !Shape::PAGED ? 3 : 2;
+
+    char queries[QUERY_SLOTS][PIPELINE_ROWS * key_tile::ROW_BYTES];
     char keys[2][KEY_BYTES], values[VALUE_SLOTS][VALUE_BYTES];
     char outputs[ATTENDING_WARPS][MMA_SIDE * LINE_BYTES];
     int jobs[2];
-    tile_queue<1> query_queue;
+    tile_queue<QUERY_SLOTS> query_queue;
     tile_queue<2> job_queue, key_queue;
     tile_queue<VALUE_SLOTS> value_queue;
 };
@@ -37,102 +41,126 @@ template <typename Shape> struct pipeline_memory {
 /* Those after each block's first. A launch leaves it at 0, and a GPU's launches are all on one stream. */
 static __device__ unsigned n_jobs_taken;
 
-/* A loader takes the block's next job, and tells all the others. */
-template <bool LOADS, typename Job, typename Params, typename Memory, typename Visit>
-DEVICE void each_job(const Params &p, int n_jobs, Memory &shared, Visit visit)
-{
-    for (unsigned n = 0;; n++) {
-        if constexpr (LOADS) {
-            shared.job_queue.await_room(n);
-            if (threadIdx.x == 0)
-                shared.jobs[n % 2] = n == 0 ? blockIdx.x : gridDim.x + atomicInc(&n_jobs_taken, n_jobs - 1);
-            shared.job_queue.filled[n % 2].arrive();
-        }
-        shared.job_queue.await_tile(n);
-        int index = agreed(shared.jobs[n % 2]);
-        if constexpr (!LOADS)
-            shared.job_queue.free(n);
-        if (index >= n_jobs)
-            return;
-        if (Job job(p, index); job.first_key < job.end_key)
-            visit(job);
-    }
-}
-
-/* BF16 tiles are handed over as they land. FP8 tiles are widened first. */
+/* Tiles are handed over as they land. */
 template <typename Shape, typename Job> struct pipeline_loader {
     pipeline_memory<Shape> &shared;
-    unsigned n_jobs = 0, n_tiles = 0;
+    int n_all_jobs;
+    unsigned n_jobs = 0, n_tiles = 0, n_indices = 0;
+    int next_index = blockIdx.x; /* in thread 0 */
 
-    __device__ __forceinline__ void load_keys(const Job &job, unsigned tile, int key)
+    __device__ void ask_for_job()
     {
-        shared.key_queue.await_room(tile);
-        job.load_keys({shared.keys[tile % 2]}, key);
-        end_copies(shared.key_queue.filled[tile % 2]);
+        if (threadIdx.x == 0)
+            next_index = gridDim.x + atomicInc(&n_jobs_taken, n_all_jobs - 1);
     }
 
-    __device__ __forceinline__ void load_values(const Job &job, unsigned tile, int key)
+    /* Tells all the block's threads. */
+    __device__ int share_job()
     {
-        shared.value_queue.await_room(tile);
-        job.load_values({shared.values[tile % shared.VALUE_SLOTS]}, key);
-        end_copies(shared.value_queue.filled[tile % shared.VALUE_SLOTS]);
+        unsigned n = n_indices++;
+        shared.job_queue.await_room(n);
+        if (threadIdx.x == 0)
+            shared.jobs[n % 2] = next_index;
+        shared.job_queue.filled[n % 2].arrive();
+        shared.job_queue.await_tile(n);
+        return agreed(shared.jobs[n % 2]);
     }
 
-    DEVICE void end_copies(arrival &filled)
+    template <bool VALUES, typename Queue>
+    __device__ __forceinline__ void load_tile(const Job &job, Queue &queue, unsigned tile, int key, int place)
     {
-        if (Shape::FP8)
-            copy_commit();
+        int slot = tile % COUNT_OF(queue.filled);
+        char *to = VALUES ? shared.values[slot] : shared.keys[slot];
+        queue.await_room(tile);
+        if constexpr (Shape::PAGED)
+            if (job.is_whole(key))
+                return job.template copy_whole<VALUES>(queue.filled[slot], to, key, place);
+        if constexpr (VALUES)
+            job.load_values({to}, key);
         else
-            filled.arrive_after_copies();
+            job.load_keys({to}, key);
+        queue.filled[slot].arrive_after_copies();
     }
 
-    template <int PENDING, bool HAS_VALUES>
-    __device__ __forceinline__ void widen(const Job &job, unsigned tile)
+    __device__ __forceinline__ void load_queries(const Job &job)
     {
-        if constexpr (Shape::FP8) {
-            copy_wait<PENDING>();
-            job.widen(HAS_VALUES ? shared.values[tile % shared.VALUE_SLOTS] : shared.keys[tile % 2],
-                      HAS_VALUES);
-            (HAS_VALUES ? shared.value_queue.filled[tile % shared.VALUE_SLOTS]
-                        : shared.key_queue.filled[tile % 2])
-                .arrive();
-        }
+        shared.query_queue.await_room(n_jobs);
+        job.load_queries({shared.queries[n_jobs % shared.QUERY_SLOTS]});
+        shared.query_queue.filled[n_jobs++ % shared.QUERY_SLOTS].arrive_after_copies();
     }
 
-    /* Keys go a tile ahead of values, in the order of their use. */
-    __device__ __forceinline__ void load(const Job &job)
+    DEVICE int place_of(const Job &job, int key)
     {
-        load_keys(job, n_tiles, job.first_key);
-        shared.query_queue.await_room(n_jobs++);
-        job.load_queries({shared.queries});
-        shared.query_queue.filled[0].arrive_after_copies();
-        widen<0, false>(job, n_tiles);
+        if constexpr (Shape::PAGED)
+            return job.place_of(key);
+        return 0;
+    }
+
+    /* Keys go a tile ahead of values, in the order of their use. Pages are looked up before the waits.
+     * Returns the next job's index. */
+    template <typename Params> __device__ __forceinline__ int load(const Params &p, const Job &job)
+    {
+        constexpr bool OVERLAPS_JOBS = pipeline_memory<Shape>::OVERLAPS_JOBS;
+        int place = place_of(job, job.first_key), index = 0;
+        if (job.first_key + Shape::KEYS >= job.end_key)
+            ask_for_job();
+        load_tile<false>(job, shared.key_queue, n_tiles, job.first_key, place);
+        if (!OVERLAPS_JOBS || n_jobs == 0)
+            load_queries(job);
         for (int key = job.first_key; key < job.end_key; key += Shape::KEYS, n_tiles++) {
-            bool has_next = key + Shape::KEYS < job.end_key;
-            if (has_next)
-                load_keys(job, n_tiles + 1, key + Shape::KEYS);
-            load_values(job, n_tiles, key);
-            if (has_next)
-                widen<1, false>(job, n_tiles + 1);
-            widen<0, true>(job, n_tiles);
+            int next_key = key + Shape::KEYS, next_place = place_of(job, next_key);
+            if (next_key < job.end_key) {
+                if (next_key + Shape::KEYS >= job.end_key)
+                    ask_for_job();
+                load_tile<false>(job, shared.key_queue, n_tiles + 1, next_key, next_place);
+            } else if (OVERLAPS_JOBS && (index = share_job()) < n_all_jobs) {
+                load_queries(Job(p, index));
+            }
+            load_tile<true>(job, shared.value_queue, n_tiles, key, place);
+            place = next_place;
         }
+        return OVERLAPS_JOBS ? index : share_job();
+    }
+
+    template <typename Params> __device__ __forceinline__ void run(const Params &p)
+    {
+        for (int index = share_job(); index < n_all_jobs;)
+            if (Job job(p, index); job.first_key < job.end_key) {
+                index = load(p, job);
+            } else {
+                ask_for_job();
+                index = share_job();
+            }
     }
 };
 
-/* A warp group's 64 rows. It scores a tile while it adds up the values of the one before. */
+/* The inverse of `load_tiles`. */
+DEVICE void store_tiles(uint32_t row, const uint32_t (&from)[4])
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+                 "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+}
+
+/* A row's peak moves only when one lane's weights of a tile add up to more than this. */
+constexpr float MAX_TILE_MASS = 0x1p13f;
+
+/* A warp group's 64 rows. In each turn it scores a tile and adds up the values of the one before. */
 template <typename Shape, typename Job> struct pipeline_attender {
     using memory = pipeline_memory<Shape>;
     using key_tile = typename memory::key_tile;
     using value_tile = typename memory::value_tile;
     static constexpr int PARTS = CEIL_DIV(Shape::V, 128), PIECES = Shape::V / PARTS / 8;
     static constexpr int KEY_STEPS = Shape::KEYS / MMA_SIDE, FIRST_TURN = 1;
+    static constexpr bool OVERLAPS_JOBS = memory::OVERLAPS_JOBS;
+    static_assert(!OVERLAPS_JOBS || !Shape::LATENT, "the next job must have keys");
 
     memory &shared;
     int warp; /* among those that attend */
-    unsigned n_jobs = 0, n_tiles = 0;
+    unsigned n_jobs = 0, n_scored = 0, n_added = 0, n_indices = 0;
     float scores[Shape::KEYS / 8][4], sums[PARTS][PIECES][4];
     uint32_t weights[KEY_STEPS][4];
-    float peak[2], mass[2], rescale[2]; /* The mass is that of this lane's keys alone. */
+    float peak[2], mass[2]; /* The mass is that of this lane's keys alone. */
 
     __device__ int row_of(int half) const
     {
@@ -154,10 +182,8 @@ template <typename Shape, typename Job> struct pipeline_attender {
         arrive(FIRST_TURN + 1 - warp / 4, ATTENDING_THREADS);
     }
 
-    __device__ __forceinline__ void start_scoring(unsigned tile)
+    __device__ __forceinline__ void start_scoring(uint64_t queries, uint64_t keys)
     {
-        uint64_t queries = key_tile{shared.queries}.from_row(warp / 4 * 64).described();
-        uint64_t keys = key_tile{shared.keys[tile % 2]}.described();
         pin(scores);
         group_begin();
         unrolled<Shape::QK / MMA_SIDE>([&](int i) {
@@ -170,9 +196,8 @@ template <typename Shape, typename Job> struct pipeline_attender {
         group_end_batch();
     }
 
-    __device__ __forceinline__ void start_adding(unsigned tile)
+    __device__ __forceinline__ void start_adding(uint64_t values)
     {
-        uint64_t values = value_tile{shared.values[tile % shared.VALUE_SLOTS]}.described();
         unrolled<PARTS>([&](int part) { pin(sums[part]); });
         pin(weights);
         group_begin();
@@ -183,55 +208,76 @@ template <typename Shape, typename Job> struct pipeline_attender {
         group_end_batch();
     }
 
-    __device__ __forceinline__ void finish_adding()
+    /* What threads have copied must be published. What the copy engine has brought need not be. */
+    template <bool SCORES, bool ADDS> __device__ __forceinline__ void multiply(bool publishes = true)
     {
-        group_wait();
-        unrolled<PARTS>([&](int part) { pin(sums[part]); });
-        pin(weights);
-        shared.value_queue.free(n_tiles++);
+        if constexpr (SCORES)
+            shared.key_queue.await_tile(n_scored);
+        if constexpr (ADDS)
+            shared.value_queue.await_tile(n_added);
+        if (publishes)
+            publish_to_groups();
+        /* Unless the compiler knows that these are uniform, it spends the turn on moving descriptors. */
+        unsigned job = agreed(n_jobs), scored = agreed(n_scored), added = agreed(n_added);
+        uint64_t queries =
+            key_tile{shared.queries[job % shared.QUERY_SLOTS]}.from_row(agreed(warp) / 4 * 64).described();
+        uint64_t keys = key_tile{shared.keys[scored % 2]}.described();
+        uint64_t values = value_tile{shared.values[added % shared.VALUE_SLOTS]}.described();
+        take_turn();
+        if constexpr (SCORES)
+            start_scoring(queries, keys);
+        if constexpr (ADDS)
+            start_adding(values);
+        end_turn();
+        if constexpr (SCORES) {
+            group_wait<ADDS>();
+            pin(scores);
+            shared.key_queue.free(n_scored++);
+        }
+        if constexpr (ADDS) {
+            group_wait();
+            unrolled<PARTS>([&](int part) { pin(sums[part]); });
+            pin(weights);
+            shared.value_queue.free(n_added++);
+        }
     }
 
-    /* Once the scores are there. They become weights, still in F32. */
-    __device__ __forceinline__ void weigh(const Job &job, unsigned tile, int key, int last_common_key)
+    __device__ float best_of(int half, float scale) const
     {
-        pin(scores);
-        shared.key_queue.free(tile);
-        if (key + Shape::KEYS >= job.end_key)
-            shared.query_queue.free(n_jobs++);
-        if (key + Shape::KEYS - 1 > last_common_key)
-            unrolled<2>([&](int half) { hide_keys(scores, half, job.last_key(row_of(half)) - key); });
-        float scale = job.scale();
+        return fmaxf(peak[half], __fmul_rn(warp_max<4>(best_score(scores, half)), scale));
+    }
+
+    /* A row whose peak stays is multiplied by exactly 1, so it cannot tell whether its neighbours' moved. */
+    __device__ __forceinline__ void raise_peaks(const float (&tile_mass)[2], float scale)
+    {
         unrolled<2>([&](int half) {
-            float old = peak[half];
-            peak[half] = slack_peak(old, __fmul_rn(warp_max<4>(best_score(scores, half)), scale));
-            rescale[half] = power_of_two(old - peak[half]);
-            mass[half] = __fmul_rn(mass[half], rescale[half]);
+            float old = peak[half], best = best_of(half, scale);
+            peak[half] = warp_max<4>(tile_mass[half]) > MAX_TILE_MASS ? best : old;
+            float rescale = power_of_two(old - peak[half]);
+            mass[half] *= rescale;
+            unrolled<PARTS * PIECES, 2>([&](int piece, int i) { sums_of(piece, half)[i] *= rescale; });
         });
-        unrolled<Shape::KEYS / 8, 2>([&](int piece, int half) {
-            float *pair = &scores[piece][2 * half];
-            unrolled<2>([&](int i) { pair[i] = key_weight(pair[i], scale, peak[half]); });
-            mass[half] += pair[0] + pair[1];
-        });
-        pin(scores);
     }
 
-    /* Its branch also keeps the compiler from moving the wait for products above the weighing. */
-    __device__ __forceinline__ void await_keys_after(const Job &job, unsigned tile, int key)
+    /* Peaks seldom move, so no time goes on the largest score until the weights turn out too large. */
+    __device__ __forceinline__ void weigh(float scale)
     {
-        if (key + Shape::KEYS < job.end_key)
-            shared.key_queue.await_tile(tile + 1);
-    }
-
-    /* Once the tile before has been added. A row whose peak stays is multiplied by exactly 1. */
-    __device__ __forceinline__ void take_weights()
-    {
-        if (__any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
-            unrolled<PARTS * PIECES, 4>(
-                [&](int piece, int i) { sums_of(piece, i / 2)[i % 2] *= rescale[i / 2]; });
-        unrolled<KEY_STEPS, 4>([&](int step, int i) {
-            const float *pair = &scores[2 * step + i / 2][i % 2 * 2];
-            weights[step][i] = pack_bf16(pair[0], pair[1]);
-        });
+        float tile_mass[2] = {};
+#pragma unroll 1
+        for (bool raised = false;; raised = true) {
+            unrolled<KEY_STEPS, 4>([&](int step, int i) {
+                const float *pair = &scores[2 * step + i / 2][i % 2 * 2];
+                float low = key_weight(pair[0], scale, peak[i % 2]),
+                      high = key_weight(pair[1], scale, peak[i % 2]);
+                tile_mass[i % 2] = step == 0 && i < 2 ? low + high : tile_mass[i % 2] + (low + high);
+                weights[step][i] = pack_bf16(low, high);
+            });
+            pin(weights);
+            if (raised || !__any_sync(ALL_LANES, fmaxf(tile_mass[0], tile_mass[1]) > MAX_TILE_MASS))
+                break;
+            raise_peaks(tile_mass, scale);
+        }
+        unrolled<2>([&](int half) { mass[half] += tile_mass[half]; });
     }
 
     template <bool STORES> __device__ __forceinline__ void carry(const Job &job)
@@ -245,30 +291,36 @@ template <typename Shape, typename Job> struct pipeline_attender {
     /* Rows pass through shared memory, so that they leave in whole lines. */
     __device__ __forceinline__ void write(const Job &job)
     {
-        shared_tile<LINE_ITEMS> lines = {shared.outputs[warp]};
-        int row = threadIdx.x % WARP / 8, column = threadIdx.x % 8 * 8;
+        constexpr int LINES = CEIL_DIV(PIECES, 8);
+        shared_tile<LINE_ITEMS> staging = {shared.outputs[warp]};
+        int row = threadIdx.x % WARP / LINE_LANES, column = threadIdx.x % LINE_LANES * 8;
         float inverse[2];
-        bf16 *outputs[4];
-        unrolled<2>([&](int half) { inverse[half] = inverse_mass(warp_sum<4>(mass[half])); });
-        unrolled<4>([&](int i) { outputs[i] = job.output_of(warp * MMA_SIDE + 4 * i + row); });
-        unrolled<CEIL_DIV(Shape::V, LINE_ITEMS)>([&](int line) {
-            __syncwarp();
-            unrolled<8, 2>([&](int piece, int half) {
-                if (line * 8 + piece >= PARTS * PIECES)
-                    return;
-                const float *pair = sums_of(line * 8 + piece, half);
-                *reinterpret_cast<uint32_t *>(lines.at(half * 8 + lane_row(), piece * 8 + lane_column())) =
-                    output_pair(pair[0], pair[1], inverse[half]);
+        unrolled<2>([&](int half) { inverse[half] = __fdividef(1, warp_sum<4>(mass[half])); });
+        unrolled<PARTS>([&](int part) {
+            output_lines<4, LINES> lines = {part * PIECES * 8 + column};
+            unrolled<LINES>([&](int line) {
+                __syncwarp();
+                unrolled<4>([&](int step) {
+                    uint32_t pairs[4];
+                    unrolled<4>([&](int i) {
+                        const float *pair =
+                            &sums[part][MIN(line * 8 + 2 * step + i / 2, PIECES - 1)][i % 2 * 2];
+                        pairs[i] =
+                            pack_bf16(fmaf(pair[0], inverse[i % 2], 0), fmaf(pair[1], inverse[i % 2], 0));
+                    });
+                    if (line * 8 + 2 * step < PIECES)
+                        store_tiles(staging.step(staging.left(0), 0, step), pairs);
+                });
+                __syncwarp();
+                unrolled<4>([&](int i) {
+                    lines.bits[i][line] = *reinterpret_cast<uint4 *>(staging.at(4 * i + row, column));
+                });
             });
-            __syncwarp();
-            unrolled<4>([&](int i) {
-                if (outputs[i] && line * LINE_ITEMS + column < job.output_width())
-                    *reinterpret_cast<uint4 *>(outputs[i] + line * LINE_ITEMS + column) =
-                        *reinterpret_cast<uint4 *>(lines.at(4 * i + row, column));
-            });
+            job.store(warp * MMA_SIDE + row, lines);
         });
     }
 
+    /* From the scores of the job's first tile to the weights of its last. */
     __device__ __forceinline__ void attend(const Job &job)
     {
         unrolled<2>([&](int half) { peak[half] = NO_PEAK, mass[half] = 0; });
@@ -276,34 +328,69 @@ template <typename Shape, typename Job> struct pipeline_attender {
         if constexpr (Shape::LATENT)
             if (job.resumes())
                 carry<false>(job);
-        int last_common_key = job.last_key(0);
-        shared.key_queue.await_tile(n_tiles);
-        shared.query_queue.await_tile(n_jobs);
-        publish_to_groups();
-        take_turn();
-        start_scoring(n_tiles);
-        end_turn();
-        group_wait();
-        weigh(job, n_tiles, job.first_key, last_common_key);
-        await_keys_after(job, n_tiles, job.first_key);
-        take_weights();
-        for (int key = job.first_key + Shape::KEYS; key < job.end_key; key += Shape::KEYS) {
-            shared.value_queue.await_tile(n_tiles);
-            publish_to_groups();
-            take_turn();
-            start_scoring(n_tiles + 1);
-            start_adding(n_tiles);
-            end_turn();
-            group_wait<1>();
-            weigh(job, n_tiles + 1, key, last_common_key);
-            await_keys_after(job, n_tiles + 1, key);
-            finish_adding();
-            take_weights();
+        int last_common_key = job.last_key(0),
+            last_keys[2] = {job.last_key(row_of(0)), job.last_key(row_of(1))};
+        float scale = job.scale();
+        for (int key = job.first_key;;) {
+            bool is_last = key + Shape::KEYS >= job.end_key;
+            if (is_last)
+                shared.query_queue.free(n_jobs++);
+            if (key + Shape::KEYS - 1 > last_common_key)
+                unrolled<2>([&](int half) { hide_keys(scores, half, last_keys[half] - key); });
+            if (key == 0)
+                unrolled<2>([&](int half) { peak[half] = best_of(half, scale); });
+            weigh(scale);
+            if (is_last)
+                return;
+            key += Shape::KEYS;
+            if constexpr (Shape::PAGED)
+                multiply<true, true>(!job.is_whole(key));
+            else
+                multiply<true, true>();
         }
-        shared.value_queue.await_tile(n_tiles);
-        publish_to_groups();
-        start_adding(n_tiles);
-        finish_adding();
+    }
+
+    __device__ int next_job()
+    {
+        shared.job_queue.await_tile(n_indices);
+        int index = agreed(shared.jobs[n_indices % 2]);
+        shared.job_queue.free(n_indices++);
+        return index;
+    }
+
+    template <bool ADDS> __device__ __forceinline__ void score_first_tile()
+    {
+        shared.query_queue.await_tile(n_jobs);
+        multiply<true, ADDS>();
+    }
+
+    /* Where jobs overlap, one turn ends a job and begins the next. */
+    template <typename Params> __device__ __forceinline__ void run(const Params &p, int n_all_jobs)
+    {
+        int index = next_job();
+        if constexpr (OVERLAPS_JOBS)
+            score_first_tile<false>();
+        while (index < n_all_jobs) {
+            Job job(p, index);
+            if (Shape::LATENT && job.first_key >= job.end_key) {
+                index = next_job();
+                continue;
+            }
+            if constexpr (!OVERLAPS_JOBS)
+                score_first_tile<false>();
+            attend(job);
+            if (OVERLAPS_JOBS && (index = next_job()) < n_all_jobs)
+                score_first_tile<true>();
+            else
+                multiply<false, true>();
+            finish(job);
+            if constexpr (!OVERLAPS_JOBS)
+                index = next_job();
+        }
+    }
+
+    __device__ __forceinline__ void finish(const Job &job)
+    {
         if constexpr (Shape::LATENT)
             if (job.pauses())
                 return carry<true>(job);
@@ -323,14 +410,15 @@ static __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
             shared.query_queue.open();
             shared.key_queue.open();
             shared.value_queue.open();
+            publish_to_groups();
         }
         __syncthreads();
         await_inputs();
         int warp = warp_index() - GROUP_THREADS / WARP;
         if (warp < 0) {
             use_registers<72>();
-            pipeline_loader<Shape, Job> loader = {shared};
-            each_job<true, Job>(p, n_jobs, shared, [&](const Job &job) { loader.load(job); });
+            pipeline_loader<Shape, Job> loader = {shared, n_jobs};
+            loader.run(p);
             copy_commit();
             copy_wait<0>();
         } else {
@@ -338,7 +426,7 @@ static __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
             pipeline_attender<Shape, Job> attender = {shared, warp};
             if (warp >= 4)
                 attender.end_turn();
-            each_job<false, Job>(p, n_jobs, shared, [&](const Job &job) { attender.attend(job); });
+            attender.run(p, n_jobs);
             if (warp < 4)
                 attender.take_turn();
         }

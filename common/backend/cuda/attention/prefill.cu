@@ -1,10 +1,12 @@
 /* Prefill attention. A block takes a tile of one chunk's (token, head) rows, and walks over the pages.
  *
  * MLA works in rounds: one kernel expands as many latent rows as fit in scratch memory, and the next attends
- * to them. A row whose keys go on in the next round leaves its softmax state, unrounded, in `carry`. */
+ * to them. A row whose keys go on in the next round leaves its softmax state, unrounded, in `carry`.
+ * GQA's FP8 rows are widened into the same memory, once for all the tiles that read them. */
 #include <algorithm>
 #include <type_traits>
 
+#include "backend/cuda/attention/fp8.cuh"
 #include "backend/cuda/attention/pipeline.cuh"
 #include "backend/cuda/attention/prefill.cuh"
 #include "backend/cuda/attention/warps.cuh"
@@ -71,15 +73,48 @@ static __global__ void __launch_bounds__(THREADS, 2) expand_kernel(const __grid_
         product.add(operand(step, 0), operand(step, 1));
     }
     __syncthreads();
-    product.write({{1, 1}, {1, 1}}, shared_tile<EXPAND_SIDE>{prefill_memory}, n_columns, [&](int row) {
-        return row < n_keys ? p.expanded + (size_t)(slot + row) * p.expanded_width + first_column : nullptr;
+    product.write({{1, 1}, {1, 1}}, shared_tile<EXPAND_SIDE>{prefill_memory}, [&](int first, auto &lines) {
+        lines.store(n_columns, [&](int i) {
+            int row = first + 4 * i;
+            return row < n_keys ? p.expanded + (size_t)(slot + row) * p.expanded_width + first_column
+                                : nullptr;
+        });
     });
 }
 
-/* Sizes are padded up to a shape's. Only GQA meets FP8 here. */
-template <int QK_, int V_, bool LATENT_, bool FP8_ = false, bool BY_GROUPS = false> struct prefill_shape {
-    using by_groups = prefill_shape<QK_, V_, LATENT_, FP8_, true>;
-    static constexpr bool LATENT = LATENT_, FP8 = FP8_;
+constexpr int WIDEN_ROWS = 8;
+
+/* expanded = the launch's heads of FP8 rows, exactly. The grid is runs of slots by tiles of columns. */
+static __global__ void __launch_bounds__(THREADS) widen_kernel(const __grid_constant__ prefill_params p)
+{
+    const paged_kv &kv = p.op.kv;
+    int slot = blockIdx.x * WIDEN_ROWS, column = (blockIdx.y * THREADS + threadIdx.x) * 8;
+    const segment &s = find_segment<&segment::first_slot>(p, slot);
+    int key = slot - s.first_slot, n_keys = s.end_key - key, head = column / p.op.qk_dim;
+    int group = p.first_kv_head + head + (head < p.n_kv_heads ? 0 : p.op.n_kv_heads - p.n_kv_heads);
+
+    await_inputs();
+    if (n_keys <= 0 || column >= p.expanded_width)
+        return;
+    auto *rows = reinterpret_cast<const char *>(
+        page_rows(kv, kv.fp8.row_bytes / 2, kv.pages[s.chunk.table + key / PAGE_TOKENS], key));
+    uint2 codes[WIDEN_ROWS];
+    uint32_t scales[WIDEN_ROWS];
+    unrolled<WIDEN_ROWS>([&](int i) {
+        const char *row = rows + min(i, n_keys - 1) * kv.fp8.row_bytes;
+        codes[i] = *reinterpret_cast<const uint2 *>(row + group * kv.fp8.group_bytes + column % p.op.qk_dim);
+        scales[i] = reinterpret_cast<const uint32_t *>(row + kv.fp8.scales_at)[group];
+    });
+    unrolled<WIDEN_ROWS>([&](int i) {
+        *reinterpret_cast<uint4 *>(p.expanded + (size_t)(slot + i) * p.expanded_width + column) =
+            decode_eight(codes[i].x, codes[i].y, scale_pair(scales[i]));
+    });
+}
+
+/* Sizes are padded up to a shape's. */
+template <int QK_, int V_, bool LATENT_, bool BY_GROUPS = false> struct prefill_shape {
+    using by_groups = prefill_shape<QK_, V_, LATENT_, true>;
+    static constexpr bool LATENT = LATENT_, PAGED = true;
     static constexpr int QK = QK_, V = V_, BANDS = V > 128 ? 1 : 2; /* of 16 rows, in a single warp */
     static constexpr int ROWS = BY_GROUPS ? PIPELINE_ROWS : WARPS * BANDS * MMA_SIDE;
     static constexpr int KEYS = BY_GROUPS && V <= 128 ? 2 * PAGE_TOKENS : PAGE_TOKENS;
@@ -107,10 +142,9 @@ DEVICE void attend_by_warps(const prefill_job<Shape> &job, warps_memory<Shape> &
                 [&](int piece) { return &softmax.sums.items[band][piece][2 * half]; });
         });
     };
-    auto await_tile = [&](char *tile, bool has_values) {
+    auto await_tile = [&] {
         copy_commit();
         copy_wait<0>();
-        job.widen(tile, has_values);
         __syncthreads();
     };
 
@@ -121,11 +155,11 @@ DEVICE void attend_by_warps(const prefill_job<Shape> &job, warps_memory<Shape> &
         carry(std::false_type());
     int last_common_key = job.last_key(0);
     for (int key = job.first_key; key < job.end_key; key += PAGE_TOKENS) {
-        await_tile(keys.base, false);
+        await_tile();
         job.load_values(values, key);
         warp_product<Shape::BANDS, PAGE_TOKENS> scores = {};
         scores.add(queries, keys);
-        await_tile(values.base, true);
+        await_tile();
         if (key + PAGE_TOKENS < job.end_key)
             job.load_keys(keys, key + PAGE_TOKENS);
         if (key + PAGE_TOKENS - 1 > last_common_key)
@@ -141,7 +175,7 @@ DEVICE void attend_by_warps(const prefill_job<Shape> &job, warps_memory<Shape> &
     each_row([&](int band, int half, int) {
         inverse[band][half] = inverse_mass(warp_sum<4>(softmax.mass[band][half]));
     });
-    softmax.sums.write(inverse, queries, job.output_width(), [&](int row) { return job.output_of(row); });
+    softmax.sums.write(inverse, queries, [&](int row, auto &lines) { job.store(row, lines); });
 }
 
 /* A block for each job. */
@@ -157,10 +191,14 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill_kernel(const __grid
     }
 }
 
-template <typename Shape> static void launch_jobs(cuda_attention *a, const prefill_params &p)
+template <typename Shape> static void launch_jobs(cuda_attention *a, prefill_params &p)
 {
     using by_groups = typename Shape::by_groups;
     int n_jobs = p.n_tiles * p.n_kv_heads;
+    CHECK((int64_t)n_jobs * p.n_kv_heads <= INT32_MAX);
+    CHECK((int64_t)(p.op.n_rows + PIPELINE_ROWS) * p.heads_per_kv * p.heads_per_kv <= INT32_MAX);
+    p.by_heads = quick_divisor::of(p.heads_per_kv);
+    p.by_kv_heads = quick_divisor::of(p.n_kv_heads);
     if (device_has_warp_groups())
         launch_pipeline<by_groups, prefill_job<by_groups>>(p, n_jobs, a->stream);
     else
@@ -190,19 +228,46 @@ template <typename Shape> static void launch_round(cuda_attention *a, prefill_pa
         launch(kv_is_fp8(&p.op.kv) ? expand_kernel<true> : expand_kernel<false>,
                dim3(CEIL_DIV(p.expanded_width, EXPAND_SIDE), n_slots / EXPAND_SIDE), THREADS,
                EXPAND_STAGES * EXPAND_STAGE_BYTES, a->stream, p);
+    else if (p.expanded)
+        launch(widen_kernel, dim3(n_slots / WIDEN_ROWS, CEIL_DIV(p.expanded_width, THREADS * 8)), THREADS, 0,
+               a->stream, p);
     launch_jobs<Shape>(a, p);
     p.n_segments = 0;
 }
 
-/* Packs the chunks' keys into rounds of at most `max_slots`, which is a multiple of EXPAND_SIDE. */
+/* The copy engine takes heads that fill their shape, in whole panels. */
+template <typename Shape> static void describe_sources(prefill_params &p)
+{
+    const attention_op &op = p.op;
+    bool is_widened = !Shape::LATENT && p.expanded;
+    p.cache_stride = is_widened ? p.expanded_width : kv_row_bytes(&op.kv) / sizeof(bf16);
+    p.rope_at = p.cache_stride - op.kv.gap_bytes / sizeof(bf16) - op.rope_dim;
+    p.has_maps = device_has_warp_groups() && op.qk_dim == Shape::QK && op.v_dim == Shape::V &&
+                 (!Shape::LATENT || op.rope_dim == LINE_ITEMS);
+    if (!p.has_maps)
+        return;
+    void *rows = p.expanded ? p.expanded : op.kv.cache;
+    int stride = p.expanded ? p.expanded_width : p.cache_stride;
+    p.key_map = describe_rows(rows, stride, 8, (Shape::LATENT ? p.nope_dim : Shape::QK) / LINE_ITEMS);
+    p.value_map = describe_rows(rows, stride, 8, Shape::V / LINE_ITEMS);
+    if (Shape::LATENT)
+        p.rope_map = describe_rows(static_cast<bf16 *>(op.kv.cache) + p.rope_at, p.cache_stride, 8, 1);
+}
+
+/* Packs the chunks' keys into rounds of at most `max_slots`, which is a multiple of EXPAND_SIDE. Only MLA
+ * cuts a chunk's keys between rounds. */
 template <typename Shape> static void launch_rounds(cuda_attention *a, prefill_params &p, int64_t max_slots)
 {
     CHECK(p.op.scale > 0 && max_slots > 0);
-    p.cache_stride = kv_row_bytes(&p.op.kv) / sizeof(bf16);
+    describe_sources<Shape>(p);
     int64_t room = max_slots;
     for (int i = 0; i < p.op.n_chunks; i++) {
         const prompt_chunk &chunk = p.op.host_chunks[i];
         int length = chunk.n_rows > 0 ? chunk.first_position + chunk.n_rows : 0;
+        if (!Shape::LATENT && length > room) {
+            launch_round<Shape>(a, p);
+            room = max_slots;
+        }
         for (int key = 0; key < length;) {
             int n_keys = (int)MIN(length - key, room);
             p.segments[p.n_segments++] = {chunk, key, key + n_keys, 0, 0};
@@ -217,17 +282,39 @@ template <typename Shape> static void launch_rounds(cuda_attention *a, prefill_p
     launch_round<Shape>(a, p);
 }
 
+/* Where scratch memory holds only `max_heads`, the heads take as few passes as can be, of even size. */
+static int heads_in_pass(int n_heads, int first_head, int max_heads)
+{
+    return MIN(CEIL_DIV(n_heads, CEIL_DIV(n_heads, max_heads)), n_heads - first_head);
+}
+
+static int64_t slots_with_heads(const cuda_attention *a, int n_heads)
+{
+    return a->expanded_capacity / n_heads / EXPAND_SIDE * EXPAND_SIDE;
+}
+
 template <int WIDTH> static void launch_gqa(cuda_attention *a, const attention_op *op)
 {
     prefill_params p = {};
     p.op = *op;
     p.heads_per_kv = op->n_heads / op->n_kv_heads;
     p.n_kv_heads = op->n_kv_heads;
+    using shape = prefill_shape<WIDTH, WIDTH, false>;
     constexpr int64_t UNBOUNDED = int64_t{EXPAND_SIDE} << 40;
-    if (kv_is_fp8(&op->kv))
-        launch_rounds<prefill_shape<WIDTH, WIDTH, false, true>>(a, p, UNBOUNDED);
-    else
-        launch_rounds<prefill_shape<WIDTH, WIDTH, false>>(a, p, UNBOUNDED);
+    if (!kv_is_fp8(&op->kv))
+        return launch_rounds<shape>(a, p, UNBOUNDED);
+
+    int longest = 1;
+    for (const prompt_chunk *chunk = op->host_chunks; chunk < op->host_chunks + op->n_chunks; chunk++)
+        longest = MAX(longest, chunk->first_position + chunk->n_rows);
+    int max_heads = (int)MIN(a->expanded_capacity / slots_for(longest), (size_t)op->n_kv_heads);
+    CHECK(max_heads > 0 && 2 * op->qk_dim <= a->expanded_head_width);
+    p.expanded = a->expanded;
+    for (; p.first_kv_head < op->n_kv_heads; p.first_kv_head += p.n_kv_heads) {
+        p.n_kv_heads = heads_in_pass(op->n_kv_heads, p.first_kv_head, max_heads);
+        p.expanded_width = 2 * p.n_kv_heads * op->qk_dim;
+        launch_rounds<shape>(a, p, slots_with_heads(a, p.n_kv_heads));
+    }
 }
 
 void cuda_gqa_prefill(cuda_attention *attention, const attention_op *op)
@@ -254,13 +341,12 @@ void cuda_mla_prefill(cuda_attention *attention, const attention_op *op)
     CHECK(head_width <= attention->expanded_head_width && (size_t)op->n_rows <= attention->carry_capacity);
 
     int max_heads = (int)MIN(attention->carry_capacity / op->n_rows, (size_t)op->n_heads);
-    int n_passes = CEIL_DIV(op->n_heads, max_heads);
     for (; p.first_kv_head < op->n_heads; p.first_kv_head += p.n_kv_heads) {
-        p.n_kv_heads = MIN(CEIL_DIV(op->n_heads, n_passes), op->n_heads - p.first_kv_head);
+        p.n_kv_heads = heads_in_pass(op->n_heads, p.first_kv_head, max_heads);
         p.expanded_width = p.n_kv_heads * head_width;
         p.expand_weights = static_cast<const bf16 *>(op->expand->data) +
                            (size_t)p.first_kv_head * head_width * op->expand->n_in;
-        int64_t max_slots = attention->expanded_capacity / p.n_kv_heads / EXPAND_SIDE * EXPAND_SIDE;
+        int64_t max_slots = slots_with_heads(attention, p.n_kv_heads);
         if (op->qk_dim <= 192 && op->v_dim <= 128)
             launch_rounds<prefill_shape<192, 128, true>>(attention, p, max_slots);
         else
@@ -268,10 +354,20 @@ void cuda_mla_prefill(cuda_attention *attention, const attention_op *op)
     }
 }
 
+/* At least one head of the longest context fits. */
+static cudaError_t reserve_widened(cuda_attention *a, const backend_limits *limits)
+{
+    a->expanded_head_width = 2 * limits->qk_dim;
+    size_t head_bytes = a->expanded_head_width * sizeof(bf16);
+    size_t n_slots = slots_for(limits->max_context + limits->max_rows);
+    a->expanded_capacity = MAX(n_slots, MIN(n_slots * limits->n_kv_heads, MAX_EXPANDED_BYTES / head_bytes));
+    return cudaMalloc(&a->expanded, a->expanded_capacity * head_bytes);
+}
+
 cudaError_t cuda_prefill_reserve(cuda_attention *a, const backend_limits *limits)
 {
     if (limits->latent_rank == 0)
-        return cudaSuccess;
+        return limits->fp8_kv ? reserve_widened(a, limits) : cudaSuccess;
     a->expanded_head_width = limits->qk_dim - limits->rope_dim + limits->v_dim;
     size_t head_bytes = a->expanded_head_width * sizeof(bf16), n_heads = limits->n_heads;
     size_t n_slots = MIN((size_t)slots_for(limits->max_context + limits->max_rows),

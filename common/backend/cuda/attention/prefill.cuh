@@ -1,7 +1,9 @@
 /* Where prefill attention finds its rows, keys and values. */
 #pragma once
 
-#include "backend/cuda/attention/fp8.cuh"
+#include "backend/cuda/attention/outputs.cuh"
+#include "backend/cuda/attention/tiles.cuh"
+#include "backend/cuda/runtime/tensor_copy.cuh"
 
 constexpr int THREADS = GROUP_THREADS; /* that load a tile together */
 constexpr int MAX_SEGMENTS = 96;       /* They travel as kernel parameters, which have 4 KB. */
@@ -16,12 +18,17 @@ struct segment {
 };
 
 struct prefill_params {
+    /* For the copy engine, eight rows at a time, if `has_maps`. Under MLA, keys end in the rotary panel. */
+    CUtensorMap key_map, value_map, rope_map;
+    bool has_maps;
     attention_op op;
     int heads_per_kv, first_kv_head, n_kv_heads; /* Under MLA, each head counts as a KV head. */
+    quick_divisor by_heads, by_kv_heads;
     int nope_dim, expanded_width;
-    int cache_stride; /* a cache row's size in BF16 items; in either type, MLA's rotary channels end it */
+    int cache_stride;           /* of the rows that `cached_rows` finds, in BF16 items */
+    int rope_at;                /* MLA's rotary channels in those */
     const bf16 *expand_weights; /* [expanded_width, rank] */
-    bf16 *expanded;             /* [slots, n_kv_heads, nope | v] */
+    bf16 *expanded;             /* MLA: [slots, n_kv_heads, nope | v]; FP8 GQA: [slots, K heads | V heads] */
     float *carry;               /* [n_rows, n_kv_heads, stats | v] */
     int n_segments, n_tiles;
     segment segments[MAX_SEGMENTS];
@@ -43,8 +50,6 @@ template <int segment::*START> DEVICE const segment &find_segment(const prefill_
 
 /* A tile of one chunk's (token, head) rows, for one KV head. It is a job as in attention_pipeline.cuh. */
 template <typename Shape> struct prefill_job {
-    using coded = coded_part<PAGE_TOKENS, Shape::V, THREADS>;
-
     const prefill_params &p;
     const segment &s;
     int kv_index;  /* among the launch's KV heads */
@@ -53,11 +58,12 @@ template <typename Shape> struct prefill_job {
 
     /* A segment's last tile has the most keys, so it comes first. */
     __device__ prefill_job(const prefill_params &params, int index)
-        : p(params), s(find_segment<&segment::first_tile>(p, index / p.n_kv_heads))
+        : p(params), s(find_segment<&segment::first_tile>(p, p.by_kv_heads.quotient(index)))
     {
         int last_tile = s.first_tile + (s.chunk.n_rows * heads_per_kv() - 1) / Shape::ROWS;
-        kv_index = index % p.n_kv_heads;
-        first_row = (last_tile - index / p.n_kv_heads) * Shape::ROWS;
+        int tile = p.by_kv_heads.quotient(index);
+        kv_index = index - tile * p.n_kv_heads;
+        first_row = (last_tile - tile) * Shape::ROWS;
         length = s.chunk.first_position + min(token_of(Shape::ROWS - 1) + 1, s.chunk.n_rows);
         first_key = s.first_key;
         end_key = min(length, s.end_key); /* There are none if an earlier round finished these rows. */
@@ -81,12 +87,12 @@ template <typename Shape> struct prefill_job {
     /* Within the chunk; it may lie past the end. */
     __device__ int token_of(int row) const
     {
-        return (unsigned)(first_row + row) / heads_per_kv();
+        return Shape::LATENT ? first_row + row : p.by_heads.quotient(first_row + row);
     }
 
     __device__ int head_of(int row) const
     {
-        return (p.first_kv_head + kv_index) * heads_per_kv() + (unsigned)(first_row + row) % heads_per_kv();
+        return (p.first_kv_head + kv_index - token_of(row)) * heads_per_kv() + first_row + row;
     }
 
     __device__ bool has(int row) const
@@ -116,24 +122,17 @@ template <typename Shape> struct prefill_job {
     /* The page of `key`. Past the end any will do, since nothing is read from it. */
     __device__ const bf16 *cached_rows(int key) const
     {
+        if (!Shape::LATENT && p.expanded)
+            return p.expanded + (size_t)(s.first_slot + key) * p.expanded_width;
         int page = p.op.kv.pages[s.chunk.table + (unsigned)min(key, end_key - 1) / PAGE_TOKENS];
         return page_rows(p.op.kv, p.cache_stride, page, 0);
     }
 
-    /* `head` counts the heads of K, then those of V. */
-    __device__ __forceinline__ void load_coded(shared_tile<Shape::V> to, int head, int key) const
-    {
-        coded::fill(to, 0, p.op.kv.fp8, coded_columns::head(p.op.kv.fp8, head), cached_rows(key),
-                    end_key - key);
-    }
-
     __device__ __forceinline__ void load_key_page(shared_tile<Shape::QK> to, int key) const
     {
-        if constexpr (Shape::FP8)
-            return load_coded(to, kv_index, key);
         const attention_op &op = p.op;
-        int row_end = p.cache_stride - op.kv.gap_bytes / (int)sizeof(bf16);
-        const bf16 *cached = cached_rows(key) + (Shape::LATENT ? row_end - op.qk_dim : kv_index * op.qk_dim);
+        const bf16 *cached =
+            cached_rows(key) + (Shape::LATENT ? p.rope_at - p.nope_dim : kv_index * op.qk_dim);
         const bf16 *expanded = expanded_rows(key);
         to.template fill_columns<PAGE_TOKENS, THREADS>([&](int column) {
             bool is_expanded = Shape::LATENT && column < p.nope_dim;
@@ -145,8 +144,6 @@ template <typename Shape> struct prefill_job {
 
     __device__ __forceinline__ void load_value_page(shared_tile<Shape::V> to, int key) const
     {
-        if constexpr (Shape::FP8)
-            return load_coded(to, p.n_kv_heads + kv_index, key);
         const attention_op &op = p.op;
         const bf16 *values = Shape::LATENT ? expanded_rows(key) + p.nope_dim
                                            : cached_rows(key) + (p.n_kv_heads + kv_index) * op.v_dim;
@@ -171,14 +168,45 @@ template <typename Shape> struct prefill_job {
         each_page([&](int row) { load_value_page(to.from_row(row), key + row); });
     }
 
-    /* Once this thread's copies into a tile of keys or values have landed. */
-    __device__ __forceinline__ void widen(char *tile, bool has_values) const
+    /* The copy engine makes no zeros, so it takes only tiles whose rows have all been written. */
+    __device__ bool is_whole(int key) const
     {
-        if constexpr (Shape::FP8)
-            each_page([&](int row) {
-                coded::decode(shared_tile<Shape::V>{tile}.from_row(row), 0,
-                              coded_columns::head(p.op.kv.fp8, has_values * p.n_kv_heads + kv_index));
-            });
+        return p.has_maps && key + Shape::KEYS <= s.end_key;
+    }
+
+    /* Each warp that loads has a quarter of a tile. */
+    static constexpr int WARP_KEYS = Shape::KEYS / (THREADS / WARP);
+
+    /* The first of this warp's rows of a tile, as `cached_rows` finds them. */
+    __device__ int place_of(int key) const
+    {
+        key = min(key + warp_index() * WARP_KEYS, s.end_key - 1);
+        if (!Shape::LATENT && p.expanded)
+            return s.first_slot + key;
+        return p.op.kv.pages[s.chunk.table + (unsigned)key / PAGE_TOKENS] * PAGE_TOKENS +
+               (unsigned)key % PAGE_TOKENS;
+    }
+
+    template <bool VALUES>
+    __device__ __forceinline__ void copy_whole(arrival &filled, char *to, int key, int place) const
+    {
+        using tile = shared_tile<VALUES ? Shape::V : Shape::QK>;
+        int first = warp_index() * WARP_KEYS, row = place = agreed(place);
+        int column = (VALUES * p.n_kv_heads + kv_index) * Shape::V;
+        if constexpr (Shape::LATENT) {
+            row = s.first_slot + key - s.first_key + first;
+            column = kv_index * (p.nope_dim + Shape::V) + VALUES * p.nope_dim;
+        }
+        if (threadIdx.x % WARP != 0)
+            return filled.arrive();
+        filled.expect(WARP_KEYS * tile::ROW_BYTES);
+        unrolled<WARP_KEYS / 8>([&](int i) {
+            filled.copy_panels<false>(to + tile::offset(first + 8 * i, 0), VALUES ? p.value_map : p.key_map,
+                                      row + 8 * i, column / LINE_ITEMS);
+            if constexpr (Shape::LATENT && !VALUES)
+                filled.copy_panels<false>(to + tile::offset(first + 8 * i, Shape::QK - LINE_ITEMS),
+                                          p.rope_map, place + 8 * i, 0);
+        });
     }
 
     __device__ bool resumes() const
@@ -212,13 +240,14 @@ template <typename Shape> struct prefill_job {
         });
     }
 
-    __device__ int output_width() const
+    /* Rows that are four apart. */
+    template <int LINES> __device__ __forceinline__ void store(int first, output_lines<4, LINES> &lines) const
     {
-        return p.op.v_dim;
-    }
-
-    __device__ bf16 *output_of(int row) const
-    {
-        return has(row) ? p.op.out + (batch_row(row) * p.op.n_heads + head_of(row)) * p.op.v_dim : nullptr;
+        output_place places[4];
+        unrolled<4>([&](int i) {
+            int row = first + 4 * i;
+            places[i] = {has(row), (int)batch_row(row), head_of(row)};
+        });
+        store_heads(p.op, places, lines);
     }
 };

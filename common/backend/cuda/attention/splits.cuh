@@ -81,6 +81,19 @@ DEVICE fold_step fold_stats(float2 &total, float2 part)
     return step;
 }
 
+/* For 32 parts at once, one in each lane: its step, after a total whose peak is `peak`, which it advances.
+ * Peaks seldom move, so the loop is short. */
+DEVICE fold_step fold_in_lanes(float &peak, float2 stats)
+{
+    float2 before = {peak, 0};
+    while (uint32_t movers = __ballot_sync(ALL_LANES, slack_peak(peak, stats.x) != peak)) {
+        int mover = __ffs(movers) - 1;
+        peak = __shfl_sync(ALL_LANES, stats.x, mover);
+        before.x = (int)threadIdx.x % WARP > mover ? peak : before.x;
+    }
+    return fold_stats(before, stats);
+}
+
 /* The grid is portions by (KV head, tile of rows). Each group's first portion comes first, then the spares.
  */
 struct decode_params {
@@ -121,7 +134,8 @@ DEVICE void rotate_back(const decode_params &p, int64_t row, int column, float &
 /* The splits that one block computes. The group's first `n_folded` make its part 0. */
 struct portion {
     int group, length, n_splits, n_folded, first_split, end_split;
-    int table; /* where the group's pages are listed */
+    int index, count; /* among the group's portions, of which those past `n_splits` are empty */
+    int table;        /* where the group's pages are listed */
 };
 
 /* One of `count` portions with about as many keys. A group of padding rows has one split, without keys. */
@@ -135,7 +149,8 @@ DEVICE portion cut_portion(const decode_params &p, int group, int length, int in
                         : i;
         return min(max(split, least_folded), n_splits);
     };
-    return {group, length, n_splits, start_of(1), index > 0 ? start_of(index) : 0, start_of(index + 1), 0};
+    return {group, length, n_splits, start_of(1), index > 0 ? start_of(index) : 0, start_of(index + 1),
+            index, count,  0};
 }
 
 struct group_keys {
@@ -161,9 +176,13 @@ DEVICE group_keys keys_of_group(const decode_params &p, int group)
 DEVICE portion plan_portion(const decode_params &p)
 {
     int lane = threadIdx.x % WARP, own = blockIdx.x / p.portion_blocks, spare = own - p.n_groups;
-    group_keys keys = keys_of_group(p, p.n_spares > 0 ? lane : own), later = keys_of_group(p, WARP + lane);
-    int group = own, index = 0, count = 1;
-    if (p.n_spares > 0) {
+    bool shares = p.n_spares > 0 && p.n_groups > 1;
+    int group = min(own, p.n_groups - 1), index = own - group, count = max(p.n_spares, 1);
+    group_keys keys = keys_of_group(p, shares ? lane : group);
+    if (index >= count && !shares)
+        return {};
+    if (shares) {
+        group_keys later = keys_of_group(p, WARP + lane);
         float total = keys.length + later.length;
 #pragma unroll 2
         for (int first = 2 * WARP; first < p.n_groups; first += WARP)

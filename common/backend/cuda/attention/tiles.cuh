@@ -18,10 +18,11 @@ struct cuda_attention {
     float *part_sums;
     float2 *part_stats;
     int *n_parts;
+    unsigned *n_arrived;  /* GQA: [groups, KV heads, tiles of rows], which a launch leaves at 0 */
     size_t part_capacity; /* in heads of rows */
     int part_width, max_decode_rows, max_sparse_keys;
 
-    /* MLA prefill: a round's keys and values, and the states of rows whose keys span rounds. */
+    /* Prefill: a round's keys and values in BF16, and the states of MLA's rows whose keys span rounds. */
     bf16 *expanded;
     float *carry;
     size_t expanded_capacity, carry_capacity; /* in heads of keys, and in heads of rows */
@@ -30,7 +31,23 @@ struct cuda_attention {
 
 /* Each takes its operations' scratch memory. */
 cudaError_t cuda_decode_reserve(cuda_attention *attention, const backend_limits *limits);
+cudaError_t cuda_grouped_reserve(cuda_attention *attention, const backend_limits *limits);
 cudaError_t cuda_prefill_reserve(cuda_attention *attention, const backend_limits *limits);
+
+/* Division by a launch's constant, as one multiplication. The product of the two must be below 2^31. */
+struct quick_divisor {
+    unsigned inverse;
+
+    static quick_divisor of(unsigned divisor)
+    {
+        return {(1u << 31) / divisor + 1};
+    }
+
+    __device__ int quotient(unsigned dividend) const
+    {
+        return __umulhi(2 * dividend, inverse);
+    }
+};
 
 constexpr int MMA_SIDE = 16; /* the rows and the depth of one tensor-core product */
 constexpr float LOG2_E = 1.4426950408889634f;

@@ -1,6 +1,7 @@
 /* Attention of many rows by single warps, on any GPU. */
 #pragma once
 
+#include "backend/cuda/attention/outputs.cuh"
 #include "backend/cuda/attention/tiles.cuh"
 
 /* A warp's BANDS × 16 rows of a product, COLUMNS wide. */
@@ -32,11 +33,11 @@ template <int BANDS, int COLUMNS> struct warp_product {
         });
     }
 
-    /* Multiplies each row by its factor and writes it to `target(row)`, unless that is null. The rows pass
-     * through the warp's own rows of `staging`, so that they leave in whole lines. */
-    template <int WIDTH, typename Target>
+    /* Multiplies each row by its factor and calls `store(row, lines)` for rows that are four apart. They
+     * pass through the warp's own rows of `staging`, so that they leave in whole lines. */
+    template <int WIDTH, typename Store>
     __device__ __forceinline__ void write(const float (&factors)[BANDS][2], shared_tile<WIDTH> staging,
-                                          int width, Target target) const
+                                          Store store) const
     {
         __syncwarp();
         unrolled<BANDS, 2>([&](int band, int half) {
@@ -46,15 +47,15 @@ template <int BANDS, int COLUMNS> struct warp_product {
             });
         });
         __syncwarp();
-        unrolled<BANDS * MMA_SIDE / 4>([&](int i) {
-            int row = first_row() + 4 * i + threadIdx.x % WARP / 8;
-            bf16 *to = target(row);
-            unrolled<COLUMNS / 64>([&](int j) {
-                int column = j * 64 + threadIdx.x % 8 * 8;
-                if (to && column < width)
-                    *reinterpret_cast<uint4 *>(to + column) =
-                        *reinterpret_cast<uint4 *>(staging.at(row, column));
+        constexpr int LINES = MIN(COLUMNS / LINE_ITEMS, 2);
+        unrolled<BANDS, COLUMNS / LINE_ITEMS / LINES>([&](int band, int block) {
+            int row = first_row() + band * MMA_SIDE + threadIdx.x % WARP / LINE_LANES;
+            output_lines<4, LINES> lines = {block * E4M3_BLOCK + (int)threadIdx.x % LINE_LANES * 8};
+            unrolled<4, LINES>([&](int i, int line) {
+                lines.bits[i][line] =
+                    *reinterpret_cast<uint4 *>(staging.at(row + 4 * i, lines.column + line * LINE_ITEMS));
             });
+            store(row, lines);
         });
     }
 };

@@ -143,26 +143,6 @@ void cuda_ring_write(const ring_write_op *op, cudaStream_t stream)
            *op);
 }
 
-static __global__ void gate_kernel(gate_op op)
-{
-    await_inputs();
-    int column = thread_in_row() * 8;
-    if (column >= op.width)
-        return;
-    bf16 *items = op.rows + (int64_t)blockIdx.x * op.width + column;
-    const bf16 *gates = op.gates + (int64_t)blockIdx.x * op.gate_stride;
-    float x[8];
-    load8(x, items);
-    for (int i = 0; i < 8; i++)
-        x[i] *= sigmoid(bf16_to_float(gates[op.one_gate ? 0 : column + i]));
-    store8(items, x);
-}
-
-void cuda_gate(const gate_op *op, cudaStream_t stream)
-{
-    launch(gate_kernel, row_grid(op->n_rows, op->width / 8), ROW_THREADS, 0, stream, *op);
-}
-
 static __global__ void sum_parts_kernel(const __grid_constant__ sum_parts_op op)
 {
     await_inputs();

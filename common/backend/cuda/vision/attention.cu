@@ -19,7 +19,7 @@ struct image_params {
 
 template <int DIM, int ROWS_, int KEYS_> struct image_shape {
     static constexpr int QK = ROUND_UP(DIM, MMA_SIDE), V = DIM, ROWS = ROWS_, KEYS = KEYS_;
-    static constexpr bool LATENT = false, FP8 = false;
+    static constexpr bool LATENT = false, PAGED = false;
 };
 
 /* A tile of one head's queries, as a job of attention_pipeline.cuh. Jobs come by image, then head, then tile,
@@ -109,6 +109,11 @@ template <typename Shape> struct image_job {
         return first_row + row < end_key
                    ? p.spec.out + (size_t)(start + first_row + row) * width() + first_column
                    : nullptr;
+    }
+
+    template <int LINES> __device__ void store(int first, const output_lines<4, LINES> &lines) const
+    {
+        lines.store(output_width(), [&](int i) { return output_of(first + 4 * i); });
     }
 };
 
