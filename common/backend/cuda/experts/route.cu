@@ -16,9 +16,17 @@ DEVICE uint32_t rank_of(float value)
     return max(float_sort_key(value), IN_DROPPED_GROUP + 1);
 }
 
-DEVICE float score_alone(route_scoring scoring, float logit)
+/* Without the branches of exact division and roots, a lane works on all its experts at once. */
+DEVICE float quick_sigmoid(float logit)
 {
-    return scoring == ROUTE_SIGMOID ? sigmoid(logit) : sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+    return __fdividef(1, 1 + __expf(-logit));
+}
+
+DEVICE float root_softplus(float logit)
+{
+    float root, softplus = fmaxf(logit, 0) + log1pf(__expf(-fabsf(logit)));
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(softplus));
+    return root;
 }
 
 template <int EACH> struct route_row {
@@ -42,17 +50,23 @@ template <int EACH> struct route_row {
     __device__ __forceinline__ void score(const float (&bias)[EACH])
     {
         float x[EACH], largest = -INFINITY, total = 0;
-        unrolled<EACH>([&](int i) { x[i] = exists(i) ? route_logit(&op, row, i * WARP + lane) : -INFINITY; });
+        /* Every lane reads something, so that all loads are in flight together. */
+        int last = op.n_experts - (op.shared_weights == nullptr);
+        float of_shared = route_logit(&op, row, last);
+        unrolled<EACH>([&](int i) { x[i] = route_logit(&op, row, min(i * WARP + lane, last)); });
+        unrolled<EACH>([&](int i) { x[i] = exists(i) ? x[i] : -INFINITY; });
         if (op.shared_weights && lane == 0)
-            op.shared_weights[row] = sigmoid(route_logit(&op, row, op.n_experts));
+            op.shared_weights[row] = quick_sigmoid(of_shared);
         if (op.scoring == ROUTE_SOFTMAX) {
             unrolled<EACH>([&](int i) { largest = fmaxf(largest, x[i]); });
             largest = warp_max(largest);
-            unrolled<EACH>([&](int i) { total += x[i] = expf(x[i] - largest); });
-            total = 1 / warp_sum(total);
+            unrolled<EACH>([&](int i) { total += x[i] = __expf(x[i] - largest); });
+            total = __fdividef(1, warp_sum(total));
             unrolled<EACH>([&](int i) { x[i] *= total; });
+        } else if (op.scoring == ROUTE_SIGMOID) {
+            unrolled<EACH>([&](int i) { x[i] = quick_sigmoid(x[i]); });
         } else {
-            unrolled<EACH>([&](int i) { x[i] = score_alone(op.scoring, x[i]); });
+            unrolled<EACH>([&](int i) { x[i] = root_softplus(x[i]); });
         }
         unrolled<EACH>([&](int i) {
             shared.scores[i * WARP + lane] = x[i];

@@ -63,7 +63,7 @@ template <typename T> DEVICE void load_stages(const product &p, const product_ti
         if (of_inputs && step < n_steps) {
             inputs.copy(stage, step);
             if (T::INPUT != DTYPE_BF16)
-                input_scales.copy(p, stage + T::INPUT_SCALES_AT, thread, step);
+                input_scales.copy_next(stage + T::INPUT_SCALES_AT, thread);
         }
     };
     /* Weights are settled (see weights.cu), so they start to arrive while the input is still being made. */

@@ -68,10 +68,14 @@ DEVICE int head_of(const product &p, const row_tile &rows)
     return is_grouped(p) ? 0 : rows.matrix;
 }
 
+DEVICE int input_of(const product &p, int listed)
+{
+    return p.groups.slots_per_input > 1 ? listed / p.groups.slots_per_input : listed;
+}
+
 DEVICE int input_row(const product &p, const row_tile &rows, int i)
 {
-    int slot = rows.first + i, listed = p.groups.in_rows ? __ldcg(&p.groups.in_rows[slot]) : slot;
-    return p.groups.slots_per_input > 1 ? listed / p.groups.slots_per_input : listed;
+    return input_of(p, p.groups.in_rows ? __ldcg(&p.groups.in_rows[rows.first + i]) : rows.first + i);
 }
 
 DEVICE int output_row(const product &p, const row_tile &rows, int i)
@@ -140,29 +144,26 @@ template <dtype TYPE, int BLOCKS> struct unit_loader {
 /* Likewise one row's scales of the inputs, which lie as [BLOCKS, ROWS]. */
 template <int BLOCKS, int ROWS> struct input_scale_loader {
     const float *from = nullptr;
-
-    DEVICE int count_blocks(const product &p)
-    {
-        return CEIL_DIV(p.weights.n_in, E4M3_BLOCK);
-    }
+    int stride, n_blocks_left;
 
     __device__ input_scale_loader(const product &p, const row_tile &rows, int thread)
+        : stride(p.op.coded_in.max_rows), n_blocks_left(CEIL_DIV(p.weights.n_in, E4M3_BLOCK))
     {
-        const coded_rows &in = p.op.coded_in;
-        if (in.codes && thread < rows.n_rows)
-            from = in.scales + (int64_t)head_of(p, rows) * count_blocks(p) * in.max_rows +
+        if (p.op.coded_in.codes && thread < rows.n_rows)
+            from = p.op.coded_in.scales + (int64_t)head_of(p, rows) * n_blocks_left * stride +
                    input_row(p, rows, thread);
     }
 
-    __device__ void copy(const product &p, uint32_t scales, int thread, int step) const
+    __device__ void copy_next(uint32_t scales, int thread)
     {
+        if (!from)
+            return;
         unrolled<BLOCKS>([&](int i) {
-            int block = step * BLOCKS + i;
-            bool present = BLOCKS == 1 || block < count_blocks(p);
-            if (from)
-                copy_word_async(scales + (i * ROWS + thread) * sizeof(float),
-                                from + (present ? block * p.op.coded_in.max_rows : 0), present);
+            copy_word_async(scales + (i * ROWS + thread) * sizeof(float), from + i * stride,
+                            i == 0 || i < n_blocks_left);
         });
+        from += BLOCKS * stride;
+        n_blocks_left -= BLOCKS;
     }
 };
 

@@ -121,32 +121,38 @@ DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line
                  : "memory");
 }
 
-/* One loader's pieces of listed rows. */
+/* One loader's pieces of listed rows. It has one warp's speed, so a copy is kept to one instruction. */
 template <typename S> struct row_gatherer {
     static constexpr int PASS = GROUP_THREADS / 8, PASSES = CEIL_DIV(S::ROWS, PASS);
-    uint32_t starts[PASSES]; /* in pieces of 16 bytes */
-    int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+    const char *pieces[PASSES];
+    int line = threadIdx.x / 8, n_rows, n_panels_left;
 
-    __device__ row_gatherer(const product &p, const row_tile &rows)
+    __device__ row_gatherer(const staged_product &job, const row_tile &rows)
+        : n_rows(rows.n_rows), n_panels_left(job.plan.n_panels)
     {
-        int stride = S::CODED ? p.op.coded_in.stride / 16 : p.op.in_stride / 8;
+        const product &p = job.p;
+        const char *in = S::CODED ? (const char *)p.op.coded_in.codes : (const char *)p.op.in;
+        int64_t row_bytes = S::CODED ? p.op.coded_in.stride : p.op.in_stride * sizeof(bf16);
+        if (!p.groups.in_rows)
+            return;
+        int listed[PASSES];
         unrolled<PASSES>([&](int i) {
-            bool wanted = p.groups.in_rows && line + i * PASS < rows.n_rows;
-            starts[i] = wanted ? input_row(p, rows, line + i * PASS) * stride + piece : UINT32_MAX;
+            listed[i] = __ldcg(&p.groups.in_rows[rows.first + min(line + i * PASS, n_rows - 1)]);
         });
+        unrolled<PASSES>(
+            [&](int i) { pieces[i] = in + input_of(p, listed[i]) * row_bytes + threadIdx.x % 8 * 16; });
     }
 
-    __device__ void copy(const staged_product &job, uint32_t to, int step) const
+    __device__ void copy_next(uint32_t to)
     {
-        auto in = S::CODED ? (const uint4 *)job.p.op.coded_in.codes : (const uint4 *)job.p.op.in;
-        to += piece_offset(line, piece);
-        unrolled<S::PANELS, PASSES>([&](int in_stage, int i) {
-            int panel = step * S::PANELS + in_stage;
-            bool present = S::PANELS == 1 || panel < job.plan.n_panels;
-            if (starts[i] != UINT32_MAX)
-                copy_async(to + (in_stage * S::ROWS + i * PASS) * LINE_BYTES,
-                           in + (starts[i] + (present ? panel * 8 : 0)), present);
+        to += piece_offset(line, threadIdx.x % 8);
+        unrolled<S::PANELS, PASSES>([&](int panel, int i) {
+            if (line + i * PASS < n_rows)
+                copy_async(to + (panel * S::ROWS + i * PASS) * LINE_BYTES, pieces[i] + panel * LINE_BYTES,
+                           panel == 0 || panel < n_panels_left);
         });
+        unrolled<PASSES>([&](int i) { pieces[i] += S::PANELS * LINE_BYTES; });
+        n_panels_left -= S::PANELS;
     }
 };
 
@@ -160,7 +166,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
         unit_loader<S::TYPE, S::PANELS> units(p, tile, thread);
         int first_line = weight_row(p, tile, 0) / rows_in_line(S::TYPE), n_early = 0;
         auto copy_weights = [&](const stage_ring &to, int step) {
-            if (thread == 0) {
+            if (thread == S::LOADERS - WARP) { /* in a warp that has least else to copy */
                 arrival &filled = to.barriers().filled[to.index];
                 filled.expect(weight_bytes + (gathered ? 0 : S::INPUT_BYTES));
                 copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS,
@@ -174,7 +180,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
             await_inputs();
             has_waited = true;
         }
-        row_gatherer<S> rows(p, tile.rows);
+        row_gatherer<S> rows(job, tile.rows);
         input_scale_loader<S::PANELS, S::ROWS> scales(p, tile.rows, thread);
         for (int step = 0; step < plan.n_steps; step++, ring.advance()) {
             arrival &filled = ring.barriers().filled[ring.index];
@@ -184,12 +190,12 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
             }
             if constexpr (!S::OWN_INPUTS) {
                 if (gathered)
-                    rows.copy(job, shared_address(ring.stage()) + weight_bytes, step);
-                else if (thread == 0)
+                    rows.copy_next(shared_address(ring.stage()) + weight_bytes);
+                else if (thread == S::LOADERS - 2 * WARP)
                     copy_box(filled, ring.stage() + weight_bytes, job.inputs, tile.rows.first,
                              head_of(p, tile.rows), step * S::PANELS, cache_policy<false>());
                 if constexpr (S::CODED)
-                    scales.copy(p, shared_address(ring.scales()) + plan.input_scales_at, thread, step);
+                    scales.copy_next(shared_address(ring.scales()) + plan.input_scales_at, thread);
             }
             filled.arrive_after_copies();
         }
