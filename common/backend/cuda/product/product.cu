@@ -20,8 +20,8 @@ static bool is_staged(const matrix &m)
 
 int cuda_tile_rows(const matrix *gated, int n_slots, int n_matrices)
 {
-    /* A wide tile loads no rows that it lacks, so it wins as soon as there are enough to go round. */
-    if (is_staged(*gated) && wide_takes(*gated, true) && 2 * n_slots >= n_matrices)
+    /* A wide tile loads no rows that it lacks, and codes what it activates, so it wins early. */
+    if (is_staged(*gated) && wide_takes(*gated, true) && n_slots >= 6 * n_matrices)
         return WIDE_ROWS;
     int rows =
         n_slots * 5 / 4 / n_matrices + 2; /* Routing is uneven, and a second tile reads its weights again. */

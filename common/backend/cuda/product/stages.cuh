@@ -111,14 +111,21 @@ template <typename S, typename Visit> DEVICE void each_tile(const staged_product
     }
 }
 
+#define COPY_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
 DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line, int part, int panel,
-                     uint64_t policy)
+                     bool once = false)
 {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled)),
-                 "l"(policy)
-                 : "memory");
+    if (once)
+        asm volatile(COPY_BOX
+                     ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+                     "l"(&map), "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled)),
+                     "l"(cache_policy<true>())
+                     : "memory");
+    else
+        asm volatile(COPY_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)), "l"(&map),
+                     "r"(0), "r"(line), "r"(part), "r"(panel), "r"(shared_address(&filled))
+                     : "memory");
 }
 
 /* One loader's pieces of listed rows. It has one warp's speed, so a copy is kept to one instruction. */
@@ -169,8 +176,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
             if (thread == S::LOADERS - WARP) { /* in a warp that has least else to copy */
                 arrival &filled = to.barriers().filled[to.index];
                 filled.expect(weight_bytes + (gathered ? 0 : S::INPUT_BYTES));
-                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS,
-                         p.reads_once ? cache_policy<true>() : cache_policy<false>());
+                copy_box(filled, to.stage(), job.weights, first_line, 0, step * S::PANELS, p.reads_once);
             }
             units.copy(shared_address(to.scales()), thread, step);
         };
@@ -193,7 +199,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
                     rows.copy_next(shared_address(ring.stage()) + weight_bytes);
                 else if (thread == S::LOADERS - 2 * WARP)
                     copy_box(filled, ring.stage() + weight_bytes, job.inputs, tile.rows.first,
-                             head_of(p, tile.rows), step * S::PANELS, cache_policy<false>());
+                             head_of(p, tile.rows), step * S::PANELS);
                 if constexpr (S::CODED)
                     scales.copy_next(shared_address(ring.scales()) + plan.input_scales_at, thread);
             }
