@@ -211,7 +211,7 @@ static void time_experts(const experts_case *c)
         char *name = xformat("%s experts%s", c->name, skewed ? ", skewed" : "");
         draw_routes(c, skewed, ids);
         s.b->upload(s.b, device_ids, ids, sizeof ids);
-        for (size_t i = 0; i < COUNT_OF(ROW_COUNTS); i += 1 + skewed * 2) {
+        for (size_t i = 0; i < COUNT_OF(ROW_COUNTS); i++) {
             int n_rows = s.experts.n_rows = ROW_COUNTS[i], n_picks = n_rows * c->n_chosen;
             report(&s, name, run_experts, n_rows,
                    3 * bytes_of(&s.sets[1]) * count_used(ids, n_picks) + 4.0 * n_rows * c->width,

@@ -42,6 +42,23 @@ def assert_match(answers: list[Answer], cases: list[Json], tolerance: float = ME
     assert sum(errors) / len(errors) < tolerance
 
 
+def assert_near_despite_fp8(answers: list[Answer], cases: list[Json]) -> None:
+    """The reference has no FP8 activations. They may turn a near tie, so replies count until they part."""
+    errors = []
+    for answer, case in zip(answers, cases, strict=True):
+        assert answer.prompt_ids == case["prompt"]
+        for index, (got, reference) in enumerate(zip(answer.top_logprobs, case["top_logprobs"], strict=True)):
+            errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
+            if answer.ids[index] != case["reply"][index]:
+                break
+    assert len(errors) > sum(len(case["reply"]) for case in cases)  # over half of them
+    assert sum(errors) / len(errors) < 3 * MEAN_TOLERANCE
+
+
+def has_fp8_weights(model: Path) -> bool:
+    return "quantization_config" in json.loads((model / "config.json").read_text())
+
+
 def sampled(seed: int, n_prompt: int, n_reply: int = 12) -> Json:
     """So hot that a random model's drafts, which draw with the same noise, are often accepted."""
     prompt = random.Random(seed).choices(range(2, 256), k=n_prompt)

@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 from cluster import PLAIN, at_once, start
-from references import CHECKPOINTS, assert_match, cases_of, request_for, sampled
+from references import (
+    CHECKPOINTS,
+    assert_match,
+    assert_near_despite_fp8,
+    cases_of,
+    has_fp8_weights,
+    request_for,
+    sampled,
+)
 from strikes import assert_survives
 
 # Around a compressed row of each size, and a page. The replies cross the next one.
@@ -19,7 +27,8 @@ def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Pa
     with start(f"{PLAIN} --kv-dtype bf16", model=model) as cluster:
         wanted, wanted_long = [cluster.ask(request) for request in requests], cluster.ask(long)
         assert cluster.log.count("are rounded to BF16") == (model.name in ("llama", "llama-bias"))  # F16 and F32
-    assert_match(wanted[: len(cases)], cases)
+        codes_rows = has_fp8_weights(model) and "with FP8 activations" in cluster.workers()[0]["numeric_class"]
+    (assert_near_despite_fp8 if codes_rows else assert_match)(wanted[: len(cases)], cases)
 
     flags = "--split always --decode 2 --chunk-tokens 37 --draft-tokens 3 --threads 1 --kv-dtype bf16"
     with start(flags, model=model) as cluster:
@@ -30,3 +39,13 @@ def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Pa
         if cluster.workers()[0]["layout"]["MTP layer"] == "on":
             assert all(map(sum, zip(*(answer.drafts for answer in warm), strict=True)))
         assert_survives(cluster, long, wanted_long)
+
+
+@pytest.mark.parametrize("model", list(filter(has_fp8_weights, CHECKPOINTS)), ids=lambda path: path.name)
+def test_fp8_activations_stay_near_transformers(model: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("BATON_CPU_ACTIVATIONS", "fp8")
+    monkeypatch.delenv("BATON_TEST_FLAGS", raising=False)
+    cases = cases_of(model)
+    with start(f"{PLAIN} --device cpu --kv-dtype bf16", model=model) as cluster:
+        assert "with FP8 activations" in cluster.workers()[0]["numeric_class"]
+        assert_near_despite_fp8([cluster.ask(request_for(case)) for case in cases], cases)

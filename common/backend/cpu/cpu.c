@@ -186,6 +186,6 @@ backend *backend_open_cpu(const char *kernel_set, int n_threads, error *err)
              n_threads == 1 ? "" : "s");
     b->codes_rows = strcmp(activations, "fp8") == 0;
     snprintf(b->numeric_class, sizeof b->numeric_class, "cpu %s kernels %s%s", kernels->name, KERNEL_VERSION,
-             b->codes_rows ? " fp8" : "");
+             b->codes_rows ? " with FP8 activations" : "");
     return b;
 }

@@ -417,7 +417,7 @@ backend *baton_cuda_open(int index, error *err)
         minor = cuda_attribute(cudaDevAttrComputeCapabilityMinor);
     snprintf(b->numeric_class, sizeof b->numeric_class, "cuda sm_%d%d kernels %s toolkit %d cublas %zu%s",
              major, minor, KERNEL_VERSION, CUDART_VERSION, cublasLtGetVersion(),
-             cuda_products_code_rows() ? " fp8" : "");
+             cuda_products_code_rows() ? " with FP8 activations" : "");
     b->lacks_fp8 = major == 8 && minor < 9;
     b->codes_rows = cuda_products_code_rows();
     /* The last step also finds a module that was built for another architecture. */

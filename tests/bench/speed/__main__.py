@@ -18,6 +18,7 @@ import gpu
 import loading
 import models
 import plot
+import products
 import stalls
 import v4
 import vision
@@ -36,7 +37,7 @@ def succeeds(job: Callable[[], None]) -> bool:
 def main() -> None:
     serving = {"stall": stalls.stall, "failover": stalls.failover, "ready": loading.ready}
     groups = {"models": list(models.PARTS), "serving": list(serving)}
-    parts = models.PARTS | serving | gpu.PARTS
+    parts = models.PARTS | serving | gpu.PARTS | {"products": products.products}
     parts |= {"v4-long": v4.long_context, "sparse": v4.sparse, "vision": vision.encoder, "cpu": cpu.default_model}
     parser = argparse.ArgumentParser(prog="tests/bench/speed", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(groups | parts)}; by default, all")
