@@ -36,7 +36,7 @@ typedef struct {
 
 struct backend {
     char name[96];           /* for people: "cuda:0 (NVIDIA H100)", "cpu (avx2, 8 threads)" */
-    char numeric_class[160]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
+    char numeric_class[256]; /* equal strings promise equal bits: kernel version, kernel set or GPU, cuBLAS */
     bool is_gpu;
     bool lacks_fp8;  /* a GPU below compute capability 8.9 */
     bool codes_rows; /* Products with coded weights round their inputs to FP8. */

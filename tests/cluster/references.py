@@ -5,7 +5,7 @@ import json
 import random
 from pathlib import Path
 
-from cluster import DATA, Answer, Json
+from cluster import DATA, Answer, Cluster, Json
 
 V4, QWEN3_5 = DATA / "deepseek-v4", DATA / "vision/qwen3-5"
 CHECKPOINTS = [*sorted(path.parent for path in DATA.glob("*/*/reference.json")), V4]
@@ -33,30 +33,26 @@ def request_for(case: Json) -> Json:
     return common | {"messages": messages, "logprobs": True, "top_logprobs": 5}
 
 
-def assert_match(answers: list[Answer], cases: list[Json], tolerance: float = MEAN_TOLERANCE) -> None:
-    errors = []
-    for answer, case in zip(answers, cases, strict=True):
-        assert (answer.prompt_ids, answer.ids) == (case["prompt"], case["reply"])
-        for got, reference in zip(answer.top_logprobs, case["top_logprobs"], strict=True):
-            errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
-    assert sum(errors) / len(errors) < tolerance
-
-
-def assert_near_despite_fp8(answers: list[Answer], cases: list[Json]) -> None:
-    """The reference has no FP8 activations. They may turn a near tie, so replies count until they part."""
+def assert_match(answers: list[Answer], cases: list[Json], fp8_activations: bool = False) -> None:
+    """The reference has no FP8 activations. They may turn a near tie, so replies then count until they part."""
     errors = []
     for answer, case in zip(answers, cases, strict=True):
         assert answer.prompt_ids == case["prompt"]
+        assert answer.ids == case["reply"] or fp8_activations
         for index, (got, reference) in enumerate(zip(answer.top_logprobs, case["top_logprobs"], strict=True)):
             errors += [abs(a - b) for a, b in zip(got[:2], reference[:2], strict=True)]
             if answer.ids[index] != case["reply"][index]:
                 break
     assert len(errors) > sum(len(case["reply"]) for case in cases)  # over half of them
-    assert sum(errors) / len(errors) < 3 * MEAN_TOLERANCE
+    assert sum(errors) / len(errors) < MEAN_TOLERANCE * (3 if fp8_activations else 1)
 
 
 def has_fp8_weights(model: Path) -> bool:
     return "quantization_config" in json.loads((model / "config.json").read_text())
+
+
+def has_fp8_activations(cluster: Cluster, model: Path) -> bool:
+    return has_fp8_weights(model) and "with FP8 activations" in cluster.workers()[0]["numeric_class"]
 
 
 def sampled(seed: int, n_prompt: int, n_reply: int = 12) -> Json:

@@ -7,8 +7,8 @@ from cluster import PLAIN, at_once, start
 from references import (
     CHECKPOINTS,
     assert_match,
-    assert_near_despite_fp8,
     cases_of,
+    has_fp8_activations,
     has_fp8_weights,
     request_for,
     sampled,
@@ -27,8 +27,7 @@ def test_family_matches_transformers_with_the_same_bits_on_every_route(model: Pa
     with start(f"{PLAIN} --kv-dtype bf16", model=model) as cluster:
         wanted, wanted_long = [cluster.ask(request) for request in requests], cluster.ask(long)
         assert cluster.log.count("are rounded to BF16") == (model.name in ("llama", "llama-bias"))  # F16 and F32
-        codes_rows = has_fp8_weights(model) and "with FP8 activations" in cluster.workers()[0]["numeric_class"]
-    (assert_near_despite_fp8 if codes_rows else assert_match)(wanted[: len(cases)], cases)
+        assert_match(wanted[: len(cases)], cases, has_fp8_activations(cluster, model))
 
     flags = "--split always --decode 2 --chunk-tokens 37 --draft-tokens 3 --threads 1 --kv-dtype bf16"
     with start(flags, model=model) as cluster:
@@ -47,5 +46,5 @@ def test_fp8_activations_stay_near_transformers(model: Path, monkeypatch: pytest
     monkeypatch.delenv("BATON_TEST_FLAGS", raising=False)
     cases = cases_of(model)
     with start(f"{PLAIN} --device cpu --kv-dtype bf16", model=model) as cluster:
-        assert "with FP8 activations" in cluster.workers()[0]["numeric_class"]
-        assert_near_despite_fp8([cluster.ask(request_for(case)) for case in cases], cases)
+        assert has_fp8_activations(cluster, model)
+        assert_match([cluster.ask(request_for(case)) for case in cases], cases, fp8_activations=True)

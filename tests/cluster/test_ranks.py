@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from cluster import DATA, PATIENCE_S, PLAIN, TINY, at_once, free_port, golden, start, wait_for
 from command import baton
-from references import V4, assert_match, cases_of, request_for, sampled
+from references import V4, assert_match, cases_of, has_fp8_activations, request_for, sampled
 from strikes import assert_survives, assert_survives_preemption
 from test_engine import SCORED
 from test_hosts import OTHER_TOKEN, Roles, assert_golden, net, probe, roles, wait_for_log, wait_for_workers
@@ -58,7 +58,7 @@ def test_workers_with_different_ranks_pair(model: str, flags: str) -> None:
     cases = cases_of(DATA / model)
     with start(f"--split always --kv-dtype bf16 {flags}", model=DATA / model) as cluster:
         cold, warm = (at_once(cluster.ask, map(request_for, cases)) for _ in range(2))
-    assert_match(cold, cases)
+        assert_match(cold, cases, has_fp8_activations(cluster, DATA / model))
     assert warm == cold
     assert all(answer.prefill for answer in cold) and any(answer.cached for answer in warm)
 
