@@ -44,13 +44,13 @@ static void extend_numeric_class(const engine *e)
 static bool check_ranks_agree(const engine *e, const options *flags, error *err)
 {
     const step_limits *l = &e->limits;
-    char own[320];
-    snprintf(own, sizeof own,
-             "weights %s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s",
-             e->weights.text, l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
-             l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16", flags->graphs ? "on" : "off",
-             e->backend->numeric_class);
-    return ranks_agree(e->all, "settings", own, err);
+    char *own = xformat("weights %s, context %d, chunks %d, batch %d, drafts %d to %d, %s KV, graphs %s, %s",
+                        e->weights.text, l->max_context, l->max_prompt_tokens, l->max_groups, l->min_drafts,
+                        l->drafting ? l->max_drafts : -1, e->fp8_kv ? "fp8" : "bf16",
+                        flags->graphs ? "on" : "off", e->backend->numeric_class);
+    bool ok = ranks_agree(e->all, "settings", own, err);
+    free(own);
+    return ok;
 }
 
 static size_t least_of(ranks *r, size_t own)

@@ -4,7 +4,7 @@
 #include "backend/cuda/product/stages.cuh"
 
 constexpr int HALF_CHANNELS = WIDE_CHANNELS / 2, HALF_PIECES = HALF_CHANNELS / 8, WARP_ROWS = 16;
-constexpr int OUTPUT_BYTES = WIDE_ROWS * LINE_BYTES;
+constexpr int OUTPUT_BYTES = 2 * GROUP_THREADS / WARP * WARP_ROWS * LINE_BYTES;
 
 template <dtype TYPE> using wide_shape = stage_shape<TYPE, WIDE_ROWS, 1, 2>;
 
