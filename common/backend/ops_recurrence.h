@@ -16,8 +16,8 @@ enum {
 
 #define RECURRENT_LENGTH_EPS 1e-6f
 
-/* A token's inputs are [q heads | k heads | v heads | a | b], the last two with an item for each value head
- * and padded to WIDTH_ALIGN. Value head h reads key head h / (n_value_heads / n_key_heads). In F32:
+/* A token's inputs are [q heads | k heads | v heads]. Its gates are [a | b], each with an item for each value
+ * head and padded to WIDTH_ALIGN. Value head h reads key head h / (n_value_heads / n_key_heads). In F32:
  *
  * 1. q, k and v become silu of their causal convolution, channel by channel, with zeros before position 0.
  * 2. q and k are divided by sqrt(their sum of squares + RECURRENT_LENGTH_EPS), and q by sqrt(key_dim) too.
@@ -40,6 +40,7 @@ typedef struct {
     const prompt_chunk *chunks, *host_chunks; /* the runs of prompt rows, counted from the first of those */
     int n_chunks;
     const bf16 *inputs, *z; /* z is [n_rows, n_value_heads, value_dim]; the rows of both are `stride` apart */
+    const bf16 *gates;      /* rows `gate_stride` apart */
     state_slots matrices;   /* F32, [n_value_heads, key_dim / KEYS_IN_SLOT] of [KEYS_IN_SLOT, value_dim] */
     state_slots histories;  /* [n_value_heads] of recurrence_history_bytes */
     const float *convolution;        /* [CONV_WIDTH, channels of q, k and v], the newest token last */
@@ -47,8 +48,12 @@ typedef struct {
     const float *norm;               /* [value_dim] */
     bf16 *out;                       /* [n_rows, n_value_heads, value_dim]; zeros in padding rows */
     void *scratch;                   /* recurrence_scratch_bytes for the prompt rows */
-    int stride, n_key_heads, n_value_heads, key_dim, value_dim;
+    int stride, gate_stride, n_key_heads, n_value_heads, key_dim, value_dim;
     float eps;
+
+    /* Only for a value_dim of E4M3_BLOCK. With this, `out` is fit only to be the `in` of a product with coded
+     * weights and these codes. */
+    coded_rows coded;
 } recurrence_op;
 
 PORTABLE size_t recurrence_scratch_bytes(const recurrence_op *op, size_t n_rows)
@@ -78,7 +83,7 @@ PORTABLE int recurrence_resumes_at(int first, int32_t n_settled)
 enum { PART_Q, PART_K, PART_V, PART_A, PART_B, N_HEAD_PARTS };
 
 typedef struct {
-    int column, kept_column; /* in the token's inputs, and in its entry of the history */
+    int column, kept_column; /* in the token's inputs or gates, and in its entry of the history */
     int width;
 } head_part;
 
@@ -89,7 +94,7 @@ PORTABLE head_part recurrence_part(const recurrence_op *op, int head, int part)
     head_part keys = {(part * op->n_key_heads + key_head) * op->key_dim, part * op->key_dim, op->key_dim};
     head_part values = {2 * op->n_key_heads * op->key_dim + head * op->value_dim, 2 * op->key_dim,
                         op->value_dim};
-    head_part gates = {recurrence_channels(op) + gate * gates_width + head / WIDTH_ALIGN * WIDTH_ALIGN,
+    head_part gates = {gate * gates_width + head / WIDTH_ALIGN * WIDTH_ALIGN,
                        2 * op->key_dim + op->value_dim + gate * WIDTH_ALIGN, WIDTH_ALIGN};
     return part < PART_V ? keys : part == PART_V ? values : gates;
 }

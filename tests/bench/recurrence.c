@@ -134,6 +134,7 @@ static bool bench_open(bench *t, int n_heads, error *err)
     op->matrices = (state_slots){.slot_bytes = KEYS_IN_SLOT * DIM * sizeof(float)};
     op->histories = (state_slots){.slot_bytes = history_bytes, .first_slot = n_matrix_pages * in_page};
     op->stride = n_heads * DIM + recurrence_channels(op) + 2 * n_heads;
+    op->gate_stride = op->stride;
     op->convolution = random_floats(b, CONV_WIDTH * recurrence_channels(op), 0, 1);
     op->decay = random_floats(b, n_heads, -0.1f, 0.09f);
     op->decay_bias = op->norm = random_floats(b, DIM, 0, 1);
@@ -148,6 +149,7 @@ static bool bench_open(bench *t, int n_heads, error *err)
     b->matrix_randomize(b, &t->inputs, 1, sqrtf(3));
     op->z = t->inputs.data;
     op->inputs = op->z + n_heads * DIM;
+    op->gates = op->inputs + recurrence_channels(op);
     return true;
 }
 

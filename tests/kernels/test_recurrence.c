@@ -77,7 +77,7 @@ static scene scene_for(rig *r, shape sh)
     recurrence_op *op = &s.op;
     op->at = (row_places){.store = {pool.device, N_LAYERS, N_PAGES, PIECE_BYTES},
                           .pages = rig_upload(r, rig_shuffled(r, N_PAGES), sizeof(int32_t) * N_PAGES)};
-    op->stride = s.stride;
+    op->stride = op->gate_stride = s.stride;
     op->convolution = s.convolution.device;
     op->decay = s.decay.device;
     op->decay_bias = s.decay_bias.device;
@@ -142,12 +142,13 @@ static tensor run_pass(const scene *s, const pass *p)
     op.n_chunks = p->n_chunks;
     op.z = rig_upload(r, s->pass_inputs, sizeof(bf16) * p->n_rows * s->stride);
     op.inputs = op.z + s->z_width;
+    op.gates = op.inputs + recurrence_channels(&op);
     op.out = out.device;
     r->b->recurrence(r->b, &op);
     tensor_download(r, &out);
     for (size_t row = 0; row < (size_t)p->n_rows; row++) {
         const bf16 *result = (bf16 *)out.host + row * s->z_width;
-        for (int i = 0; i < s->z_width && p->positions[row] == NO_POSITION; i++)
+        for (int i = 0; i < s->z_width && p->positions[row] == NO_POSITION && !op.coded.codes; i++)
             assert_int_equal(result[i], 0);
         if (!p->is_wrong[row] && p->positions[row] < N_TOKENS)
             memcpy((bf16 *)s->results[p->tables[row] / STATE_PAGES - 1].host + p->positions[row] * s->z_width,
@@ -314,12 +315,49 @@ static void a_long_chunk_has_the_bits_of_short_ones(void **state)
     }
 }
 
+/* In passes of a few rows and of many, with padding. */
+static void a_product_makes_the_same_of_the_codes_as_of_the_rows(void **state)
+{
+    enum { N_OUT = 128 };
+    rig_needs_gpu(state);
+    scene s = scene_for(rig_start(state, NULL), SHAPES[0]);
+    rig *r = s.rig;
+    if (!r->b->codes_rows) {
+        print_message("skipped: this GPU has no FP8\n");
+        skip();
+    }
+    matmul_op product = {.weights = test_matrix_random_in(r, DTYPE_E4M3, 1, N_OUT, s.z_width, 1).device,
+                         .in = s.results[0].device,
+                         .out = s.results[1].device,
+                         .n_rows = N_TOKENS,
+                         .in_stride = s.z_width,
+                         .out_stride = N_OUT};
+    error err;
+    assert_true(r->b->matmul_prepare(r->b, &product, &err));
+    for (int n_prompt = 1; n_prompt < N_TOKENS; n_prompt *= 3) {
+        pass p = {.group_rows = 3};
+        add_groups(&p, 0, 0, 2, 0);
+        add_chunk(&p, 1, 0, n_prompt);
+        tensor outs[2];
+        for (int coded = 0; coded < 2; coded++) {
+            product.coded_in = s.op.coded = coded ? rig_coded_rows(r, N_TOKENS, s.z_width) : (coded_rows){0};
+            outs[coded] = tensor_poisoned(r, (size_t)p.n_rows * N_OUT, DTYPE_BF16);
+            product.in = run_pass(&s, &p).device, product.out = outs[coded].device, product.n_rows = p.n_rows;
+            r->b->matmul(r->b, &product);
+            tensor_download(r, &outs[coded]);
+        }
+        assert_true(isnormal(tensor_at(&outs[0], 0)));
+        assert_same_bits(&outs[1], 0, &outs[0], 0, outs[0].count);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(prompts_and_replies_match_the_plain_twin),
         cmocka_unit_test(chunks_drafts_and_replays_give_the_same_bits),
         cmocka_unit_test(a_long_chunk_has_the_bits_of_short_ones),
+        cmocka_unit_test(a_product_makes_the_same_of_the_codes_as_of_the_rows),
     };
     return run_kernel_tests(tests);
 }

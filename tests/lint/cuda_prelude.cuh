@@ -54,6 +54,9 @@ __device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned
     __reduce_max_sync(unsigned, unsigned), atomicInc(unsigned *, unsigned);
 __device__ size_t __cvta_generic_to_shared(const void *);
 template <typename T> __device__ T __ldcg(const T *);
+template <typename T> __device__ T __ldcs(const T *);
+template <typename T> __device__ void __stcg(T *, T);
+template <typename T> __device__ void __stcs(T *, T);
 template <typename T> __device__ T __shfl_sync(unsigned, T, int, int = 32);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
 template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);

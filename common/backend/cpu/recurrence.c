@@ -37,7 +37,9 @@ static const bf16 *input_at(const scan *s, int position, int part)
 {
     if (position < s->first_position)
         return recurrence_entry(s->op, s->history, position) + s->parts[part].kept_column;
-    return s->op->inputs + (size_t)(s->first_row + position - s->first_position) * s->op->stride +
+    const recurrence_op *op = s->op;
+    size_t row = s->first_row + position - s->first_position;
+    return (part < PART_A ? op->inputs + row * op->stride : op->gates + row * op->gate_stride) +
            s->parts[part].column;
 }
 

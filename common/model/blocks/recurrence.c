@@ -13,9 +13,9 @@ static void recurrence_store(const attention *a, const workspace *ws, const batc
 {
     (void)kv;
     const recurrence *self = (const recurrence *)a;
-    linear_run(ws, &self->project, batch_rows(rows));
     if (self->project_gates.product.weights)
         linear_run(ws, &self->project_gates, batch_rows(rows));
+    linear_run(ws, &self->project, batch_rows(rows));
 }
 
 static void recurrence_attend(const attention *a, const workspace *ws, const batch *rows, const paged_kv *kv)
@@ -58,11 +58,11 @@ static const float *load_decay(const workspace *ws, int n_heads)
     return on_device;
 }
 
-/* A row is [z | q, k and v | a | b]. Quantised checkpoints leave the last two in BF16, which then need a
- * product of their own. */
-static void load_projections(const workspace *ws, recurrence *self, int z_width, int qkv_width, bf16 *out,
-                             int stride)
+/* A row is [z | q, k and v | a | b]. Quantised checkpoints leave the last two in BF16. They then have a
+ * product and rows of their own, so that the other product can run beside it. */
+static void load_projections(const workspace *ws, recurrence *self, int z_width, int qkv_width)
 {
+    recurrence_op *op = &self->op;
     cut heads = uncut(ws->config->recurrence.n_value_heads), inputs = uncut(ws->config->width);
     linear_part gates[] = {{"linear_attn.in_proj_a", heads, .plain = true},
                            {"linear_attn.in_proj_b", heads, .plain = true},
@@ -72,12 +72,21 @@ static void load_projections(const workspace *ws, recurrence *self, int z_width,
                            gates[0],
                            gates[1],
                            {0}};
-    if (ws->config->fp8_weights) {
+    int gates_width = 2 * ROUND_UP(heads.count, WIDTH_ALIGN);
+    bool apart = ws->config->fp8_weights;
+    op->stride = z_width + qkv_width + (apart ? 0 : gates_width);
+    op->gate_stride = apart ? gates_width : op->stride;
+    bf16 *rows = workspace_rows(ws, "recurrent inputs", ws->max_rows, op->stride);
+    bf16 *gate_rows = apart ? workspace_rows(ws, "recurrent gates", ws->max_rows, gates_width)
+                            : columns_from(rows, z_width + qkv_width);
+    if (apart) {
         parts[2].name = NULL;
-        self->project_gates =
-            linear_load_into(ws, gates, inputs, ws->in, 0, columns_from(out, z_width + qkv_width), stride);
+        self->project_gates = linear_load(ws, gates, inputs, ws->in, 0, gate_rows);
     }
-    self->project = linear_load_into(ws, parts, inputs, ws->in, 0, out, stride);
+    self->project = linear_load(ws, parts, inputs, ws->in, 0, rows);
+    op->z = rows;
+    op->inputs = columns_from(rows, z_width);
+    op->gates = gate_rows;
 }
 
 const attention *recurrence_load(const workspace *ws)
@@ -85,27 +94,25 @@ const attention *recurrence_load(const workspace *ws)
     const recurrence_config *c = &ws->config->recurrence;
     int n_heads = c->n_value_heads, z_width = n_heads * c->value_dim;
     int qkv_width = 2 * c->n_key_heads * c->key_dim + z_width;
-    int stride = z_width + qkv_width + 2 * ROUND_UP(n_heads, WIDTH_ALIGN);
-    bf16 *projected = workspace_rows(ws, "recurrent inputs", ws->max_rows, stride);
     bf16 *heads = workspace_rows(ws, "heads", ws->max_rows, z_width);
 
     recurrence *self = weights_object(ws->weights, sizeof *self);
     self->base = (attention){.store = recurrence_store, .attend = recurrence_attend};
-    load_projections(ws, self, z_width, qkv_width, projected, stride);
-    self->output = linear_load(ws, (linear_part[]){{"linear_attn.out_proj", uncut(ws->config->width)}, {0}},
-                               uncut(z_width), heads, 0, ws->out);
     recurrence_op *op = &self->op;
     *op = (recurrence_op){
-        .inputs = columns_from(projected, z_width),
-        .z = projected,
         .out = heads,
-        .stride = stride,
         .n_key_heads = c->n_key_heads,
         .n_value_heads = n_heads,
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
         .eps = ws->config->norm_eps,
     };
+    load_projections(ws, self, z_width, qkv_width);
+    linear output = linear_load(ws, (linear_part[]){{"linear_attn.out_proj", uncut(ws->config->width)}, {0}},
+                                uncut(z_width), heads, 0, ws->out);
+    if (c->value_dim == E4M3_BLOCK && matrix_type_is_coded(output.product.weights->type))
+        output.product.coded_in = op->coded = workspace_codes(ws, "head codes", ws->max_rows, z_width);
+    self->output = output;
     op->matrices = workspace_take_state(ws, n_heads * c->key_dim / KEYS_IN_SLOT,
                                         KEYS_IN_SLOT * c->value_dim * (int)sizeof(float));
     op->histories = workspace_take_state(ws, n_heads, recurrence_history_bytes(op));

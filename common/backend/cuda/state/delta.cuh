@@ -3,7 +3,8 @@
 #pragma once
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/runtime/device.cuh"
+#include "backend/cuda/product/product.h"
+#include "backend/cuda/runtime/coding.cuh"
 
 constexpr int DIM = MAX_RECURRENT_DIM, HEAD_LANES = DIM / 8, HALO = CONV_WIDTH - 1;
 constexpr float LOG2_E = 1.44269504f;
@@ -95,12 +96,32 @@ DEVICE int value_column(const recurrence_op &op, int head)
     return head * op.value_dim + (lane_channel() < op.value_dim ? lane_channel() : 0);
 }
 
+DEVICE uint4 *own_output(const recurrence_op &op, int head, int64_t row)
+{
+    return reinterpret_cast<uint4 *>(op.out + row * op.n_value_heads * op.value_dim + value_column(op, head));
+}
+
+/* A product of a few rows reads no codes, and one of more reads nothing else. */
+DEVICE void write_output(const recurrence_op &op, int head, int64_t row, uint4 bits)
+{
+    if (op.coded.codes && op.at.n_rows > FEW_ROWS)
+        store8_coded(op.coded, row, value_column(op, head), bits);
+    else
+        *own_output(op, head, row) = bits;
+}
+
 /* What a head reads of a token is so many pieces of eight items, if q, k and v are padded. */
 constexpr int INPUT_PIECES = PART_A * HEAD_LANES + 2;
 
 struct input_piece {
-    int column, kept_column;
+    const bf16 *in_first_row;
+    int stride, kept_column;
     bool present;
+
+    __device__ const bf16 *in_row(int64_t row) const
+    {
+        return in_first_row + row * stride;
+    }
 };
 
 DEVICE input_piece input_piece_of(const recurrence_op &op, int head, int index)
@@ -108,7 +129,14 @@ DEVICE input_piece input_piece_of(const recurrence_op &op, int head, int index)
     int gate = index - PART_A * HEAD_LANES, channel = gate < 0 ? index % HEAD_LANES * 8 : 0;
     head_part part = recurrence_part(&op, head, gate < 0 ? index / HEAD_LANES : PART_A + gate);
     bool present = index < INPUT_PIECES && channel < part.width;
-    return {present ? part.column + channel : 0, present ? part.kept_column + channel : 0, present};
+    return {(gate < 0 ? op.inputs : op.gates) + (present ? part.column + channel : 0),
+            gate < 0 ? op.stride : op.gate_stride, present ? part.kept_column + channel : 0, present};
+}
+
+/* Of a piece of q, k or v. */
+DEVICE const float *taps_of(const recurrence_op &op, input_piece piece, int tap)
+{
+    return op.convolution + tap * recurrence_channels(&op) + (piece.in_first_row - op.inputs);
 }
 
 /* A head's state has so many slots of S, and then its history. Lane i finds slot i, or nullptr. */

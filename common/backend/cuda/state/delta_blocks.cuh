@@ -59,11 +59,7 @@ PORTABLE int first_block(const prompt_chunk *chunks, int index)
  * must have awaited the operation's inputs. */
 void delta_prepare(const recurrence_op &op, int first, int end, cudaStream_t stream);
 
-DEVICE uint4 pack8(const float (&items)[8])
-{
-    return {pack_bf16(items[0], items[1]), pack_bf16(items[2], items[3]), pack_bf16(items[4], items[5]),
-            pack_bf16(items[6], items[7])};
-}
+void delta_finish(const recurrence_op &op, cudaStream_t stream);
 
 /* Without a branch, which would keep the compiler from interleaving the work of several tokens. */
 DEVICE void store_if(bool wanted, void *to, uint4 bits)
@@ -73,6 +69,7 @@ DEVICE void store_if(bool wanted, void *to, uint4 bits)
                  "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
+/* The second half of `await_inputs`. */
 DEVICE void let_next_start()
 {
 #if __CUDA_ARCH__ >= 900

@@ -2,8 +2,7 @@
  * registers. Each warp has every key of 16 values, so warps meet only between the stages of a tile of tokens.
  *
  * The bytes of S bound a large batch. It is therefore written once in SETTLING_PERIOD tokens, and the steps
- * between repeat a few tokens instead, with the same arithmetic. A small batch reads S and repeats those
- * while the kernel before it still runs. */
+ * between repeat a few tokens instead, with the same arithmetic. */
 #include "backend/cuda/state/delta.cuh"
 
 constexpr int THREADS = 256, BLOCKS_PER_PROCESSOR = 2, TILE_TOKENS = 12;
@@ -129,10 +128,10 @@ DEVICE void fetch_weights(const recurrence_op &op, int head, input_piece piece, 
 {
     static_assert(THREADS / ROW_THREADS == CONV_WIDTH);
     int tap = threadIdx.x / ROW_THREADS, item = threadIdx.x % ROW_THREADS * 8, channel = threadIdx.x * 4;
-    const float *from = op.convolution + tap * recurrence_channels(&op) + piece.column;
     if (item < PART_A * DIM)
         unrolled<2>([&](int half) {
-            copy_async(shared_address(&shared.taps[tap][item + 4 * half]), from + 4 * half, piece.present);
+            copy_async(shared_address(&shared.taps[tap][item + 4 * half]), taps_of(op, piece, tap) + 4 * half,
+                       piece.present);
         });
     if (channel < op.value_dim)
         copy_async(shared_address(&shared.norm[channel]), op.norm + channel);
@@ -150,9 +149,18 @@ DEVICE void prefetch_state(const recurrence_op &op, unsigned distance)
     int row = (int)group * op.at.group_rows;
     if (group >= gridDim.y || op.at.positions[row] == NO_POSITION)
         return;
-    int bytes = threadIdx.x % WARP == HISTORY_LANE ? op.histories.slot_bytes : op.matrices.slot_bytes;
-    if (const char *slot = lane_slot(op, row, (int)(block % gridDim.x)))
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(slot), "r"(bytes));
+    int head = (int)(block % gridDim.x), age = (int)threadIdx.x % WARP - HISTORY_LANE,
+        first = op.at.positions[row];
+    const char *from = lane_slot(op, row, head);
+    auto *history = slot_in_lane<head_history>(from, HISTORY_LANE);
+    int bytes = age < 0    ? op.matrices.slot_bytes
+                : age == 0 ? (int)sizeof *history
+                           : recurrence_entry_width(&op) * (int)sizeof(bf16);
+    if (age > 0 &&
+        age <= min(first, HALO + (first + head) % SETTLING_PERIOD)) /* as far back as without drafts */
+        from = reinterpret_cast<const char *>(recurrence_entry(&op, history, first - age));
+    if (from)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
 }
 
@@ -215,17 +223,12 @@ DEVICE void emit(const recurrence_op &op, int head, int64_t row, bool answers, c
     load8(norm, &shared.norm[lane_channel()]);
     gate_results<false>(results, factor, norm,
                         *reinterpret_cast<const uint4 *>(&shared.z[token][lane_channel()]));
-    store8(op.out + row * op.n_value_heads * op.value_dim + value_column(op, head), results);
-}
-
-DEVICE void clear_padding(const recurrence_op &op, int head, int64_t row)
-{
-    *reinterpret_cast<uint4 *>(op.out + row * op.n_value_heads * op.value_dim + value_column(op, head)) = {};
+    write_output(op, head, row, pack8(results));
 }
 
 /* Places and state are older than the kernel before this one, so only inputs and the output wait for it. */
 static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
-    delta_decode_kernel(const __grid_constant__ recurrence_op op, int n_resident, bool starts_early)
+    delta_decode_kernel(const __grid_constant__ recurrence_op op, int n_resident)
 {
     __shared__ decode_memory shared;
     int head = blockIdx.x, first_row = blockIdx.y * op.at.group_rows, own_token = threadIdx.x / HEAD_LANES;
@@ -253,14 +256,13 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
         bool settles =
             r.first == 0 || (n_certain + head) / SETTLING_PERIOD > (n_settled + head) / SETTLING_PERIOD;
         int to_settle = settles ? n_certain : n_settled;
-        for (int tile = n_settled, end; tile < r.end; tile = end) {
-            end = starts_early && tile < r.first ? r.first : min(r.end, tile + TILE_TOKENS);
-            if (end > r.first)
-                await_inputs();
+        await_inputs();
+        for (int tile = n_settled; tile < r.end; tile += TILE_TOKENS) {
+            int end = min(r.end, tile + TILE_TOKENS);
             for_inputs(shared, tile, tile - HALO, end, [&](int position, bf16 *staged) {
                 const bf16 *from = position < r.first
                                        ? recurrence_entry(&op, history, max(position, 0)) + piece.kept_column
-                                       : op.inputs + r.row_at(position) * op.stride + piece.column;
+                                       : piece.in_row(r.row_at(position));
                 copy_async(shared_address(staged), from, piece.present && position >= 0);
             });
             bool answers = tile + own_token >= r.first && tile + own_token < end;
@@ -299,14 +301,12 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     }
     await_inputs();
     if (pads)
-        clear_padding(op, head, first_row + own_token);
+        write_output(op, head, first_row + own_token, {});
 }
 
 void cuda_delta_decode(const recurrence_op *op, cudaStream_t stream)
 {
     int n_groups = op->at.n_decode_rows ? op->at.n_decode_rows / op->at.group_rows : 0;
     int n_resident = BLOCKS_PER_PROCESSOR * cuda_attribute(cudaDevAttrMultiProcessorCount);
-    bool early = n_groups * op->n_value_heads <= n_resident;
-    launch(delta_decode_kernel, dim3(op->n_value_heads, n_groups), THREADS, 0, stream, *op, n_resident,
-           early);
+    launch(delta_decode_kernel, dim3(op->n_value_heads, n_groups), THREADS, 0, stream, *op, n_resident);
 }

@@ -36,9 +36,11 @@ struct prepare_memory {
     head_memory heads[GROUPS];
 };
 
+/* Later bands have more squares. The groups' orders are opposite, so that each scheduler gets as many. */
 DEVICE int own_band()
 {
-    return warp_index() % BLOCK_BANDS;
+    int warp = warp_index();
+    return warp < BLOCK_BANDS ? warp : GROUPS * BLOCK_BANDS - 1 - warp;
 }
 
 DEVICE token_block block_numbered(const recurrence_op &op, int number)
@@ -55,17 +57,19 @@ DEVICE token_block block_numbered(const recurrence_op &op, int number)
             min(BLOCK_TOKENS, chunk.n_rows - n_before), n_before};
 }
 
-DEVICE const bf16 *inputs_of(const recurrence_op &op, token_block block)
+/* Asks for all at once, since registers hold only one part at a time. */
+DEVICE void prefetch_inputs(const recurrence_op &op, token_block block)
 {
-    return op.inputs + (int64_t)(op.at.n_decode_rows + block.row) * op.stride;
-}
-
-DEVICE void prefetch_part(const recurrence_op &op, token_block block, int head, int part)
-{
-    head_part own = recurrence_part(&op, head, part);
+    int n_heads = op.n_value_heads / op.n_key_heads, group = threadIdx.x / GROUP_THREADS;
     int token = threadIdx.x % GROUP_THREADS / 2, channel = threadIdx.x % 2 * LINE_ITEMS;
-    if (token < block.n_tokens && channel < own.width)
-        prefetch_line(inputs_of(op, block) + token * op.stride + own.column + channel);
+    int all_keys = op.n_key_heads * op.key_dim;
+    if (token >= block.n_tokens)
+        return;
+    const bf16 *inputs = op.inputs + (int64_t)(op.at.n_decode_rows + block.row + token) * op.stride + channel;
+    if (channel < op.key_dim)
+        prefetch_line(inputs + group * all_keys + blockIdx.x * op.key_dim);
+    for (int head = group; head < n_heads && channel < op.value_dim; head += GROUPS)
+        prefetch_line(inputs + 2 * all_keys + (blockIdx.x * n_heads + head) * op.value_dim);
 }
 
 /* Half a warp slides along RUN_TOKENS tokens. Those past the block's end repeat its last inputs. Queries and
@@ -74,8 +78,8 @@ template <bool IS_VALUE>
 DEVICE void convolve_part(const recurrence_op &op, token_block block, int head, int part, char *tile)
 {
     input_piece piece = input_piece_of(op, head, part * HEAD_LANES + threadIdx.x % HEAD_LANES);
-    int first = threadIdx.x % GROUP_THREADS / HEAD_LANES * RUN_TOKENS;
-    const bf16 *inputs = inputs_of(op, block) + piece.column;
+    int first = own_band() * SIDE + threadIdx.x % WARP / HEAD_LANES * RUN_TOKENS;
+    const bf16 *inputs = piece.in_row(op.at.n_decode_rows + block.row);
     uint4 window[HALO + RUN_TOKENS];
     unrolled<HALO + RUN_TOKENS>([&](int i) {
         int token =
@@ -94,9 +98,7 @@ DEVICE void convolve_part(const recurrence_op &op, token_block block, int head, 
     }
     float taps[CONV_WIDTH][8] = {};
     if (piece.present)
-        unrolled<CONV_WIDTH>([&](int tap) {
-            load8(taps[tap], op.convolution + tap * recurrence_channels(&op) + piece.column);
-        });
+        unrolled<CONV_WIDTH>([&](int tap) { load8(taps[tap], taps_of(op, piece, tap)); });
     auto *out =
         reinterpret_cast<uint4 *>(prepared_rows{op}.tile(part, head, block.row + first) + lane_channel());
     unrolled<RUN_TOKENS>([&](int i) {
@@ -124,7 +126,8 @@ DEVICE void find_gates(const recurrence_op &op, token_block block, int head, hea
     float logs[2];
     unrolled<2>([&](int i) {
         int token = min(first + i, block.n_tokens - 1);
-        const bf16 *inputs = inputs_of(op, block) + token * op.stride + head % WIDTH_ALIGN;
+        const bf16 *inputs = op.gates + (int64_t)(op.at.n_decode_rows + block.row + token) * op.gate_stride +
+                             head % WIDTH_ALIGN;
         float log = log_kept(op.decay[head], op.decay_bias[head], inputs[a]),
               strength = fast_sigmoid(bf16_to_float(inputs[b]));
         logs[i] = token == first + i ? log : 0;
@@ -287,9 +290,7 @@ DEVICE void prepare_block(const recurrence_op &op, token_block block, prepare_me
     int n_heads = op.n_value_heads / op.n_key_heads, first_head = blockIdx.x * n_heads;
     int group = warp_index() / BLOCK_BANDS, band = own_band(), n_rows = block.n_tokens - band * SIDE;
     head_memory &own = shared.heads[group];
-    prefetch_part(op, block, first_head, group);
-    for (int head = first_head + group; head < first_head + n_heads; head += GROUPS)
-        prefetch_part(op, block, head, PART_V);
+    prefetch_inputs(op, block);
     if (band == 0 && group < n_heads)
         find_gates(op, block, first_head + group, own.gates);
     if (n_rows > 0)

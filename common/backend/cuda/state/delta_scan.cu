@@ -1,12 +1,13 @@
 /* The sequential half of delta_blocks.cuh. A thread block takes one head of one chunk.
  *
  * Two warp groups multiply. They work on transposes, so that a warp holds 16 values of Sᵀ, each product's
- * sums are the next one's first operand, and no warp needs another's. A third group loads tiles, and finishes
- * results. */
+ * sums are the next one's first operand, and no warp needs another's. A third group moves tiles in and
+ * results out. The gated norm is left to delta_finish.cu, where it does not hold up the next block. */
 #include "backend/cuda/runtime/tensor_copy.cuh"
 #include "backend/cuda/state/delta_blocks.cuh"
 
-constexpr int THREADS = 3 * GROUP_THREADS, HOPPER_STAGES = 3, STAGES = HAS_WARP_GROUPS ? HOPPER_STAGES : 1;
+constexpr int MULTIPLIERS = 2 * GROUP_THREADS, THREADS = MULTIPLIERS + GROUP_THREADS;
+constexpr int HOPPER_STAGES = 3, STAGES = HAS_WARP_GROUPS ? HOPPER_STAGES : 1;
 constexpr int PASS_TOKENS = GROUP_THREADS / HEAD_LANES, PASSES = BLOCK_TOKENS / PASS_TOKENS;
 
 /* Results take the place of V. */
@@ -34,22 +35,37 @@ DEVICE int tokens_in(const prompt_chunk &chunk, int block)
     return min(BLOCK_TOKENS, chunk.n_rows - block * BLOCK_TOKENS);
 }
 
-/* Whole blocks' Q, K and V come by Hopper's copy engine. A last one must be filled up with zeros. */
+/* Whole blocks' tiles come by Hopper's copy engine. A last one must be filled up with zeros. */
 DEVICE bool uses_engine(int n_tokens)
 {
     return HAS_WARP_GROUPS && n_tokens == BLOCK_TOKENS;
 }
 
-/* The third group. A thread has the same piece of every PASS_TOKENS-th token, in each tile. */
+/* A band of T or P has a map of its own, whose rows end at the diagonal. The engine adds the zeros. */
+struct tile_maps {
+    CUtensorMap whole, bands[BLOCK_BANDS];
+};
+
+static tile_maps describe_tiles(void *scratch)
+{
+    tile_maps maps = {describe_rows(scratch, DIM, BLOCK_TOKENS, 2)};
+    for (cuuint64_t band = 0; band < BLOCK_BANDS; band++) {
+        cuuint64_t sizes[] = {(band + 1) * SIDE, INT32_MAX, 2}, strides[] = {DIM * sizeof(bf16), LINE_BYTES};
+        cuuint32_t box[] = {LINE_ITEMS, SIDE, 1};
+        maps.bands[band] = describe_tensor(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, scratch, sizes, strides, box,
+                                           CU_TENSOR_MAP_L2_PROMOTION_NONE);
+    }
+    return maps;
+}
+
+/* A thread has the same piece of every PASS_TOKENS-th token, in each tile. */
 struct scan_server {
     const recurrence_op &op;
-    const CUtensorMap &tiles;
+    const tile_maps &maps;
     prompt_chunk chunk;
     scan_stage *stages;
-    int head = blockIdx.x, thread = threadIdx.x % GROUP_THREADS;
+    int head = blockIdx.x, thread = (int)threadIdx.x - MULTIPLIERS;
     int first_token = thread / HEAD_LANES, piece = thread % HEAD_LANES;
-    float norm[8];
-    uint4 z[PASSES];
 
     __device__ char *own_piece(int block, int part, int pass) const
     {
@@ -69,21 +85,35 @@ struct scan_server {
         });
     }
 
+    /* Each warp asks for a band of T and of P, and the first ones for Q, K and V. */
+    __device__ void ask_engine(scan_stage &stage, int row) const
+    {
+        int warp = warp_index() % BLOCK_BANDS;
+        if (thread % WARP > 0)
+            return;
+        stage.copied.expect(2 * SIDE * LINE_BYTES + (warp < PART_MIXES ? TILE_BYTES : 0));
+        if (warp < PART_MIXES)
+            stage.copied.copy_panels<false>(stage.tiles[warp], maps.whole,
+                                            (int)prepared_rows{op}.tile_row(warp, head, row), 0);
+        unrolled<2>([&](int panel) {
+            stage.copied.copy_panels<false>(
+                stage.tiles[PART_MIXES] + tile_offset(warp * SIDE, panel * 8), maps.bands[warp],
+                (int)prepared_rows{op}.tile_row(PART_MIXES, head, row + warp * SIDE), panel);
+        });
+    }
+
     __device__ void start_loading(int block) const
     {
         int n_tokens = tokens_in(chunk, block), row = chunk.first_row + block * BLOCK_TOKENS;
         scan_stage &stage = stages[block % STAGES];
         if (n_tokens > 0) {
-            if (!uses_engine(n_tokens)) {
+            if (uses_engine(n_tokens)) {
+                ask_engine(stage, row);
+            } else {
 #pragma unroll 1
-                for (int part = 0; part < PART_MIXES; part++)
+                for (int part = 0; part < N_TILES; part++)
                     copy_tile(block, part, n_tokens);
-            } else if (int part = thread / WARP; thread % WARP == 0 && part < PART_MIXES) {
-                stage.copied.expect(TILE_BYTES);
-                stage.copied.copy_panels<false>(stage.tiles[part], tiles,
-                                                (int)prepared_rows{op}.tile_row(part, head, row), 0);
             }
-            copy_tile(block, PART_MIXES, n_tokens);
             int token = thread % BLOCK_TOKENS, half = thread / BLOCK_TOKENS;
             copy_word_async(shared_address((half ? stage.left_to_last : stage.left) + token),
                             prepared_rows{op}.shares(half, head, row + token), token < n_tokens);
@@ -101,38 +131,17 @@ struct scan_server {
         unrolled<2>([&](int group) { arrive(loaded(group, block), 2 * GROUP_THREADS); });
     }
 
-    __device__ int64_t row_of(int block) const
+    __device__ void store_results(int block) const
     {
-        return op.at.n_decode_rows + chunk.first_row + block * BLOCK_TOKENS;
-    }
-
-    /* Tokens past the chunk's end get its last one's. */
-    __device__ void read_gates(int block, int pass)
-    {
-        int token = min(pass * PASS_TOKENS + first_token, tokens_in(chunk, block) - 1);
-        const bf16 *gates = op.z + row_of(block) * op.stride + value_column(op, head);
-        z[pass] = __ldcs(reinterpret_cast<const uint4 *>(gates + token * op.stride));
-    }
-
-    __device__ void finish(int block)
-    {
-        constexpr int TOGETHER = 4; /* passes, which hide each other's latency */
-        int n_own = lane_channel() < op.value_dim ? tokens_in(chunk, block) - first_token : 0,
-            width = op.n_value_heads * op.value_dim;
-        bf16 *out = op.out + (row_of(block) + first_token) * width + value_column(op, head);
+        int n_own = lane_channel() < op.value_dim ? tokens_in(chunk, block) - first_token : 0;
+        int64_t row = op.at.n_decode_rows + chunk.first_row + block * BLOCK_TOKENS + first_token;
+        uint4 results[PASSES];
         meet(multiplied(block), THREADS);
-        unrolled<PASSES / TOGETHER>([&](int round) {
-            float results[TOGETHER][8], factors[TOGETHER];
-            unrolled<TOGETHER>([&](int i) {
-                load8(results[i], reinterpret_cast<bf16 *>(own_piece(block, PART_V, round * TOGETHER + i)));
-                factors[i] = norm_factor(op, results[i]);
-            });
-            unrolled<TOGETHER>([&](int i) {
-                int pass = round * TOGETHER + i;
-                gate_results<true>(results[i], factors[i], norm, z[pass]);
-                store_if(pass * PASS_TOKENS < n_own, out + pass * PASS_TOKENS * width, pack8(results[i]));
-                read_gates(block + 1, pass);
-            });
+        unrolled<PASSES>(
+            [&](int pass) { results[pass] = *reinterpret_cast<uint4 *>(own_piece(block, PART_V, pass)); });
+        unrolled<PASSES>([&](int pass) {
+            store_if(pass * PASS_TOKENS < n_own, own_output(op, head, row + pass * PASS_TOKENS),
+                     results[pass]);
         });
         meet(SERVER_BARRIER, GROUP_THREADS);
     }
@@ -145,7 +154,7 @@ struct scan_server {
         for (int token = max(0, chunk.n_rows - HALO); token < chunk.n_rows && own.present; token++)
             *reinterpret_cast<uint4 *>(recurrence_entry(&op, history, chunk.first_position + token) +
                                        own.kept_column) =
-                *reinterpret_cast<const uint4 *>(op.inputs + (int64_t)(row + token) * op.stride + own.column);
+                *reinterpret_cast<const uint4 *>(own.in_row(row + token));
         if (thread == 0)
             history->n_settled = chunk.first_position + chunk.n_rows;
     }
@@ -153,15 +162,13 @@ struct scan_server {
     __device__ void run()
     {
         constexpr int PENDING = STAGES > 1; /* The latest block is handed over a turn later. */
-        load8(norm, op.norm + value_column(op, 0));
         if constexpr (HAS_WARP_GROUPS) {
             if (thread < STAGES)
-                stages[thread].copied.open(PART_MIXES);
+                stages[thread].copied.open(BLOCK_BANDS);
             publish_to_groups();
             meet(SERVER_BARRIER, GROUP_THREADS);
         }
         await_inputs();
-        unrolled<PASSES>([&](int pass) { read_gates(0, pass); });
 #pragma unroll 1
         for (int block = 0; block < STAGES; block++) {
             start_loading(block);
@@ -171,7 +178,7 @@ struct scan_server {
         keep_inputs();
 #pragma unroll 1
         for (int block = 0; tokens_in(chunk, block) > 0; block++) {
-            finish(block);
+            store_results(block);
             start_loading(block + STAGES);
             hand_over<PENDING>(block + STAGES - PENDING);
         }
@@ -256,11 +263,11 @@ DEVICE void take_block(matrix_sums &matrix, scan_stage &stage, int n_tokens)
     unrolled<DIM / 8, 4>([&](int eighth, int i) { matrix[eighth][i] *= left; });
     pin(matrix);
     start_product<false, false>(known, before, keys);
-    finish_product<0>(known);
     start_product<false, false>(results, before, tiles + PART_Q * TILE_BYTES);
+    finish_product<0>(known);
+    finish_product<0>(results);
     find_errors(known, stage);
     pack(errors, known);
-    finish_product<0>(results);
     start_product<false, false>(mixed, errors, mixes);
     scale_tokens(results, stage.left);
     finish_product<0>(mixed);
@@ -284,7 +291,7 @@ DEVICE prompt_chunk part_of_chunk(const recurrence_op &op, int index, int first,
 }
 
 static __global__ void __launch_bounds__(THREADS, 1)
-    delta_scan_kernel(const __grid_constant__ recurrence_op op, const __grid_constant__ CUtensorMap tiles,
+    delta_scan_kernel(const __grid_constant__ recurrence_op op, const __grid_constant__ tile_maps maps,
                       int first_chunk, int first, int end)
 {
     extern __shared__ __align__(1024) char scan_memory[];
@@ -293,11 +300,11 @@ static __global__ void __launch_bounds__(THREADS, 1)
     int group = warp_index() / 4;
     if (group == 2) {
         if constexpr (HAS_WARP_GROUPS)
-            use_registers<104>();
-        scan_server{op, tiles, chunk, stages}.run();
+            use_registers<88>();
+        scan_server{op, maps, chunk, stages}.run();
     } else {
         if constexpr (HAS_WARP_GROUPS)
-            use_registers<200>();
+            use_registers<208>();
         const char *own_slot = lane_slot(op, op.at.n_decode_rows + chunk.first_row, blockIdx.x);
         matrix_sums matrix = {};
         await_inputs();
@@ -306,7 +313,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll 1
         for (int block = 0; tokens_in(chunk, block) > 0; block++) {
             meet(loaded(group, block), 2 * GROUP_THREADS);
-            publish_to_groups(); /* on this side, where no loads or stores are under way */
+            if (!uses_engine(tokens_in(chunk, block)))
+                publish_to_groups();
             take_block(matrix, stages[block % STAGES], tokens_in(chunk, block));
             arrive(multiplied(block), THREADS);
         }
@@ -334,7 +342,7 @@ void cuda_delta_prefill(const recurrence_op *op, cudaStream_t stream)
     const prompt_chunk *chunks = op->host_chunks;
     auto end_block = [&](int i) { return first_block(chunks, i) + CEIL_DIV(chunks[i].n_rows, BLOCK_TOKENS); };
     bool has_groups = device_has_warp_groups();
-    CUtensorMap tiles = has_groups ? describe_rows(op->scratch, DIM, BLOCK_TOKENS, 2) : CUtensorMap{};
+    tile_maps maps = has_groups ? describe_tiles(op->scratch) : tile_maps{};
     int n_blocks = end_block(op->n_chunks - 1), stretch = blocks_in_stretch(*op, n_blocks);
     for (int first = 0, first_chunk = 0, end_chunk = 0; first < n_blocks; first += stretch) {
         int end = MIN(n_blocks, first + stretch);
@@ -344,7 +352,8 @@ void cuda_delta_prefill(const recurrence_op *op, cudaStream_t stream)
             CHECK(chunks[end_chunk].first_position % BLOCK_TOKENS == 0);
         delta_prepare(*op, first, end, stream);
         launch(delta_scan_kernel, dim3(op->n_value_heads, end_chunk - first_chunk), THREADS,
-               sizeof(scan_stage) * (has_groups ? HOPPER_STAGES : 1), stream, *op, tiles, first_chunk, first,
+               sizeof(scan_stage) * (has_groups ? HOPPER_STAGES : 1), stream, *op, maps, first_chunk, first,
                end);
     }
+    delta_finish(*op, stream);
 }
