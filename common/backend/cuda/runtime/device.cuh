@@ -30,12 +30,21 @@ static void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
         CHECK(needs.sharedSizeBytes + shared_bytes <= ANY_GPU_SHARED_BYTES);
     if (shared_bytes > 32 * 1024) /* With its static part, it may pass the default limit of 48 KB. */
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
     /* Graphs can record the overlap since CUDA 12.3. */
     unsigned n_attributes = CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
-    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, &overlap, n_attributes};
+#if CUDART_VERSION >= 12080
+    /* A processor changes its split between cache and shared memory only when empty, so a small kernel that
+     * took a large cache would keep the next one from starting beside it. */
+    attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    if (n_attributes &&
+        (size_t)grid.x * grid.y * grid.z <= 2U * cuda_attribute(cudaDevAttrMultiProcessorCount))
+        n_attributes++;
+#endif
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream, attributes, n_attributes};
     cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
