@@ -165,7 +165,7 @@ static void run_experts(void *context, int turn)
     s->b->moe_experts(s->b, &op);
 }
 
-/* Skewed, the busiest expert has about 20 times its share. */
+/* Skewed, the busiest expert has about ten times its share, or more. */
 static void draw_routes(const experts_case *c, bool skewed, int32_t *ids)
 {
     uint64_t seed = 1;

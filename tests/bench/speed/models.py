@@ -29,7 +29,7 @@ MODELS = {
     "qwen3.5-9b": shapes.QWEN3_5,
     "qwen3.5-35b-a3b-fp8": shapes.QWEN3_5_MOE.in_fp8(),
     "v2-lite": shapes.V2_LITE,
-    "v2-lite-mtp": shapes.V2_LITE_MTP,  # Random weights accept next to no draft, so a token is a step.
+    "v2-lite-mtp": shapes.V2_LITE_MTP,  # Its drafts are rejected, so a token is a step.
     "v3.1": shapes.V3_1,
     "v3.2": shapes.V3_2,
     "v4-flash": shapes.V4,
@@ -51,7 +51,8 @@ def measure_cells(cluster: Cluster, shape: Shape) -> list[Cell]:
     least = Roofline(shape.config, reference("ceilings"))
 
     def decode(prompts: list[list[int]]) -> Cell:
-        step = batch_step(cluster, prompts, max(24, 96 // len(prompts)))
+        # Drafts share the noise of a draw, so only without it are a random model's rejected.
+        step = batch_step(cluster, prompts, max(24, 96 // len(prompts)), temperature=0 if least.n_drafts else 1)
         return step.seconds, least.decode(len(prompts), step.context)
 
     prompts = shape.prompts(largest_batch(cluster, shape), PROMPT_TOKENS)
