@@ -13,6 +13,7 @@
 #include "backend/ops_streams.h"
 #include "backend/ops_window.h"
 #include "base/error.h"
+#include "base/lull.h"
 
 typedef struct backend backend;
 typedef struct backend_event backend_event;
@@ -134,6 +135,8 @@ struct backend {
     backend_stream *(*stream_open)(backend *b, error *err);
     bool (*stream_wait)(backend *b, backend_stream *stream, error *err);
     void (*stream_close)(backend *b, backend_stream *stream);
+
+    lulls launch_lulls; /* between the steps' launches, which the driver holds up while it pins memory */
 
     /* NULL on a CPU. For an attached thread. `page_dma` queues a copy between a page and pinned memory, where
      * its pieces lie side by side, and takes no multiprocessor from other work. */

@@ -350,6 +350,7 @@ static void download(const runner *r, const step_shape *shape, const step *s)
 
 bool runner_submit_layers(runner *r, step *s, error *err)
 {
+    lulls_end(&r->backend->launch_lulls);
     r->submitted = shape_of(r, s);
     if (!begin_step(r, &r->submitted, s, err))
         return false;
@@ -367,6 +368,7 @@ bool runner_submit_draws(runner *r, step *s, error *err)
     download(r, shape, s);
     if (r->computed)
         r->backend->event_record(r->computed, r->backend->queue);
+    lulls_begin(&r->backend->launch_lulls);
     s->recorded_graphs = r->graphs.missed.count > 0;
     return graphs_record_missed(&r->graphs, r, err);
 }
@@ -415,10 +417,12 @@ bool runner_follow(runner *r, bool *dismissed, error *err)
     }
     if (order.kind != ORDER_STEP)
         return true;
+    lulls_end(&r->backend->launch_lulls);
     upload_inputs(r, &order, false);
     launch_layers(r, &order.shape);
     launch_draws(r, &order.shape);
     enqueue_scored_heads(r, &order.shape);
+    lulls_begin(&r->backend->launch_lulls);
     if (!graphs_record_missed(&r->graphs, r, err) || !r->backend->finish(r->backend, err))
         return false;
     ranks_report(r->ranks, RANK_STEPS);

@@ -3,7 +3,7 @@
 #include "kv/tiers_state.h"
 
 enum {
-    GROWTHS_AHEAD = 128,
+    GROWTHS_AHEAD = 256,
     WRITE_PATIENCE_MS = 5000,
     RATE_LIFE_MS = 60000, /* A disk that was too slow to use gets another chance. */
     MAX_WRITES = 512,

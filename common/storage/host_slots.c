@@ -106,8 +106,10 @@ bool host_slots_grow(host_slots *h, int n_total)
     if (now.available_bytes < bytes + now.total_bytes / RESERVE_DIVISOR ||
         mprotect(run, bytes, PROT_READ | PROT_WRITE))
         return false;
-    /* The faults come first, since other threads' CUDA calls can wait while memory is being pinned. */
+    /* The faults come first, so that pinning is short. */
     fault_in(run, bytes);
+    if (b->is_gpu)
+        lulls_await(&b->launch_lulls);
     if (b->is_gpu && !b->pin_host(run, bytes)) {
         madvise(run, bytes, MADV_DONTNEED);
         return false;
