@@ -28,9 +28,9 @@ static void write_tier(const char *name, const Wire__Tier *given, buf *out)
     Wire__Tier tier = given ? *given : (Wire__Tier)WIRE__TIER__INIT;
     buf_format(out,
                ",\"%s\":{\"total\":%u,\"used\":%u,\"stored\":%" PRIu64 ",\"loaded\":%" PRIu64
-               ",\"failures\":%" PRIu64 ",\"page_ms\":%.4g}",
+               ",\"failures\":%" PRIu64 ",\"page_ms\":%.4g,\"hung\":%s}",
                name, tier.total, tier.used, tier.stored, tier.loaded, tier.failures,
-               isfinite(tier.page_ms) ? tier.page_ms : 0);
+               isfinite(tier.page_ms) ? tier.page_ms : 0, tier.hung ? "true" : "false");
 }
 
 static void write_load(const worker *w, buf *out)

@@ -57,6 +57,12 @@ static bool waits_for_disk(const arrival *a)
     return a && (a->state == UNREAD || a->state == READING);
 }
 
+cache_tier fetch_locate(const tiers *t, const digest *key)
+{
+    const arrival *a = arrival_of(t, key);
+    return !a ? N_TIERS : waits_for_disk(a) ? TIER_DISK : TIER_HOST;
+}
+
 static void end_arrival(tiers *t, arrival *a, bool is_whole)
 {
     enter(t, a, ENDED);

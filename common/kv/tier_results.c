@@ -99,7 +99,7 @@ void tiers_on_result(tiers *t, const order_result *result)
 {
     tiers_read_news(t);
     t->has_read |= result->lane >= LANE_READ;
-    t->has_written |= result->lane == LANE_WRITE;
+    t->lanes[result->lane].is_timed = false;
     bool is_last = false;
     for (int n_items = 1; !is_last; n_items++) {
         job *ended = tiers_take_job(t, result->lane);

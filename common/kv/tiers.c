@@ -5,6 +5,7 @@
 enum {
     GROWTHS_AHEAD = 256,
     WRITE_PATIENCE_MS = 5000,
+    READ_TICK_MS = 10,    /* A short prompt has little patience. */
     RATE_LIFE_MS = 60000, /* A disk that was too slow to use gets another chance. */
     MAX_WRITES = 512,
     MAX_TOUCHES = 1 << 14,
@@ -236,18 +237,35 @@ static void note_cold_pages(tiers *t)
     }
 }
 
+static int64_t silence_ms(const tiers *t, tier_lane which)
+{
+    return t->lanes[which].is_timed ? t->now_ms - t->lanes[which].since_ms : 0;
+}
+
+/* Lane by lane, since one file may hang while others are read. */
+int64_t tiers_disk_silence_ms(const tiers *t)
+{
+    int64_t longest_ms = 0;
+    for (tier_lane which = LANE_READ; which < N_LANES; which++)
+        longest_ms = MAX(longest_ms, silence_ms(t, which));
+    return longest_ms;
+}
+
 static void watch_disk(tiers *t)
 {
-    if (t->has_read || !t->n_jobs[ORDER_READ])
-        t->read_ms = t->now_ms;
-    if (t->has_written || TAILQ_EMPTY(&t->lanes[LANE_WRITE].jobs))
-        t->written_ms = t->now_ms;
+    for (lane *l = t->lanes + LANE_WRITE; l < t->lanes + N_LANES; l++) {
+        if (!l->is_timed)
+            l->since_ms = t->now_ms;
+        l->is_timed = !TAILQ_EMPTY(&l->jobs);
+    }
     if (t->has_read)
         t->measured_ms = t->now_ms;
-    t->has_read = t->has_written = false;
-    t->disk_is_hung =
-        t->now_ms - t->read_ms > DISK_PATIENCE_MS || t->now_ms - t->written_ms > WRITE_PATIENCE_MS;
-    if (t->disk_is_hung)
+    t->has_read = false;
+    bool is_hung =
+        tiers_disk_silence_ms(t) > DISK_PATIENCE_MS || silence_ms(t, LANE_WRITE) > WRITE_PATIENCE_MS;
+    t->reports[TIER_DISK].n_failures += is_hung && !t->disk_is_hung;
+    t->disk_is_hung = is_hung;
+    if (is_hung)
         fetch_give_up_disk(t);
 }
 
@@ -290,6 +308,11 @@ bool tiers_are_busy(const tiers *t)
     return false;
 }
 
+int tiers_tick_ms(const tiers *t)
+{
+    return TAILQ_EMPTY(&t->unread) && TAILQ_EMPTY(&t->reading) ? TIERS_TICK_MS : READ_TICK_MS;
+}
+
 bool tiers_use_pool(const tiers *t)
 {
     return t->arriving.count || t->n_jobs[ORDER_SAVE];
@@ -321,9 +344,10 @@ cache_tier tiers_locate(const tiers *t, const digest *key)
 {
     if (page_pool_has(t->pool, key))
         return TIER_POOL;
-    if (page_pool_has(t->host, key) || idmap_get(&t->arriving, page_key_short(key)))
+    if (page_pool_has(t->host, key))
         return TIER_HOST;
-    return !t->disk_is_hung && page_pool_has(t->disk, key) ? TIER_DISK : N_TIERS;
+    cache_tier source = fetch_locate(t, key);
+    return source == N_TIERS && !t->disk_is_hung && page_pool_has(t->disk, key) ? TIER_DISK : source;
 }
 
 tier_report tiers_report(const tiers *t, cache_tier tier)
@@ -332,6 +356,7 @@ tier_report tiers_report(const tiers *t, cache_tier tier)
     page_counts counts = page_pool_counts(tier == TIER_HOST ? t->host : t->disk);
     report.n_pages = counts.total - counts.free;
     report.n_most = tier == TIER_HOST ? t->setup.n_host_pages : t->setup.n_disk_pages;
+    report.is_hung = tier == TIER_DISK && t->disk_is_hung;
     if (tier == TIER_DISK && t->now_ms - t->measured_ms > RATE_LIFE_MS)
         report.page_ms = 0;
     return report;

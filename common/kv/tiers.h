@@ -13,8 +13,8 @@
 
 enum {
     MAX_TIER_PAGES = 1 << 20,
-    DISK_PATIENCE_MS = 500, /* for some read to end, after which prompts are computed instead */
-    TIERS_TICK_MS = 100,    /* between calls of tiers_tend, at most, while they are busy */
+    DISK_PATIENCE_MS = 500, /* for a read to end, after which the disk counts as hung */
+    TIERS_TICK_MS = 100,    /* the most that tiers_tick_ms gives */
 };
 
 typedef struct tiers tiers;
@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     uint32_t n_pages, n_most; /* that it has, and may come to have */
     uint64_t n_stored, n_loaded, n_failures;
+    uint64_t is_hung;
     double page_ms; /* to bring one to the tier above, or 0 until measured */
 } tier_report;
 
@@ -57,6 +58,12 @@ void tiers_keep(tiers *t, const digest_vec *keys);
 /* Whether any order is unanswered. */
 bool tiers_are_busy(const tiers *t);
 
+/* The longest time between calls of tiers_tend while they are busy. */
+int tiers_tick_ms(const tiers *t);
+
+/* For how long the disk has left a read unanswered, or 0. */
+int64_t tiers_disk_silence_ms(const tiers *t);
+
 /* Whether they hold or pin pages of the pool. */
 bool tiers_use_pool(const tiers *t);
 
@@ -66,7 +73,8 @@ bool tiers_are_writing(const tiers *t);
 /* Empties every tier, the pool's cache too. Sequences keep the pages that they hold. */
 void tiers_flush(tiers *t);
 
-/* The nearest tier that has the key or soon will, or N_TIERS. A disk that does not answer has nothing. */
+/* The nearest tier that has the key, or N_TIERS. A page on its way into the pool counts as in host memory
+ * once it needs no disk. A hung disk has nothing. */
 cache_tier tiers_locate(const tiers *t, const digest *key);
 
 /* Of a tier below the pool. */

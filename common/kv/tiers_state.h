@@ -21,6 +21,8 @@ typedef struct job {
 typedef struct {
     TAILQ_HEAD(, job) jobs;
     job *first_unsent;
+    bool is_timed;    /* tiers_tend has seen its oldest order, */
+    int64_t since_ms; /* first at this time */
 } lane;
 
 /* Bounded: when full it takes no more, which only costs hits. */
@@ -52,9 +54,8 @@ struct tiers {
     int n_unread;
 
     int64_t now_ms, next_growth_ms;
-    int64_t read_ms, written_ms; /* when the disk last answered, or had nothing to do */
-    int64_t measured_ms;         /* when its rate last was */
-    bool has_read, has_written;  /* since the last tiers_tend */
+    int64_t measured_ms; /* when the disk's rate last was */
+    bool has_read;       /* since the last tiers_tend */
     bool disk_is_hung;
     tier_report reports[N_TIERS];
 };
@@ -73,6 +74,7 @@ void tiers_add_write(tiers *t, const digest *key); /* if host memory has it */
 void tiers_erase(tiers *t, const digest *key);     /* from the disk */
 
 /* fetch.c */
+cache_tier fetch_locate(const tiers *t, const digest *key); /* N_TIERS if it is not on its way */
 void fetch_start_reads(tiers *t);
 void fetch_on_filled(tiers *t, const digest *key);
 void fetch_on_withdrawn(tiers *t, const digest *key);

@@ -9,8 +9,8 @@ typedef enum { FETCH_NEEDLESS, FETCH_BEGUN, FETCH_LACKS_PAGES } fetch_verdict;
 /* For a sequence that waits. It must leave `n_spare_pages` available. */
 fetch_verdict fetching_begin(role *r, sequence *seq, int n_spare_pages);
 
-/* Whether its fetch is done, or the disk has turned out to need longer for the rest than computing it all
- * would. */
-bool fetching_is_over(const role *r, const sequence *seq);
+/* Whether the disk has turned out too slow for the rest of its fetch, or has been silent for too long. Begun
+ * again, the fetch then takes only what is nearer. */
+bool fetching_is_futile(const role *r, const sequence *seq);
 
 void fetching_end(sequence *seq);

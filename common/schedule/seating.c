@@ -47,16 +47,17 @@ static bool try_seat(round_state *s, sequence *seq)
 }
 
 /* Before all others, whatever their rank, since their pages are held. If replies have grown into what was
- * promised, a sequence waits again like any. */
+ * promised, or the disk has let it down, a sequence waits again like any. */
 static void seat_fetched(round_state *s)
 {
     for (size_t i = 0; i < s->role->requests.ranked.count; i++) {
         sequence *seq = ranked(s, i);
-        if (!seq->fetch || !fetching_is_over(s->role, seq))
+        bool is_done = seq->fetch && fetch_is_done(seq->fetch);
+        if (!is_done && !(seq->fetch && fetching_is_futile(s->role, seq)))
             continue;
         s->n_promised -= seq->n_promised;
         fetching_end(seq);
-        s->n_seated -= !s->rules->try_seat(s->role, seq, s->n_promised);
+        s->n_seated -= !is_done || !s->rules->try_seat(s->role, seq, s->n_promised);
     }
 }
 

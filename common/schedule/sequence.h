@@ -8,6 +8,7 @@
 #include "kv/page_key.h"
 #include "kv/page_pool.h"
 #include "kv/peer_offer.h"
+#include "kv/prompt_work.h"
 
 /* What some models carry from token to token besides KV rows, in pages of the same pool. It is overwritten as
  * the sequence grows, so a prefix hit needs a snapshot of it too. */
@@ -63,11 +64,11 @@ typedef struct {
     int n_barred;     /* trailing keys whose pages it must compute, cached or not */
     bool imported;    /* another worker computes the prompt */
 
-    digest_vec parked; /* the keys of all its pages, while it waits without them; see decode/parking.h */
-    fetch *fetch;      /* of its hit, before it is admitted; see schedule/fetching.h */
-    int fetch_tokens;  /* of that hit */
-    int n_promised;    /* pages that are kept for the rest of it meanwhile */
-    peer_offer offer;  /* of a longer hit, which is tried once */
+    digest_vec parked;  /* the keys of all its pages, while it waits without them; see decode/parking.h */
+    fetch *fetch;       /* of its hit, before it is admitted; see schedule/fetching.h */
+    prompt_work spared; /* by the pages that the fetch takes from the disk or a peer */
+    int n_promised;     /* pages that are kept for the rest of it meanwhile */
+    peer_offer offer;   /* of a longer hit, which is tried once */
 
     bf16 *hidden; /* the last prompt token's final state, once n_computed reaches n_prompt */
 } sequence;

@@ -42,6 +42,7 @@ struct storage {
     disk_cache *disk;
     disk_watcher *watcher;
     int n_disk_pages;
+    bool was_hung;
     mailbox *changes; /* the leader's */
     lane lanes[N_LANES];
     int n_lanes, epoll_fd;
@@ -275,4 +276,8 @@ void storage_deliver(storage *s, tiers *to)
     disk_change change;
     for (int i = 0; i < CHANGES_AT_ONCE && mailbox_take(s->changes, &change); i++)
         tiers_on_disk_change(to, &change.key, change.is_there);
+    bool is_hung = tiers_report(to, TIER_DISK).is_hung;
+    if (is_hung && !s->was_hung)
+        log_warn("%s does not answer, so its pages are computed until it does", s->config.disk_folder);
+    s->was_hung = is_hung;
 }

@@ -64,6 +64,7 @@ static Wire__Tier *report_tier(const tier_report *tier, Wire__Tier *out)
     out->stored = tier->n_stored;
     out->loaded = tier->n_loaded;
     out->failures = tier->n_failures;
+    out->hung = tier->is_hung;
     out->page_ms = (float)tier->page_ms;
     return tier->n_most ? out : NULL;
 }

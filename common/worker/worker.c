@@ -439,7 +439,7 @@ static void rest(worker *w)
     bool ticks = tiers_are_busy(w->tiers) || peers_are_busy(w->role);
     for (wake_causes woken = {0}; !woken.has_events && !w->may_leave;) {
         vitals_rest(&engine_vitals, clock_ms());
-        woken = wait_for_events(w, ticks ? TIERS_TICK_MS : NO_TIMEOUT);
+        woken = wait_for_events(w, ticks ? tiers_tick_ms(w->tiers) : NO_TIMEOUT);
         woken.has_events |= ticks;
         if (woken.is_awaited)
             serve_group(w);

@@ -81,8 +81,10 @@ static hit quicker_of(const hits *h, const worker *w, hit near, hit far)
 static hit own_hit(const hits *h, const worker *w, const match *m)
 {
     hit near = hit_within(w, m, TIER_HOST);
-    return m->n_held[TIER_DISK] > m->n_held[TIER_HOST] ? quicker_of(h, w, near, hit_within(w, m, TIER_DISK))
-                                                       : near;
+    const Wire__Tier *disk = w->status->disk_cache;
+    if (m->n_held[TIER_DISK] == m->n_held[TIER_HOST] || (disk && disk->hung))
+        return near;
+    return quicker_of(h, w, near, hit_within(w, m, TIER_DISK));
 }
 
 static double borrow_ms(const hits *h, const lender *from, uint32_t n_held)

@@ -207,7 +207,7 @@ static const struct {
     {"baton_tier_stored_pages_total", "counter", "Pages copied to each.", sample_tier_stored},
     {"baton_tier_loaded_pages_total", "counter", "Pages copied from each to the tier above.",
      sample_tier_loaded},
-    {"baton_tier_failures_total", "counter", "Copies that failed, and refusals of more memory.",
+    {"baton_tier_failures_total", "counter", "Copies that failed or hung, and refusals of more memory.",
      sample_tier_failures},
     {"baton_peer_pages_total", "counter",
      "Cached pages that a worker took from peers, gave them, or asked for in vain.", sample_peer_pages},

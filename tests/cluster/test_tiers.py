@@ -1,11 +1,13 @@
 """Prompts that have left the pool come back from host memory or the disk, and give the same bits."""
 
 import random
+import signal
 from pathlib import Path
 
 import pytest
 from cluster import DATA, PAGE, TINY, Answer, Cluster, at_once, start, wait_for
 from command import baton
+from disks import hanging_disk
 from references import QWEN3_5, sampled
 from scrape import Scrape
 
@@ -54,6 +56,26 @@ def test_the_disk_outlives_a_restart_and_damage_until_an_operator_flushes_it(tmp
         assert baton("flush", "--url", cluster.url).returncode == 0
         wait_for(lambda: not list(tmp_path.glob("cache/*/*/*")), "the files to go")
         assert cached_pages(ask_all(cluster)) == [0] * len(PROMPTS)
+
+
+def test_replies_go_on_while_the_disk_hangs_and_it_is_used_again_afterwards(tmp_path: Path) -> None:
+    def disk() -> dict:
+        return cluster.workers()[0]["disk_cache"]
+
+    with hanging_disk(tmp_path) as (folder, server):
+        flags = f"{SMALL} --disk-cache {folder}"
+        with start(flags) as cluster:
+            cold = ask_all(cluster)
+        with start(flags) as cluster:
+            server.send_signal(signal.SIGSTOP)
+            computed = ask_all(cluster, PROMPTS[:2])
+            assert computed == cold[:2] and cached_pages(computed) == [0, 0]
+            wait_for(lambda: disk()["hung"] and "does not answer" in cluster.log, "the report")
+            server.send_signal(signal.SIGCONT)
+            wait_for(lambda: disk()["loaded"] and not disk()["hung"], "the disk to answer")
+            assert ask_all(cluster) == cold
+            server.send_signal(signal.SIGSTOP)  # Nor may it keep the worker from ending.
+            ask_all(cluster, PROMPTS[:1], cache_salt="other")
 
 
 @pytest.mark.parametrize("model", [TINY, QWEN3_5], ids=lambda path: path.name)

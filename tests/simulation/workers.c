@@ -247,7 +247,8 @@ void worker_wake(void *context)
     }
     if ((tiers_are_busy(w->role->setup.tiers) || peers_are_busy(w->role)) &&
         w->tick_ms <= world.agenda.now_ms)
-        agenda_add(&world.agenda, w->tick_ms = world.agenda.now_ms + TIERS_TICK_MS, worker_wake, w);
+        agenda_add(&world.agenda, w->tick_ms = world.agenda.now_ms + tiers_tick_ms(w->role->setup.tiers),
+                   worker_wake, w);
     leave_if_drained(w);
 }
 

@@ -82,6 +82,19 @@ static void a_prompt_goes_to_the_tier_that_is_quickest_by_its_measured_rate(void
     world_finish(w);
 }
 
+static void a_worker_whose_disk_hangs_is_offered_a_peers_pages_instead(void **state)
+{
+    (void)state;
+    pair p = pair_up(PLACEMENT_COST);
+    p.borrower->disk_cache.page_ms = 0.1f;
+    store(p.borrower, 0, N_PAGES, OWN_PAGE, TIER_DISK);
+    store(p.lender, 0, N_PAGES, OWN_PAGE, TIER_POOL);
+    assert_int_equal(pages_offered(p), 0);
+    p.borrower->disk_cache.hung = true;
+    assert_int_equal(pages_offered(p), N_PAGES);
+    world_finish(p.world);
+}
+
 static void every_policy_offers_a_peers_pool_and_host_memory_if_that_is_quicker(void **state)
 {
     (void)state;
@@ -235,6 +248,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_prompt_goes_to_the_tier_that_is_quickest_by_its_measured_rate),
+        cmocka_unit_test(a_worker_whose_disk_hangs_is_offered_a_peers_pages_instead),
         cmocka_unit_test(every_policy_offers_a_peers_pool_and_host_memory_if_that_is_quicker),
         cmocka_unit_test(a_link_that_seemed_slow_only_briefly_or_long_ago_is_tried_again),
         cmocka_unit_test(a_prefill_worker_is_offered_what_the_decode_worker_has),

@@ -14,7 +14,7 @@ static struct {
     tiers *tiers;
     int pages[POOL_PAGES], slots[MOST], files[MOST];
     VEC(tier_order) orders[N_LANES];
-    bool disk_hangs, memory_is_short;
+    bool disk_hangs, file_hangs, memory_is_short;
     int n_slots, n_loads;
     int64_t now_ms;
     digest_vec asked; /* of the peer */
@@ -65,7 +65,7 @@ static void settle(void)
         any = false;
         tiers_tend(rig.tiers, rig.now_ms);
         for (tier_lane lane = 0; lane < (rig.disk_hangs ? LANE_WRITE : N_LANES); lane++) {
-            if (!rig.orders[lane].count)
+            if (!rig.orders[lane].count || (rig.file_hangs && lane == LANE_READ))
                 continue;
             tier_order order = rig.orders[lane].items[0];
             vec_remove(&rig.orders[lane], 0);
@@ -246,6 +246,36 @@ static void a_hung_disk_is_given_up_and_keeps_neither_the_pool_nor_host_memory(v
     assert_int_equal(finish(begin(1, &NO_PEER), 1), PROMPT_PAGES);
 }
 
+static void one_hung_read_is_given_up_while_others_are_answered(void **state)
+{
+    (void)state;
+    open_rig(32, MOST);
+    compute(0, 16);
+    rig.file_hangs = true;
+    fetch *stuck = begin(0, &NO_PEER);
+    settle();
+    rig.now_ms += DISK_PATIENCE_MS;
+    assert_int_equal(finish(begin(1, &NO_PEER), 1), PROMPT_PAGES);
+    rig.now_ms++;
+    assert_int_equal(finish(stuck, 0), PROMPT_PAGES / 2);
+    tier_report report = tiers_report(rig.tiers, TIER_DISK);
+    assert_true(report.is_hung && report.n_failures == 1);
+    rig.file_hangs = false;
+    settle();
+    assert_false(tiers_report(rig.tiers, TIER_DISK).is_hung);
+}
+
+static void an_order_after_a_long_rest_is_not_taken_for_a_hang(void **state)
+{
+    (void)state;
+    open_rig(32, MOST);
+    compute(0, 1);
+    rig.now_ms += 60000;
+    tiers_flush(rig.tiers);
+    settle();
+    assert_int_equal(tiers_report(rig.tiers, TIER_DISK).n_failures, 0);
+}
+
 static void without_memory_a_fetch_from_the_disk_fails_at_once(void **state)
 {
     (void)state;
@@ -362,6 +392,8 @@ int main(void)
         TEST(a_full_tier_loses_a_prompts_tail_before_its_head),
         TEST(pages_pass_through_one_slot_to_the_disk_and_back),
         TEST(a_hung_disk_is_given_up_and_keeps_neither_the_pool_nor_host_memory),
+        TEST(one_hung_read_is_given_up_while_others_are_answered),
+        TEST(an_order_after_a_long_rest_is_not_taken_for_a_hang),
         TEST(without_memory_a_fetch_from_the_disk_fails_at_once),
         TEST(a_withdrawn_key_and_a_flush_reach_every_tier_and_copies_under_way),
         TEST(a_peer_is_asked_for_what_no_tier_has),
