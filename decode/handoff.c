@@ -16,7 +16,8 @@ void handoff_expect(const role *r, reply *admitted)
     sliding_expect(seq, end_page);
     page_vec pages = sequence_list_pages(seq, seq->n_computed / PAGE_TOKENS, end_page);
     reply_enter(admitted, REPLY_RECEIVING);
-    r->setup.io.expect(r->setup.io.transfers, seq->id, pages.items, (int)pages.count);
+    r->setup.io.expect(r->setup.io.transfers, seq->id, pages.items, (int)pages.count,
+                       sliding_count_listed(seq->sliding.rule, end_page));
     vec_free(&pages);
 }
 

@@ -172,6 +172,7 @@ static bool open_pool(engine *e, const options *flags, const sizing *plan, error
     size_t bytes = sizing_page_bytes(plan) * e->store.n_pages;
     e->store.base = e->backend->alloc(e->backend, bytes);
     e->split = plan->model.cache.split;
+    e->layers = plan->model.cache.layers;
     e->state = plan->model.cache.state;
     e->state.n_pages = e->limits.n_state_pages;
     model_use_pages(e->model, &e->store);

@@ -22,6 +22,7 @@ typedef struct {
     page_store store; /* this rank's */
     row_split split;
     state_split state;
+    layer_split layers;
     ranks *all;            /* every process of the group, or NULL */
     ranks *ranks, *owners; /* this owner's, and those in this rank's place in each owner; or NULL */
     collectives *among_ranks, *among_owners; /* likewise */

@@ -7,6 +7,7 @@
 /* The pages, or the address, follow it. */
 typedef struct {
     enum { ORDER_EXPECT, ORDER_BEGIN, ORDER_SEND, ORDER_SEND_LAST, ORDER_CANCEL } kind;
+    int n_sliding;
     uint64_t id, peer;
 } order;
 
@@ -34,7 +35,7 @@ static void take_order(void *context, int from, const void *message, size_t byte
     int n_pages = (int)((bytes - sizeof *o) / sizeof(int32_t));
     switch (o->kind) {
     case ORDER_EXPECT:
-        transfer_expect(t->endpoint, o->id, rest, n_pages);
+        transfer_expect(t->endpoint, o->id, rest, n_pages, o->n_sliding);
         courier_send(t->courier, t->heard_topic, from, NULL, 0);
         break;
     case ORDER_BEGIN:
@@ -44,7 +45,7 @@ static void take_order(void *context, int from, const void *message, size_t byte
         transfer_send(t->endpoint, o->id, rest, n_pages);
         break;
     case ORDER_SEND_LAST:
-        transfer_send_last(t->endpoint, o->id, rest, n_pages, NULL, 0);
+        transfer_send_last(t->endpoint, o->id, rest, n_pages, o->n_sliding, NULL, 0);
         break;
     case ORDER_CANCEL:
         transfer_cancel(t->endpoint, o->id);
@@ -202,10 +203,11 @@ bool owner_transfer_take(owner_transfer *t, transfer_event *event)
     return false;
 }
 
-void owner_transfer_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+void owner_transfer_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding)
 {
-    order_followers(t, (order){.kind = ORDER_EXPECT, .id = id}, pages, n_pages * sizeof *pages);
-    transfer_expect(t->endpoint, id, pages, n_pages);
+    order_followers(t, (order){.kind = ORDER_EXPECT, .id = id, .n_sliding = n_sliding}, pages,
+                    n_pages * sizeof *pages);
+    transfer_expect(t->endpoint, id, pages, n_pages, n_sliding);
     for (int n_heard = 1; n_heard < t->n_ranks;)
         n_heard += sem_wait(&t->heard) == 0;
 }
@@ -224,10 +226,11 @@ void owner_transfer_send(owner_transfer *t, uint64_t id, const int32_t *pages, i
 }
 
 void owner_transfer_send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages,
-                              const void *record, size_t record_bytes)
+                              int n_sliding, const void *record, size_t record_bytes)
 {
-    order_followers(t, (order){.kind = ORDER_SEND_LAST, .id = id}, pages, n_pages * sizeof *pages);
-    transfer_send_last(t->endpoint, id, pages, n_pages, record, record_bytes);
+    order_followers(t, (order){.kind = ORDER_SEND_LAST, .id = id, .n_sliding = n_sliding}, pages,
+                    n_pages * sizeof *pages);
+    transfer_send_last(t->endpoint, id, pages, n_pages, n_sliding, record, record_bytes);
 }
 
 void owner_transfer_cancel(owner_transfer *t, uint64_t id)

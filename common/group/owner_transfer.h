@@ -26,11 +26,11 @@ int owner_transfer_fd(const owner_transfer *t);
 bool owner_transfer_take(owner_transfer *t, transfer_event *event);
 
 /* Waits until every rank has heard, so that no sender's message can come before. */
-void owner_transfer_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+void owner_transfer_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding);
 
 void owner_transfer_begin(owner_transfer *t, uint64_t id, uint64_t peer, const void *address,
                           size_t address_length);
 void owner_transfer_send(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages);
 void owner_transfer_send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages,
-                              const void *record, size_t record_bytes);
+                              int n_sliding, const void *record, size_t record_bytes);
 void owner_transfer_cancel(owner_transfer *t, uint64_t id);

@@ -22,6 +22,12 @@ static inline int sliding_first_read(sliding_rule rule, int index)
     return MAX(0, index - rule.reach);
 }
 
+/* The parts that end a hand-off of `n_pages`: those which its last token reads. */
+static inline int sliding_count_listed(sliding_rule rule, int n_pages)
+{
+    return rule.n_parts * (n_pages - sliding_first_read(rule, n_pages - 1));
+}
+
 /* The pages of tokens for which a sequence keeps parts between steps: those that its latest token reads, and
  * one to grow into. */
 static inline int sliding_span(sliding_rule rule)

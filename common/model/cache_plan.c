@@ -10,6 +10,11 @@ enum { MIN_PACKED_BYTES = 1 << 14 }; /* so that the state's slots fit even if fe
 /* A sequence's own pages cannot be empty. Where all layers slide, one of so many keeps all its rows there. */
 enum { LAYERS_PER_KEPT_LAYER = 32 };
 
+static bool splits_are_equal(const row_split *a, const row_split *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
 /* Gives a row for each token to the widest layer, or to as many of the narrowest as come nearest to it. */
 static void choose_pieces(cache_plan *plan, const layer_cache *layers, int n_layers, int n_ranks)
 {
@@ -18,8 +23,7 @@ static void choose_pieces(cache_plan *plan, const layer_cache *layers, int n_lay
     for (const layer_cache *layer = layers; layer < layers + n_layers; layer++) {
         if (!layer->row_bytes)
             continue;
-        are_alike &= !most || (layer->row_bytes == most && layer->split.n_shards == plan->split.n_shards &&
-                               layer->split.whole_row_bytes == plan->split.whole_row_bytes);
+        are_alike &= !most || (layer->row_bytes == most && splits_are_equal(&layer->split, &plan->split));
         least = least ? MIN(least, layer->row_bytes) : layer->row_bytes;
         most = MAX(most, layer->row_bytes);
         plan->split = layer->split;
@@ -32,8 +36,7 @@ static void choose_pieces(cache_plan *plan, const layer_cache *layers, int n_lay
     if (!are_alike && are_latents) /* Each of the widest then has its share of the others beside it. */
         row_bytes = most + (n_narrower + n_widest / 2) / n_widest * least;
     plan->piece_bytes = PAGE_TOKENS * row_bytes;
-    if (!are_alike &&
-        !are_latents) /* Other numbers of ranks would pack them otherwise, so pages cannot be re-sharded. */
+    if (!are_alike && !are_latents) /* Other numbers of ranks would pack them otherwise. */
         plan->split = (row_split){.n_shards = n_ranks};
 }
 
@@ -76,6 +79,33 @@ static void place_layers(cache_plan *plan, const layer_cache *layers, int n_laye
     }
 }
 
+/* Lists the layers that slide, or the others. False unless they have the same heads. */
+static bool add_layer_set(layer_split *split, bool slides, const layer_cache *layers, int n_layers,
+                          const cache_place *places)
+{
+    layer_set *set = slides ? &split->sliding : &split->full;
+    set->first_place = split->full.n_layers + split->sliding.n_layers;
+    for (int i = 0; i < n_layers; i++) {
+        if ((places[i].table > 0) != slides)
+            continue;
+        if (!layers[i].split.n_heads || (set->n_layers && !splits_are_equal(&set->rows, &layers[i].split)))
+            return false;
+        set->rows = layers[i].split;
+        split->places[set->first_place + set->n_layers++] = places[i];
+    }
+    return true;
+}
+
+static layer_split split_layers(const cache_plan *plan, const layer_cache *layers, int n_layers,
+                                const cache_place *places)
+{
+    layer_split split = {.n_parts = plan->sliding.n_parts};
+    bool goes_by_layer = split.n_parts && !plan->split.own.n_runs && n_layers <= MAX_SPLIT_LAYERS &&
+                         add_layer_set(&split, false, layers, n_layers, places) &&
+                         add_layer_set(&split, true, layers, n_layers, places);
+    return goes_by_layer ? split : (layer_split){0};
+}
+
 /* A family's layers may keep rows of their own, or packed rows, but not both. */
 cache_plan cache_plan_make(const layer_cache *layers, int n_layers, int n_ranks, cache_place *places)
 {
@@ -90,14 +120,16 @@ cache_plan cache_plan_make(const layer_cache *layers, int n_layers, int n_ranks,
         return (cache_plan){.n_layers = 1, .piece_bytes = MAX(packed_bytes, MIN_PACKED_BYTES)};
     CHECK(!packed_bytes);
     place_layers(&plan, layers, n_layers, places);
+    plan.layers = split_layers(&plan, layers, n_layers, places);
     return plan;
 }
 
 int cache_plan_add_layers(cache_plan *plan, int count, const layer_cache *rows, int n_ranks)
 {
-    if (PAGE_TOKENS * rows->row_bytes != plan->piece_bytes ||
-        memcmp(&rows->split, &plan->split, sizeof plan->split) != 0)
+    if (PAGE_TOKENS * rows->row_bytes != plan->piece_bytes || !splits_are_equal(&rows->split, &plan->split)) {
         plan->split = (row_split){.n_shards = n_ranks};
+        plan->layers = (layer_split){0};
+    }
     plan->n_layers += count;
     return plan->n_layers - count;
 }

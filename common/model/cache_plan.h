@@ -15,15 +15,10 @@ typedef struct {
     int packed_bytes; /* instead: in each page, beside those of the other layers */
 } layer_cache;
 
-/* Where a layer's rows lie. Narrow ones share a layer of the pages, side by side. */
-typedef struct {
-    int table;     /* 0 for a sequence's own pages, or 1 + the part of its sliding ones */
-    int layer, at; /* of the pages, and the first byte in each of its rows */
-} cache_place;
-
 typedef struct {
     int n_layers, piece_bytes; /* a page is a piece in each of so many layers */
     row_split split;
+    layer_split layers;
     sliding_rule sliding;
 
     /* Taken so far by the blocks that have loaded. */

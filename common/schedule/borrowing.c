@@ -28,7 +28,7 @@ static void ask(const terms *t, const digest *keys, const int32_t *pages, int co
                      .deadline_ms = p->now_ms + t->offer.patience_ms};
     vec_append(&b->keys, keys, count);
     vec_push(&p->borrowings, b);
-    io->expect(io->transfers, b->id, pages, count);
+    io->expect(io->transfers, b->id, pages, count, 0);
     Wire__Loan body = WIRE__LOAN__INIT;
     body.id = b->id;
     body.peer = b->lender;

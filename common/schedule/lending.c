@@ -84,7 +84,7 @@ static void send_pages(const role *r, lending *l)
     fetch_end(l->fetch);
     l->fetch = NULL;
     io->begin(io->transfers, l->id, l->borrower, l->address, l->address_length);
-    io->send_last(io->transfers, l->id, l->pages.items, (int)l->pages.count, NULL, 0);
+    io->send_last(io->transfers, l->id, l->pages.items, (int)l->pages.count, 0, NULL, 0);
 }
 
 /* False if it has to be refused. */

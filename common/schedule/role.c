@@ -126,7 +126,8 @@ void role_hand_off(const role *r, const sequence *seq, int first_page, int end_p
     uint8_t *record = xmalloc(wire__handoff__get_packed_size(handoff) + 1);
     size_t length = wire__handoff__pack(handoff, record);
     page_vec pages = sequence_list_pages(seq, first_page, end_page);
-    r->setup.io.send_last(r->setup.io.transfers, seq->id, pages.items, (int)pages.count, record, length);
+    r->setup.io.send_last(r->setup.io.transfers, seq->id, pages.items, (int)pages.count,
+                          sliding_count_listed(seq->sliding.rule, end_page), record, length);
     vec_free(&pages);
     free(record);
 }

@@ -18,11 +18,11 @@ typedef struct {
 
     /* As in transfer.h. Either role may send and receive. */
     owner_transfer *transfers;
-    void (*expect)(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+    void (*expect)(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding);
     void (*begin)(owner_transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length);
     void (*send_pages)(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages);
-    void (*send_last)(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                      size_t record_bytes);
+    void (*send_last)(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                      const void *record, size_t record_bytes);
     void (*cancel)(owner_transfer *t, uint64_t id);
 } role_io;
 

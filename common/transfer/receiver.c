@@ -13,7 +13,7 @@ typedef struct {
     shard from;
     leg leg;
     int32_t *pages;
-    size_t n_listed;
+    size_t n_listed, n_sliding;
     size_t n_pages, n_announced; /* on the wire */
     int n_awaited;               /* payloads that were announced and are not yet stored */
     bool has_end, probed;
@@ -94,10 +94,13 @@ static void finish_if_whole(receiver *r, incoming *in)
     }
 }
 
-static incoming *add_leg(receiver *r, uint64_t id, const int32_t *pages, size_t n_pages)
+static incoming *add_leg(receiver *r, uint64_t id, const int32_t *pages, size_t n_pages, size_t n_sliding)
 {
     incoming *in = xmalloc(sizeof *in);
-    *in = (incoming){.id = id, .pages = xmemdup(pages, n_pages * sizeof *pages), .n_listed = n_pages};
+    *in = (incoming){.id = id,
+                     .pages = xmemdup(pages, n_pages * sizeof *pages),
+                     .n_listed = n_pages,
+                     .n_sliding = n_sliding};
     vec_push(&r->expected, in);
     return in;
 }
@@ -115,7 +118,7 @@ static void on_command(side *self, const command *c)
         refuse(r, c->id, &err);
         station_report(r->st, c->id, &err);
     } else {
-        add_leg(r, c->id, c->pages, c->n_pages);
+        add_leg(r, c->id, c->pages, c->n_pages, c->n_sliding);
     }
 }
 
@@ -150,7 +153,7 @@ static void add_other_legs(receiver *r, const incoming *first, const wire_header
         if ((is_state == first->leg.is_state && other.index == named.index) ||
             !shards_overlap(other, share_part(h->to, is_state)))
             continue;
-        incoming *in = add_leg(r, first->id, first->pages, first->n_listed);
+        incoming *in = add_leg(r, first->id, first->pages, first->n_listed, first->n_sliding);
         in->from = other;
         in->leg.is_state = is_state;
     }
@@ -164,10 +167,10 @@ static bool begin_leg(receiver *r, incoming *in, const wire_header *h, error *er
     if (!h->from.rows.count || !h->from.state.count ||
         MAX(h->from.rows.count, h->from.state.count) > MAX_SHARDS)
         return FAIL(err, "the sender's share is malformed");
-    if (!station_leg(r->st, h->from, h->is_state, &in->leg, err))
+    if (!station_leg(r->st, h->from, true, h->is_state, &in->leg, err))
         return false;
-    if (in->n_listed < (size_t)in->leg.n_state_pages)
-        return FAIL(err, "the expected pages are too few to hold a state");
+    if (!leg_close_list(&in->leg, in->n_listed, in->n_sliding))
+        return FAIL(err, "the expected pages are too few to hold a state or a window");
     for (int is_state = 0; is_state <= state_has_own_legs(h->from, own) && !in->from.count; is_state++)
         add_other_legs(r, in, h, is_state);
     in->from = share_part(h->from, h->is_state);
@@ -263,10 +266,12 @@ static bool verify_pages(backend *b, const parcel *p, error *err)
 static bool store_pages(station *st, const incoming *in, const parcel *p, error *err)
 {
     backend *b = st->config.backend;
-    page_copy_op op = leg_copy(&st->pages, &in->leg, in->pages, in->n_listed, p->header.first_page,
-                               (int)p->header.n_pages, &st->spans);
-    op.staging = p->payload.data;
-    if (!verify_pages(b, p, err) || !b->pages_scatter(b, &op, err))
+    leg_message m = {.listed = in->pages,
+                     .n_listed = in->n_listed,
+                     .first = p->header.first_page,
+                     .count = (int)p->header.n_pages,
+                     .staging = p->payload.data};
+    if (!verify_pages(b, p, err) || !station_scatter(st, &in->leg, &m, err))
         return false;
     /* Should a peer that the carrier took for dead write after all, during the scatter, this shows it. */
     return !st->payload_was_lost || verify_pages(b, p, err);

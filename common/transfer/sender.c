@@ -132,7 +132,7 @@ static bool begin_leg(sender *s, outgoing o, const wire_address *to, bool is_sta
 {
     if (!o.peer->link)
         return FAIL(err, "%s", o.peer->loss.message);
-    if (!station_leg(s->st, to->held, is_state, &o.leg, err))
+    if (!station_leg(s->st, to->held, false, is_state, &o.leg, err))
         return false;
     o.page_parcels = to->on_device ? PARCEL_PAGES : PARCEL_HOST_PAGES;
     vec_push(&s->turns, xmemdup(&o, sizeof o));
@@ -192,13 +192,22 @@ static void add_pages(outgoing *o, const command *c)
         o->active_ms = clock_ms();
     vec_append(&o->pages, c->pages, c->n_pages);
     o->has_last = c->kind == COMMAND_LAST;
-    o->n_ready = o->has_last       ? leg_count_pages(&o->leg, o->pages.count)
-                 : o->leg.is_state ? 0
-                                   : o->pages.count;
+    o->n_ready = o->has_last                         ? leg_count_pages(&o->leg, o->pages.count)
+                 : o->leg.is_state || o->leg.is_idle ? 0
+                                                     : o->pages.count;
     if (c->data_bytes && o->takes_record) {
         o->record = xmemdup(c->data, c->data_bytes);
         o->record_bytes = c->data_bytes;
     }
+}
+
+static bool close_lists(sender *s, const command *c)
+{
+    for (size_t i = 0; i < s->turns.count; i++)
+        if (s->turns.items[i]->id == c->id &&
+            !leg_close_list(&s->turns.items[i]->leg, c->n_pages, c->n_sliding))
+            return false;
+    return true;
 }
 
 static void on_command(side *self, const command *c)
@@ -215,8 +224,8 @@ static void on_command(side *self, const command *c)
         error_set(&err, "a record of %zu bytes is over the limit of %d", c->data_bytes,
                   TRANSFER_MAX_RECORD_BYTES);
         give_up(s, c->id, &err);
-    } else if (c->kind == COMMAND_LAST && c->n_pages < (size_t)find(s, c->id)->leg.n_state_pages) {
-        error_set(&err, "its last pages are too few to be a state");
+    } else if (c->kind == COMMAND_LAST && !close_lists(s, c)) {
+        error_set(&err, "its last pages are too few to be a state or a window");
         give_up(s, c->id, &err);
     } else {
         for (size_t i = 0; i < s->turns.count; i++)
@@ -307,11 +316,13 @@ static bool send_pages(sender *s, outgoing *o)
                              false, o);
     if (!p)
         return false;
-    page_copy_op op = leg_copy(&st->pages, &o->leg, o->pages.items, o->pages.count, o->n_sent,
-                               (int)header.n_pages, &st->spans);
-    op.staging = p->payload.data;
+    leg_message m = {.listed = o->pages.items,
+                     .n_listed = o->pages.count,
+                     .first = o->n_sent,
+                     .count = (int)header.n_pages,
+                     .staging = p->payload.data};
     error err;
-    if (st->config.backend->pages_gather(st->config.backend, &op, &header.checksum, &err)) {
+    if (station_gather(st, &o->leg, &m, &header.checksum, &err)) {
         dispatch(s, o, header, p);
     } else {
         staging_return(st->staging, p);

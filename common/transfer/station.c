@@ -57,10 +57,33 @@ uint64_t record_checksum(const void *record, size_t bytes)
     return sum;
 }
 
-bool station_leg(const station *st, rank_share other, bool is_state, leg *out, error *err)
+bool station_leg(const station *st, rank_share other, bool receives, bool is_state, leg *out, error *err)
 {
     shard own = share_part(st->pages.own, is_state), theirs = share_part(other, is_state);
-    return leg_between(&st->pages, other, is_state, out) ||
+    return leg_between(&st->pages, other, receives, is_state, out) ||
            FAIL(err, "shard %d of %d has no heads for shard %d of %d", own.index, own.count, theirs.index,
                 theirs.count);
+}
+
+bool station_gather(station *st, const leg *l, const leg_message *m, uint64_t *checksum, error *err)
+{
+    backend *b = st->config.backend;
+    for (int i = 0; i < leg_count_copies(l); i++) {
+        page_copy_op op = leg_copy(&st->pages, l, m, i, &st->room);
+        if (!b->pages_gather(b, &op, checksum, err))
+            return false;
+    }
+    /* A copy's checksum counts words from its own start. */
+    return leg_count_copies(l) == 1 || b->checksum(b, m->staging, m->count * l->page_bytes, checksum, err);
+}
+
+bool station_scatter(station *st, const leg *l, const leg_message *m, error *err)
+{
+    backend *b = st->config.backend;
+    for (int i = 0; i < leg_count_copies(l); i++) {
+        page_copy_op op = leg_copy(&st->pages, l, m, i, &st->room);
+        if (!b->pages_scatter(b, &op, err))
+            return false;
+    }
+    return true;
 }

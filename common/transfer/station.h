@@ -8,7 +8,7 @@
 typedef struct {
     transfer_config config;
     rank_pages pages;
-    pool_span_vec spans; /* for leg_copy */
+    leg_room room;
     size_t message_bytes;
     carrier *carrier;
     staging *staging;
@@ -32,7 +32,7 @@ typedef struct {
     command_kind kind;
     uint64_t id, peer;
     int32_t *pages;
-    size_t n_pages;
+    size_t n_pages, n_sliding;
     void *data; /* the peer's address, or the record */
     size_t data_bytes;
 } command;
@@ -65,7 +65,10 @@ void station_post(station *st, transfer_event event);
 /* Posts the event of a transfer that did not succeed: FAILED, or CANCELLED if `cause` is NULL. */
 void station_report(station *st, uint64_t id, const error *cause);
 
-bool station_leg(const station *st, rank_share other, bool is_state, leg *out, error *err);
+bool station_leg(const station *st, rank_share other, bool receives, bool is_state, leg *out, error *err);
+
+bool station_gather(station *st, const leg *l, const leg_message *m, uint64_t *checksum, error *err);
+bool station_scatter(station *st, const leg *l, const leg_message *m, error *err);
 
 static inline size_t station_pages_per_message(const station *st, const leg *l)
 {

@@ -157,10 +157,23 @@ static void transfer_free(transfer *t)
         free(event.record);
     mailbox_free(t->st.events);
     mailbox_free(t->commands);
-    vec_free(&t->st.spans);
+    vec_free(&t->st.room.spans);
+    vec_free(&t->st.room.pages);
     buf_free(&t->address);
     sem_destroy(&t->started);
     free(t);
+}
+
+/* The same in every rank of every owner, but for a limit below one of its own pages. */
+static size_t choose_message_bytes(const transfer_config *c)
+{
+    size_t page_bytes =
+        c->layers.n_parts ? layer_set_whole_bytes(&c->layers.full) + layer_set_whole_bytes(&c->layers.sliding)
+                          : c->store.n_layers * row_split_whole_piece(&c->split, &c->store);
+    CHECK(page_bytes > 0);
+    size_t n_pages = MAX(1, (c->message_bytes ? c->message_bytes : STAGING_DEFAULT_BYTES) / page_bytes);
+    size_t least = MAX(state_split_head_bytes(&c->state), c->store.n_layers * c->store.layer_page_bytes);
+    return MAX(n_pages * page_bytes, least);
 }
 
 transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config *config, error *err)
@@ -169,17 +182,15 @@ transfer *transfer_open_over(carrier_opener *open_carrier, const transfer_config
     station *st = &t->st;
     st->config = *config;
     st->config.stall_ms = config->stall_ms ? config->stall_ms : DEFAULT_STALL_MS;
+    int n_state_shards = config->layers.n_parts ? config->split.n_shards : config->state.n_shards;
     st->pages =
         (rank_pages){.store = &st->config.store,
                      .rows = &st->config.split,
                      .state = &st->config.state,
+                     .layers = &st->config.layers,
                      .own = {.rows = shard_of_rank(config->split.n_shards, config->rank, config->n_ranks),
-                             .state = shard_of_rank(config->state.n_shards, config->rank, config->n_ranks)}};
-    size_t page_bytes = config->store.n_layers * row_split_whole_piece(&config->split, &config->store);
-    CHECK(page_bytes > 0);
-    size_t message_bytes = config->message_bytes ? config->message_bytes : STAGING_DEFAULT_BYTES;
-    st->message_bytes =
-        MAX(MAX(1, message_bytes / page_bytes) * page_bytes, state_split_head_bytes(&config->state));
+                             .state = shard_of_rank(n_state_shards, config->rank, config->n_ranks)}};
+    st->message_bytes = choose_message_bytes(config);
     st->events = mailbox_create(sizeof(transfer_event));
     t->commands = mailbox_create(sizeof(command));
     t->open_carrier = open_carrier;
@@ -262,9 +273,9 @@ static void post(transfer *t, command c, const int32_t *pages, int n_pages, cons
     mailbox_post(t->commands, &c);
 }
 
-void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding)
 {
-    post(t, (command){.kind = COMMAND_EXPECT, .id = id}, pages, n_pages, NULL, 0);
+    post(t, (command){.kind = COMMAND_EXPECT, .id = id, .n_sliding = n_sliding}, pages, n_pages, NULL, 0);
 }
 
 void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length)
@@ -277,10 +288,11 @@ void transfer_send(transfer *t, uint64_t id, const int32_t *pages, int n_pages)
     post(t, (command){.kind = COMMAND_PAGES, .id = id}, pages, n_pages, NULL, 0);
 }
 
-void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                        size_t record_bytes)
+void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                        const void *record, size_t record_bytes)
 {
-    post(t, (command){.kind = COMMAND_LAST, .id = id}, pages, n_pages, record, record_bytes);
+    post(t, (command){.kind = COMMAND_LAST, .id = id, .n_sliding = n_sliding}, pages, n_pages, record,
+         record_bytes);
 }
 
 void transfer_cancel(transfer *t, uint64_t id)

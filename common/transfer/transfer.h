@@ -34,6 +34,7 @@ typedef struct {
     page_store store;
     row_split split;
     state_split state;
+    layer_split layers;
     int rank, n_ranks; /* in its owner; 0 and 0 also stand for one */
     digest layout;     /* peers must have the same */
     cluster_key key;   /* and the same, or none */
@@ -73,9 +74,10 @@ const void *transfer_address(const transfer *t, size_t *length); /* an owner's i
 const char *transfer_describe(const transfer *t);                /* "ucx 1.22, GPU memory" */
 transfer_totals transfer_get_totals(const transfer *t);
 
-/* Receiver: the transfer `id` will fill these pages, in order. The list is copied. Data for any other id is
- * refused. There is no deadline before the first byte, since the sender may be queueing. */
-void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
+/* Receiver: the transfer `id` will fill these pages, in order, of which the last `n_sliding` are the parts of
+ * a window. The list is copied. Data for any other id is refused. There is no deadline before the first byte,
+ * since the sender may be queueing. */
+void transfer_expect(transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding);
 
 /* Sender: begins a transfer to the owner `peer`; connections are kept and reused. */
 void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address, size_t address_length);
@@ -83,8 +85,8 @@ void transfer_begin(transfer *t, uint64_t id, uint64_t peer, const void *address
 /* The next pages, whose contents are final. Lists are copied. Calls for an id that has ended are ignored, and
  * it ends at once in a rank whose share another sends. The record goes to the peer's first rank. */
 void transfer_send(transfer *t, uint64_t id, const int32_t *pages, int n_pages);
-void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                        size_t record_bytes);
+void transfer_send_last(transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                        const void *record, size_t record_bytes);
 
 /* Either side. The transfer's one event follows promptly, even if the peer is frozen, unless it was already
  * posted. */

@@ -24,17 +24,8 @@ static char *describe_images(const model_config *c)
                    deviation[1], deviation[2]);
 }
 
-void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport)
+static void describe_pages(kv_layout *layout, const engine *e)
 {
-    const model_config *c = &e->config;
-    *layout = (kv_layout){0};
-    model_config_describe(c, layout->model, sizeof layout->model);
-    add(layout, "model", xstrdup(layout->model));
-    add(layout, "weights", xstrdup(e->weights.text)); /* which covers all of config.json */
-    add_to_plan(layout, "drafter",
-                e->draft_weights.text[0] ? xformat("%s %s", e->drafter, e->draft_weights.text)
-                                         : xstrdup(e->drafter ? e->drafter : "none"));
-    add_to_plan(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
     add_to_plan(layout, "page",
                 xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, e->store.n_layers,
                         row_split_whole_piece(&e->split, &e->store)));
@@ -50,6 +41,32 @@ void kv_layout_describe(kv_layout *layout, const engine *e, const char *transpor
         add_to_plan(layout, "sliding layers",
                     xformat("%d pages beside each of the last %d", e->limits.sliding.n_parts,
                             1 + e->limits.sliding.reach));
+}
+
+/* How they are packed follows from --tp, which the numeric class has. */
+static void describe_layers(kv_layout *layout, const engine *e)
+{
+    const layer_set *full = &e->layers.full, *sliding = &e->layers.sliding;
+    add_to_plan(layout, "page",
+                xformat("%d tokens, %d layers of %zu bytes", PAGE_TOKENS, full->n_layers,
+                        layer_set_whole_bytes(full) / full->n_layers));
+    add_to_plan(layout, "sliding layers",
+                xformat("%d of %zu bytes, in the last %d pages", sliding->n_layers,
+                        layer_set_whole_bytes(sliding) / sliding->n_layers, 1 + e->limits.sliding.reach));
+}
+
+void kv_layout_describe(kv_layout *layout, const engine *e, const char *transport)
+{
+    const model_config *c = &e->config;
+    *layout = (kv_layout){0};
+    model_config_describe(c, layout->model, sizeof layout->model);
+    add(layout, "model", xstrdup(layout->model));
+    add(layout, "weights", xstrdup(e->weights.text)); /* which covers all of config.json */
+    add_to_plan(layout, "drafter",
+                e->draft_weights.text[0] ? xformat("%s %s", e->drafter, e->draft_weights.text)
+                                         : xstrdup(e->drafter ? e->drafter : "none"));
+    add_to_plan(layout, "KV type", xstrdup(e->fp8_kv ? "fp8" : "bf16"));
+    (e->layers.n_parts ? describe_layers : describe_pages)(layout, e);
     if (c->vision.n_layers)
         add_to_plan(layout, "images", describe_images(c));
     add(layout, "transport", xstrdup(transport));

@@ -227,6 +227,7 @@ static bool open_engine_and_transfer(worker *w, const role_type *type, const opt
     w->kv.store = e->store;
     w->kv.split = e->split;
     w->kv.state = e->state;
+    w->kv.layers = e->layers;
     w->kv.layout = w->layout.summary;
     return (w->transfer = owner_transfer_open(e->courier, w->kv, err)) != NULL;
 }

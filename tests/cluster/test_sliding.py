@@ -3,6 +3,7 @@
 import signal
 import statistics
 
+import pytest
 from cluster import DATA, PAGE, PLAIN, at_once, start
 from references import assert_match, cases_of, request_for, sampled
 from strikes import assert_survives, assert_survives_preemption
@@ -38,17 +39,28 @@ def test_preempted_replies_are_computed_again_and_drained_ones_move_with_the_sam
         assert "failed a request" not in cluster.log
 
 
-def test_heads_with_sinks_are_shared_out_anew_between_ranks() -> None:
-    cases = cases_of(GPT_OSS)
-    with start("--split always --tp 1 --prefill-tp 2 --kv-dtype bf16 --threads 1", model=GPT_OSS) as cluster:
-        answers = at_once(cluster.ask, map(request_for, cases))
-    assert all(answer.prefill for answer in answers)
-    assert_match(answers, cases)
+@pytest.mark.parametrize(
+    ("family", "prefill_tp", "tp"),
+    [("gpt-oss", 2, 1), ("gemma4-moe", 2, 1), ("gemma4-moe", 1, 2), ("gemma4-text", 1, 2)],
+)
+def test_heads_with_sinks_or_of_two_sizes_are_shared_out_anew_between_ranks(
+    family: str, prefill_tp: int, tp: int
+) -> None:
+    model = DATA / "families" / family
+    cases = cases_of(model)
+    flags = f"--split always --tp {tp} --prefill-tp {prefill_tp} --kv-dtype bf16 --threads 1 --chunk-tokens {PAGE}"
+    with start(flags, model=model) as cluster:
+        cold, warm = (at_once(cluster.ask, map(request_for, cases)) for _ in range(2))
+        assert "failed" not in cluster.log
+    assert all(answer.prefill for answer in cold + warm) and any(answer.cached for answer in warm)
+    assert warm == cold
+    assert_match(cold, cases)
 
 
-def test_ranks_pack_rows_of_two_sizes_in_fp8_and_images_are_refused_by_name() -> None:
+@pytest.mark.parametrize("ranks", ["--tp 2", "--tp 2 --prefill-tp 1"])
+def test_ranks_pack_rows_of_two_sizes_in_fp8_and_images_are_refused_by_name(ranks: str) -> None:
     cases = cases_of(GEMMA4)
-    flags = f"--tp 2 --split always --kv-dtype fp8 --chunk-tokens 50 --chat-template {DATA}/chat-templates/plain.jinja"
+    flags = f"{ranks} --split always --kv-dtype fp8 --chunk-tokens 50 --chat-template {DATA}/chat-templates/plain.jinja"
     with start(f"{flags} --threads 1", model=GEMMA4) as cluster:
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         status, body = cluster.call("/v1/chat/completions", {"messages": [{"role": "user", "content": [image]}]})

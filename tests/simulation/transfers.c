@@ -69,8 +69,9 @@ static void advance(void *context)
     }
 }
 
-static void expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+static void expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding)
 {
+    CHECK(n_sliding >= 0 && n_sliding <= n_pages);
     transfer_end *end = open_end((sim_worker *)t, NULL, id);
     vec_append(&end->pages, pages, n_pages);
 }
@@ -93,9 +94,10 @@ static void send_pages(owner_transfer *t, uint64_t id, const int32_t *pages, int
     end->moving = true;
 }
 
-static void send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                      size_t record_bytes)
+static void send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                      const void *record, size_t record_bytes)
 {
+    CHECK(n_sliding >= 0 && n_sliding <= n_pages);
     transfer_end *end = idmap_get(&((sim_worker *)t)->sending, id);
     if (!end)
         return;

@@ -80,6 +80,7 @@ static row_split split_rows(const workspace *ws)
     paged_kv own = own_rows(ws), whole = rows_of(ws, n_whole);
     row_split split = {.own = {.row_bytes = kv_row_bytes(&own), .n_runs = ws->fp8_kv ? 4 : 2},
                        .n_shards = n_whole / n_own,
+                       .n_heads = n_whole,
                        .whole_row_bytes = kv_row_bytes(&whole)};
     int head_bytes = ws->fp8_kv ? own.fp8.group_bytes : sizes_of(ws).dim * (int)sizeof(bf16);
     for (int i = 0; i < split.own.n_runs; i++) {

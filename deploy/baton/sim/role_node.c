@@ -34,9 +34,9 @@ typedef struct {
 
 static void work(node *n);
 
-static void expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+static void expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding)
 {
-    (void)pages, (void)n_pages;
+    (void)pages, (void)n_pages, (void)n_sliding;
     idmap_put(&((role_node *)t)->expected, id, t);
 }
 
@@ -85,9 +85,10 @@ static void arrive(void *context)
     free(s);
 }
 
-static void send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                      size_t record_bytes)
+static void send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                      const void *record, size_t record_bytes)
 {
+    (void)n_sliding;
     role_node *self = (role_node *)t;
     send_pages(t, id, pages, n_pages);
     shipment *s = xmalloc(sizeof *s);

@@ -139,10 +139,10 @@ static transfer *begin(bool receives, void *pool)
     transfer *t = transfer_open_over(peer_open, &config, &(error){0});
     CHECK(t);
     if (receives) {
-        transfer_expect(t, ID, PAGES, COUNT_OF(PAGES));
+        transfer_expect(t, ID, PAGES, COUNT_OF(PAGES), 0);
     } else {
         transfer_begin(t, ID, 1, &(wire_address){.held = WHOLE}, sizeof(wire_address));
-        transfer_send_last(t, ID, PAGES, COUNT_OF(PAGES), "record", 6);
+        transfer_send_last(t, ID, PAGES, COUNT_OF(PAGES), 0, "record", 6);
     }
     return t;
 }

@@ -47,9 +47,10 @@ static void on_pages(owner_transfer *t, uint64_t id, const int32_t *pages, int n
         CHECK(pages[i] >= 0 && pages[i] < ((worker *)t)->n_pages);
 }
 
-static void on_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, const void *record,
-                    size_t bytes)
+static void on_last(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding,
+                    const void *record, size_t bytes)
 {
+    CHECK(n_sliding >= 0 && n_sliding <= n_pages);
     CHECK(record && bytes <= TRANSFER_MAX_RECORD_BYTES);
     on_pages(t, id, pages, n_pages);
 }
@@ -60,8 +61,9 @@ static void on_begin(owner_transfer *t, uint64_t id, uint64_t peer, const void *
     vec_push(&((worker *)t)->transfers, id);
 }
 
-static void on_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages)
+static void on_expect(owner_transfer *t, uint64_t id, const int32_t *pages, int n_pages, int n_sliding)
 {
+    CHECK(n_sliding >= 0 && n_sliding <= n_pages);
     on_begin(t, id, 0, NULL, 0);
     on_pages(t, id, pages, n_pages);
 }

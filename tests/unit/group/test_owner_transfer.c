@@ -144,7 +144,7 @@ static void start(const test_owner *from, const test_owner *to, uint64_t id, int
 {
     size_t length;
     const void *address = owner_transfer_address(transfers_of(to), &length);
-    owner_transfer_expect(transfers_of(to), id, RECEIVED, n_expected);
+    owner_transfer_expect(transfers_of(to), id, RECEIVED, n_expected, 0);
     owner_transfer_begin(transfers_of(from), id, to->n_ranks, address, length);
     owner_transfer_send(transfers_of(from), id, SENT, 1);
 }
@@ -153,7 +153,7 @@ static void assert_moves(const test_owner *from, const test_owner *to, uint64_t 
 {
     transfer_event events[2] = {0};
     start(from, to, id, HALF);
-    owner_transfer_send_last(transfers_of(from), id, SENT + 1, HALF - 1, "record", sizeof "record");
+    owner_transfer_send_last(transfers_of(from), id, SENT + 1, HALF - 1, 0, "record", sizeof "record");
     await_events(from, to, events);
     for (int i = 0; i < 2; i++)
         assert_ok(events[i].id == id && events[i].outcome == TRANSFER_DONE, events[i].cause);
@@ -173,7 +173,7 @@ static void assert_ends_once_if_spoiled(const test_owner *from, const test_owner
 {
     transfer_event events[2] = {0};
     start(from, to, id, 1);
-    owner_transfer_send_last(transfers_of(from), id, SENT, 1, NULL, 0);
+    owner_transfer_send_last(transfers_of(from), id, SENT, 1, 0, NULL, 0);
     await_events(from, to, events);
     assert_true(events[0].outcome == TRANSFER_FAILED && events[1].outcome == TRANSFER_FAILED);
 

@@ -213,7 +213,7 @@ static reply perform(rig *r, const request *q)
     uint8_t *record = make_record(q->id, q->record_bytes);
     switch (q->verb) {
     case EXPECT:
-        transfer_expect(r->transfer, q->id, pages, q->pages.count);
+        transfer_expect(r->transfer, q->id, pages, q->pages.count, 0);
         break;
     case BEGIN:
         transfer_begin(r->transfer, q->id, q->other.seed, q->other.address, q->other.address_length);
@@ -222,7 +222,7 @@ static reply perform(rig *r, const request *q)
         transfer_send(r->transfer, q->id, pages, q->pages.count);
         break;
     case SEND_LAST:
-        transfer_send_last(r->transfer, q->id, pages, q->pages.count, record, q->record_bytes);
+        transfer_send_last(r->transfer, q->id, pages, q->pages.count, 0, record, q->record_bytes);
         break;
     case CANCEL:
         transfer_cancel(r->transfer, q->id);
