@@ -244,6 +244,40 @@ static void a_preempted_reply_gives_up_its_history_and_tallies_it_again(void **s
     close_rig(&r);
 }
 
+/* Two streams with a long prompt ranked between them. Another holder, such as a loan, keeps the prompt's
+ * window from coming free, and the pool has nothing else. */
+static void a_prompt_that_lacks_a_window_preempts_only_the_replies_below_it(void **state)
+{
+    (void)state;
+    rig r;
+    open_rig(&r, N_PAGES);
+    r.role->setup.rules.sliding = (sliding_rule){.n_parts = 2, .reach = 1};
+    r.role->setup.limits.max_prompt_tokens = PAGE_TOKENS;
+    page_pool *pool = r.role->setup.pool;
+    const reply *above = ask(&r, (request){.n_prompt = 1}),
+                *prompt = ask(&r, (request){.n_prompt = 8 * PAGE_TOKENS});
+    const reply *below = ask(&r, (request){.n_prompt = 1});
+    run_until_drawn(&r, below);
+    page_vec kept = {0};
+    vec_append(&kept, prompt->seq.sliding.pages.items, prompt->seq.sliding.pages.count);
+    for (size_t i = 0; i < kept.count; i++)
+        page_pool_hold(pool, kept.items[i]);
+    assert_true(page_pool_extend(pool, &kept, page_pool_available(pool)));
+
+    for (int i = 0; i < 16; i++)
+        run_step(&r);
+    assert_int_equal(below->state, REPLY_WAITING);
+    assert_int_equal(above->state, REPLY_RUNNING);
+    assert_int_equal(prompt->seq.n_computed, 4 * PAGE_TOKENS);
+    assert_int_equal(r.role->n_preemptions, 1);
+
+    page_pool_release_all(pool, &kept);
+    vec_free(&kept);
+    run_until_drawn(&r, prompt);
+    run_until_drawn(&r, below);
+    close_rig(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -254,6 +288,7 @@ int main(void)
         cmocka_unit_test(replays_fill_steps_and_keep_to_twice_the_limit),
         cmocka_unit_test(penalties_cost_a_step_one_token_for_each_reply_however_long),
         cmocka_unit_test(a_preempted_reply_gives_up_its_history_and_tallies_it_again),
+        cmocka_unit_test(a_prompt_that_lacks_a_window_preempts_only_the_replies_below_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
