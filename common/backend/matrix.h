@@ -6,7 +6,8 @@
  * GPU may round E2M1 weights whose scale is less than 2^-11 of the largest in their row.
  *
  * Without it, a weight is bf16((code - zero) * scale), and is multiplied like any BF16 weight. The zero of
- * E2M1 is 0, and that of U4 is U4_DEFAULT_ZERO unless the format `has_zeros`.
+ * E2M1 is 0, and that of U4 is U4_DEFAULT_ZERO unless the format `has_zeros`. A CPU may round U4's weights
+ * more coarsely where a scale is below 2^-118, and overflow above 2^111.
  *
  * A row scale multiplies the finished F32 sum. A backend does the same at every row count. */
 #pragma once

@@ -148,6 +148,20 @@ static void stacked_tensors_of_every_format_keep_each_weight(void **state)
     }
 }
 
+static void assert_one_row_is_as_two(rig *r, const matrix *m)
+{
+    tensor in = tensor_random_bf16(r, 2 * m->n_in, 1), sums[2];
+    matmul_op op = {
+        .weights = m, .in = in.device, .f32_out = true, .in_stride = m->n_in, .out_stride = m->n_out};
+    for (op.n_rows = 2; op.n_rows > 0; op.n_rows--) {
+        sums[op.n_rows - 1] = tensor_poisoned(r, op.n_rows * m->n_out, DTYPE_F32);
+        op.out = sums[op.n_rows - 1].device;
+        r->b->matmul(r->b, &op);
+        tensor_download(r, &sums[op.n_rows - 1]);
+    }
+    assert_same_bits(&sums[0], 0, &sums[1], 0, m->n_out);
+}
+
 static void e2m1_scales_reach_from_tiny_to_huge(void **state)
 {
     enum { N_ROWS = 8, N_COLS = E2M1_BLOCK };
@@ -163,6 +177,37 @@ static void e2m1_scales_reach_from_tiny_to_huge(void **state)
     matrix *m = rig_matrix_in(r, FORMAT_MXFP4_FOR_FP8, 1, N_ROWS, N_COLS);
     r->b->matrix_load(r->b, m, &rows);
     assert_holds(r, m, 0, expected);
+}
+
+/* Every difference of a code and its zero times every significand, so all ties too. At the lower exponents a
+ * CPU may round more coarsely, but one row must still get what it would in a batch. */
+static void u4_weights_are_rounded_to_even_for_one_row_as_for_many(void **state)
+{
+    enum { N_ROWS = 256, N_COLS = 32, EXACT_FROM = 100 };
+    static const int exponents[] = {0, 1, 8, 9, EXACT_FROM, 120, 140};
+    weight_format format = FORMAT_INT4(N_COLS, true);
+    uint8_t codes[N_ROWS * N_COLS / 2], zeros[N_ROWS];
+    for (size_t i = 0; i < COUNT_OF(codes); i++)
+        codes[i] = (uint8_t)(i % 16 * 17);
+    rig *r = rig_start(state, NULL);
+    for (const int *exponent = exponents; exponent < exponents + COUNT_OF(exponents); exponent++) {
+        if (r->b->is_gpu && *exponent < EXACT_FROM)
+            continue;
+        bf16 scales[N_ROWS];
+        for (int row = 0; row < N_ROWS; row++)
+            scales[row] = (bf16)(*exponent << 7 | row / 2), zeros[row] = row % 2 * 15;
+        matrix_rows rows = {0, 0, N_ROWS, N_COLS, codes, DTYPE_U4, scales, DTYPE_BF16, zeros};
+        matrix *m = rig_matrix_in(r, format, 1, N_ROWS, N_COLS);
+        r->b->matrix_load(r->b, m, &rows);
+        double expected[N_ROWS * N_COLS];
+        for (int i = 0; i < N_ROWS * N_COLS; i++)
+            expected[i] =
+                bf16_to_float(bf16_from_float(matrix_rows_item(format, &rows, i / N_COLS, i % N_COLS)));
+        if (*exponent >= EXACT_FROM)
+            assert_holds(r, m, 0, expected);
+        if (!r->b->is_gpu)
+            assert_one_row_is_as_two(r, m);
+    }
 }
 
 /* The last run of codes is zeros, with a scale far above the others. */
@@ -239,6 +284,7 @@ int main(void)
         cmocka_unit_test(stacked_e2m1_tensors_load_exactly),
         cmocka_unit_test(stacked_tensors_of_every_format_keep_each_weight),
         cmocka_unit_test(e2m1_scales_reach_from_tiny_to_huge),
+        cmocka_unit_test(u4_weights_are_rounded_to_even_for_one_row_as_for_many),
         cmocka_unit_test(e2m1_scales_may_differ_widely_within_a_row),
         cmocka_unit_test(random_codes_follow_the_shared_formula),
         cmocka_unit_test(embedding_copies_each_tokens_row),

@@ -30,6 +30,11 @@ INLINE words extend(halves h)
     return (words)_mm256_cvtepu16_epi32((__m128i)h);
 }
 
+INLINE words load_bytes(const char *from)
+{
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
+}
+
 INLINE halves shorten(words w)
 {
     return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)w),
@@ -56,23 +61,19 @@ INLINE octets look_up(const uint8_t table[16], octets indices)
                                        (__m256i)indices);
 }
 
-INLINE floats e2m1_values(words codes)
+INLINE octets e2m1_levels(octets codes)
 {
-    /* Each size also holds its own index where the shift puts one, so that only the sign is left of it. */
-    const words sizes = (words)(floats){0, 0.5f, 1, 1.5f, 2, 3, 4, 6} ^ (words) { 0, 1, 2, 3, 4, 5, 6, 7 }
-                                                                            << 28;
-    return (floats)((words)_mm256_permutevar8x32_epi32((__m256i)sizes, (__m256i)codes) ^ codes << 28);
+    static const uint8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up(levels, codes);
 }
 
-INLINE floats u4_values(words codes)
+/* A word's outer bytes take one shift or mask, which more ports can run than a shuffle. */
+INLINE words move_byte(octets bytes, int from, int to)
 {
-    return to_floats(codes & 15);
-}
-
-INLINE words round_to_pairs(floats low, floats high)
-{
-    return (words)_mm256_blend_epi16((__m256i)(round_high_halves(low) >> 16),
-                                     (__m256i)round_high_halves(high), 0xaa);
+    if (from == 0 || from == 3)
+        return move_byte_by_shifts(bytes, from, to);
+    words picks = (((words){0, 4, 8, 12, 0, 4, 8, 12} + from) << 8 * to) | ~(0xffu << 8 * to);
+    return (words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)picks);
 }
 
 #include "backend/cpu/kernels_template.h"

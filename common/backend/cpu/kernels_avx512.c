@@ -36,6 +36,11 @@ INLINE words extend(halves h)
     return (words)_mm512_cvtepu16_epi32((__m256i)h);
 }
 
+INLINE words load_bytes(const char *from)
+{
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
+
 INLINE halves shorten(words w)
 {
     return (halves)_mm512_cvtepi32_epi16((__m512i)w);
@@ -57,6 +62,7 @@ INLINE octets look_up(const uint8_t table[16], octets indices)
                                        (__m512i)indices);
 }
 
+/* These two take the low four bits. */
 INLINE floats e2m1_values(words codes)
 {
     return _mm512_permutexvar_ps((__m512i)codes,
@@ -69,6 +75,7 @@ INLINE floats u4_values(words codes)
                                  (floats){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
 }
 
+/* Of BF16 numbers; neither is NaN. */
 INLINE words round_to_pairs(floats low, floats high)
 {
     const shorts interleaved = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,

@@ -32,64 +32,13 @@ INLINE void decode_e4m3_line(bf16 *out, octets codes)
                look_up(high_bytes, high_nibbles(codes)) ^ look_up(high_flips, smallest));
 }
 
-/* Decoders prefetch `ahead` bytes on. */
+/* It prefetches `ahead` bytes on. */
 INLINE void decode_e4m3_block(bf16 *out, const char *lines, int n_cols, size_t ahead)
 {
     for (const bf16 *end = out + n_cols * PANEL_WIDTH; out != end;
          lines += sizeof(octets), out += 2 * PANEL_WIDTH) {
         __builtin_prefetch(lines + ahead);
         decode_e4m3_line(out, (octets)load_words(lines));
-    }
-}
-
-/* Each lane's byte. */
-INLINE words load_bytes(const char *from)
-{
-    uint8_t bytes __attribute__((vector_size(LANES)));
-    memcpy(&bytes, from, sizeof bytes);
-    return extend(__builtin_convertvector(bytes, halves));
-}
-
-INLINE floats load_scales(dtype type, const char *scales, int first)
-{
-    if (type == DTYPE_F32)
-        return (floats)load_words(scales + first * sizeof(float));
-    if (type == DTYPE_BF16)
-        return load_bf16((const bf16 *)scales + first, LANES);
-    words codes = load_bytes(scales + first), sizes = codes & 0x7f;
-    if (type == DTYPE_E8M0)
-        return (floats)(codes << 23);
-    words subnormal = (words)(to_floats(sizes) * 0x1p-9f), normal = (sizes << 20) + (120 << 23);
-    return (floats)(blend((words)(sizes < 8), subnormal, normal) | (codes ^ sizes) << 24);
-}
-
-/* Two inputs' weights, from the low byte of each word. Only those of U4 can need rounding. */
-INLINE words decode_pair(dtype element, words codes, floats scales, floats offsets)
-{
-    if (element == DTYPE_E2M1)
-        return (words)(e2m1_values(codes) * scales) >> 16 | (words)(e2m1_values(codes >> 4) * scales);
-    return round_to_pairs(multiply_add(u4_values(codes), scales, offsets),
-                          multiply_add(u4_values(codes >> 4), scales, offsets));
-}
-
-INLINE void decode_four_bit_block(bf16 *out, weight_format f, const char *block, int n_cols, size_t ahead)
-{
-    __builtin_prefetch(block + ahead);
-    UNROLLED
-    for (int first = 0; first < PANEL_WIDTH; first += LANES) {
-        floats scales = load_scales(f.scale_type, block, first), zeros = splat(U4_DEFAULT_ZERO);
-        if (f.has_zeros)
-            zeros = to_floats(load_bytes(block + coded_zeros_at(f, PANEL_WIDTH) + first));
-        floats offsets = -zeros * scales;
-        const char *line = block + coded_lines_at(f, PANEL_WIDTH) + first * sizeof(uint32_t);
-        for (int column = 0; column < n_cols; column += CODES_IN_WORD, line += 2 * sizeof(words)) {
-            __builtin_prefetch(line + ahead);
-            words codes = load_words(line);
-            UNROLLED
-            for (int i = 0; i < CODES_IN_WORD; i += 2)
-                store_words(out + (column + i) * PANEL_WIDTH + 2 * first,
-                            decode_pair(f.element, codes >> 4 * i, scales, offsets));
-        }
     }
 }
 
@@ -121,15 +70,12 @@ INLINE void scale_sums(const panel_product *p, const float *parts, const char *s
     }
 }
 
-/* The two types are those of `f`, as constants. */
-INLINE void multiply_spans(const panel_product *p, weight_format f, dtype element, dtype scale_type,
-                           float *partial)
+INLINE void multiply_spans(const panel_product *p, weight_format f, float *partial)
 {
-    f.element = element, f.scale_type = scale_type;
     _Alignas(CACHE_LINE_BYTES) bf16 decoded[STRIP_PANELS * PANEL_WIDTH * E4M3_BLOCK];
     size_t panel_bytes = PANEL_WIDTH * format_row_bytes(f, p->n_in),
            span_bytes = E4M3_BLOCK / f.block_cols * coded_block_bytes(f, PANEL_WIDTH);
-    bool is_bare = element == DTYPE_E4M3;
+    bool is_bare = f.element == DTYPE_E4M3;
     const char *span = (const char *)p->panels + coded_blocks_at(f, PANEL_WIDTH);
     panel_product part = *p;
     part.panels = decoded, part.sums = is_bare ? partial : p->sums, part.streaming = false;
@@ -144,18 +90,27 @@ INLINE void multiply_spans(const panel_product *p, weight_format f, dtype elemen
         if (is_bare)
             scale_sums(p, partial, span, panel_bytes, column > 0);
     }
+}
+
+/* The two types are those of `f`, as constants. */
+INLINE void multiply_format(const panel_product *p, weight_format f, dtype element, dtype scale_type,
+                            float *partial)
+{
+    f.element = element, f.scale_type = scale_type;
+    if (element == DTYPE_E4M3 || !multiply_one_row(p, f))
+        multiply_spans(p, f, partial);
     if (f.has_row_scales)
-        scale_sums(p, p->sums, p->panels, panel_bytes, false);
+        scale_sums(p, p->sums, p->panels, PANEL_WIDTH * format_row_bytes(f, p->n_in), false);
 }
 
 static void multiply_coded(const panel_product *p, weight_format f, float *partial)
 {
     if (f.element == DTYPE_E4M3)
-        multiply_spans(p, f, DTYPE_E4M3, DTYPE_F32, partial);
+        multiply_format(p, f, DTYPE_E4M3, DTYPE_F32, partial);
     else if (f.element == DTYPE_U4)
-        multiply_spans(p, f, DTYPE_U4, DTYPE_BF16, partial);
+        multiply_format(p, f, DTYPE_U4, DTYPE_BF16, partial);
     else if (f.scale_type == DTYPE_E8M0)
-        multiply_spans(p, f, DTYPE_E2M1, DTYPE_E8M0, partial);
+        multiply_format(p, f, DTYPE_E2M1, DTYPE_E8M0, partial);
     else
-        multiply_spans(p, f, DTYPE_E2M1, DTYPE_E4M3, partial);
+        multiply_format(p, f, DTYPE_E2M1, DTYPE_E4M3, partial);
 }

@@ -26,6 +26,12 @@ INLINE words extend(halves h)
     return __builtin_convertvector(h, words);
 }
 
+INLINE words load_bytes(const char *from)
+{
+    const uint8_t *bytes = (const uint8_t *)from;
+    return (words){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE halves shorten(words w)
 {
     return __builtin_convertvector(w, halves);
@@ -49,20 +55,16 @@ INLINE octets look_up(const uint8_t table[16], octets indices)
     return found & (octets)(indices < 128);
 }
 
-INLINE floats e2m1_values(words codes)
+INLINE octets e2m1_levels(octets codes)
 {
-    words sizes = codes & 7, normal = (sizes << 22) + (126 << 23);
-    return (floats)(blend((words)(sizes < 2), (words)(to_floats(sizes) * 0.5f), normal) | (codes & 8) << 28);
+    octets sizes = codes & 7, is_negative = (octets)(codes > 7);
+    octets doubled = sizes + ((sizes - 4) & (octets)(sizes > 4)) + ((octets)(sizes == 7) & 2);
+    return 12 + (doubled ^ is_negative) - is_negative;
 }
 
-INLINE floats u4_values(words codes)
+INLINE words move_byte(octets bytes, int from, int to)
 {
-    return to_floats(codes & 15);
-}
-
-INLINE words round_to_pairs(floats low, floats high)
-{
-    return round_high_halves(low) >> 16 | (round_high_halves(high) & 0xffff0000);
+    return move_byte_by_shifts(bytes, from, to);
 }
 
 #include "backend/cpu/kernels_template.h"

@@ -2,12 +2,17 @@
  *
  *   KERNEL_SET, KERNEL_SET_NAME   the table's symbol, and its name for people
  *   SUM_REGISTERS                 how many vectors a tile of sums may take
- *   HAS_PAIR_PRODUCTS             if it has add_pair_products(), which multiplies BF16 pairs directly */
+ *   HAS_PAIR_PRODUCTS             if it has add_pair_products(), which multiplies BF16 pairs directly, and
+ *                                 e2m1_values(), u4_values() and round_to_pairs(), which make them
+ *
+ * Otherwise it has e2m1_levels(), as kernels_four_bit.h describes them, and move_byte(). */
 #pragma once
 
 #include "backend/cpu/kernels_rows.h"
 
 #include "backend/cpu/kernels_product.h"
+
+#include "backend/cpu/kernels_four_bit.h"
 
 #include "backend/cpu/kernels_coded.h"
 

@@ -12,6 +12,7 @@ enum { PANEL_WIDTH = 2 * LANES };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
@@ -20,13 +21,11 @@ INLINE floats splat(float value);
 INLINE floats multiply_add(floats a, floats b, floats addend);
 INLINE floats larger(floats a, floats b); /* b if either is NaN */
 INLINE words extend(halves h);
-INLINE halves shorten(words w); /* each fits */
+INLINE words load_bytes(const char *from); /* one for each lane */
+INLINE halves shorten(words w);            /* each fits */
 INLINE float sum_of_lanes(floats v);
 INLINE float largest_lane(floats v);
 INLINE octets look_up(const uint8_t table[16], octets indices); /* by the low half; 0 from 128 on */
-INLINE floats e2m1_values(words codes);                         /* of the low four bits */
-INLINE floats u4_values(words codes);                           /* likewise */
-INLINE words round_to_pairs(floats low, floats high);           /* of BF16 numbers; neither is NaN */
 
 static __attribute__((noinline, cold)) words load_first_bytes(const void *from, size_t bytes)
 {
@@ -71,10 +70,17 @@ INLINE words blend(words mask, words chosen, words otherwise)
     return (chosen & mask) | (otherwise & ~mask);
 }
 
-/* Each is below 2^31. */
+/* Within each word, whose other bytes become zero. */
+INLINE words move_byte_by_shifts(octets bytes, int from, int to)
+{
+    if (from == to)
+        return (words)bytes & 0xffu << 8 * to;
+    return to == 3 ? (words)bytes >> 8 * from << 24 : (words)bytes << 8 * (3 - from) >> 24 << 8 * to;
+}
+
+/* As signed numbers. */
 INLINE floats to_floats(words w)
 {
-    typedef int32_t signed_words __attribute__((vector_size(sizeof w)));
     return __builtin_convertvector((signed_words)w, floats);
 }
 
