@@ -21,6 +21,7 @@ enum {
     DISK_COPY_BYTES = 8 << 20,
     CHANGES_AT_ONCE = 8192,
     COMPLAINT_INTERVAL_MS = 60000,
+    OPEN_PATIENCE_S = 5,
     CLOSE_PATIENCE_S = 2,
 };
 
@@ -36,9 +37,18 @@ typedef struct {
     int64_t next_complaint_ms;
 } lane;
 
+/* All that the thread which opens the disk touches, since it may be left behind. */
+typedef struct {
+    disk_cache_config config;
+    disk_cache *disk;
+    error failure;
+} opening;
+
 struct storage {
     storage_config config;
     host_slots *host;
+    opening opening;
+    bool is_stuck_opening;
     disk_cache *disk;
     disk_watcher *watcher;
     int n_disk_pages;
@@ -120,17 +130,49 @@ static void watch(const storage *s, const mailbox *box)
           0);
 }
 
-static bool open_disk(storage *s, error *err)
+/* Otherwise its thread is left running. */
+static bool ends_within(int seconds, void *(*job)(void *), void *context)
+{
+    pthread_t thread;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    return !pthread_create(&thread, NULL, job, context) && !pthread_timedjoin_np(thread, NULL, &deadline);
+}
+
+static void *open_folder(void *context)
+{
+    opening *o = context;
+    o->disk = disk_cache_open(&o->config, &o->failure);
+    return NULL;
+}
+
+/* In every rank at once. */
+static bool disk_answers(storage *s)
 {
     const storage_config *c = &s->config;
-    disk_cache_config disk = {
+    ranks *r = courier_ranks(c->courier);
+    s->opening.config = (disk_cache_config){
         .folder = c->disk_folder,
         .limit_bytes = c->disk_bytes,
         .kind = {.share = c->share, .page_bytes = c->store.n_layers * c->store.layer_page_bytes},
-        .changes = ranks_own(courier_ranks(c->courier)) ? NULL : s->changes};
-    if (!(s->disk = disk_cache_open(&disk, err)))
-        return false;
-    uint64_t page_bytes = page_file_bytes(&disk.kind) * c->n_shares;
+        .changes = ranks_own(r) ? NULL : s->changes};
+    s->is_stuck_opening = is_keeper(s) && !ends_within(OPEN_PATIENCE_S, open_folder, &s->opening);
+    if (ranks_least(r, !s->is_stuck_opening))
+        return true;
+    if (!ranks_own(r))
+        log_warn("%s does not answer, so this worker runs without a disk cache", c->disk_folder);
+    if (!s->is_stuck_opening)
+        disk_cache_close(s->opening.disk);
+    return false;
+}
+
+static bool adopt_disk(storage *s, error *err)
+{
+    const storage_config *c = &s->config;
+    if (!(s->disk = s->opening.disk))
+        return FAIL(err, "%s", s->opening.failure.message);
+    uint64_t page_bytes = page_file_bytes(&s->opening.config.kind) * c->n_shares;
     s->n_disk_pages = (int)MAX(1, MIN(disk_cache_limit_bytes(s->disk) / page_bytes, MAX_TIER_PAGES));
     if (c->disk_bytes && c->disk_bytes < page_bytes)
         return FAIL(err, "--disk-cache-mib is less than one page, which takes %.1f MiB",
@@ -178,7 +220,9 @@ static bool open_parts(storage *s, error *err)
         return false;
     /* The first piece is ready for the first request. */
     host_slots_grow(s->host, pages_in(s, GROWTH_BYTES, c->n_host_pages));
-    if (c->disk_folder && is_keeper(s) && !open_disk(s, err)) {
+    if (c->disk_folder && !disk_answers(s))
+        s->config.disk_folder = NULL;
+    if (c->disk_folder && is_keeper(s) && !adopt_disk(s, err)) {
         error_prefix(err, "--disk-cache");
         return false;
     }
@@ -218,14 +262,10 @@ bool storage_close(storage *s)
     if (!s)
         return true;
     s->is_closing = true;
-    pthread_t closer;
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += CLOSE_PATIENCE_S;
+    if (s->is_stuck_opening || (s->disk && !ends_within(CLOSE_PATIENCE_S, end_threads, s)))
+        return false;
     if (!s->disk)
         end_threads(s);
-    else if (pthread_create(&closer, NULL, end_threads, s) || pthread_timedjoin_np(closer, NULL, &deadline))
-        return false;
     disk_cache_close(s->disk);
     host_slots_close(s->host);
     mailbox_free(s->changes);

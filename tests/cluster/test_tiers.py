@@ -78,6 +78,14 @@ def test_replies_go_on_while_the_disk_hangs_and_it_is_used_again_afterwards(tmp_
             ask_all(cluster, PROMPTS[:1], cache_salt="other")
 
 
+def test_a_worker_starts_without_a_disk_that_hangs(tmp_path: Path) -> None:
+    with hanging_disk(tmp_path) as (folder, server):
+        server.send_signal(signal.SIGSTOP)
+        with start(f"{SMALL} --tp 2 --disk-cache {folder}/cache") as cluster:
+            assert ask_all(cluster) == ask_all(cluster)
+            assert "runs without a disk cache" in cluster.log and not cluster.workers()[0]["disk_cache"]["total"]
+
+
 @pytest.mark.parametrize("model", [TINY, QWEN3_5], ids=lambda path: path.name)
 def test_a_preempted_reply_waits_in_host_memory(model: Path) -> None:
     """No prompt has a whole page, so only replies can be loaded."""
