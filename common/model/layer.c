@@ -24,6 +24,18 @@ static void add_window_limits(const model_config *c, backend_limits *limits)
         c->window.size + c->block.size + MAX(c->indexer.n_chosen, limits->max_context / DENSE_RATIO);
 }
 
+/* A prompt takes sparse attention once there are more tokens than the indexer chooses. */
+static int latent_roles_agree_from(const model_config *c)
+{
+    return c->indexer.n_chosen;
+}
+
+static int window_roles_agree_from(const model_config *c)
+{
+    (void)c;
+    return 1;
+}
+
 typedef struct {
     const attention *(*load)(const workspace *ws);
     layer_cache (*declare_cache)(const workspace *ws);                 /* or NULL */
@@ -32,14 +44,20 @@ typedef struct {
 
     /* NULL, or whether so many ranks can share it out. If not, each has all of every layer's attention. */
     bool (*can_be_shared)(const model_config *c, int n_ranks);
+
+    int (*roles_agree_from)(const model_config *c); /* as in model.h, or NULL */
 } attention_block;
 
 static const attention_block ATTENTION_BLOCKS[] = {
     [ATTENTION_GROUPED] = {.load = gqa_load, .declare_cache = gqa_cache, .add_limits = add_head_limits},
-    [ATTENTION_LATENT] = {.load = mla_load, .declare_cache = mla_cache, .add_limits = add_latent_limits},
+    [ATTENTION_LATENT] = {.load = mla_load,
+                          .declare_cache = mla_cache,
+                          .add_limits = add_latent_limits,
+                          .roles_agree_from = latent_roles_agree_from},
     [ATTENTION_WINDOW] = {.load = window_load,
                           .declare_cache = window_cache,
-                          .add_limits = add_window_limits},
+                          .add_limits = add_window_limits,
+                          .roles_agree_from = window_roles_agree_from},
     [ATTENTION_RECURRENT] = {.load = recurrence_load,
                              .whole_pages = true,
                              .can_be_shared = recurrence_can_be_shared},
@@ -65,6 +83,19 @@ bool model_needs_whole_pages(const model_config *config)
         if (attention_block_of(config, i)->whole_pages)
             return true;
     return false;
+}
+
+int model_roles_agree_from(const model_config *config)
+{
+    int latest = 0;
+    for (int i = 0; i < config->n_layers; i++) {
+        const attention_block *block = attention_block_of(config, i);
+        int position = block->roles_agree_from ? block->roles_agree_from(config) : 0;
+        if (!position)
+            return 0;
+        latest = MAX(latest, position);
+    }
+    return latest;
 }
 
 void layers_add_limits(const model_config *config, int n_ranks, backend_limits *limits)

@@ -63,6 +63,9 @@ struct batch {
 /* Whether a prompt's chunks must start at the start of a page. */
 bool model_needs_whole_pages(const model_config *config);
 
+/* The position from which prompt and generated tokens take the same operations in every layer, or 0. */
+int model_roles_agree_from(const model_config *config);
+
 typedef struct {
     size_t bytes; /* weights and working memory */
     cache_plan cache;

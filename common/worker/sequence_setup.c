@@ -2,11 +2,11 @@
 
 #include "engine/sizing.h"
 
-/* Only sparse attention on a CPU treats a token alike in either role. Under MLA, a prompt takes it once there
- * are more tokens than the indexer chooses. tests/unit/worker/test_reply_pages.c compares the bytes. */
+/* On a GPU, even one operation sums a generated token's keys in another order.
+ * tests/unit/worker/test_reply_pages.c compares the bytes. */
 static int first_cached_reply_position(const engine *e)
 {
-    return e->backend->is_gpu ? 0 : e->config.window.size ? 1 : e->config.indexer.n_chosen;
+    return e->backend->is_gpu ? 0 : model_roles_agree_from(&e->config);
 }
 
 sequence_rules engine_rules(const engine *e, const options *flags)
