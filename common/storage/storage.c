@@ -22,7 +22,7 @@ enum {
     CHANGES_AT_ONCE = 8192,
     COMPLAINT_INTERVAL_MS = 60000,
     OPEN_PATIENCE_S = 5,
-    CLOSE_PATIENCE_S = 2,
+    CLOSE_PATIENCE_S = 1, /* With its last writes, a worker then ends before `baton up` kills it. */
 };
 
 _Static_assert((int)SLOT_ALIGN == (int)PAGE_FILE_BLOCK, "files are read into slots");

@@ -21,7 +21,8 @@ typedef struct {
     int n_shares;            /* of each page */
 } storage_config;
 
-/* In every rank, before the first step. Close it after a failure too. A disk that does not answer is left out. */
+/* In every rank, before the first step. Close it after a failure too. A disk that does not answer is left
+ * out. */
 bool storage_open(const storage_config *config, storage **out, error *err);
 
 /* After courier_stop. False, and nothing is freed, if a disk keeps some thread from ending. Accepts NULL. */

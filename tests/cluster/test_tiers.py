@@ -1,5 +1,6 @@
 """Prompts that have left the pool come back from host memory or the disk, and give the same bits."""
 
+import os
 import random
 import signal
 from pathlib import Path
@@ -67,15 +68,21 @@ def test_replies_go_on_while_the_disk_hangs_and_it_is_used_again_afterwards(tmp_
         with start(flags) as cluster:
             cold = ask_all(cluster)
         with start(flags) as cluster:
+            wait_for(lambda: disk()["used"] == N_PAGES * len(PROMPTS), "the scan")
             server.send_signal(signal.SIGSTOP)
             computed = ask_all(cluster, PROMPTS[:2])
             assert computed == cold[:2] and cached_pages(computed) == [0, 0]
             wait_for(lambda: disk()["hung"] and "does not answer" in cluster.log, "the report")
+            assert "hung" in baton("status", "--url", cluster.url).stdout.split()
             server.send_signal(signal.SIGCONT)
             wait_for(lambda: disk()["loaded"] and not disk()["hung"], "the disk to answer")
             assert ask_all(cluster) == cold
-            server.send_signal(signal.SIGSTOP)  # Nor may it keep the worker from ending.
+            server.send_signal(signal.SIGSTOP)
             ask_all(cluster, PROMPTS[:1], cache_salt="other")
+            os.kill(cluster.workers()[0]["pid"], signal.SIGTERM)
+            wait_for(lambda: "does not wait for it" in cluster.log, "the worker to exit")
+            server.send_signal(signal.SIGCONT)  # Linux keeps a thread whose call the server had already taken.
+            wait_for(lambda: "restarting it" in cluster.log and cluster.is_ready(1), "its successor")
 
 
 def test_a_worker_starts_without_a_disk_that_hangs(tmp_path: Path) -> None:

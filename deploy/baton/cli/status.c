@@ -59,7 +59,9 @@ static void format_rate(buf *cell, const json_t *bytes, const json_t *us)
 static void format_tier(buf *cell, const json_t *tier)
 {
     json_int_t total = json_integer_value(json_object_get(tier, "total"));
-    if (total)
+    if (json_is_true(json_object_get(tier, "hung")))
+        buf_append_text(cell, "hung");
+    else if (total)
         buf_format(cell, "%" JSON_INTEGER_FORMAT "/%" JSON_INTEGER_FORMAT,
                    json_integer_value(json_object_get(tier, "used")), total);
     else
