@@ -5,6 +5,7 @@
 #include "base/macros.h"
 #include "model/families/table.h"
 #include "router/api/deepseek_chat.h"
+#include "router/api/kimi_tools.h"
 #include "router/api/tool_listing.h"
 
 enum { MAX_NAME_BYTES = 512 };
@@ -125,6 +126,7 @@ served_model *served_model_load(const served_model_settings *settings, error *er
     for (size_t i = 0; i < COUNT_OF(calls->end_tokens); i++)
         add_end_token(m, calls->end_tokens[i]);
     model_config_describe(&m->config, m->description, sizeof m->description);
+    m->tools_writer = kimi_tools_writer(m->chat_template);
     m->template_defaults =
         settings->template_defaults ? json_loads(settings->template_defaults, 0, NULL) : NULL;
     m->allow_control_tokens = settings->allow_control_tokens;
@@ -148,6 +150,7 @@ void served_model_free(served_model *m)
     free(m->tokenizer_info);
     json_decref(m->template_defaults);
     chat_template_free(m->chat_template);
+    chat_template_free(m->tools_writer);
     if (m->tokenizer)
         tokenizer_free(m->tokenizer);
     free(m);

@@ -14,6 +14,7 @@ typedef struct {
     hub_commit commit;
     tokenizer *tokenizer;         /* NULL without one */
     chat_template *chat_template; /* NULL without one */
+    chat_template *tools_writer;  /* NULL unless the chat template needs kimi_tools.h */
     chat_traits traits;
     json_t *template_defaults;                          /* may be NULL */
     bool allow_control_tokens;                          /* in the text of a chat */

@@ -1,6 +1,7 @@
 #include "router/api/variables.h"
 
 #include "base/macros.h"
+#include "router/api/kimi_tools.h"
 
 /* DeepSeek's templates know the first, and Qwen's and GLM's the second. */
 static const char *const SWITCHES[] = {"thinking", "enable_thinking"};
@@ -103,5 +104,7 @@ json_t *variables_read(const served_model *m, const fields *request, bool contin
     switch_thinking(&m->traits, request->object, variables);
     if (m->template_defaults)
         add_defaults(m->template_defaults, variables);
+    if (m->tools_writer)
+        kimi_tools_add(m->tools_writer, variables);
     return variables;
 }

@@ -2,9 +2,11 @@
 
 A chat with calls and results must render as in transformers. Then the model is made to say the calls as the template
 writes them, and they must be parsed back. It needs transformers, and takes a second or two for each template.
+Kimi K2.5's template needs that checkpoint's tool_declaration_ts.py beside it.
 """
 
 import json
+import runpy
 import sys
 import tempfile
 from collections import Counter
@@ -27,10 +29,11 @@ FUNCTION = {"description": "Looks it up.", "parameters": PARAMETERS | {"required
 TOOLS = [{"type": "function", "function": {"name": name, **FUNCTION}} for name in ("weather", "tides")]
 CALLS = [("weather", ARGUMENTS), ("tides", {"city": "Brest"})]
 QUESTION = [{"role": "user", "content": "How is it outside?"}]
+VARIABLES = {"bos_token": BOS, "eos_token": EOS}
 
 
 def render(template, messages, opens_turn):
-    variables = {"bos_token": BOS, "eos_token": EOS, "add_generation_prompt": opens_turn}
+    variables = VARIABLES | {"add_generation_prompt": opens_turn}
     return render_jinja_template([messages], TOOLS, chat_template=template, **variables)[0][0]
 
 
@@ -80,6 +83,9 @@ def check(cluster, template, tool_format):
 
 def main():
     outcomes = Counter()
+    if (script := Path(sys.argv[1], "tool_declaration_ts.py")).exists():
+        write = runpy.run_path(str(script))["encode_tools_to_typescript_style"]
+        VARIABLES["tools_ts_str"] = write(json.loads(json.dumps(TOOLS, sort_keys=True)))
     for path in sorted(Path(sys.argv[1]).glob("*.jinja")):
         template = path.read_text()
         if "tool_calls" not in template:
