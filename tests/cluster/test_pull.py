@@ -106,9 +106,9 @@ def test_it_fetches_every_source_of_a_chat_format(hub, tmp_path):
 
 def test_a_tiktoken_model_is_fetched_and_stands_for_a_tokenizer_json(hub, tmp_path):
     del hub.files["tokenizer.json"]
-    hub.files["tiktoken.model"] = b"YQ== 0"
+    hub.files |= {path.name: path.read_bytes() for path in (DATA / "tokenizers/kimi").iterdir()}
     folder = Path(pull(NAME).stdout.strip())
-    assert (folder / "tiktoken.model").read_bytes() == b"YQ== 0"
+    assert (folder / "tiktoken.model").read_bytes() == hub.files["tiktoken.model"]
     next(tmp_path.glob("hub/*/.no_exist/*/tokenizer.json")).unlink()  # snapshot_download leaves no such note
     assert pull(NAME, env=os.environ | {"HF_HUB_OFFLINE": "1"}).stdout.strip() == str(folder)
 
@@ -269,6 +269,19 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights(hub):
     assert_fails(pull(NAME), "no weights in the safetensors format")
     hub.files = MODEL | {"config.json": b'{"model_type": "gpt2"}'}
     assert_fails(pull(NAME), "gpt2")
+    assert not hub.requests_for(SHARD)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "W4A8_AWQ"}}', "W4A8_AWQ"),
+        ("tokenizer.json", b'{"model": {"type": "Unigram", "vocab": []}}', "Unigram"),
+    ],
+)
+def test_an_unsupported_quantiser_or_tokenizer_is_refused_before_the_weights(hub, name, content, cause):
+    hub.files = MODEL | {name: content}
+    assert_fails(pull(NAME), cause)
     assert not hub.requests_for(SHARD)
 
 

@@ -8,6 +8,7 @@
 #include "model/families/table.h"
 #include "options/flags.h"
 #include "options/options.h"
+#include "tokenizer/tokenizer.h"
 
 typedef VEC(const remote_file *) file_vec;
 
@@ -80,12 +81,30 @@ static bool list_shards(store *s, const remote_file *index, file_vec *shards, er
     return ok;
 }
 
+static bool check_tokenizer(const char *folder, error *err)
+{
+    char *path = tokenizer_path(folder);
+    tokenizer *t = NULL;
+    bool ok = !file_exists(path) || (t = tokenizer_load(path, err));
+    if (t)
+        tokenizer_free(t);
+    free(path);
+    return ok;
+}
+
+/* Better to refuse a model before its gigabytes than after them. A chat template is no reason to, since
+ * --chat-template can replace it. */
+static bool check_support(const char *folder, error *err)
+{
+    model_config config;
+    if (draft_model_is_in(folder))
+        return draft_model_config_load(folder, NULL, &config, err);
+    return model_config_load(folder, NULL, &config, err) && check_tokenizer(folder, err);
+}
+
 static bool add_weights(store *s, error *err)
 {
-    /* Better to refuse an architecture before its gigabytes than after them. */
-    model_config config;
-    if (!(draft_model_is_in(s->snapshot) ? draft_model_config_load(s->snapshot, NULL, &config, err)
-                                         : model_config_load(s->snapshot, NULL, &config, err)))
+    if (!check_support(s->snapshot, err))
         return false;
     const remote_file *whole = remote_find(s->remote, "model.safetensors");
     const remote_file *index = remote_find(s->remote, "model.safetensors.index.json");
