@@ -2,7 +2,7 @@
 #include "group/collectives_parts.h"
 
 /* Through windows, nobody counts before rows travel, so there must be room for all to choose one owner. */
-enum { MAX_MAPPED_PICKS = 65536 };
+enum { MAX_MAPPED_PICKS = 131072 };
 
 /* Messages are sorted by expert, so that several rounds still read each expert's weights about once. */
 enum { MAX_MESSAGE_PICKS = 8192 };
