@@ -18,27 +18,19 @@ struct whole_pages {
     static constexpr bool SHARED = false;
     CUtensorMap rows;
 
-    __device__ const CUtensorMap &source() const
+    __device__ feed open(const decode_params &p, const key_range &range, feed::memory &shared) const
     {
-        return rows;
+        return {p, rows, range, shared};
     }
 };
 
 struct coded_pages {
-    using row = fixed_row<MAX_LATENT_RANK, FP8_LATENT_GROUP, MAX_LATENT_ROPE>;
-    using feed = row_feed<row, coded_pages>;
+    using feed = coded_feed;
     static constexpr bool SHARED = false;
 
-    __device__ const coded_pages &source() const
+    __device__ feed open(const decode_params &p, const key_range &range, feed::memory &shared) const
     {
-        return *this;
-    }
-
-    __device__ const char *address(const decode_params &p, int table, int key) const
-    {
-        const paged_kv &kv = p.op.kv;
-        int page = kv.pages[table + (unsigned)key / PAGE_TOKENS];
-        return reinterpret_cast<const char *>(page_rows(kv, kv_row_bytes(&kv) / 2, page, key));
+        return {p, range, shared};
     }
 };
 
@@ -180,7 +172,8 @@ template <typename Keys> struct scorer {
     }
 
     /* Operands cannot be in the lowest 24 registers, which leaves room for all steps but one. So the first
-     * and the last wait down there, and take turns. */
+     * of each of the two batches waits down there, and they take turns. With a third batch, ptxas 13.0
+     * overwrites a step. */
     template <bool ADDS>
     DEVICE void begin_with_copy(float (&scores)[KEYS / 8][4], const uint32_t (&step)[4], uint64_t keys)
     {
@@ -198,18 +191,29 @@ template <typename Keys> struct scorer {
 
     __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], unsigned tile, bool holds_weights)
     {
+        constexpr int EARLY_STEPS =
+            Keys::feed::EARLY_PANELS ? Keys::feed::EARLY_PANELS * LINE_STEPS : LATENT_STEPS - 1;
         /* A reduction lands in a uniform register. Otherwise all steps' operands are worked out first, and
          * spill. */
-        uint64_t keys = describe_lines(__reduce_max_sync(ALL_LANES, shared_address(b.tile(tile))));
-        uint64_t rotary = describe_lines(shared_address(b.shared.rotary_queries));
+        auto find_keys = [&] {
+            return describe_lines(__reduce_max_sync(ALL_LANES, shared_address(b.tile(tile))));
+        };
+        uint64_t keys = find_keys(), rotary = describe_lines(shared_address(b.shared.rotary_queries));
         auto bytes = [](int panel, int step) { return (panel * PANEL_BYTES + step * MMA_SIDE * 2) >> 4; };
         auto of_step = [&](int step) { return keys + bytes(step / LINE_STEPS, step % LINE_STEPS); };
         begin_with_copy<false>(scores, q[0], of_step(0));
-        unrolled<LATENT_STEPS - 2>([&](int i) { group_mma(scores, q[i + 1], of_step(i + 1)); });
+        unrolled<EARLY_STEPS - 1>([&](int i) { group_mma(scores, q[i + 1], of_step(i + 1)); });
         group_finish();
         if (holds_weights)
             pass_weights(tile - 1);
-        begin_with_copy<true>(scores, q[LATENT_STEPS - 1], of_step(LATENT_STEPS - 1));
+        if constexpr (Keys::feed::EARLY_PANELS > 0) {
+            Keys::feed::await(b.shared.feed, tile, true);
+            keys = find_keys();
+        }
+        begin_with_copy<true>(scores, q[EARLY_STEPS], of_step(EARLY_STEPS));
+        if constexpr (Keys::feed::EARLY_PANELS > 0)
+            unrolled<LATENT_STEPS - EARLY_STEPS - 1>(
+                [&](int i) { group_mma(scores, q[EARLY_STEPS + 1 + i], of_step(EARLY_STEPS + 1 + i)); });
         unrolled<LINE_STEPS>(
             [&](int step) { group_mma(scores, rotary + bytes(0, step), of_step(LATENT_STEPS + step)); });
         group_finish();
@@ -303,16 +307,8 @@ template <typename Keys> struct adder {
             unrolled<PARTS * PIECES, 4>(
                 [&](int piece, int i) { sums_of(piece, i / 2)[i % 2] *= rescale[i / 2]; });
         uint32_t keys = agreed(shared_address(b.tile(tile)));
-        uint64_t weights = describe_lines(keys + LATENT_PANELS * PANEL_BYTES);
-        uint64_t values = describe_lines(keys + agreed(key_tile::offset(0, first_column())), PANEL_BYTES);
-        unrolled<PARTS>([&](int part) { pin(sums[part]); });
-        group_begin();
-        unrolled<KEYS / MMA_SIDE, PARTS>([&](int step, int part) {
-            group_mma<true>(sums[part], weights + (step * MMA_SIDE * 2 >> 4),
-                            values + (key_tile::offset(step * MMA_SIDE, part * PART_COLUMNS) >> 4));
-        });
-        group_finish();
-        unrolled<PARTS>([&](int part) { pin(sums[part]); });
+        add_weighed(sums, keys + LATENT_PANELS * PANEL_BYTES,
+                    keys + agreed(key_tile::offset(0, first_column())));
     }
 
     __device__ bool adds_to_total(int split) const
@@ -414,7 +410,7 @@ template <typename Keys> struct adder {
     __device__ __forceinline__ void run()
     {
         const portion &work = b.shared.range.work;
-        typename Keys::feed feed = {b.p, b.keys.source(), b.shared.range, b.shared.feed};
+        auto feed = b.keys.open(b.p, b.shared.range, b.shared.feed);
         feed.start();
         meet(QUERIES_READ, THREADS);
         feed.fill_last_stage();
@@ -544,7 +540,7 @@ void cuda_latent_decode(cuda_attention *attention, const attention_op *op)
     split_level splits = op->n_heads > ROWS / 2 ? first_splits(16, 1024) : first_splits(8, 256);
     decode_params p = plan_decode(attention, op, 1, ROWS, 1, splits);
     if (kv_is_fp8(&op->kv)) {
-        CHECK(coded_pages::row::describes(op->kv));
+        CHECK(coded_feed::row_type::describes(op->kv));
         return launch_latent(attention, p, coded_pages{});
     }
     launch_latent(attention, p,

@@ -1,8 +1,8 @@
 /* How the adders of latent.cu bring tiles of 64 keys into shared memory.
  *
  * They call `start` and, once the queries have left the last stage, `fill_last_stage`. Then they call
- * `refill` after adding each tile. The scorer calls `await` before it scores a tile, and `clear_tail` after.
- */
+ * `refill` after adding each tile. The scorer calls `await` before it scores a tile, again after any
+ * EARLY_PANELS, and `clear_tail` at the end. */
 #pragma once
 
 #include "backend/cuda/attention/latent_rows.cuh"
@@ -28,11 +28,16 @@ struct key_range {
     {
         return first_key + tile * KEYS < end_key;
     }
+
+    __device__ int page_of(const decode_params &p, int tile) const
+    {
+        return tile * KEYS < n_keys() ? p.op.kv.pages[work.table + first_key / KEYS + tile] : 0;
+    }
 };
 
 /* Whole BF16 pages, through the copy engine. */
 struct page_feed {
-    static constexpr int STAGES = 3;
+    static constexpr int STAGES = 3, EARLY_PANELS = 0;
 
     struct memory {
         char tiles[STAGES][TILE_BYTES];
@@ -51,25 +56,18 @@ struct page_feed {
     memory &shared;
     int next_page; /* Its number is fetched a page ahead. */
 
-    __device__ __forceinline__ void look_up(int tile)
-    {
-        next_page = tile * KEYS < range.n_keys()
-                        ? p.op.kv.pages[range.work.table + range.first_key / KEYS + tile]
-                        : 0;
-    }
-
     __device__ __forceinline__ void copy(int tile, int stage)
     {
         if (thread_now() != 0 || !range.has_tile(tile))
             return;
         shared.arrivals[stage].expect(TILE_BYTES);
         shared.arrivals[stage].copy_panels<true>(shared.tiles[stage], rows, next_page * PAGE_TOKENS, 0);
-        look_up(tile + 1);
+        next_page = range.page_of(p, tile + 1);
     }
 
     __device__ __forceinline__ void start()
     {
-        look_up(0);
+        next_page = range.page_of(p, 0);
         unrolled<STAGES - 1>([&](int tile) { copy(tile, tile); });
     }
 
@@ -104,103 +102,96 @@ struct page_feed {
     }
 };
 
-/* Rows from anywhere, in any form. Each warp has eight keys of each tile: it looks them up four tiles at a
- * time, copies them as they are, and then spreads them over the tile in BF16. */
-template <typename Row, typename Keys> struct row_feed {
-    static constexpr int STAGES = 2, WARP_KEYS = 8, SET_TILES = WARP / WARP_KEYS, SETS = 4;
-    static constexpr int STRIDE = Row::BYTES | 16; /* so that eight rows cover all the banks */
+/* FP8 pages. Each warp has eight keys of each tile: it copies them as they are, and then spreads them over
+ * the tile in BF16. The scorer follows close behind, so that it is done when these warps turn to adding. */
+struct coded_feed {
+    using row_type = fixed_row<MAX_LATENT_RANK, FP8_LATENT_GROUP, MAX_LATENT_ROPE>;
+    static constexpr int STAGES = 2, EARLY_PANELS = 6, WARP_KEYS = 8,
+                         WARP_BYTES = WARP_KEYS * row_type::BYTES;
+    static_assert(row_type::BYTES % 32 == 16); /* so that eight rows cover all the banks */
 
     struct memory {
         char tiles[STAGES][TILE_BYTES];
-        char rows[KEYS][STRIDE];
-        const char *addresses[ADDERS / WARP][SETS * WARP]; /* NULL past the end */
-        arrival loaded;
+        char rows[KEYS][row_type::BYTES];
+        arrival copied[ADDERS / WARP], spread[STAGES][2]; /* the early panels, and the others */
 
         __device__ void open()
         {
-            loaded.open(ADDERS / WARP);
+            unrolled<ADDERS / WARP>([&](int warp) { copied[warp].open(); });
+            unrolled<STAGES, 2>([&](int stage, int late) { spread[stage][late].open(ADDERS / WARP); });
+            publish_to_groups();
         }
     };
 
     const decode_params &p;
-    const Keys &keys;
     const key_range &range;
     memory &shared;
 
-    __device__ const char **addresses_of(unsigned tile) const
+    __device__ const char *own_rows(int tile) const
     {
-        return &shared.addresses[thread_now() / WARP][tile % (SETS * SET_TILES) * WARP_KEYS];
+        return static_cast<const char *>(p.op.kv.cache) +
+               (size_t)range.page_of(p, tile) * (KEYS * row_type::BYTES) + thread_now() / WARP * WARP_BYTES;
     }
 
-    __device__ __forceinline__ void look_up(int set)
-    {
-        unsigned lane = thread_now() % WARP, tile = set * SET_TILES;
-        int key = (tile + lane / WARP_KEYS) * KEYS + thread_now() / WARP * WARP_KEYS + lane % WARP_KEYS;
-        addresses_of(tile)[lane] =
-            key < range.n_keys() ? keys.address(p, range.work.table, range.first_key + key) : nullptr;
-        __syncwarp();
-    }
-
+    /* There is room for one tile's copy, so the next waits in the L2 cache. */
     __device__ __forceinline__ void copy(int tile)
     {
-        const char **addresses = addresses_of(tile);
-        unsigned at = thread_now() % WARP * 16;
-        uint32_t to = shared_address(shared.rows[thread_now() / WARP * WARP_KEYS]) + at;
-        unrolled<WARP_KEYS>([&](int key) {
-            const char *row = addresses[key];
-            unrolled<CEIL_DIV(Row::BYTES, WARP * 16)>([&](int pass) {
-                if (pass * WARP * 16 + at < Row::BYTES)
-                    copy_async(to + key * STRIDE + pass * WARP * 16, row + at + pass * WARP * 16, row);
-            });
-        });
-        copy_commit();
+        if (thread_now() % WARP || !range.has_tile(tile))
+            return;
+        unsigned warp = thread_now() / WARP;
+        shared.copied[warp].expect(WARP_BYTES);
+        shared.copied[warp].copy_bytes(shared.rows[warp * WARP_KEYS], own_rows(tile), WARP_BYTES);
+        prefetch_bytes(own_rows(tile + 1), WARP_BYTES);
     }
 
-    /* Each eight lanes take the same columns of the warp's eight keys. */
+    __device__ __forceinline__ void pass_panels(unsigned tile, int late)
+    {
+        publish_to_groups();
+        __syncwarp();
+        if (thread_now() % WARP == 0)
+            shared.spread[tile % STAGES][late].arrive();
+    }
+
+    /* Each eight lanes take the same columns of the warp's eight keys. Unwritten rows get scales of 0. */
     __device__ __forceinline__ void spread(unsigned index)
     {
+        constexpr int PANEL = PANEL_BYTES / sizeof(uint4), N_STEPS = LATENT_PANELS + MAX_LATENT_ROPE / 32;
         char *tile = shared.tiles[index % STAGES];
         unsigned key = thread_now() / WARP * WARP_KEYS + thread_now() % WARP_KEYS,
                  quarter = thread_now() % WARP / WARP_KEYS;
         const char *row = shared.rows[key], *own = row + quarter * 16;
+        uint32_t selector = (int)(index * KEYS + key) < range.n_keys() ? 0x3232 : 0x4444;
         auto place = [&](int piece) { return reinterpret_cast<uint4 *>(tile + piece_offset(key, piece)); };
         auto scale_of = [&](int panel) {
-            return reinterpret_cast<const uint32_t *>(row + Row::N_CODED)[panel * LINE_ITEMS / Row::GROUP];
+            return reinterpret_cast<const uint32_t *>(row +
+                                                      MAX_LATENT_RANK)[panel * LINE_ITEMS / row_type::GROUP];
         };
-        constexpr int CODED_PANELS = Row::N_CODED / LINE_ITEMS, PANEL = PANEL_BYTES / sizeof(uint4);
-        copy_wait<0>();
-        __syncwarp();
         /* Each read is a step ahead of the writes, which the compiler cannot arrange. */
         auto read = [&](int step) {
-            int plain = step - CODED_PANELS;
+            int plain = step - LATENT_PANELS;
             return *reinterpret_cast<const uint4 *>(
-                own + (plain < 0 ? step * LINE_ITEMS : Row::PLAIN_AT + plain * 64));
+                own + (plain < 0 ? step * LINE_ITEMS : row_type::PLAIN_AT + plain * 64));
         };
-        constexpr int N_STEPS = CODED_PANELS + Row::N_PLAIN / 32;
+        shared.copied[thread_now() / WARP].await(index);
         uint4 next = read(0);
-        uint32_t next_scale = CODED_PANELS ? scale_of(0) : 0;
+        uint32_t next_scale = scale_of(0);
         unrolled<N_STEPS>([&](int step) {
             uint4 items = next;
-            uint32_t scales = scale_pair(next_scale);
+            uint32_t scales = __byte_perm(next_scale, 0, selector);
             if (step + 1 < N_STEPS)
                 next = read(step + 1);
-            if (step + 1 < CODED_PANELS)
+            if (step + 1 < LATENT_PANELS)
                 next_scale = scale_of(step + 1);
-            if (int plain = step - CODED_PANELS; plain >= 0) {
-                place(plain % 2 * 4 + quarter)[(CODED_PANELS + plain / 2) * PANEL] = items;
+            if (step == EARLY_PANELS)
+                pass_panels(index, 0);
+            if (int plain = step - LATENT_PANELS; plain >= 0) {
+                place(plain * 4 + quarter)[LATENT_PANELS * PANEL] = items;
             } else {
                 place(2 * quarter)[step * PANEL] = decode_eight(items.x, items.y, scales);
                 place(2 * quarter + 1)[step * PANEL] = decode_eight(items.z, items.w, scales);
             }
         });
-        publish_to_groups();
-        __syncwarp();
-    }
-
-    __device__ __forceinline__ void pass_tile()
-    {
-        if (thread_now() % WARP == 0)
-            shared.loaded.arrive();
+        pass_panels(index, 1);
     }
 
     /* The copy of this tile has begun, and that of the next will. */
@@ -209,23 +200,12 @@ template <typename Row, typename Keys> struct row_feed {
         if (!range.has_tile(tile))
             return;
         spread(tile);
-        if (tile == 0)
-            pass_tile();
-        if (range.has_tile(tile + 1))
-            copy(tile + 1);
-        if (tile % SET_TILES == SET_TILES - 1)
-            look_up(tile / SET_TILES + SETS - 1);
+        copy(tile + 1);
     }
 
-    /* The later two sets are looked up while the first keys travel. */
     __device__ __forceinline__ void start()
     {
-#pragma unroll 1
-        for (int set = 0; set < SETS - 1; set++) {
-            look_up(set);
-            if (set == 0)
-                copy(0);
-        }
+        copy(0);
         fill(0);
     }
 
@@ -234,11 +214,8 @@ template <typename Row, typename Keys> struct row_feed {
         fill(1);
     }
 
-    /* The scorer gets the next tile only now, so that its products run while these warps spread. */
     __device__ __forceinline__ void refill(unsigned added)
     {
-        if (range.has_tile(added + 1))
-            pass_tile();
         meet(ADDED, ADDERS);
         fill(added + STAGES);
     }
@@ -248,9 +225,9 @@ template <typename Row, typename Keys> struct row_feed {
         return false;
     }
 
-    DEVICE void await(memory &shared, unsigned tile)
+    DEVICE void await(memory &shared, unsigned tile, bool late = false)
     {
-        shared.loaded.await(tile);
+        shared.spread[tile % STAGES][late].await(tile / STAGES);
     }
 
     DEVICE void clear_tail(char *, int)

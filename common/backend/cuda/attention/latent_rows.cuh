@@ -35,6 +35,21 @@ struct key_tile {
     }
 };
 
+/* Adds a tile's values, from the address `values` on, by the panel of `weights`. */
+template <int PARTS, int PIECES>
+DEVICE void add_weighed(float (&sums)[PARTS][PIECES][4], uint32_t weights, uint32_t values)
+{
+    uint64_t of_weights = describe_lines(weights), of_values = describe_lines(values, PANEL_BYTES);
+    unrolled<PARTS>([&](int part) { pin(sums[part]); });
+    group_begin();
+    unrolled<KEYS / MMA_SIDE, PARTS>([&](int step, int part) {
+        group_mma<true>(sums[part], of_weights + (step * MMA_SIDE * 2 >> 4),
+                        of_values + (key_tile::offset(step * MMA_SIDE, part * PIECES * 8) >> 4));
+    });
+    group_finish();
+    unrolled<PARTS>([&](int part) { pin(sums[part]); });
+}
+
 /* Read anew each time, or the compiler would keep every address that follows from it in a register. */
 DEVICE unsigned thread_now()
 {

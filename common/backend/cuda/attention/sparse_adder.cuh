@@ -41,17 +41,8 @@ template <typename Shape> struct adder {
         if (!is_first && __any_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
             unrolled<PARTS * PIECES, 4>(
                 [&](int piece, int i) { sums_of(piece, i / 2)[i % 2] *= rescale[i / 2]; });
-        uint64_t weights = describe_lines(agreed(shared_address(shared.weights[stage])));
-        uint64_t values = describe_lines(
-            agreed(shared_address(shared.tiles[stage]) + key_tile::offset(0, first_column())), PANEL_BYTES);
-        unrolled<PARTS>([&](int part) { pin(sums[part]); });
-        group_begin();
-        unrolled<KEYS / MMA_SIDE, PARTS>([&](int step, int part) {
-            group_mma<true>(sums[part], weights + (step * MMA_SIDE * 2 >> 4),
-                            values + (key_tile::offset(step * MMA_SIDE, part * PART_COLUMNS) >> 4));
-        });
-        group_finish();
-        unrolled<PARTS>([&](int part) { pin(sums[part]); });
+        add_weighed(sums, agreed(shared_address(shared.weights[stage])),
+                    agreed(shared_address(shared.tiles[stage]) + key_tile::offset(0, first_column())));
     }
 
     __device__ __forceinline__ void rotate_back(const tile_note &note)

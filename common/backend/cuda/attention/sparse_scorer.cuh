@@ -6,11 +6,6 @@
 constexpr int LINE_STEPS = LINE_ITEMS / MMA_SIDE;
 enum { QUERIES_READ = 1 }; /* a barrier */
 
-DEVICE void prefetch_to_l2(const void *first, int bytes)
-{
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
-}
-
 /* What a scoring thread needs of a row that has a window. */
 struct row_extras {
     float2 angle; /* the cosine and sine of the lane's pair */
@@ -59,7 +54,7 @@ template <typename Shape> struct scorer {
         if (!job.exists())
             return;
         if (leads())
-            prefetch_to_l2(first_query(job), count_heads(job) * HEAD_BYTES);
+            prefetch_bytes(first_query(job), count_heads(job) * HEAD_BYTES);
         int thread = thread_now() % GROUP_THREADS, entry = thread * (LINE_BYTES / sizeof *op.chosen);
         if (entry < op.max_chosen && job.end_key >= op.max_chosen)
             prefetch_line(op.chosen + (size_t)job.row * op.max_chosen + entry);

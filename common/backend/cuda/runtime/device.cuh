@@ -33,15 +33,19 @@ static void launch_clusters(void (*kernel)(Parameters...), dim3 grid, unsigned c
     cudaLaunchAttribute attributes[3] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    /* Graphs can record the overlap since CUDA 12.3. */
-    unsigned n_attributes = CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    size_t n_blocks = (size_t)grid.x * grid.y * grid.z,
+           n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
+    /* A processor changes its split between cache and shared memory only when empty. So a long kernel that
+     * wants a large cache waits for the one before it to end. Graphs can record the overlap since CUDA 12.3.
+     */
+    bool wants_cache = shared_bytes < 32 * 1024 && n_blocks > 16 * n_processors;
+    unsigned n_attributes =
+        CUDART_VERSION >= 12030 && cuda_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 && !wants_cache;
 #if CUDART_VERSION >= 12080
-    /* A processor changes its split between cache and shared memory only when empty, so a small kernel that
-     * took a large cache would keep the next one from starting beside it. */
+    /* And a small kernel that took a large cache would keep the next one from starting beside it. */
     attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    if (n_attributes &&
-        (size_t)grid.x * grid.y * grid.z <= 2U * cuda_attribute(cudaDevAttrMultiProcessorCount))
+    if (n_attributes && n_blocks <= 2 * n_processors)
         n_attributes++;
 #endif
     if (cluster > 1) {
@@ -236,6 +240,14 @@ DEVICE void store8(float *to, const float (&from)[8])
 DEVICE void prefetch_line(const void *address)
 {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* Likewise whole pieces of 16 bytes, on Hopper. */
+DEVICE void prefetch_bytes([[maybe_unused]] const void *first, [[maybe_unused]] int bytes)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
+#endif
 }
 
 DEVICE uint32_t shared_address(const void *pointer)

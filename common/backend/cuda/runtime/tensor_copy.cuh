@@ -85,6 +85,15 @@ struct arrival {
             : "memory");
     }
 
+    __device__ void copy_bytes(void *to, const void *from, int bytes)
+    {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                shared_address(to)),
+            "l"(from), "r"(bytes), "r"(shared_address(this))
+            : "memory");
+    }
+
     __device__ bool is_over(int round)
     {
         uint32_t over;

@@ -170,7 +170,7 @@ DEVICE void prefetch_state(const recurrence_op &op, unsigned distance)
         age <= min(first, HALO + (first + head) % SETTLING_PERIOD)) /* as far back as without drafts */
         from = reinterpret_cast<const char *>(recurrence_entry(&op, history, first - age));
     if (from)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+        prefetch_bytes(from, bytes);
 #endif
 }
 
