@@ -329,8 +329,11 @@ PORTABLE float route_logit(const moe_route_op *op, int64_t row, int index)
 {
     const float *parts = op->logits + row * op->n_parts * op->part_stride + index;
     float sum = 0;
-    for (int i = 0; i < MAX_ROUTE_PARTS; i++)
-        sum += i < op->n_parts ? parts[i * op->part_stride] : 0;
+    for (int i = 0; i < MAX_ROUTE_PARTS; i++) {
+        /* A GPU would wait for each load in turn if it were conditional. */
+        float part = parts[i < op->n_parts ? i * op->part_stride : 0];
+        sum += i < op->n_parts ? part : 0;
+    }
     return sum;
 }
 

@@ -4,11 +4,11 @@
 #include "backend/cuda/rows/norm.cuh"
 
 constexpr int SORT_THREADS = MAX_EXPERTS, THREAD_PICKS = 8, BLOCK_PICKS = SORT_THREADS * THREAD_PICKS;
-constexpr int COMBINE_THREADS = 64;
+constexpr int COMBINE_THREADS = 64, N_PRODUCTS = 2;
 
 struct sort_job {
     const int32_t *ids;
-    int32_t *counts, *picks;
+    int32_t *counts, *picks, *n_claimed;
     row_tile *tiles;
     int n_picks, n_tiles, tile_rows, first_expert, n_held;
     int32_t *cleared; /* NULL, or the ids again */
@@ -69,6 +69,8 @@ static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
     });
     if (blockIdx.x > 0)
         return;
+    if (threadIdx.x < N_PRODUCTS)
+        job.n_claimed[threadIdx.x] = 0;
     for (int done = 0; done < count; done += job.tile_rows)
         job.tiles[tile++] = {expert, first + done, min(job.tile_rows, count - done)};
     for (tile = n_used_tiles + threadIdx.x; tile < job.n_tiles; tile += SORT_THREADS)
@@ -90,54 +92,51 @@ struct combine_job : moe_combine_op {
     }
 };
 
-/* A block's row. Lane i of each warp knows choice i. */
+/* A block's row. Lane i of each warp knows choice i, and the lane after those the shared expert. */
 struct row_combiner {
     const combine_job &op;
     int64_t row = blockIdx.x;
     const char *own_result = nullptr;
-    float own_weight = 0, shared_weight;
+    float own_weight = 0;
 
     /* The route is older than both products, so it can be read before the wait, past the first-level cache.
      */
-    __device__ explicit row_combiner(const combine_job &job)
-        : op(job), shared_weight(op.shared_weights ? __ldcg(&op.shared_weights[row]) : 1)
+    __device__ explicit row_combiner(const combine_job &job) : op(job)
     {
+        static_assert(MAX_CHOSEN_EXPERTS < WARP);
         int lane = threadIdx.x % WARP, pick = blockIdx.x * op.n_chosen + lane;
-        if (lane < op.n_chosen)
-            own_result = op.result_of(pick), own_weight = __ldcg(&op.weights[pick]);
+        if (lane < op.n_chosen) {
+            float weight = __ldcg(&op.weights[pick]);
+            own_result = op.result_of(pick), own_weight = own_result ? weight : 0;
+        } else if (lane == op.n_chosen && op.shared) {
+            own_result = reinterpret_cast<const char *>(op.shared + row * op.width);
+            own_weight = op.shared_weights ? __ldcg(&op.shared_weights[row]) : 1;
+        }
     }
 
     /* Eight columns. The whole warp takes part. */
     __device__ __forceinline__ void write(bf16 *out_row, int column) const
     {
-        constexpr int BATCH = 8;
-        uint32_t held_choices = __ballot_sync(ALL_LANES, own_result != nullptr);
-        auto read = [&](const void *items, bool present) {
-            return present && column < op.width ? static_cast<const uint4 *>(items)[column / 8] : uint4{};
-        };
+        constexpr int BATCH = 9;
         float sum[8] = {};
-        auto add = [&](uint4 bits, float weight) {
-            float x[8];
-            unpack8(x, bits);
-            unrolled<8>([&](int i) { sum[i] = fmaf(weight, x[i], sum[i]); });
-        };
-        uint4 shared = read(op.shared + row * op.width, op.shared != nullptr), bits[BATCH];
-        for (int first = 0; first < op.n_chosen; first += BATCH) {
-            uint32_t held = held_choices >> first;
-            unrolled<BATCH>(
-                [&](int i) { bits[i] = read(address_in_lane(own_result, first + i), held >> i & 1); });
+        for (int first = 0; first <= op.n_chosen; first += BATCH) {
+            uint4 bits[BATCH];
             unrolled<BATCH>([&](int i) {
-                float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
-                add(bits[i], held >> i & 1 ? weight : 0);
+                auto items = reinterpret_cast<const uint4 *>(address_in_lane(own_result, first + i));
+                bits[i] = items && column < op.width ? items[column / 8] : uint4{};
+            });
+            unrolled<BATCH>([&](int i) {
+                float weight = __shfl_sync(ALL_LANES, own_weight, first + i), x[8];
+                unpack8(x, bits[i]);
+                unrolled<8>([&](int j) { sum[j] = fmaf(weight, x[j], sum[j]); });
             });
         }
-        add(shared, shared_weight);
         if (column < op.width)
             store8(out_row + column, sum);
     }
 };
 
-static __global__ void __launch_bounds__(COMBINE_THREADS)
+static __global__ void __launch_bounds__(COMBINE_THREADS, 8)
     combine_kernel(const __grid_constant__ combine_job op)
 {
     row_combiner combiner(op);
@@ -146,7 +145,7 @@ static __global__ void __launch_bounds__(COMBINE_THREADS)
 }
 
 /* Each thread normalises the columns that it has just added up, which wait in shared memory. */
-static __global__ void __launch_bounds__(MAX_NORM_THREADS)
+static __global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
     combine_norm_kernel(const __grid_constant__ combine_job op, norm_op norm)
 {
     extern __shared__ __align__(16) bf16 combined[];
@@ -192,7 +191,8 @@ bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
     s->n_experts = l->n_experts;
     return allocate(s->tiles, count_tiles(n_picks, MAX_EXPERTS, MIN_TILE_ROWS)) &&
            allocate(s->counts, CEIL_DIV(n_picks, BLOCK_PICKS) * SORT_THREADS) &&
-           allocate(s->picks, n_picks) && allocate(s->hidden, (size_t)n_picks * l->expert_width) &&
+           allocate(s->n_claimed, N_PRODUCTS) && allocate(s->picks, n_picks) &&
+           allocate(s->hidden, (size_t)n_picks * l->expert_width) &&
            (l->max_guests || allocate(s->results, (size_t)n_picks * l->width)) &&
            cuda_coded_rows_grow(&s->coded_in, l->max_guests ? l->max_guests : l->max_rows, 1, l->width) &&
            cuda_coded_rows_grow(&s->coded_hidden, n_picks, 1, l->expert_width);
@@ -200,8 +200,8 @@ bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
 
 void cuda_expert_scratch_free(const expert_scratch *s)
 {
-    void *parts[] = {
-        s->tiles, s->counts, s->picks, s->hidden, s->results, s->coded_in.codes, s->coded_hidden.codes};
+    void *parts[] = {s->tiles,  s->counts,  s->picks,          s->n_claimed,
+                     s->hidden, s->results, s->coded_in.codes, s->coded_hidden.codes};
     for (void *part : parts)
         cudaFree(part);
 }
@@ -228,8 +228,9 @@ static row_groups sort_picks(const moe_experts_op *op, int tile_rows, int32_t *c
     groups.in_rows = scratch->picks;
     groups.tile_rows = tile_rows;
     groups.n_tiles = count_tiles(n_picks, n_held, groups.tile_rows);
-    sort_job job = {op->ids,        scratch->counts,  scratch->picks,   scratch->tiles, n_picks,
-                    groups.n_tiles, groups.tile_rows, op->first_expert, n_held,         cleared};
+    sort_job job = {op->ids,          scratch->counts, scratch->picks, scratch->n_claimed,
+                    scratch->tiles,   n_picks,         groups.n_tiles, groups.tile_rows,
+                    op->first_expert, n_held,          cleared};
     if (n_blocks > 1)
         launch(count_kernel, n_blocks, SORT_THREADS, 0, stream, job);
     launch(sort_kernel, n_blocks, SORT_THREADS, 0, stream, job);
@@ -258,6 +259,7 @@ static void multiply_picks(const moe_experts_op *op, row_groups groups, bf16 *re
     groups.slots_per_input = op->n_chosen;
     groups.just_listed = true;
     groups.biases = op->gate_up_bias;
+    groups.n_claimed = scratch->n_claimed;
     matmul_op gate_up = dense_rows(op->gate_up, op->in, op->n_rows);
     gate_up.coded_in = op->coded_in;
     gate_up.activated = scratch->hidden;
@@ -274,6 +276,7 @@ static void multiply_picks(const moe_experts_op *op, row_groups groups, bf16 *re
     groups.slots_per_input = 1;
     groups.just_listed = false;
     groups.biases = op->down_bias;
+    groups.n_claimed++;
     cuda_product(&down, &groups, &scratch->coded_hidden, stream);
 }
 

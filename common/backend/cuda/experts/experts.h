@@ -15,10 +15,11 @@ void cuda_moe_route(const moe_route_op *op, cudaStream_t stream);
 /* experts.cu. Picks are sorted by expert into slots, unless they are few and each is its own. */
 typedef struct {
     row_tile *tiles;
-    int32_t *counts; /* [blocks of picks, MAX_EXPERTS] */
-    int32_t *picks;  /* of each slot */
-    bf16 *hidden;    /* [n_slots, expert width] */
-    bf16 *results;   /* [n_picks, width]; not in a group */
+    int32_t *counts;    /* [blocks of picks, MAX_EXPERTS] */
+    int32_t *picks;     /* of each slot */
+    int32_t *n_claimed; /* tiles, by each product */
+    bf16 *hidden;       /* [n_slots, expert width] */
+    bf16 *results;      /* [n_picks, width]; not in a group */
     coded_rows coded_in, coded_hidden;
     int n_experts; /* that picks are spread over, those held elsewhere included */
 } expert_scratch;

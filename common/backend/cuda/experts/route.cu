@@ -135,8 +135,9 @@ template <int EACH> struct route_row {
     }
 };
 
+/* Without a count of blocks in its bounds, ptxas would save registers by waiting for each load in turn. */
 template <int EACH>
-static __global__ void __launch_bounds__(WARP *BLOCK_ROWS)
+static __global__ void __launch_bounds__(WARP *BLOCK_ROWS, 4)
     choose_kernel(const __grid_constant__ moe_route_op op)
 {
     __shared__ typename route_row<EACH>::memory memories[BLOCK_ROWS];

@@ -108,6 +108,8 @@ static __global__ void __launch_bounds__(T::THREADS, T::RESIDENT)
     product_kernel(const __grid_constant__ product p)
 {
     extern __shared__ __align__(1024) float stages[];
+    if (p.starts_next)
+        let_next_start();
     if (p.groups.just_listed && !p.overlaps)
         await_inputs();
     product_tile tile = {find_rows(p, blockIdx.y, blockIdx.z, T::ROWS), (int)blockIdx.x, T::CHANNELS};

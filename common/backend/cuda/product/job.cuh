@@ -9,6 +9,7 @@ struct product {
     matmul_op op;      /* with `coded_in` only if the kernel is to read that */
     row_groups groups; /* without tiles or matrices when every row meets every matrix */
     bool overlaps;     /* the kernel before it, as overlap.h allows */
+    bool starts_next;  /* at once, while it overlaps, so that the next kernel's start is hidden too */
     bool reads_once;   /* each weight, which should then not push code and activations out of the L2 cache */
     coded_matrix layout;
     run_finder runs; /* of weights that are dequantised */

@@ -87,7 +87,7 @@ static int choose_staged_tile(const product &p)
     return best;
 }
 
-/* For a kernel that reads neither codes nor tiles. */
+/* For a kernel that reads no tiles. The codes stand for their scales too, which change with them. */
 static footprint footprint_of(const product &p)
 {
     const matmul_op &op = p.op;
@@ -96,7 +96,8 @@ static footprint footprint_of(const product &p)
     size_t out_items = (n_out - 1) * op.out_stride + more_heads * op.out_step + p.weights.n_out;
     extent activated = {op.activated, n_out * p.weights.n_out / 2 * sizeof(bf16)};
     extent out = {op.out, out_items * (op.f32_out ? sizeof(float) : sizeof(bf16))};
-    return {{{op.in, in_items * sizeof(bf16)}, {p.groups.matrices, n_out * sizeof(int32_t)}},
+    extent codes = {op.coded_in.codes, (size_t)op.n_rows * op.coded_in.stride};
+    return {{{op.in, in_items * sizeof(bf16)}, codes, {p.groups.matrices, n_out * sizeof(int32_t)}},
             {op.activated ? activated : out}};
 }
 
@@ -104,8 +105,19 @@ template <typename Launch> static void launch_overlapping(product &p, cudaStream
 {
     footprint touched = footprint_of(p);
     p.overlaps = cuda_may_overlap(&touched, stream);
+    p.starts_next = p.overlaps && !is_grouped(p);
     launch_it();
-    cuda_declare(&touched, stream);
+    if (!p.starts_next) /* If it does, the next kernel may meet the one before this too. */
+        cuda_declare(&touched, stream);
+}
+
+/* It overlaps nothing itself, but the next kernel may overlap it. */
+static void launch_declared_narrow(const product &p, int tile_rows, cudaStream_t stream)
+{
+    launch_narrow(p, tile_rows, stream);
+    footprint touched = footprint_of(p);
+    if (!p.groups.tiles)
+        cuda_declare(&touched, stream);
 }
 
 static coded_rows quantize_input(const product &p, const coded_rows &room, cudaStream_t stream)
@@ -147,7 +159,7 @@ bool cuda_product(const matmul_op *op, const row_groups *groups, const coded_row
     else if (int rows = choose_staged_tile(p); rows == WIDE_ROWS && may_be_half_wide(p))
         launch_half_wide(p, stream);
     else if (rows != WIDE)
-        launch_narrow(p, rows, stream);
+        launch_declared_narrow(p, rows, stream);
     else if (rows_in_line(p.weights.format.element) == 2)
         launch_wide_packed(p, stream);
     else {

@@ -34,6 +34,7 @@ typedef struct {
     bool just_listed;    /* perhaps by the kernel before this one, so weights cannot be loaded early */
     int first_matrix;    /* `matrices` count from here; a slot whose matrix is not held is left unwritten */
     const float *biases; /* [matrices, n_out] or NULL */
+    int32_t *n_claimed;  /* with `tiles`: a zero, by which blocks may count off the tiles */
 } row_groups;
 
 /* product.cu */

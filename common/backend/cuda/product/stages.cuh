@@ -36,6 +36,7 @@ struct stage_plan {
         input_scales_at; /* the last within a stage's scales */
     int barriers_at, extra_at;
     int part_steps, cluster; /* A cluster of over one block has one tile, and each block one part of it. */
+    bool claims;             /* Blocks take tiles in the order in which they come free, and not in turn. */
 };
 
 struct staged_product {
@@ -45,7 +46,8 @@ struct staged_product {
 };
 
 struct stage_barriers {
-    arrival filled[MAX_STAGES], freed[MAX_STAGES];
+    arrival filled[MAX_STAGES], freed[MAX_STAGES], has_claimed;
+    product_tile claimed;
 };
 
 /* One thread's place in the ring. */
@@ -115,14 +117,32 @@ DEVICE product_tile find_tile(const staged_product &job, int index, int tile_row
     return {find_rows(job.p, first + index % height, head, tile_rows), index / height, plan.channels};
 }
 
-template <typename S, typename Visit> DEVICE void each_tile(const staged_product &job, Visit visit)
+/* A tile has more steps than there are stages, so all have read one claim before the loaders make the next.
+ */
+DEVICE product_tile claim_tile(const staged_product &job, stage_barriers &barriers, int round)
 {
+    if (threadIdx.x == 0) {
+        barriers.claimed = find_tile(job, gridDim.x + atomicAdd(job.p.groups.n_claimed, 1), WIDE_ROWS);
+        barriers.has_claimed.arrive();
+    }
+    __syncwarp();
+    barriers.has_claimed.await(round);
+    return barriers.claimed;
+}
+
+template <typename S, typename Visit>
+DEVICE void each_tile(const staged_product &job, const stage_ring &ring, Visit visit)
+{
+    bool claims = S::ROWS == WIDE_ROWS && job.plan.claims;
     int index = S::MAY_SPLIT ? blockIdx.x / job.plan.cluster : blockIdx.x;
     product_tile next = find_tile(job, index, S::ROWS);
-    for (; agreed(next.rows.n_rows) > 0;) {
+    for (index = claims ? 0 : index; agreed(next.rows.n_rows) > 0;) {
         product_tile tile = next;
-        next = find_tile(job, index += gridDim.x, S::ROWS);
+        if (!claims)
+            next = find_tile(job, index += gridDim.x, S::ROWS);
         visit(tile);
+        if (claims)
+            next = claim_tile(job, ring.barriers(), index++);
     }
 }
 
@@ -198,7 +218,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
     int thread = threadIdx.x, weight_bytes = S::PANELS * plan.panel_bytes;
     bool has_waited = S::OWN_INPUTS || p.groups.just_listed, gathered = p.groups.in_rows != nullptr;
     step_range steps = own_steps<S>(plan);
-    each_tile<S>(job, [&](const product_tile &tile) {
+    each_tile<S>(job, ring, [&](const product_tile &tile) {
         unit_loader<S::TYPE, S::INPUT, S::PANELS> units(p, tile, thread);
         int first_line = weight_row(p, tile, 0) / rows_in_line(S::TYPE), n_early = 0;
         auto copy_weights = [&](const stage_ring &to, int step) {
@@ -246,11 +266,14 @@ template <typename S, typename Multiply> DEVICE void run_stages(const staged_pro
 {
     extern __shared__ __align__(1024) char staged_memory[];
     stage_ring ring = {job.plan, staged_memory};
+    if (S::OWN_INPUTS && job.p.starts_next)
+        let_next_start();
     if (threadIdx.x < job.plan.n_stages) {
         ring.barriers().filled[threadIdx.x].open(S::LOADERS + 1); /* One also arrives for the copy engine. */
         ring.barriers().freed[threadIdx.x].open(S::GROUPS * GROUP_THREADS / WARP);
         publish_to_groups();
     } else if (threadIdx.x == WARP) {
+        ring.barriers().has_claimed.open();
         asm volatile("prefetch.tensormap [%0];" ::"l"(&job.weights));
         if (!S::OWN_INPUTS)
             asm volatile("prefetch.tensormap [%0];" ::"l"(&job.inputs));
@@ -320,6 +343,9 @@ static stage_plan plan_stages(const product &p, int channels, int shared_bytes, 
     plan.part_steps = blocks_in_part(p) / S::PANELS;
     plan.cluster = 1;
     plan.n_steps = CEIL_DIV(plan.n_panels, S::PANELS);
+    /* Experts' tiles take unequal times. Blocks that took them in turn would drift apart, and no longer find
+     * each other's weights and rows in the L2 cache. */
+    plan.claims = p.groups.tiles && plan.n_steps > MAX_STAGES;
     plan.panel_bytes = channels / rows_in_line(S::TYPE) * LINE_BYTES;
     plan.stage_bytes = S::PANELS * plan.panel_bytes + S::INPUT_BYTES;
     plan.input_scales_at =

@@ -196,7 +196,7 @@ static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
     if constexpr (HAS_WARP_GROUPS)
         run_stages<wide_shape<TYPE>>(job, [&](stage_ring ring) {
             wide_sums<TYPE, HALVES> sums = {job, ring};
-            each_tile<wide_shape<TYPE>>(job, [&](const product_tile &tile) { sums.compute(tile); });
+            each_tile<wide_shape<TYPE>>(job, ring, [&](const product_tile &tile) { sums.compute(tile); });
         });
 }
 

@@ -94,7 +94,7 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
 {
     if constexpr (HAS_WARP_GROUPS)
         run_stages<S>(job, [&](stage_ring ring) {
-            each_tile<S>(job, [&](const product_tile &tile) {
+            each_tile<S>(job, ring, [&](const product_tile &tile) {
                 int n_rows = agreed(tile.rows.n_rows);
                 if (n_rows <= 16)
                     compute_rows<S, 16>(job, ring, tile);
