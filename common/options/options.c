@@ -268,6 +268,14 @@ static bool check_drafter(const options *o, error *err)
            FAIL(err, "--draft-model would go unused: --drafter must be auto or block");
 }
 
+static bool check_disk_cache(const options *o, error *err)
+{
+    if (o->disk_cache_mib > 0 && !o->disk_cache)
+        return FAIL(err, "--disk-cache-mib needs --disk-cache");
+    return !o->disk_cache || o->prefix_cache ||
+           FAIL(err, "--disk-cache would go unused with --prefix-cache off");
+}
+
 static command serve_command(void)
 {
     command c = command_of(PROGRAM_UP);
@@ -324,7 +332,7 @@ options_result options_parse(program which, int argc, char **argv, options *out,
     }
     if ((which & ROUTING) && !check_access(out, err))
         return OPTIONS_INVALID;
-    if (!check_drafter(out, err) || !cluster_token_apply(out, err))
+    if (!check_drafter(out, err) || !check_disk_cache(out, err) || !cluster_token_apply(out, err))
         return OPTIONS_INVALID;
     if (which != PROGRAM_UP && out->control_port < 0)
         out->control_port = which == PROGRAM_ROUTER ? DEFAULT_CONTROL_PORT : 0;

@@ -92,6 +92,13 @@ static void dflash_and_dspark_are_block_drafters(void **state)
     assert_refused("m --draft-revision v2", "needs --draft-model");
 }
 
+static void a_disk_cache_that_would_go_unused_is_refused(void **state)
+{
+    (void)state;
+    assert_refused("m --disk-cache /d --no-enable-prefix-caching", "would go unused");
+    assert_refused("m --disk-cache-mib 64", "needs --disk-cache");
+}
+
 static void ngram_speculation_is_lookup(void **state)
 {
     (void)state;
@@ -195,6 +202,7 @@ int main(void)
     clearenv();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(vllms_spellings_set_our_options),
+        cmocka_unit_test(a_disk_cache_that_would_go_unused_is_refused),
         cmocka_unit_test(ngram_speculation_is_lookup),
         cmocka_unit_test(dflash_and_dspark_are_block_drafters),
         cmocka_unit_test(with_dp_attention_sglangs_tp_counts_every_gpu),
