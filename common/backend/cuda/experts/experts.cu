@@ -218,7 +218,7 @@ static matmul_op dense_rows(const matrix *weights, const bf16 *in, int n_rows)
 }
 
 /* These two are for the first product. */
-static row_groups sort_picks(const moe_experts_op *op, int tile_rows, int32_t *cleared,
+static row_groups sort_picks(const moe_experts_op *op, int n_likely_picks, int n_experts, int32_t *cleared,
                              const expert_scratch *scratch, cudaStream_t stream)
 {
     int n_picks = op->n_rows * op->n_chosen, n_held = op->down->count,
@@ -226,7 +226,8 @@ static row_groups sort_picks(const moe_experts_op *op, int tile_rows, int32_t *c
     row_groups groups = {};
     groups.tiles = scratch->tiles;
     groups.in_rows = scratch->picks;
-    groups.tile_rows = tile_rows;
+    groups.tile_rows = cuda_tile_rows(op->gate_up, n_likely_picks, n_experts);
+    groups.mean_rows = n_likely_picks / n_experts;
     groups.n_tiles = count_tiles(n_picks, n_held, groups.tile_rows);
     sort_job job = {op->ids,          scratch->counts, scratch->picks, scratch->n_claimed,
                     scratch->tiles,   n_picks,         groups.n_tiles, groups.tile_rows,
@@ -241,8 +242,7 @@ static row_groups group_picks(const moe_experts_op *op, const expert_scratch *sc
 {
     int n_picks = op->n_rows * op->n_chosen;
     if (op->n_rows > 1 && 4 * n_picks > scratch->n_experts)
-        return sort_picks(op, cuda_tile_rows(op->gate_up, n_picks, scratch->n_experts), nullptr, scratch,
-                          stream);
+        return sort_picks(op, n_picks, scratch->n_experts, nullptr, scratch, stream);
     /* Few would share an expert, and those meet in the cache. */
     row_groups groups = {};
     groups.matrices = op->ids;
@@ -285,9 +285,9 @@ void cuda_moe_guests(const moe_guests_op *op, const expert_scratch *scratch, cud
     const moe_experts_op *e = &op->experts;
     if (e->n_rows == 0)
         return;
-    int tile_rows = cuda_tile_rows(e->gate_up, op->n_likely_picks, e->down->count);
-    multiply_picks(e, sort_picks(e, tile_rows, const_cast<int32_t *>(e->ids), scratch, stream), e->out,
-                   scratch, stream);
+    multiply_picks(
+        e, sort_picks(e, op->n_likely_picks, e->down->count, const_cast<int32_t *>(e->ids), scratch, stream),
+        e->out, scratch, stream);
 }
 
 void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)

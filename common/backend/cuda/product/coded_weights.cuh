@@ -123,23 +123,59 @@ DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors)
     return bytes;
 }
 
-/* A block of a warp's channels, as it gives them to tensor cores. `units` are those of the tile's first group
- * for this block, and the next group's are `unit_stride` bytes on. */
+/* Of a channel's block. `units` are those of the tile's first group for this block, and the next group's are
+ * `unit_stride` bytes on. */
+DEVICE uint32_t read_lifts(const char *units, int unit_stride, unsigned channel)
+{
+    return reinterpret_cast<const uint32_t *>(units +
+                                              channel / GROUP_ROWS * unit_stride)[channel % GROUP_ROWS];
+}
+
+/* A word of pack_e2m1 in E4M3: its first four codes, and the later four. */
+DEVICE uint2 widen_word(uint32_t word, uint32_t lifts, int step)
+{
+    uint32_t sizes = word & 0x77777777, lift = look_up_bytes(lifts, 0, 0x4440 + step);
+    uint32_t low = 0x14100800 + lift * 0x08080800, high = 0x24201c18 + lift * 0x08080808;
+    return {look_up_bytes(low, high, sizes) | (word & 0x80808080),
+            look_up_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080)};
+}
+
+/* A block of a warp's channels, as it gives them to tensor cores. */
 DEVICE void widen_e2m1(uint32_t (&a)[LINE_STEPS][4], const char *panel, const char *units, int unit_stride,
                        lane_channels channels)
 {
     unrolled<2>([&](int side) {
         unsigned channel = channels[side];
         uint2 first = read_nibbles(panel, channel, 0), second = read_nibbles(panel, channel, 1);
-        uint32_t words[] = {first.x, first.y, second.x, second.y};
-        uint32_t lifts = reinterpret_cast<const uint32_t *>(units + channel / GROUP_ROWS *
-                                                                        unit_stride)[channel % GROUP_ROWS];
+        uint32_t words[] = {first.x, first.y, second.x, second.y},
+                 lifts = read_lifts(units, unit_stride, channel);
         unrolled<LINE_STEPS>([&](int step) {
-            uint32_t word = words[step], sizes = word & 0x77777777,
-                     lift = look_up_bytes(lifts, 0, 0x4440 + step);
-            uint32_t low = 0x14100800 + lift * 0x08080800, high = 0x24201c18 + lift * 0x08080808;
-            a[step][side] = look_up_bytes(low, high, sizes) | (word & 0x80808080);
-            a[step][2 + side] = look_up_bytes(low, high, sizes >> 16) | (word << 4 & 0x80808080);
+            uint2 wide = widen_word(words[step], lifts, step);
+            a[step][side] = wide.x, a[step][2 + side] = wide.y;
+        });
+    });
+}
+
+/* One thread makes a channel's block a line of E4M3 in the panel `to`. */
+DEVICE void widen_e2m1_line(char *to, const char *panel, uint32_t lifts, unsigned channel)
+{
+    uint32_t from = shared_address(panel) + piece_offset(channel / 2, nibbles_piece(channel, 0, 0));
+    uint32_t line = shared_address(to) + piece_offset(channel, 0);
+    auto piece = [](uint32_t first, int index) {
+        return static_cast<uint4 *>(__cvta_shared_to_generic(first ^ index * 16));
+    };
+    unrolled<2>([&](int half) {
+        /* Of lanes 0 and 1, and of lanes 2 and 3. */
+        uint4 words[] = {*piece(from, nibbles_piece(0, 0, half)), *piece(from, nibbles_piece(0, 2, half))};
+        unrolled<2>([&](int odd) {
+            int step = 2 * half + odd;
+            uint2 wide[4];
+            unrolled<2>([&](int i) {
+                wide[2 * i] = widen_word(odd ? words[i].y : words[i].x, lifts, step);
+                wide[2 * i + 1] = widen_word(odd ? words[i].w : words[i].z, lifts, step);
+            });
+            *piece(line, 2 * step) = {wide[0].x, wide[1].x, wide[2].x, wide[3].x};
+            *piece(line, 2 * step + 1) = {wide[0].y, wide[1].y, wide[2].y, wide[3].y};
         });
     });
 }

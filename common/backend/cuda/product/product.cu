@@ -20,10 +20,23 @@ static bool is_staged(const matrix &m)
     return device_has_warp_groups() && (m.format.fp8_inputs || m.n_in % LINE_ITEMS == 0);
 }
 
+static bool has_wide_tiles(const matrix &m, bool gated)
+{
+    return rows_in_line(m.format.element) == 2 || wide_takes(m, gated);
+}
+
+/* Widening FP4 through shared memory pays where most tiles are full. */
+static bool stays_packed(const product &p)
+{
+    int n_rows = is_grouped(p) ? p.groups.mean_rows : p.op.n_rows;
+    return is_dequantized(p.weights) || (p.weights.format.element == DTYPE_E2M1 &&
+                                         (n_rows < WIDE_ROWS * 3 / 4 || !wide_takes(p.weights, halving(p))));
+}
+
 int cuda_tile_rows(const matrix *gated, int n_slots, int n_matrices)
 {
     /* A wide tile loads no rows that it lacks, and codes what it activates, so it wins early. */
-    if (is_staged(*gated) && wide_takes(*gated, true) &&
+    if (is_staged(*gated) && has_wide_tiles(*gated, true) &&
         n_slots >= (is_dequantized(*gated) ? 9 : 6) * n_matrices)
         return WIDE_ROWS;
     int rows =
@@ -68,7 +81,7 @@ static int cycles_of(const product &p, int tile_rows)
 /* The tile whose busiest processor is done first. */
 static int choose_staged_tile(const product &p)
 {
-    bool may_be_wide = wide_takes(p.weights, halving(p)) && !p.op.f32_out && count_parts(p) == 1;
+    bool may_be_wide = has_wide_tiles(p.weights, halving(p)) && !p.op.f32_out && count_parts(p) == 1;
     int n_rows = is_grouped(p) ? p.groups.tile_rows : p.op.n_rows;
     if (n_rows <= MIN_TILE_ROWS)
         return n_rows <= 8 && is_dequantized(p.weights) ? 8 : MIN_TILE_ROWS;
@@ -160,7 +173,7 @@ bool cuda_product(const matmul_op *op, const row_groups *groups, const coded_row
         launch_half_wide(p, stream);
     else if (rows != WIDE)
         launch_declared_narrow(p, rows, stream);
-    else if (rows_in_line(p.weights.format.element) == 2)
+    else if (stays_packed(p))
         launch_wide_packed(p, stream);
     else {
         if (has_few_rows)

@@ -31,6 +31,7 @@ typedef struct {
     const int32_t *matrices; /* [n_tiles]; in their place, makes each slot a tile */
     const int32_t *in_rows, *out_rows;
     int n_tiles, tile_rows, slots_per_input;
+    int mean_rows;       /* that a matrix is likely to meet */
     bool just_listed;    /* perhaps by the kernel before this one, so weights cannot be loaded early */
     int first_matrix;    /* `matrices` count from here; a slot whose matrix is not held is left unwritten */
     const float *biases; /* [matrices, n_out] or NULL */

@@ -16,13 +16,15 @@ constexpr int MAX_STAGES = 12, WHOLE_SHARED_BYTES = 227 * 1024;
 /* Tiles of rows that go through the weights together, so that both stay in the second-level cache. */
 constexpr int BAND_TILES = 16;
 
-/* With OWN_INPUTS, those that multiply fetch the inputs by themselves. */
-template <dtype TYPE_, dtype INPUT_, int ROWS_, int PANELS_, int GROUPS_, bool OWN_INPUTS_ = false>
+/* With OWN_INPUTS, those that multiply fetch the inputs by themselves. With WIDENS, one more warp group
+ * follows them. */
+template <dtype TYPE_, dtype INPUT_, int ROWS_, int PANELS_, int GROUPS_, bool OWN_INPUTS_ = false,
+          bool WIDENS_ = false>
 struct stage_shape {
     static constexpr dtype TYPE = TYPE_, INPUT = INPUT_;
     static constexpr int ROWS = ROWS_, PANELS = PANELS_, GROUPS = GROUPS_,
-                         THREADS = (1 + GROUPS) * GROUP_THREADS;
-    static constexpr bool OWN_INPUTS = OWN_INPUTS_, CODED = INPUT != DTYPE_BF16;
+                         THREADS = (1 + GROUPS + WIDENS_) * GROUP_THREADS;
+    static constexpr bool OWN_INPUTS = OWN_INPUTS_, WIDENS = WIDENS_, CODED = INPUT != DTYPE_BF16;
     static constexpr bool MAY_SPLIT = dequantizes(TYPE, INPUT);
     static constexpr int LOADERS = OWN_INPUTS ? GROUP_THREADS - WARP : GROUP_THREADS;
     static constexpr int INPUT_PANELS = PANELS * columns_in_line(TYPE) / columns_in_line(INPUT);
@@ -261,8 +263,9 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
     copy_wait<0>();
 }
 
-/* The whole of a kernel, but for `multiply(ring)`. */
-template <typename S, typename Multiply> DEVICE void run_stages(const staged_product &job, Multiply multiply)
+/* The whole of a kernel, but for `multiply(ring)` and any `widen(ring)`. */
+template <typename S, typename Multiply, typename Widen = int>
+DEVICE void run_stages(const staged_product &job, Multiply multiply, [[maybe_unused]] Widen widen = {})
 {
     extern __shared__ __align__(1024) char staged_memory[];
     stage_ring ring = {job.plan, staged_memory};
@@ -289,10 +292,13 @@ template <typename S, typename Multiply> DEVICE void run_stages(const staged_pro
             load_stages<S>(job, ring);
         else
             await_inputs(); /* for the block, so that the next kernel can start while this one overlaps */
-    } else {
+    } else if (!S::WIDENS || warp < (1 + S::GROUPS) * GROUP_THREADS / WARP) {
         if constexpr (S::GROUPS == 2)
-            use_registers<S::TYPE != DTYPE_BF16 ? 224 : 216>();
+            use_registers<S::WIDENS ? 208 : S::TYPE != DTYPE_BF16 ? 224 : 216>();
         multiply(ring);
+    } else if constexpr (S::WIDENS) {
+        use_registers<40>();
+        widen(ring);
     }
 }
 

@@ -8,10 +8,47 @@
 constexpr int HALF_CHANNELS = WIDE_CHANNELS / 2, HALF_PIECES = HALF_CHANNELS / 8, WARP_ROWS = 16;
 constexpr int OUTPUT_BYTES = 2 * GROUP_THREADS / WARP * WARP_ROWS * LINE_BYTES;
 
-template <dtype TYPE> using wide_shape = stage_shape<TYPE, TYPE, WIDE_ROWS, 1, 2>;
+template <dtype TYPE>
+using wide_shape =
+    stage_shape<TYPE, TYPE == DTYPE_E2M1 ? DTYPE_E4M3 : TYPE, WIDE_ROWS, 1, 2, false, TYPE == DTYPE_E2M1>;
+
+/* FP4 weights become FP8 here, half a stage at a time. A warp group of its own does that, since those that
+ * multiply would be bound by how fast a warp issues instructions. This lies after the output's lines. */
+struct alignas(1024) widened_weights {
+    static constexpr int SLOTS = 4;
+    char halves[SLOTS][HALF_CHANNELS * LINE_BYTES];
+    tile_queue<SLOTS> queue;
+
+    DEVICE widened_weights &of(const stage_ring &ring)
+    {
+        return *reinterpret_cast<widened_weights *>(ring.memory + ring.plan.extra_at + OUTPUT_BYTES);
+    }
+
+    /* The nth of the block's halves. */
+    __device__ void fill(unsigned n, const stage_ring &ring, int half)
+    {
+        constexpr int UNIT = unit_bytes(DTYPE_E2M1);
+        unsigned channel = threadIdx.x % GROUP_THREADS;
+        uint32_t lifts = read_lifts(ring.scales() + half * HALF_PIECES * UNIT, UNIT, channel);
+        queue.await_room(n);
+        widen_e2m1_line(halves[n % SLOTS], ring.stage() + half * HALF_CHANNELS / 2 * LINE_BYTES, lifts,
+                        channel);
+        publish_to_groups();
+        __syncwarp();
+        if (threadIdx.x % WARP == 0)
+            queue.filled[n % SLOTS].arrive();
+    }
+};
+
+/* Of the stage that a ring is at, among all that the block has had. */
+[[maybe_unused]] DEVICE unsigned count_halves(const stage_ring &ring)
+{
+    return 2 * (ring.round * ring.plan.n_stages + ring.index);
+}
 
 template <dtype TYPE, int HALVES> struct wide_sums {
     static constexpr int CHANNELS = HALVES * HALF_CHANNELS, PIECES = HALVES * HALF_PIECES;
+    static constexpr bool WIDENS = wide_shape<TYPE>::WIDENS;
     const staged_product &job;
     stage_ring ring;
     int warp = warp_index() - GROUP_THREADS / WARP, lane = threadIdx.x % WARP;
@@ -20,7 +57,8 @@ template <dtype TYPE, int HALVES> struct wide_sums {
 
     __device__ auto input_steps() const
     {
-        return steps_of(shared_address(ring.stage()) + (CHANNELS + warp / 4 * WIDE_ROWS / 2) * LINE_BYTES);
+        return steps_of(shared_address(ring.stage()) +
+                        (CHANNELS / rows_in_line(TYPE) + warp / 4 * WIDE_ROWS / 2) * LINE_BYTES);
     }
 
     __device__ void await_stage() const
@@ -57,6 +95,24 @@ template <dtype TYPE, int HALVES> struct wide_sums {
         ring.free(before);
     }
 
+    /* Waits for them, if they are being widened. */
+    __device__ const char *take_weights(int half) const
+    {
+        if constexpr (!WIDENS)
+            return ring.stage() + half * HALF_CHANNELS * LINE_BYTES;
+        unsigned n = count_halves(ring) + half;
+        widened_weights::of(ring).queue.await_tile(n);
+        return widened_weights::of(ring).halves[n % widened_weights::SLOTS];
+    }
+
+    __device__ void free_weights(int half) const
+    {
+        if (half == HALVES - 1)
+            ring.free(ring.index);
+        if constexpr (WIDENS)
+            widened_weights::of(ring).queue.free(count_halves(ring) + half);
+    }
+
     /* While one warp group promotes, the other has the tensor cores. */
     __device__ __forceinline__ void multiply_fp8()
     {
@@ -65,19 +121,19 @@ template <dtype TYPE, int HALVES> struct wide_sums {
         for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
             await_stage();
             auto weight_scales = reinterpret_cast<const float *>(ring.scales());
-            const float *row_scales = weight_scales + CHANNELS / GROUP_ROWS + warp * WARP_ROWS + lane / 4;
+            const float *row_scales =
+                reinterpret_cast<const float *>(ring.scales() + CHANNELS / GROUP_ROWS * unit_bytes(TYPE)) +
+                warp * WARP_ROWS + lane / 4;
             unrolled<HALVES>([&](int half) {
+                auto weights = steps_of(shared_address(take_weights(half)));
                 group_begin();
-                group_line<TYPE, false>(
-                    sums, input_steps(),
-                    steps_of(shared_address(ring.stage()) + half * HALF_CHANNELS * LINE_BYTES));
+                group_line<DTYPE_E4M3, false>(sums, input_steps(), weights);
                 group_end_batch();
-                float scale = weight_scales[half * HALF_PIECES];
+                float scale = WIDENS ? 1 : weight_scales[half * HALF_PIECES];
                 float2 across = {row_scales[0] * scale, row_scales[8] * scale};
                 group_wait();
                 pin(sums);
-                if (half == HALVES - 1)
-                    ring.free(ring.index);
+                free_weights(half);
                 unrolled<HALF_PIECES>([&](int piece) {
                     promote(totals[half * HALF_PIECES + piece], sums[piece], across, {1, 1});
                 });
@@ -86,12 +142,34 @@ template <dtype TYPE, int HALVES> struct wide_sums {
         }
     }
 
-    __device__ __forceinline__ void finish(const product_tile &tile)
+    /* The channels' scales and then their biases wait in the warp's lines, since registers are full. */
+    __device__ __forceinline__ void fetch_finishes(const product_tile &tile) const
     {
-        unrolled<PIECES>([&](int piece) {
-            lane_finish columns(job.p, tile, {piece * 8 + lane % 4 * 2, 1});
-            unrolled<4>([&](int i) { totals[piece][i] = columns.sides[i % 2](totals[piece][i]); });
+        const product &p = job.p;
+        int row = max(weight_row(p, tile, lane * 8), 0);
+        unrolled<2, 2>([&](int kind, int i) {
+            const float *terms = kind ? p.groups.biases : p.layout.row_scales;
+            float usual = kind ? -0.0f : 1,
+                  *to = reinterpret_cast<float *>(lines()) + kind * WIDE_CHANNELS + lane * 8 + 4 * i;
+            if (terms)
+                copy_async(shared_address(to), terms + row + 4 * i);
+            else
+                *reinterpret_cast<float4 *>(to) = {usual, usual, usual, usual};
         });
+        copy_commit();
+    }
+
+    __device__ __forceinline__ void finish()
+    {
+        auto terms = reinterpret_cast<const float2 *>(lines()) + lane % 4;
+        copy_wait<0>();
+        __syncwarp();
+        unrolled<PIECES>([&](int piece) {
+            float2 scales = terms[piece * 4], biases = terms[WIDE_CHANNELS / 2 + piece * 4];
+            channel_finish columns[] = {{scales.x, biases.x}, {scales.y, biases.y}};
+            unrolled<4>([&](int i) { totals[piece][i] = columns[i % 2](totals[piece][i]); });
+        });
+        __syncwarp();
     }
 
     __device__ char *lines() const
@@ -162,19 +240,22 @@ template <dtype TYPE, int HALVES> struct wide_sums {
         if (agreed(tile.rows.n_rows) <= warp / 4 * (WIDE_ROWS / 2)) {
             for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
                 ring.await_stage(false);
-                ring.free(ring.index);
+                unrolled<HALVES>([&](int half) { take_weights(half), free_weights(half); });
             }
             return;
         }
         int slot = warp * WARP_ROWS + lane % WARP_ROWS, width = p.weights.n_out >> halving(p);
         int column = tile.across * (CHANNELS >> halving(p));
         own_row = slot < tile.rows.n_rows ? output_row(p, tile.rows, slot) : -1;
+        bool finishes = p.layout.row_scales || p.groups.biases;
+        if (finishes)
+            fetch_finishes(tile);
         if constexpr (TYPE == DTYPE_BF16)
             multiply_bf16();
         else
             multiply_fp8();
-        if (p.layout.row_scales || p.groups.biases)
-            finish(tile);
+        if (finishes)
+            finish();
         if constexpr (HALVES == 2) {
             if (p.op.coded_activated.codes)
                 return write_codes(p.op.coded_activated, column);
@@ -193,31 +274,49 @@ template <dtype TYPE, int HALVES>
 static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
     wide_kernel(const __grid_constant__ staged_product job)
 {
-    if constexpr (HAS_WARP_GROUPS)
-        run_stages<wide_shape<TYPE>>(job, [&](stage_ring ring) {
+    using S = wide_shape<TYPE>;
+    if constexpr (HAS_WARP_GROUPS) {
+        extern __shared__ __align__(1024) char staged_memory[];
+        if (S::WIDENS && threadIdx.x == 0)
+            widened_weights::of({job.plan, staged_memory}).queue.open(GROUP_THREADS / WARP);
+        auto multiply = [&](stage_ring ring) {
             wide_sums<TYPE, HALVES> sums = {job, ring};
-            each_tile<wide_shape<TYPE>>(job, ring, [&](const product_tile &tile) { sums.compute(tile); });
+            each_tile<S>(job, ring, [&](const product_tile &tile) { sums.compute(tile); });
+        };
+        run_stages<S>(job, multiply, [&](stage_ring ring) {
+            each_tile<S>(job, ring, [&](const product_tile &) {
+                for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
+                    ring.await_stage(false);
+                    unrolled<HALVES>([&](int half) {
+                        widened_weights::of(ring).fill(count_halves(ring) + half, ring, half);
+                    });
+                }
+            });
         });
+    }
 }
 
-/* Each half of a tile has one scale. */
+/* Each half of a tile has one scale, and what it activates is whole blocks. */
 bool wide_takes(const matrix &m, bool gated)
 {
-    return rows_in_line(m.format.element) == 2 ||
-           (!m.has_offset_blocks && (!gated || m.n_out % WIDE_CHANNELS == 0));
+    return !m.has_offset_blocks && (!gated || m.n_out % WIDE_CHANNELS == 0);
 }
 
 template <dtype TYPE, int HALVES = 2> static void launch_type(const product &p, cudaStream_t stream)
 {
     using S = wide_shape<TYPE>;
-    stage_plan plan = plan_stages<S>(p, HALVES * HALF_CHANNELS, WHOLE_SHARED_BYTES, OUTPUT_BYTES);
+    stage_plan plan = plan_stages<S>(p, HALVES * HALF_CHANNELS, WHOLE_SHARED_BYTES,
+                                     OUTPUT_BYTES + (S::WIDENS ? sizeof(widened_weights) : 0));
     launch(wide_kernel<TYPE, HALVES>, MIN(plan.n_tiles, cuda_attribute(cudaDevAttrMultiProcessorCount)),
            S::THREADS, WHOLE_SHARED_BYTES, stream, describe_stages<S>(p, plan));
 }
 
 void launch_wide(const product &p, cudaStream_t stream)
 {
-    (p.weights.format.element == DTYPE_BF16 ? launch_type<DTYPE_BF16> : launch_type<DTYPE_E4M3>)(p, stream);
+    dtype type = p.weights.format.element;
+    (type == DTYPE_BF16   ? launch_type<DTYPE_BF16>
+     : type == DTYPE_E4M3 ? launch_type<DTYPE_E4M3>
+                          : launch_type<DTYPE_E2M1>)(p, stream);
 }
 
 void launch_half_wide(const product &p, cudaStream_t stream)
