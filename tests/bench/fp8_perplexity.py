@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 from cluster import start
 
-WINDOW, N_WINDOWS, BLOCK, LARGEST_CODE = 256, 32, 128, 448
+WINDOW, N_WINDOWS, BLOCK, LARGEST_CODE = 256, 128, 128, 448
 
 
 def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
