@@ -54,6 +54,7 @@ __device__ int atomicMax(int *, int);
 __device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned, unsigned),
     __reduce_max_sync(unsigned, unsigned), atomicInc(unsigned *, unsigned);
 __device__ size_t __cvta_generic_to_shared(const void *);
+__device__ void *__cvta_shared_to_generic(size_t);
 template <typename T> __device__ T __ldcg(const T *);
 template <typename T> __device__ T __ldcs(const T *);
 template <typename T> __device__ void __stcg(T *, T);
