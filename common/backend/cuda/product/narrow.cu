@@ -188,14 +188,8 @@ template <typename S> struct narrow_sums {
     }
 };
 
-/* Dequantising for few rows waits on its own instructions, which a third block on the processor hides. */
-template <typename S> constexpr bool FITS_THRICE = S::MAY_SPLIT &&S::ROWS == MIN_TILE_ROWS;
-constexpr int THIRD_SHARED_BYTES = 75 * 1024;
-
 template <typename S>
-static __global__ void __launch_bounds__(S::THREADS, FITS_THRICE<S>   ? 3
-                                                     : S::GROUPS == 1 ? 2
-                                                                      : 1)
+static __global__ void __launch_bounds__(S::THREADS, S::GROUPS == 1 ? 2 : 1)
     narrow_kernel(const __grid_constant__ staged_product job)
 {
     if constexpr (HAS_WARP_GROUPS)
@@ -230,13 +224,10 @@ template <typename S> static void launch_shape(const product &p, cudaStream_t st
         S::ROWS == MIN_TILE_ROWS && !S::MAY_SPLIT ? spread_channels(p, S::ROWS) : narrow_channels(p, S::ROWS);
     int cluster = narrow_cluster(p, S::ROWS), n_blocks = count_tiles(p, S::ROWS, channels) * cluster;
     int shared_bytes = S::GROUPS == 2 ? WHOLE_SHARED_BYTES : shared_bytes_for(n_blocks);
-    int resident = count_resident(p, S::ROWS);
-    if (FITS_THRICE<S> && n_blocks > resident)
-        shared_bytes = THIRD_SHARED_BYTES, resident = resident / 2 * 3;
     stage_plan plan = plan_stages<S>(p, channels, shared_bytes, output_area<S>::BYTES);
     plan.cluster = cluster;
-    launch_clusters(narrow_kernel<S>, cluster > 1 ? n_blocks : MIN(n_blocks, resident), cluster, S::THREADS,
-                    shared_bytes, stream, describe_stages<S>(p, plan));
+    launch_clusters(narrow_kernel<S>, cluster > 1 ? n_blocks : MIN(n_blocks, count_resident(p, S::ROWS)),
+                    cluster, S::THREADS, shared_bytes, stream, describe_stages<S>(p, plan));
 }
 
 template <dtype TYPE, dtype INPUT> static auto shape_among(int rows)
