@@ -7,6 +7,7 @@
 #include "decode/pacing.h"
 #include "decode/prompt_scoring.h"
 #include "decode/reply_caching.h"
+#include "schedule/hedging.h"
 #include "schedule/packing.h"
 #include "schedule/seating.h"
 
@@ -181,9 +182,10 @@ static void send_reserved(const role *r, const reply *admitted)
 static bool is_computed_elsewhere(const role *r, const reply *waiting)
 {
     const sequence *seq = &waiting->seq;
-    return !waiting->preempted &&
-           (waiting->moves_in ||
-            (uint32_t)(seq->n_prompt - sequence_count_cached(seq, r->setup.pool)) > waiting->local_limit);
+    if (waiting->preempted || waiting->moves_in)
+        return !waiting->preempted;
+    return (uint32_t)(seq->n_prompt - sequence_count_cached(seq, r->setup.pool)) > waiting->local_limit &&
+           (uint32_t)(seq->n_prompt - hedging_count_expected(r, seq)) > waiting->local_limit;
 }
 
 static void begin_prompt(const role *r, reply *admitted)
@@ -282,15 +284,21 @@ static bool preempt_below(role *r, size_t index)
     return false;
 }
 
-/* Replies may have taken the pages that a prompt's sliding layers gave back. */
+/* Pages that a prompt lent to a fetch may only be in the middle of a copy. */
+static bool lacks_pages(const role *r, sequence *seq)
+{
+    if (!hedging_reclaim(seq, r->setup.pool))
+        return !tiers_use_pool(r->setup.tiers);
+    return !sequence_grow(seq, r->setup.pool, seq->n_computed + 1);
+}
+
+/* Replies may have taken the pages that a prompt's sliding layers or its fetch gave back. */
 static void keep_prompts_going(role *r)
 {
-    for (size_t i = 0; i < r->requests.ranked.count && r->setup.rules.sliding.n_parts; i++) {
-        sequence *seq = &ranked(r, i)->seq;
-        while (ranked(r, i)->state == REPLY_PREFILLING &&
-               !sequence_grow(seq, r->setup.pool, seq->n_computed + 1) && preempt_below(r, i))
+    for (size_t i = 0; i < r->requests.ranked.count; i++)
+        while (ranked(r, i)->state == REPLY_PREFILLING && lacks_pages(r, &ranked(r, i)->seq) &&
+               preempt_below(r, i))
             ;
-    }
 }
 
 /* Nobody is preempted to make room for drafts that could be left out. */
@@ -385,7 +393,8 @@ static void choose_work(role *r, step *s, int64_t now_ms)
         if (ranked(r, i)->state != REPLY_PREFILLING)
             continue;
         prompt_scoring_recall(r, ranked(r, i), &self->scores);
-        vec_push(&self->prefilling, &ranked(r, i)->seq);
+        if (!hedging_rests(&ranked(r, i)->seq))
+            vec_push(&self->prefilling, &ranked(r, i)->seq);
     }
     role_gather_pixels(r, &self->prefilling);
     pacing_plan(&self->pacer, r, s, &self->prefilling, &self->replaying);

@@ -2,13 +2,14 @@
 
 #include "base/transition.h"
 #include "schedule/chunking.h"
+#include "schedule/hedging.h"
 #include "schedule/packing.h"
 #include "schedule/seating.h"
 
 typedef enum { WAITING, COMPUTING, SENDING, CANCELLING } prompt_state; /* all but the first have a transfer */
 
 /* A prompt takes all its pages at once, and the decode worker has reserved its own before, so a prompt that
- * has begun never waits for memory, but briefly as schedule/sliding.h says. */
+ * has begun never waits for memory, but briefly as schedule/sliding.h and hedging.h say. */
 typedef struct {
     sequence seq;
     prompt_state state;
@@ -169,9 +170,11 @@ static void plan(role *r, step *s, int64_t now_ms)
     sequence_vec *computing = &((scheduler *)r)->computing;
     admit(r, now_ms);
     computing->count = 0;
-    for (size_t i = 0; i < r->requests.ranked.count; i++)
-        if (((prompt *)r->requests.ranked.items[i])->state == COMPUTING)
-            vec_push(computing, r->requests.ranked.items[i]);
+    for (size_t i = 0; i < r->requests.ranked.count; i++) {
+        sequence *seq = r->requests.ranked.items[i];
+        if (((prompt *)seq)->state == COMPUTING && !hedging_rests(seq))
+            vec_push(computing, seq);
+    }
     role_gather_pixels(r, computing);
     chunking_plan(s, computing, r->setup.pool, chunk_room_of(&r->setup.limits));
     packing_fill(s, &r->requests, r->setup.rules.width);

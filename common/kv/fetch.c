@@ -84,19 +84,31 @@ static bool start_load(tiers *t, arrival *a)
     return true;
 }
 
+/* False if it must wait for a slot. */
+static bool start_read(tiers *t, const digest *key)
+{
+    if (idmap_get(&t->filling, page_key_short(key)))
+        return true;
+    bool has_room = t->n_jobs[ORDER_READ] < MIN(CEIL_DIV(t->setup.n_host_pages, 2), MAX_READS);
+    int32_t slot = has_room ? tiers_take_slot(t, true) : NO_PAGE;
+    if (slot != NO_PAGE)
+        idmap_put(&t->filling, page_key_short(key),
+                  tiers_add_job(t, ORDER_READ, (order_item){.key = *key, .slot = slot}));
+    return slot != NO_PAGE;
+}
+
 void fetch_start_reads(tiers *t)
 {
-    for (arrival *a; (a = TAILQ_FIRST(&t->unread));) {
-        if (!idmap_get(&t->filling, page_key_short(&a->key))) {
-            bool has_room = t->n_jobs[ORDER_READ] < MIN(CEIL_DIV(t->setup.n_host_pages, 2), MAX_READS);
-            int32_t slot = has_room ? tiers_take_slot(t, true) : NO_PAGE;
-            if (slot == NO_PAGE)
-                return;
-            idmap_put(&t->filling, page_key_short(&a->key),
-                      tiers_add_job(t, ORDER_READ, (order_item){.key = a->key, .slot = slot}));
-        }
+    for (arrival *a; (a = TAILQ_FIRST(&t->unread)) && start_read(t, &a->key);)
         enter(t, a, READING);
-    }
+}
+
+void fetch_read_ahead(tiers *t, const digest_vec *keys)
+{
+    for (const digest *key = keys->items; key < keys->items + keys->count; key++)
+        if (tiers_locate(t, key) == TIER_DISK && !arrival_of(t, key) && !start_read(t, key))
+            break;
+    tiers_start_reads(t);
 }
 
 void fetch_on_filled(tiers *t, const digest *key)

@@ -22,6 +22,9 @@ int fetch_count_pages(const tiers *t, const digest_vec *keys);
 /* That many are available. Keys beyond the tier `farthest` come from the peer, if there is one. */
 fetch *fetch_begin(tiers *t, const digest_vec *keys, cache_tier farthest, const fetch_peer *peer);
 
+/* Begins to read the first of those that lie on the disk into host memory. It takes nothing of the pool. */
+void fetch_read_ahead(tiers *t, const digest_vec *keys);
+
 /* Whether each page has come or failed. */
 bool fetch_is_done(fetch *f);
 

@@ -5,8 +5,9 @@
 enum {
     GROWTHS_AHEAD = 256,
     WRITE_PATIENCE_MS = 5000,
-    READ_TICK_MS = 10,    /* A short prompt has little patience. */
-    RATE_LIFE_MS = 60000, /* A disk that was too slow to use gets another chance. */
+    READ_TICK_MS = 10,      /* how soon a late read is noticed, and thus the least time that one is given */
+    GUESSED_ANSWER_MS = 50, /* until the disk's rate is measured */
+    RATE_LIFE_MS = 60000,   /* A disk that was too slow to use gets another chance. */
     MAX_WRITES = 512,
     MAX_TOUCHES = 1 << 14,
 };
@@ -243,12 +244,30 @@ static int64_t silence_ms(const tiers *t, tier_lane which)
 }
 
 /* Lane by lane, since one file may hang while others are read. */
-int64_t tiers_disk_silence_ms(const tiers *t)
+static int64_t read_silence_ms(const tiers *t)
 {
     int64_t longest_ms = 0;
     for (tier_lane which = LANE_READ; which < N_LANES; which++)
         longest_ms = MAX(longest_ms, silence_ms(t, which));
     return longest_ms;
+}
+
+/* Twice what a whole order takes. */
+int tiers_disk_answer_ms(const tiers *t)
+{
+    double order_ms = tiers_report(t, TIER_DISK).page_ms * N_READ_LANES * t->setup.n_disk_copy_pages;
+    return order_ms > 0 ? (int)MAX(READ_TICK_MS, MIN(2 * order_ms, DISK_PATIENCE_MS)) : GUESSED_ANSWER_MS;
+}
+
+bool tiers_disk_is_late(const tiers *t)
+{
+    return read_silence_ms(t) > tiers_disk_answer_ms(t);
+}
+
+bool tiers_disk_delivers(const tiers *t)
+{
+    return t->reports[TIER_DISK].n_loaded && t->now_ms - t->measured_ms <= tiers_disk_answer_ms(t) &&
+           !tiers_disk_is_late(t);
 }
 
 static void watch_disk(tiers *t)
@@ -261,8 +280,7 @@ static void watch_disk(tiers *t)
     if (t->has_read)
         t->measured_ms = t->now_ms;
     t->has_read = false;
-    bool is_hung =
-        tiers_disk_silence_ms(t) > DISK_PATIENCE_MS || silence_ms(t, LANE_WRITE) > WRITE_PATIENCE_MS;
+    bool is_hung = read_silence_ms(t) > DISK_PATIENCE_MS || silence_ms(t, LANE_WRITE) > WRITE_PATIENCE_MS;
     t->reports[TIER_DISK].n_failures += is_hung && !t->disk_is_hung;
     t->disk_is_hung = is_hung;
     if (is_hung)
@@ -348,6 +366,14 @@ cache_tier tiers_locate(const tiers *t, const digest *key)
         return TIER_HOST;
     cache_tier source = fetch_locate(t, key);
     return source == N_TIERS && !t->disk_is_hung && page_pool_has(t->disk, key) ? TIER_DISK : source;
+}
+
+int tiers_count_from(const tiers *t, const digest_vec *keys, cache_tier nearest)
+{
+    int count = 0;
+    for (size_t i = 0; i < keys->count; i++)
+        count += tiers_locate(t, &keys->items[i]) >= nearest;
+    return count;
 }
 
 tier_report tiers_report(const tiers *t, cache_tier tier)

@@ -61,8 +61,14 @@ bool tiers_are_busy(const tiers *t);
 /* The longest time between calls of tiers_tend while they are busy. */
 int tiers_tick_ms(const tiers *t);
 
-/* For how long the disk has left a read unanswered, or 0. */
-int64_t tiers_disk_silence_ms(const tiers *t);
+/* The time within which the disk should answer a read, by its measured rate. */
+int tiers_disk_answer_ms(const tiers *t);
+
+/* Whether it has left a read unanswered for longer. */
+bool tiers_disk_is_late(const tiers *t);
+
+/* Whether it has answered one within that time, and is late with none. */
+bool tiers_disk_delivers(const tiers *t);
 
 /* Whether they hold or pin pages of the pool. */
 bool tiers_use_pool(const tiers *t);
@@ -76,6 +82,9 @@ void tiers_flush(tiers *t);
 /* The nearest tier that has the key, or N_TIERS. A page on its way into the pool counts as in host memory
  * once it needs no disk. A hung disk has nothing. */
 cache_tier tiers_locate(const tiers *t, const digest *key);
+
+/* How many of the keys lie no nearer than that tier. */
+int tiers_count_from(const tiers *t, const digest_vec *keys, cache_tier nearest);
 
 /* Of a tier below the pool. */
 tier_report tiers_report(const tiers *t, cache_tier tier);

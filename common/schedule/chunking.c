@@ -70,7 +70,8 @@ void chunking_plan(step *s, sequence_vec *ready, page_pool *pool, chunk_room roo
             n_chunks++;
         }
         int weight = room.weighs_depth ? token_weight(seq) : 1;
-        int n_most = round_chunk(seq, room, CEIL_DIV(n_tokens, weight), n_tokens);
+        int n_free = seq->hedge.n_most_tokens ? MIN(n_tokens, seq->hedge.n_most_tokens) : n_tokens;
+        int n_most = round_chunk(seq, room, CEIL_DIV(n_tokens, weight), n_free);
         if (!n_most || !n_chunks || next_page_is_planned(ready->items, s->chunks.count, seq))
             continue;
         step_chunk chunk = {.seq.id = seq->id,

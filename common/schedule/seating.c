@@ -1,6 +1,7 @@
 #include "schedule/seating.h"
 
 #include "schedule/fetching.h"
+#include "schedule/hedging.h"
 
 enum {
     PATIENCE_MS = 2000, /* for which others may pass a sequence that does not fit */
@@ -32,13 +33,20 @@ static int spare_pages(const round_state *s)
     return s->n_seated * s->rules->n_spare_pages + s->n_promised;
 }
 
+static bool seat(const round_state *s, sequence *seq, int n_spare_pages)
+{
+    if (!s->rules->try_seat(s->role, seq, n_spare_pages))
+        return false;
+    hedging_begin(s->role, seq, s->now_ms);
+    return true;
+}
+
 static bool try_seat(round_state *s, sequence *seq)
 {
     if (s->n_seated >= s->rules->n_slots)
         return false;
     fetch_verdict verdict = fetching_begin(s->role, seq, spare_pages(s));
-    if (verdict == FETCH_LACKS_PAGES ||
-        (verdict == FETCH_NEEDLESS && !s->rules->try_seat(s->role, seq, spare_pages(s))))
+    if (verdict == FETCH_LACKS_PAGES || (verdict == FETCH_NEEDLESS && !seat(s, seq, spare_pages(s))))
         return false;
     seq->standing.was_refused = false;
     s->n_seated++;
@@ -57,8 +65,20 @@ static void seat_fetched(round_state *s)
             continue;
         s->n_promised -= seq->n_promised;
         fetching_end(seq);
-        s->n_seated -= !is_done || !s->rules->try_seat(s->role, seq, s->n_promised);
+        s->n_seated -= !is_done || !seat(s, seq, s->n_promised);
+        s->n_promised += seq->n_promised;
     }
+}
+
+/* Fetches share pages, so all of them end before any page is taken back. */
+static void tend_hedges(const round_state *s)
+{
+    for (size_t i = 0; i < s->role->requests.ranked.count; i++)
+        if (s->rules->state_of(ranked(s, i)) == SEAT_COMPUTING)
+            hedging_tend(s->role, ranked(s, i), s->now_ms);
+    for (size_t i = 0; i < s->role->requests.ranked.count; i++)
+        if (s->rules->state_of(ranked(s, i)) == SEAT_COMPUTING)
+            hedging_reclaim(ranked(s, i), s->role->setup.pool);
 }
 
 /* The loser's tenant keeps at least what the winner's gets, so the two never trade back. A tenant's first
@@ -103,6 +123,7 @@ static bool seat_by_force(round_state *s, size_t index)
     for (size_t i = s->role->requests.ranked.count - 1; i > index && !s->is_freeing; i--) {
         if (!may_displace(s, winner, ranked(s, i)))
             continue;
+        s->n_promised -= ranked(s, i)->n_promised;
         s->is_freeing = !s->rules->displace(s->role, ranked(s, i));
         s->n_seated -= !s->is_freeing;
         s->is_freeing |= page_pool_count_pinned(s->role->setup.pool) > 0;
@@ -129,6 +150,7 @@ void seating_admit(role *r, const seating_rules *rules, int64_t now_ms)
     if (r->setup.tiers) {
         tiers_tend(r->setup.tiers, now_ms);
         peers_tend(r, now_ms);
+        tend_hedges(&s);
     }
     roster_rank(&r->requests, rules->n_slots, page_pool_counts(r->setup.pool).total);
     for (size_t i = 0; i < r->requests.ranked.count; i++) {

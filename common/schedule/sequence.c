@@ -69,6 +69,11 @@ static int pages_missing(const sequence *seq, int n_positions)
     return MAX(0, CEIL_DIV(n_positions, PAGE_TOKENS) - (int)seq->pages.count);
 }
 
+int sequence_pages_missing(const sequence *seq)
+{
+    return pages_missing(seq, (int)seq->tokens.count);
+}
+
 bool sequence_grow(sequence *seq, page_pool *pool, int n_positions)
 {
     int n_next = MIN(n_positions - seq->n_computed, PAGE_TOKENS);
@@ -107,7 +112,8 @@ int sequence_count_cached(const sequence *seq, const page_pool *pool)
 int sequence_list_hit(const sequence *seq, const page_pool *pool, key_finder in, digest_vec *keys)
 {
     int n_pages = count_resumable_pages(seq, pool, in, count_cached_pages(seq, in));
-    vec_append(keys, seq->keys, n_pages);
+    for (int index = seq->n_computed / PAGE_TOKENS; index < n_pages; index++)
+        vec_push(keys, seq->keys[index]);
     sliding_list_keys(seq, n_pages, keys);
     if (n_pages)
         snapshot_list_keys(&seq->keys[n_pages - 1], seq->state.n_pages, keys);
@@ -241,11 +247,13 @@ void sequence_withdraw(const sequence *seq, page_pool *pool)
 
 void sequence_evict(sequence *seq, page_pool *pool)
 {
+    fetch_end(seq->hedge.fetch);
+    seq->hedge = (sequence_hedge){0};
     page_pool_release_all(pool, &seq->state.saved);
     page_pool_release_all(pool, &seq->state.restored);
     page_pool_release_all(pool, &seq->state.pages);
     sliding_release(seq, pool);
     page_pool_release_all(pool, &seq->pages);
-    seq->n_computed = seq->n_published = seq->n_reply_keys = seq->state.branch = 0;
+    seq->n_computed = seq->n_published = seq->n_reply_keys = seq->n_promised = seq->state.branch = 0;
     seq->imported = false;
 }

@@ -8,7 +8,6 @@
 #include "kv/page_key.h"
 #include "kv/page_pool.h"
 #include "kv/peer_offer.h"
-#include "kv/prompt_work.h"
 
 /* What some models carry from token to token besides KV rows, in pages of the same pool. It is overwritten as
  * the sequence grows, so a prefix hit needs a snapshot of it too. */
@@ -28,6 +27,14 @@ typedef struct {
     int first, n_published;
     int hit; /* the pages after which it last resumed from the cache */
 } sliding_pages;
+
+/* Its read of the disk, as in schedule/hedging.h. Zeros for none. */
+typedef struct {
+    int n_far;              /* the tokens of the hit that it hopes for */
+    fetch *fetch;           /* while the disk delivers */
+    int64_t brief_until_ms; /* its chunks are kept short until then, */
+    int n_most_tokens;      /* to so many, if not 0 */
+} sequence_hedge;
 
 /* What decides who waits, as in schedule/roster.h. Of the first two numbers, lower goes first. */
 typedef struct {
@@ -64,11 +71,11 @@ typedef struct {
     int n_barred;     /* trailing keys whose pages it must compute, cached or not */
     bool imported;    /* another worker computes the prompt */
 
-    digest_vec parked;  /* the keys of all its pages, while it waits without them; see decode/parking.h */
-    fetch *fetch;       /* of its hit, before it is admitted; see schedule/fetching.h */
-    prompt_work spared; /* by the pages that the fetch takes from the disk or a peer */
-    int n_promised;     /* pages that are kept for the rest of it meanwhile */
-    peer_offer offer;   /* of a longer hit, which is tried once */
+    digest_vec parked; /* the keys of all its pages, while it waits without them; see decode/parking.h */
+    fetch *fetch;      /* of its hit, before it is admitted; see schedule/fetching.h */
+    int n_promised;    /* pages that are kept for the rest of it meanwhile, or that its hedge must get back */
+    peer_offer offer;  /* of a longer hit, which is tried once */
+    sequence_hedge hedge;
 
     bf16 *hidden; /* the last prompt token's final state, once n_computed reaches n_prompt */
 } sequence;
@@ -97,13 +104,16 @@ bool sequence_tokens_valid(const sequence_rules *rules, const int32_t *tokens, s
 /* The leading prompt tokens that the cache would spare it from computing. */
 int sequence_count_cached(const sequence *seq, const page_pool *pool);
 
-/* Of a sequence without pages: appends the keys of all that its longest hit needs, were the pool to have what
+/* Appends the keys of all that its longest hit needs beyond what it has computed, were the pool to have what
  * `in` has. Returns that hit's tokens. */
 int sequence_list_hit(const sequence *seq, const page_pool *pool, key_finder in, digest_vec *keys);
 
 /* Takes cached pages, and fresh ones for the rest of its tokens and its state, if that leaves `n_spare`
  * available. Else it takes nothing. One that is `imported` needs no snapshot. */
 bool sequence_admit(sequence *seq, page_pool *pool, int n_spare);
+
+/* Of those that hold a row for each of its tokens. */
+int sequence_pages_missing(const sequence *seq);
 
 /* Makes sure of pages for `n_positions`, of which sliding layers get only those of the next few. False if the
  * pool is short. */

@@ -176,7 +176,7 @@ hit hits_for_receiving(hits *h, size_t index, const digest *origin)
     }
     int64_t n_pooled = tokens_of(m.n_held[TIER_POOL]);
     hit pooled = {.n_pooled = n_pooled, .n_own = n_pooled, .n_cached = n_pooled};
-    hit loaded = m.n_held[TIER_DISK] > m.n_held[TIER_POOL] ? own_hit(h, w, &m) : pooled;
+    hit loaded = m.n_held[TIER_HOST] > m.n_held[TIER_POOL] ? hit_within(w, &m, TIER_HOST) : pooled;
     return with_sharing(loaded.n_cached > n_pooled ? loaded : pooled, w, &m);
 }
 

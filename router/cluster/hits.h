@@ -34,7 +34,8 @@ const uint64_t *hits_keys(hits *h, const worker *w, const digest *origin);
 /* Of the worker at `index`, were it to compute the prompt. */
 hit hits_for_computing(hits *h, size_t index, bool may_borrow);
 
-/* Were it to receive the prompt's KV, with that origin, from another. It then needs no snapshot. */
+/* Were it to receive the prompt's KV, with that origin, from another. It then needs no snapshot, and reads no
+ * disk. */
 hit hits_for_receiving(hits *h, size_t index, const digest *origin);
 
 /* What the worker is to be told. */

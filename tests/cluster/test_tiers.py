@@ -39,7 +39,8 @@ def test_evicted_prompts_come_back_from_host_memory_for_their_own_tenant(model: 
 
 
 def test_the_disk_outlives_a_restart_and_damage_until_an_operator_flushes_it(tmp_path: Path) -> None:
-    flags = f"{SMALL} --tp 2 --disk-cache {tmp_path}/cache"
+    """Small chunks keep computing from overtaking the disk."""
+    flags = f"{SMALL} --tp 2 --chunk-tokens 4 --disk-cache {tmp_path}/cache"
     model = DATA / "families/qwen3"
     with start(flags, model=model) as cluster:
         cold = ask_all(cluster)

@@ -90,7 +90,11 @@ tiers *storage_attach(sim_worker *w, page_pool *pool)
                          .n_disk_copy_pages = 1 + (int)below(3),
                          .storage = w,
                          .order = take_order};
-    w->slots = xcalloc(n_host_pages, sizeof *w->slots);
+    if (world.leans_on_disk) {
+        setup.n_host_pages = 1 + (int)below(6);
+        setup.n_disk_pages = 200;
+    }
+    w->slots = xcalloc(setup.n_host_pages, sizeof *w->slots);
     return tiers_create(&setup);
 }
 

@@ -90,7 +90,7 @@ static void begin_seed(uint64_t seed)
     static const split_mode SPLITS[] = {SPLIT_ALWAYS, SPLIT_ALWAYS, SPLIT_AUTO, SPLIT_NEVER};
     static const placement_policy POLICIES[] = {PLACEMENT_COST, PLACEMENT_ROUND_ROBIN, PLACEMENT_PREFIX};
     seed_kind kind = seed % N_KINDS;
-    world = (sim_world){.random = seed, .stormy = kind == STORM};
+    world = (sim_world){.random = seed, .stormy = kind == STORM, .leans_on_disk = seed % 4 == 0};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
     world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
     if (below(3) == 0)
@@ -152,6 +152,7 @@ static void every_request_ends_once_and_rightly_whatever_breaks(void **state)
     assert_true(seen.moves && seen.moves_with_state && seen.moves_with_windows && seen.late_pages &&
                 seen.stale_messages);
     assert_true(seen.held_up_steps && seen.group_deaths && seen.bad_reads && seen.disk_hangs);
+    assert_true(seen.hedged_with_state && seen.hedged_with_windows);
     assert_true(seen.borrowed && seen.borrowed_with_state && seen.borrowed_with_windows);
     assert_true(seen.missed && seen.deaths_while_lending);
     assert_true(seen.errors * 10 < seen.answers);

@@ -205,6 +205,15 @@ static size_t count_parked(const sim_worker *w)
     return count;
 }
 
+static void note_hedges(const sim_worker *w)
+{
+    for (size_t i = 0; i < w->role->requests.ranked.count; i++) {
+        const sequence *seq = w->role->requests.ranked.items[i];
+        seen.hedged_with_state += seq->hedge.fetch && seq->n_computed && world.n_state_pages;
+        seen.hedged_with_windows += seq->hedge.fetch && seq->n_computed && world.sliding.n_parts;
+    }
+}
+
 /* Loans are brief, so a fault at a random time would rarely meet one. */
 static void strike_lender(void *context)
 {
@@ -227,10 +236,15 @@ void worker_wake(void *context)
         return;
     }
     size_t n_lendings = w->role->peers.lendings.count;
+    if (world.leans_on_disk && !w->role->requests.ranked.count && !tiers_are_busy(w->role->setup.tiers)) {
+        page_pool_clear(w->role->setup.pool);
+        storage_scan(w->role->setup.tiers);
+    }
     take_events(w);
     step_clear(&w->step);
     size_t n_parked = count_parked(w);
     w->role->type->plan(w->role, &w->step, now_ms());
+    note_hedges(w);
     seen.inheritances += w->role->peers.inheritances.count > 0;
     if (w->role->peers.lendings.count > n_lendings && storm_strikes(30))
         after(below(12), strike_lender, w);

@@ -81,6 +81,7 @@ typedef struct {
     uint64_t late_pages, stale_messages, mixed_outputs, refusals;
     uint64_t pictured_answers, later_pieces, wants_after_preemption;
     uint64_t loads, unparkings, reads, bad_reads, disk_hangs;
+    uint64_t hedged_with_state, hedged_with_windows;
     uint64_t borrowed, borrowed_with_state, borrowed_with_windows, missed, deaths_while_lending, inheritances;
 } sightings;
 
@@ -89,7 +90,8 @@ typedef struct {
     agenda agenda;
     sliding_rule sliding;
     int n_drafts, n_state_pages, n_tenants;
-    bool stormy; /* messages are repeated, transfers fail and logits go bad */
+    bool stormy;        /* messages are repeated, transfers fail and logits go bad */
+    bool leans_on_disk; /* workers have little host memory, and lose their pool's cache when they rest */
     sim_router routers[N_ROUTERS];
     VEC(sim_worker *) workers; /* a worker's id and address are its place here, from 1 */
     VEC(connection *) connections;

@@ -50,7 +50,6 @@ static void close_rig(rig *r)
     while (r->role.requests.ranked.count)
         retire(r, r->role.requests.ranked.items[0]);
     roster_free(&r->role.requests);
-    tiers_free(r->role.setup.tiers);
     page_pool_free(r->role.setup.pool);
 }
 
@@ -213,119 +212,6 @@ static void any_mix_settles_so_that_nothing_is_displaced_for_ever(void **state)
     assert_true(n_displaced > 200);
 }
 
-static void ignore_order(void *storage, tier_lane lane, const tier_order *order)
-{
-    (void)storage, (void)lane, (void)order;
-}
-
-/* Nothing below the pool answers, unless the test does. */
-static rig open_rig_with_tiers(void)
-{
-    rig r = open_rig(4);
-    r.role.setup.tiers = tiers_create(&(tiers_setup){.pool = r.role.setup.pool,
-                                                     .n_host_pages = N_PAGES,
-                                                     .n_disk_pages = N_PAGES,
-                                                     .n_growth_pages = N_PAGES,
-                                                     .n_copy_pages = 1,
-                                                     .n_disk_copy_pages = 1,
-                                                     .order = ignore_order});
-    run(&r, ROUND_MS);
-    tiers_on_result(r.role.setup.tiers, &(order_result){.lane = LANE_GROW, .n_done = 1});
-    return r;
-}
-
-static digest key_of(int topic, int page)
-{
-    return (digest){{0, (uint8_t)page, (uint8_t)topic}};
-}
-
-static sequence *add_from_disk(rig *r, int topic, int n_pages)
-{
-    sequence *seq = add(r, 1, n_pages + 1, (sequence_standing){.tenant = QUIET});
-    seq->keys = xcalloc(seq->n_keys = n_pages, sizeof *seq->keys);
-    for (int i = 0; i < n_pages; i++) {
-        seq->keys[i] = key_of(topic, i);
-        tiers_on_disk_change(r->role.setup.tiers, &seq->keys[i], true);
-    }
-    return seq;
-}
-
-static void cache_in_pool(rig *r, int topic, int n_pages)
-{
-    for (int i = 0; i < n_pages; i++) {
-        int32_t page;
-        digest key = key_of(topic, i);
-        assert_true(page_pool_take(r->role.setup.pool, 1, &page));
-        page_pool_publish(r->role.setup.pool, page, &key);
-        page_pool_release(r->role.setup.pool, page);
-    }
-}
-
-static int64_t wait_for_seat(rig *r, const sequence *seq)
-{
-    int64_t start_ms = r->now_ms;
-    for (; r->now_ms < start_ms + SETTLING_MS; r->now_ms += tiers_tick_ms(r->role.setup.tiers)) {
-        seating_admit(&r->role, &r->rules, r->now_ms);
-        if (seq->pages.count)
-            break;
-    }
-    return r->now_ms - start_ms;
-}
-
-/* Whether a prompt that lies on the disk is seated without it, once one page has taken so long. */
-static bool gives_up_a_disk(double page_ms)
-{
-    rig r = open_rig_with_tiers();
-    const sequence *seq = add_from_disk(&r, 0, 20);
-    run(&r, ROUND_MS);
-    assert_true(seq->fetch && !seated(&r, QUIET));
-    tiers_on_result(r.role.setup.tiers,
-                    &(order_result){.lane = LANE_READ + 1, .n_done = 1, .busy_ms = page_ms});
-    run(&r, ROUND_MS);
-    bool is_seated = seated(&r, QUIET);
-    close_rig(&r);
-    return is_seated;
-}
-
-static void a_prompt_stops_waiting_for_a_disk_that_is_slower_than_computing(void **state)
-{
-    (void)state;
-    assert_false(gives_up_a_disk(1));
-    assert_true(gives_up_a_disk(400));
-}
-
-/* A page is guessed to take 16 ms to compute. */
-static void a_prompt_waits_for_a_hung_disk_by_what_it_would_spare_and_the_next_does_not(void **state)
-{
-    (void)state;
-    static const struct {
-        int n_pages, n_pooled, wait_ms;
-    } CASES[] = {{2, 0, 58}, {25, 0, 150}, {25, 23, 58}};
-    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
-        rig r = open_rig_with_tiers();
-        cache_in_pool(&r, 0, CASES[i].n_pooled);
-        assert_in_range(wait_for_seat(&r, add_from_disk(&r, 0, CASES[i].n_pages)), CASES[i].wait_ms,
-                        CASES[i].wait_ms + 20);
-        assert_int_equal(wait_for_seat(&r, add_from_disk(&r, 1, 2)), 0);
-        close_rig(&r);
-    }
-}
-
-static void a_prompt_that_gives_up_the_disk_still_gets_what_host_memory_has(void **state)
-{
-    (void)state;
-    rig r = open_rig_with_tiers();
-    const sequence *seq = add_from_disk(&r, 0, 8);
-    run(&r, 1);
-    tiers_on_result(r.role.setup.tiers, &(order_result){.lane = LANE_READ, .n_done = 1});
-    run(&r, DISK_PATIENCE_MS / 2);
-    assert_true(seq->fetch && !fetch_count_unread(seq->fetch));
-    tiers_on_result(r.role.setup.tiers, &(order_result){.lane = LANE_LOAD, .n_done = 1});
-    assert_int_equal(wait_for_seat(&r, seq), 0);
-    assert_int_equal(seq->n_cached, PAGE_TOKENS);
-    close_rig(&r);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -337,9 +223,6 @@ int main(void)
         cmocka_unit_test(tenants_go_first_with_their_prompts_about_equally_often),
         cmocka_unit_test(a_deep_prompt_gets_smaller_chunks_while_replies_wait_for_them),
         cmocka_unit_test(any_mix_settles_so_that_nothing_is_displaced_for_ever),
-        cmocka_unit_test(a_prompt_stops_waiting_for_a_disk_that_is_slower_than_computing),
-        cmocka_unit_test(a_prompt_waits_for_a_hung_disk_by_what_it_would_spare_and_the_next_does_not),
-        cmocka_unit_test(a_prompt_that_gives_up_the_disk_still_gets_what_host_memory_has),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

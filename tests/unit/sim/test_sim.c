@@ -141,11 +141,12 @@ static void an_evicted_prompt_comes_back_at_the_rate_of_its_tier(void **state)
         sim_result from_disk = run(settings, &t);
         settings.host_tokens = 1 << 16;
         sim_result from_host = run(settings, &t);
-        assert_true(from_disk.n_loaded_pages == 47 && from_disk.n_read_pages > 32 &&
-                    from_host.n_loaded_pages == 47 && !from_host.n_read_pages);
-        assert_int_equal(from_host.n_cached_tokens, 47 * 64);
+        /* A real scheduler computes for up to two steps before the disk first answers. */
+        assert_in_range(from_disk.n_loaded_pages, real ? 42 : 47, 47);
+        assert_true(from_disk.n_read_pages > 32 && from_host.n_loaded_pages == 47 && !from_host.n_read_pages);
+        assert_true(from_disk.n_cached_tokens == 47 * 64 && from_host.n_cached_tokens == 47 * 64);
         double later_s = 4 * (from_disk.ttft_s.mean - from_host.ttft_s.mean);
-        assert_float_equal(later_s, (double)from_disk.n_read_pages * 0.010 - 47 * 0.002, real ? 0.1 : 1e-6);
+        assert_float_equal(later_s, (double)from_disk.n_read_pages * 0.010 - 47 * 0.002, real ? 0.27 : 1e-6);
     }
     trace_free(&t);
 }
