@@ -103,6 +103,22 @@ static void prefill_bits_hold_at_full_size(void **state)
     }
 }
 
+/* A GPU spreads a few rows' keys over its processors, and keeps many rows' keys together. */
+static void few_rows_have_the_bits_of_many_in_a_long_context(void **state)
+{
+    enum { N_TOKENS = 4500, LENGTH = 17000 };
+    static const shape wide[] = {{64, 8, 64, 64}, {32, 8, 128, 128}, {16, 2, 256, 256}, {8, 1, 512, 512}};
+    static const span few[] = {{0, LENGTH - 1, 1}, {0, 16384 - 41, 90}, {0, LENGTH - N_TOKENS, 700}};
+    rig_needs_gpu(state);
+    for (const shape *sh = wide; sh < wide + COUNT_OF(wide); sh++) {
+        scene s = scene_start(state, sh, &(int){LENGTH}, 1, N_TOKENS);
+        s.scale *= 3;
+        batch many = prefill(&s, tails(&s, N_TOKENS), 1), together = prefill(&s, few, COUNT_OF(few));
+        assert_matches_twin(&s, &together, 256);
+        assert_same_rows(&many, &together);
+    }
+}
+
 static void outputs_are_gated_and_coded(void **state)
 {
     static const int lengths[] = {3, 100, 300, 1700};
@@ -147,6 +163,7 @@ int main(void)
         cmocka_unit_test(outputs_are_gated_and_coded),
         cmocka_unit_test(a_sequence_of_nan_harms_no_other),
         cmocka_unit_test(prefill_bits_hold_at_full_size),
+        cmocka_unit_test(few_rows_have_the_bits_of_many_in_a_long_context),
         cmocka_unit_test(a_gpu_refuses_a_head_size_by_name),
     };
     int failed = run_kernel_tests(tests);

@@ -69,6 +69,8 @@ void cuda_attention_free(cuda_attention *attention)
     cudaFree(attention->expanded);
     cudaFree(attention->latents);
     cudaFree(attention->carry);
+    cudaFree(attention->span_states);
+    cudaFree(attention->n_spans_folded);
     cuda_plans_free(attention);
     free(attention);
 }

@@ -8,16 +8,19 @@
  *
  * A Job is made from the launch's parameters and an index. It loads its queries, keys and values with the
  * block's first 128 threads, says which key is each row's last, and stores the rows' outputs. A job
- * of PAGED shape gives the tiles that `is_whole` to the copy engine (TMA). */
+ * of PAGED shape gives the tiles that `is_whole` to the copy engine (TMA). One whose shape HAS_SPANS covers a
+ * span, as in spans.cuh. */
 #pragma once
 
 #include "backend/cuda/attention/outputs.cuh"
-#include "backend/cuda/attention/tiles.cuh"
+#include "backend/cuda/attention/spans.cuh"
 #include "backend/cuda/runtime/tensor_copy.cuh"
 
 constexpr int PIPELINE_ROWS = 128, ATTENDING_THREADS = 2 * GROUP_THREADS;
 constexpr int ATTENDING_WARPS = ATTENDING_THREADS / WARP,
               PIPELINE_THREADS = GROUP_THREADS + ATTENDING_THREADS;
+
+static_assert(ATTENDING_WARPS == span_slots::WARPS);
 
 template <typename Shape> struct pipeline_memory {
     using key_tile = shared_tile<ROUND_UP(Shape::QK, LINE_ITEMS)>;
@@ -41,20 +44,32 @@ template <typename Shape> struct pipeline_memory {
     tile_queue<VALUE_SLOTS> value_queue;
 };
 
-/* Those after each block's first. A launch leaves it at 0, and a GPU's launches are all on one stream. */
+/* Those after the ones that are dealt. A launch leaves it at 0, and a GPU's launches are all on one stream.
+ */
 static __device__ unsigned n_jobs_taken;
 
 /* Tiles are handed over as they land. */
 template <typename Shape, typename Job> struct pipeline_loader {
     pipeline_memory<Shape> &shared;
     int n_all_jobs;
+    int n_dealt = gridDim.x; /* by block number */
     unsigned n_jobs = 0, n_tiles = 0, n_indices = 0;
     int next_index = blockIdx.x; /* in thread 0 */
 
     __device__ void ask_for_job()
     {
         if (threadIdx.x == 0)
-            next_index = gridDim.x + atomicInc(&n_jobs_taken, n_all_jobs - 1);
+            next_index = n_dealt + atomicInc(&n_jobs_taken, n_all_jobs - n_dealt + gridDim.x - 1);
+    }
+
+    __device__ void ask_for_job_after(const Job &job)
+    {
+        if constexpr (Shape::HAS_SPANS)
+            if (job.keeps_block()) {
+                next_index -= LAP_STEP;
+                return;
+            }
+        ask_for_job();
     }
 
     /* Tells all the block's threads. */
@@ -106,7 +121,7 @@ template <typename Shape, typename Job> struct pipeline_loader {
         constexpr bool OVERLAPS_JOBS = pipeline_memory<Shape>::OVERLAPS_JOBS;
         int place = place_of(job, job.first_key), index = 0;
         if (job.first_key + Shape::KEYS >= job.end_key)
-            ask_for_job();
+            ask_for_job_after(job);
         load_tile<false>(job, shared.key_queue, n_tiles, job.first_key, place);
         if (!OVERLAPS_JOBS || n_jobs == 0)
             load_queries(job);
@@ -114,7 +129,7 @@ template <typename Shape, typename Job> struct pipeline_loader {
             int next_key = key + Shape::KEYS, next_place = place_of(job, next_key);
             if (next_key < job.end_key) {
                 if (next_key + Shape::KEYS >= job.end_key)
-                    ask_for_job();
+                    ask_for_job_after(job);
                 load_tile<false>(job, shared.key_queue, n_tiles + 1, next_key, next_place);
             } else if (OVERLAPS_JOBS && (index = share_job()) < n_all_jobs) {
                 load_queries(Job(p, index));
@@ -127,6 +142,12 @@ template <typename Shape, typename Job> struct pipeline_loader {
 
     template <typename Params> __device__ __forceinline__ void run(const Params &p)
     {
+        if constexpr (Shape::HAS_SPANS)
+            if (p.spreads) { /* Jobs then wait for earlier ones, which no block that is yet to start may hold.
+                              */
+                n_dealt = 0;
+                ask_for_job();
+            }
         for (int index = share_job(); index < n_all_jobs;)
             if (Job job(p, index); job.first_key < job.end_key) {
                 index = load(p, job);
@@ -372,7 +393,7 @@ template <typename Shape, typename Job> struct pipeline_attender {
                 unrolled<2>([&](int half) { hide_keys(scores, half, last_keys[half] - key); });
             if (window && key <= window_start(window, job.end_key - 1))
                 open_windows(last_keys, window, key, scale);
-            else if (key == 0)
+            else if ((Shape::HAS_SPANS ? key & (SPAN_KEYS - 1) : key) == 0)
                 unrolled<2>([&](int half) { peak[half] = best_of(half, scale); });
             weigh(scale);
             if (is_last)
@@ -385,10 +406,15 @@ template <typename Shape, typename Job> struct pipeline_attender {
         }
     }
 
-    __device__ int next_job()
+    __device__ int peek_job()
     {
         shared.job_queue.await_tile(n_indices);
-        int index = agreed(shared.jobs[n_indices % 2]);
+        return agreed(shared.jobs[n_indices % 2]);
+    }
+
+    __device__ int next_job()
+    {
+        int index = peek_job();
         shared.job_queue.free(n_indices++);
         return index;
     }
@@ -402,25 +428,20 @@ template <typename Shape, typename Job> struct pipeline_attender {
     /* Where jobs overlap, one turn ends a job and begins the next. */
     template <typename Params> __device__ __forceinline__ void run(const Params &p, int n_all_jobs)
     {
-        int index = next_job();
-        if constexpr (OVERLAPS_JOBS)
+        if (OVERLAPS_JOBS && peek_job() < n_all_jobs)
             score_first_tile<false>();
-        while (index < n_all_jobs) {
+        for (int index; (index = next_job()) < n_all_jobs;) {
             Job job(p, index);
-            if (Shape::LATENT && job.first_key >= job.end_key) {
-                index = next_job();
+            if (Shape::LATENT && job.first_key >= job.end_key)
                 continue;
-            }
             if constexpr (!OVERLAPS_JOBS)
                 score_first_tile<false>();
             attend(job);
-            if (OVERLAPS_JOBS && (index = next_job()) < n_all_jobs)
+            if (OVERLAPS_JOBS && peek_job() < n_all_jobs)
                 score_first_tile<true>();
             else
                 multiply<false, true>();
             finish(job);
-            if constexpr (!OVERLAPS_JOBS)
-                index = next_job();
         }
     }
 
@@ -429,6 +450,12 @@ template <typename Shape, typename Job> struct pipeline_attender {
         if constexpr (Shape::LATENT)
             if (job.pauses())
                 return carry<true>(job);
+        if constexpr (Shape::HAS_SPANS) {
+            span_relay relay = job.relay();
+            relay.fold(warp, peak, mass, sums);
+            if (relay.goes_on)
+                return;
+        }
         write(job);
     }
 };
@@ -451,13 +478,13 @@ static __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
         await_inputs();
         int warp = warp_index() - GROUP_THREADS / WARP;
         if (warp < 0) {
-            use_registers<72>();
+            use_registers<Shape::HAS_SPANS ? 56 : 72>();
             pipeline_loader<Shape, Job> loader = {shared, n_jobs};
             loader.run(p);
             copy_commit();
             copy_wait<0>();
         } else {
-            use_registers<216>();
+            use_registers<Shape::HAS_SPANS ? 224 : 216>();
             pipeline_attender<Shape, Job> attender = {shared, warp};
             if (warp >= 4)
                 attender.end_turn();

@@ -15,7 +15,7 @@
 constexpr int WARPS = THREADS / WARP;
 
 constexpr int EXPAND_SIDE = 2 * PAGE_TOKENS, MAX_LATENT_SLOTS = 16384;
-constexpr size_t MAX_EXPANDED_BYTES = 128 << 20;
+constexpr size_t MAX_EXPANDED_BYTES = 128 << 20, SPAN_STATE_BYTES = 64 << 20;
 constexpr int CARRY_HEADS = 16; /* that fit in `carry` at the most rows; more take several passes */
 
 /* Brings a round's latents together, in BF16. A warp takes a slot, and one without a key becomes zeros. */
@@ -87,9 +87,11 @@ static __global__ void __launch_bounds__(THREADS) widen_kernel(const __grid_cons
 }
 
 /* Sizes are padded up to a shape's. */
-template <int QK_, int V_, bool LATENT_, bool BY_GROUPS = false> struct prefill_shape {
+template <int QK_, int V_, bool LATENT_, bool BY_GROUPS = false, bool HAS_SPANS_ = false>
+struct prefill_shape {
     using by_groups = prefill_shape<QK_, V_, LATENT_, true>;
-    static constexpr bool LATENT = LATENT_, PAGED = true;
+    using by_spans = prefill_shape<QK_, V_, LATENT_, true, !LATENT_>; /* which costs registers */
+    static constexpr bool LATENT = LATENT_, PAGED = true, HAS_SPANS = HAS_SPANS_;
     static constexpr bool WIDE = V_ > 256; /* which leaves shared memory for few keys */
     static constexpr int COLUMN_PASSES = WIDE && !BY_GROUPS ? 2 : 1;
     static constexpr int QK = QK_, V = V_ / COLUMN_PASSES;
@@ -178,12 +180,15 @@ static __global__ void __launch_bounds__(THREADS, 2) prefill_kernel(const __grid
 template <typename Shape> static void launch_jobs(cuda_attention *a, prefill_params &p)
 {
     using by_groups = typename Shape::by_groups;
+    using by_spans = typename Shape::by_spans;
     int n_jobs = p.n_tiles * p.n_kv_heads;
-    CHECK((int64_t)n_jobs * p.n_kv_heads <= INT32_MAX);
+    CHECK((int64_t)n_jobs * p.n_kv_heads <= INT32_MAX && (!p.has_spans || n_jobs <= LAP_STEP));
     CHECK((int64_t)(p.op.n_rows + PIPELINE_ROWS) * p.heads_per_kv * p.heads_per_kv <= INT32_MAX);
     p.by_heads = quick_divisor::of(p.heads_per_kv);
     p.by_kv_heads = quick_divisor::of(p.n_kv_heads);
-    if (device_has_warp_groups())
+    if (p.has_spans)
+        launch_pipeline<by_spans, prefill_job<by_spans>>(p, n_jobs, a->stream);
+    else if (device_has_warp_groups())
         launch_pipeline<by_groups, prefill_job<by_groups>>(p, n_jobs, a->stream);
     else
         launch(prefill_kernel<Shape>, dim3(n_jobs, Shape::COLUMN_PASSES), THREADS,
@@ -195,6 +200,35 @@ static int slots_for(int n_keys)
     return ROUND_UP(n_keys, EXPAND_SIDE);
 }
 
+static int count_tiles(const prefill_params &p, const segment &s, int tile_rows)
+{
+    return CEIL_DIV(s.chunk.n_rows * p.heads_per_kv, tile_rows);
+}
+
+static size_t span_slot_bytes(int head_dim)
+{
+    int columns = head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; /* of a warp group */
+    return ATTENDING_THREADS * (1 + columns / 8) * sizeof(float4);
+}
+
+/* Spreading keeps all processors busy where tiles are few or unequal. Tiles too many for the slots, or which
+ * fill their last wave, do so by themselves. */
+static void plan_spans(const cuda_attention *a, prefill_params &p, int tile_rows)
+{
+    int64_t n_slots = 0, n_jobs = 0;
+    for (segment *s = p.segments; s < p.segments + p.n_segments; s++) {
+        int n_tiles = count_tiles(p, *s, tile_rows), n_spans = CEIL_DIV(s->end_key, SPAN_KEYS);
+        p.first_spread[s - p.segments] = (uint16_t)n_slots;
+        n_slots += n_spans > 1 ? n_tiles * p.n_kv_heads : 0;
+        n_jobs += (int64_t)n_tiles * p.n_kv_heads * n_spans;
+    }
+    p.spans = {a->span_states, a->n_spans_folded};
+    p.has_spans = n_slots > 0;
+    bool is_even = p.n_segments == 1 && 10 * n_slots > 9 * ROUND_UP(n_slots, a->n_processors);
+    p.spreads = p.has_spans && !is_even && n_slots * span_slot_bytes(p.op.v_dim) <= SPAN_STATE_BYTES &&
+                n_jobs <= LAP_STEP;
+}
+
 /* Runs the segments that have gathered in `p`, longest first, and forgets them. */
 template <typename Shape> static void launch_round(cuda_attention *a, prefill_params &p)
 {
@@ -202,11 +236,13 @@ template <typename Shape> static void launch_round(cuda_attention *a, prefill_pa
         return x.end_key - x.first_key > y.end_key - y.first_key;
     });
     int tile_rows = device_has_warp_groups() ? Shape::by_groups::ROWS : Shape::ROWS, n_slots = 0;
+    if (a->span_states && !p.op.window)
+        plan_spans(a, p, tile_rows);
     p.n_tiles = 0;
     for (segment *s = p.segments; s < p.segments + p.n_segments; s++) {
         s->first_tile = p.n_tiles;
         s->first_slot = n_slots;
-        p.n_tiles += CEIL_DIV(s->chunk.n_rows * p.heads_per_kv, tile_rows);
+        p.n_tiles += count_tiles(p, *s, tile_rows) * (p.spreads ? CEIL_DIV(s->end_key, SPAN_KEYS) : 1);
         n_slots += slots_for(s->end_key - s->first_key);
     }
     if (Shape::LATENT)
@@ -356,10 +392,22 @@ static cudaError_t reserve_widened(cuda_attention *a, const backend_limits *limi
     return cudaMalloc(&a->expanded, a->expanded_capacity * head_bytes);
 }
 
+static cudaError_t reserve_grouped(cuda_attention *a, const backend_limits *limits)
+{
+    if (device_has_warp_groups() && limits->max_context + limits->max_rows > SPAN_KEYS) {
+        size_t n_slots = SPAN_STATE_BYTES / span_slot_bytes(WIDTH_ALIGN);
+        a->span_states = static_cast<float4 *>(cuda_alloc(SPAN_STATE_BYTES));
+        a->n_spans_folded = static_cast<int *>(cuda_alloc(n_slots * ATTENDING_WARPS * sizeof(int)));
+        if (!a->span_states || !a->n_spans_folded)
+            return cudaErrorMemoryAllocation;
+    }
+    return limits->fp8_kv ? reserve_widened(a, limits) : cudaSuccess;
+}
+
 cudaError_t cuda_prefill_reserve(cuda_attention *a, const backend_limits *limits)
 {
     if (limits->latent_rank == 0)
-        return limits->fp8_kv ? reserve_widened(a, limits) : cudaSuccess;
+        return reserve_grouped(a, limits);
     a->expanded_head_width = limits->qk_dim - limits->rope_dim + limits->v_dim;
     size_t head_bytes = a->expanded_head_width * sizeof(bf16), n_heads = limits->n_heads;
     size_t n_slots = MIN((size_t)slots_for(limits->max_context + limits->max_rows),

@@ -2,18 +2,18 @@
 #pragma once
 
 #include "backend/cuda/attention/outputs.cuh"
-#include "backend/cuda/attention/tiles.cuh"
+#include "backend/cuda/attention/spans.cuh"
 #include "backend/cuda/runtime/tensor_copy.cuh"
 
 constexpr int THREADS = GROUP_THREADS; /* that load a tile together */
-constexpr int MAX_SEGMENTS = 96;       /* They travel as kernel parameters, which have 4 KB. */
+constexpr int MAX_SEGMENTS = 88;       /* They travel as kernel parameters, which have 4 KB. */
 constexpr int CARRY_STATS = 8;         /* a (peak, mass) for each of a row's four lanes */
 
 /* A chunk, and those of its keys that one launch covers. */
 struct segment {
     prompt_chunk chunk;
     int first_key, end_key; /* Under GQA, from the first page that the chunk may read. */
-    int first_tile;         /* among the launch's tiles of rows */
+    int first_tile;         /* among the launch's tiles of rows, which count once a span if they are spread */
     int first_slot;         /* among the rows of `expanded` */
 };
 
@@ -29,9 +29,15 @@ struct prefill_params {
     int rope_at;      /* MLA's rotary channels in those */
     bf16 *expanded;   /* MLA: [slots, n_kv_heads, nope | v]; FP8 GQA: [slots, K heads | V heads] */
     float *carry;     /* [n_rows, n_kv_heads, stats | v] */
+    span_slots spans;
+    bool has_spans; /* beyond the first */
+    bool spreads;   /* a tile's spans over blocks */
     int n_segments, n_tiles;
     segment segments[MAX_SEGMENTS];
+    uint16_t first_spread[MAX_SEGMENTS]; /* each segment's first slot of `spans` */
 };
+
+static_assert(sizeof(prefill_params) + sizeof(int) <= 4096);
 
 /* The last segment whose field START is at most `index`. */
 template <int segment::*START> DEVICE const segment &find_segment(const prefill_params &p, int index)
@@ -56,18 +62,49 @@ template <typename Shape> struct prefill_job {
     int kv_index;  /* among the launch's KV heads */
     int first_row; /* among the chunk's (token, head) rows */
     int first_key, end_key, length;
+    uint32_t lap_and_slot; /* of span_relay, in one register */
+
+    DEVICE int without_laps(int index)
+    {
+        return Shape::HAS_SPANS ? index & (LAP_STEP - 1) : index;
+    }
 
     /* A segment's last tile has the most keys, so it comes first. */
     __device__ prefill_job(const prefill_params &params, int index)
-        : p(params), s(find_segment<&segment::first_tile>(p, p.by_kv_heads.quotient(index)))
+        : p(params), s(find_segment<&segment::first_tile>(p, p.by_kv_heads.quotient(without_laps(index))))
     {
-        int last_tile = s.first_tile + (s.chunk.n_rows * heads_per_kv() - 1) / Shape::ROWS;
+        int lap = -(index >> LAP_BITS), slot = blockIdx.x;
+        index = without_laps(index);
+        int n_tiles = (s.chunk.n_rows * heads_per_kv() - 1) / Shape::ROWS + 1;
         int tile = p.by_kv_heads.quotient(index);
         kv_index = index - tile * p.n_kv_heads;
-        first_row = (last_tile - tile) * Shape::ROWS;
+        tile -= s.first_tile;
+        if (Shape::HAS_SPANS && p.spreads) {
+            lap = (unsigned)tile / n_tiles;
+            tile -= lap * n_tiles;
+            slot = p.first_spread[&s - p.segments] + tile * p.n_kv_heads + kv_index;
+        }
+        first_row = (n_tiles - 1 - tile) * Shape::ROWS;
         length = s.chunk.first_position + min(token_of(Shape::ROWS - 1) + 1, s.chunk.n_rows);
         first_key = Shape::LATENT ? s.first_key : window_start(window(), last_key(0)) & -Shape::KEYS;
         end_key = min(length, s.end_key); /* There are none if an earlier round finished these rows. */
+        if (Shape::HAS_SPANS) {
+            /* Spread tiles all take their segment's spans, and see a hidden key in those beyond their own. */
+            first_key = (((p.spreads ? s.end_key : length) - 1) & -SPAN_KEYS) - lap * SPAN_KEYS;
+            end_key = min(max(length, first_key + 1), first_key + SPAN_KEYS);
+        }
+        lap_and_slot = lap << 16 | slot;
+    }
+
+    __device__ span_relay relay() const
+    {
+        return {p.spans, (int)(lap_and_slot & 0xffff), (int)(lap_and_slot >> 16), end_key > SPAN_KEYS,
+                p.spreads};
+    }
+
+    __device__ bool keeps_block() const
+    {
+        return relay().goes_on && !p.spreads;
     }
 
     __device__ float scale() const

@@ -31,6 +31,8 @@ struct cuda_attention {
     float *carry;
     size_t expanded_capacity, carry_capacity; /* in heads of keys, and in heads of rows */
     int expanded_head_width;
+    float4 *span_states; /* as in spans.cuh */
+    int *n_spans_folded;
 };
 
 /* Each takes its operations' scratch memory. */

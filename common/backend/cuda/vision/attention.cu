@@ -19,7 +19,7 @@ struct image_params {
 
 template <int DIM, int ROWS_, int KEYS_> struct image_shape {
     static constexpr int QK = ROUND_UP(DIM, MMA_SIDE), V = DIM, ROWS = ROWS_, KEYS = KEYS_;
-    static constexpr bool LATENT = false, PAGED = false;
+    static constexpr bool LATENT = false, PAGED = false, HAS_SPANS = false;
 };
 
 /* A tile of one head's queries, as a job of attention_pipeline.cuh. Jobs come by image, then head, then tile,
