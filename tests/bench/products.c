@@ -44,11 +44,12 @@ static const experts_case EXPERTS[] = {
     {"Qwen3.5-35B-A3B FP8", FORMAT_FP8, 256, 8, 2048, 512},
     {"V4-Flash FP8", FORMAT_FP8, 256, 6, 4096, 2048},
     {"V4-Flash FP4", FORMAT_MXFP4_FOR_FP8, 256, 6, 4096, 2048},
+    {"gpt-oss-20b MXFP4", FORMAT_MXFP4, 32, 4, 2880, 2880},
     {"gpt-oss-120b MXFP4", FORMAT_MXFP4, 128, 4, 2880, 2880},
     {"Kimi-K2 INT4", FORMAT_INT4(32, false), 384, 8, 7168, 2048},
 };
 
-static const int ROW_COUNTS[] = {1, 4, 16, 32, 64, 128, 256, 1024, 2048, 8192, MAX_ROWS};
+static const int ROW_COUNTS[] = {1, 4, 16, 32, 64, 128, 192, 256, 384, 1024, 2048, 8192, MAX_ROWS};
 
 typedef struct {
     backend *b;

@@ -221,6 +221,8 @@ static void a_gated_product_has_the_bits_of_its_two_steps_at_a_real_size(void **
 {
     rig_needs_gpu(state);
     check_activation(state, &(shape){1, 24560, 1024, 260});
+    check_activation(state, &(shape){1, 16880, 576, 260});
+    check_activation(state, &(shape){1, 6128, 1024, 520});
     check_activation(state, &(shape){1, 12288, 512, 1030, false, FORMAT_FP8});
 }
 

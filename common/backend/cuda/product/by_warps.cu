@@ -52,7 +52,7 @@ template <typename T> DEVICE void load_stages(const product &p, const product_ti
             return (const char *)(p.op.in + row * p.op.in_stride + head * p.op.in_step);
         return (const char *)p.op.coded_in.codes + row * p.op.coded_in.stride + head * input_bytes;
     });
-    unit_loader<T::TYPE, T::INPUT, T::PANELS> units(p, tile, thread);
+    unit_loader<T::TYPE, T::INPUT, T::PANELS, T::CHANNELS> units(p, tile, thread);
     input_scale_loader<T::PANELS, T::ROWS> input_scales(p, tile.rows, thread);
     auto copy = [&](int step, bool of_weights, bool of_inputs) {
         uint32_t stage = shared + step % T::STAGES * T::STAGE_BYTES;

@@ -74,6 +74,13 @@ struct coded_matrix {
     }
 };
 
+/* Hides how a value was made, so that the compiler keeps it and does not make it again in a loop. */
+DEVICE uint32_t kept(uint32_t value)
+{
+    asm("" : "+r"(value));
+    return value;
+}
+
 /* The two channels of a tile that a lane gives to tensor cores. */
 struct lane_channels {
     int first, apart;
@@ -97,10 +104,15 @@ DEVICE int nibbles_piece(unsigned row, unsigned lane, int half)
     return row % 2 * 4 + (lane % 4 / 2 * 3 ^ half);
 }
 
+DEVICE uint32_t nibbles_offset(unsigned channel, int half)
+{
+    return piece_offset(channel / 2, nibbles_piece(channel, threadIdx.x, half)) +
+           threadIdx.x % 2 * sizeof(uint2);
+}
+
 DEVICE uint2 read_nibbles(const char *panel, unsigned channel, int half)
 {
-    return reinterpret_cast<const uint2 *>(
-        panel + piece_offset(channel / 2, nibbles_piece(channel, threadIdx.x, half)))[threadIdx.x % 2];
+    return *reinterpret_cast<const uint2 *>(panel + nibbles_offset(channel, half));
 }
 
 /* A lane's eight E2M1 codes for one step: four from column 4 * (lane % 4) on, and four 16 columns later.

@@ -9,44 +9,54 @@ template <typename S, int M, int N>
 DEVICE void add_dequantized(float (&totals)[M][N][4], const staged_product &job, stage_ring &ring,
                             lane_channels own, int n_steps)
 {
-    /* Working ahead, within a stage and into the next, takes more registers than a wide tile leaves. There,
-     * two warp groups hide each other's waits. */
-    constexpr int HALVES = 2 * S::PANELS * M, AHEAD = M == 1;
+    /* The compiler serialises the products if a wide tile's two sets of totals are unfinished at a branch.
+     * There, two warp groups hide each other's waits between stages. */
+    constexpr bool SPANS_STAGES = M == 1;
+    constexpr int HALVES = 2 * S::PANELS * M, PANEL_BYTES = S::GROUPS * M * 64 / 2 * LINE_BYTES;
     const run_finder &finder = job.p.runs;
     int unit = job.p.layout.bytes_of_unit, before = -1;
+    packed_places<S::TYPE> places(finder, S::PANELS * unit, own);
     packed_half<S::TYPE> packed[2];
     uint32_t weights[2][LINE_STEPS][4];
     auto read = [&](int i) {
-        int block = i / M / 2;
-        packed[i % 2].read(finder, ring.stage() + block * job.plan.panel_bytes, ring.scales() + block * unit,
-                           S::PANELS * unit, {own.first + i % M * WIDE_CHANNELS / 2, own.apart}, i / M % 2);
+        int block = i / M / 2, later = i % M * WIDE_CHANNELS / 2;
+        if (i == 0)
+            ring.await_stage(job.p.groups.in_rows != nullptr);
+        packed[i % 2].read(
+            places, shared_address(ring.stage()) + block * PANEL_BYTES + later / 2 * LINE_BYTES,
+            shared_address(ring.scales()) + (block + later / GROUP_ROWS * S::PANELS) * unit, i / M % 2);
     };
     unrolled<M>([&](int m) { pin(totals[m]); });
-    for (int step = 0; step < n_steps; step++, ring.advance()) {
-        ring.await_stage(job.p.groups.in_rows != nullptr);
-        uint32_t inputs = shared_address(ring.stage()) + S::PANELS * job.plan.panel_bytes;
+    if (SPANS_STAGES)
+        read(0);
+    for (int n_left = n_steps; n_left-- > 0;) {
+        line_steps inputs = steps_of(shared_address(ring.stage()) + S::PANELS * PANEL_BYTES);
         unrolled<HALVES>([&](int i) {
-            if (!AHEAD || i == 0)
-                read(i);
-            if (AHEAD && i + 1 < HALVES)
+            if (!SPANS_STAGES && i == 0)
+                read(0);
+            if (i + 1 < HALVES) {
                 read(i + 1);
-            packed[i % 2].dequantize(finder, weights[i % 2]);
+            } else {
+                before = ring.index;
+                ring.advance();
+                if (SPANS_STAGES && n_left > 0)
+                    read(0);
+            }
+            packed[i % 2].dequantize(finder, i / M % 2, weights[i % 2]);
             pin(weights[i % 2]);
             group_begin();
-            group_line<DTYPE_BF16, true>(totals[i % M], weights[i % 2],
-                                         steps_of(inputs + i / M * S::ROWS * LINE_BYTES));
+            group_line<DTYPE_BF16, true>(totals[i % M], weights[i % 2], inputs.from_line(i / M * S::ROWS));
             group_finish<1>();
-            if (AHEAD && i == 0)
+            if (SPANS_STAGES && i == 0)
                 ring.free_without_branch(before);
         });
-        before = ring.index;
-        if constexpr (!AHEAD) {
+        if constexpr (!SPANS_STAGES) {
             group_wait();
             ring.free(before);
         }
     }
     group_wait();
     unrolled<M>([&](int m) { pin(totals[m]); });
-    if constexpr (AHEAD)
+    if (SPANS_STAGES)
         ring.free(before);
 }

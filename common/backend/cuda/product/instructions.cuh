@@ -55,6 +55,11 @@ struct line_steps {
     {
         return first + 2 * step;
     }
+
+    __device__ line_steps from_line(int line) const
+    {
+        return {first + line * LINE_BYTES / 16};
+    }
 };
 
 DEVICE line_steps steps_of(uint32_t lines)

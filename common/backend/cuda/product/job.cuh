@@ -160,9 +160,10 @@ struct lane_finish {
 };
 
 /* One loading thread's pieces of the weights' scales, which lie in a stage as [group, BLOCKS] units. */
-template <dtype TYPE, dtype INPUT, int BLOCKS> struct unit_loader {
+template <dtype TYPE, dtype INPUT, int BLOCKS, int MOST_CHANNELS> struct unit_loader {
     static constexpr int PIECE_BYTES = TYPE == DTYPE_E4M3 ? 4 : 16;
-    static constexpr int PASSES = dequantizes(TYPE, INPUT) ? 2 : 1;
+    static constexpr int PASSES =
+        dequantizes(TYPE, INPUT) ? CEIL_DIV(BLOCKS * MOST_CHANNELS, GROUP_THREADS) : 1;
     const char *from[PASSES] = {};
     int step_bytes = 0, bytes_left = 0;
 
@@ -189,7 +190,7 @@ template <dtype TYPE, dtype INPUT, int BLOCKS> struct unit_loader {
             if (!from[i])
                 return;
             uint32_t to = units + (thread + i * GROUP_THREADS) * PIECE_BYTES;
-            const char *piece = present ? from[i] + step * step_bytes : from[i];
+            const char *piece = from[i] + (unsigned)(step * step_bytes);
             if constexpr (PIECE_BYTES == 16)
                 copy_async(to, piece, present);
             else

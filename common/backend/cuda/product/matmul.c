@@ -229,7 +229,9 @@ bool cuda_matmul_prepare(cuda_matmul *matmul, const matmul_op *op, error *err)
                cuda_coded_rows_grow(&matmul->inputs, op->n_rows, m->count, m->n_in) ||
                FAIL(err, "too little GPU memory is left to code %d rows of %d", op->n_rows,
                     m->count * m->n_in);
-    if (!may_use_library(op) || find_bucket(matmul, op))
+    matmul_op plain = *op; /* A gated product takes the library at only some row counts. */
+    plain.activated = NULL;
+    if (!may_use_library(&plain) || find_bucket(matmul, op))
         return true;
     probe p;
     bool ok = probe_open(&p, op, matmul->stream, err);

@@ -1,4 +1,4 @@
-/* Hopper's products in tiles of 64 or 128 channels. Weights are the instruction's first operand ("swap AB"),
+/* Hopper's products in tiles of 64 to 192 channels. Weights are the instruction's first operand ("swap AB"),
  * since its second can be as few as eight rows, and since FP4 can be widened only on the way there. */
 #include "backend/cuda/product/dequantizing_sums.cuh"
 #include "backend/cuda/runtime/clusters.cuh"
@@ -7,7 +7,8 @@ constexpr int GROUP_CHANNELS = 64;
 
 /* Totals pass through shared memory, so that they leave in whole pieces of rows. */
 template <typename S> struct output_area {
-    static constexpr int ROWS = MIN(S::ROWS, 32), STRIDE = S::GROUPS * GROUP_CHANNELS + 4;
+    static constexpr int ROWS = MIN(S::ROWS, S::GROUPS == 3 ? 64 : 32),
+                         STRIDE = S::GROUPS * GROUP_CHANNELS + 4;
     /* A tile of fewer channels still reads 64 lines, which may reach this far past the stages. */
     static constexpr int BYTES = MAX(ROWS * STRIDE * 4, (GROUP_CHANNELS - 16) * LINE_BYTES);
 };
@@ -112,6 +113,8 @@ template <typename S> struct narrow_sums {
             add_dequantized<S>(sums, job, ring, channels_from(16 * warp),
                                min(job.plan.part_steps, steps.end - step));
             unrolled<N, 4>([&](int n, int i) { totals[n][i] += sums[0][n][i]; });
+            if (!S::MAY_SPLIT)
+                return;
         }
     }
 
@@ -142,6 +145,20 @@ template <typename S> struct narrow_sums {
         cluster_arrive();
     }
 
+    /* A warp's eight adjacent channels of F32 fill a sector, so they need no staging. */
+    __device__ __forceinline__ void write_f32(const product_tile &tile, const lane_finish &finish)
+    {
+        const matmul_op &op = job.p.op;
+        int channel = channels_from(16 * warp).first, row = lane % 4 * 2;
+        int n_channels = min(tile.channels, job.p.weights.n_out - tile.across * tile.channels);
+        float *to = (float *)op.out + (int64_t)(tile.rows.first + row) * op.out_stride +
+                    tile.rows.matrix * op.out_step + tile.across * tile.channels + channel;
+        unrolled<N, 4>([&](int n, int i) {
+            if (row + 8 * n + i % 2 < tile.rows.n_rows && channel + i / 2 * GROUP_ROWS < n_channels)
+                to[(int64_t)(8 * n + i % 2) * op.out_stride + i / 2 * GROUP_ROWS] = finish(totals[n], i);
+        });
+    }
+
     __device__ __forceinline__ void write(const product_tile &tile, const lane_finish &finish, int first_row,
                                           int end_row)
     {
@@ -168,7 +185,7 @@ template <typename S> struct narrow_sums {
     {
         lane_finish finish(job.p, tile, channels_from(16 * warp));
         unrolled<N, 4>([&](int n, int i) { totals[n][i] = 0; });
-        if constexpr (S::MAY_SPLIT)
+        if constexpr (S::DEQUANTIZES)
             add_parts();
         else
             for (int step = 0; step < job.plan.n_steps; step++, ring.advance()) {
@@ -178,6 +195,8 @@ template <typename S> struct narrow_sums {
                 else
                     add_bf16();
             }
+        if (S::TYPE == DTYPE_BF16 && job.p.op.f32_out && !is_grouped(job.p))
+            return write_f32(tile, finish);
         int cluster = S::MAY_SPLIT ? job.plan.cluster : 1, share = CEIL_DIV(N, cluster) * 8;
         int first_row = blockIdx.x % cluster * share, end_row = min(first_row + share, tile.rows.n_rows);
         if (cluster > 1)
@@ -199,15 +218,19 @@ static __global__ void __launch_bounds__(S::THREADS, S::GROUPS == 1 ? 2 : 1)
         });
 }
 
+/* Dequantised tiles of 64 rows that are too many to be resident go in threes, which share their inputs. */
 int narrow_channels(const product &p, int tile_rows)
 {
+    if (tile_rows == 64 && is_dequantized(p.weights) && count_parts(p) == 1 &&
+        count_tiles(p, tile_rows, GROUP_CHANNELS) > 2 * cuda_attribute(cudaDevAttrMultiProcessorCount))
+        return 3 * GROUP_CHANNELS;
     return tile_rows <= (is_dequantized(p.weights) ? 64 : 32) ? GROUP_CHANNELS : 2 * GROUP_CHANNELS;
 }
 
 static int count_resident(const product &p, int tile_rows)
 {
-    return cuda_attribute(cudaDevAttrMultiProcessorCount) * 2 * GROUP_CHANNELS /
-           narrow_channels(p, tile_rows);
+    return cuda_attribute(cudaDevAttrMultiProcessorCount) *
+           (narrow_channels(p, tile_rows) == GROUP_CHANNELS ? 2 : 1);
 }
 
 int narrow_cluster(const product &p, int tile_rows)
@@ -220,22 +243,27 @@ int narrow_cluster(const product &p, int tile_rows)
 
 template <typename S> static void launch_shape(const product &p, cudaStream_t stream)
 {
-    int channels =
-        S::ROWS == MIN_TILE_ROWS && !S::MAY_SPLIT ? spread_channels(p, S::ROWS) : narrow_channels(p, S::ROWS);
+    int channels = S::ROWS == MIN_TILE_ROWS && !S::DEQUANTIZES ? spread_channels(p, S::ROWS)
+                                                               : narrow_channels(p, S::ROWS);
     int cluster = narrow_cluster(p, S::ROWS), n_blocks = count_tiles(p, S::ROWS, channels) * cluster;
-    int shared_bytes = S::GROUPS == 2 ? WHOLE_SHARED_BYTES : shared_bytes_for(n_blocks);
+    int shared_bytes = S::GROUPS > 1 ? WHOLE_SHARED_BYTES : shared_bytes_for(n_blocks);
     stage_plan plan = plan_stages<S>(p, channels, shared_bytes, output_area<S>::BYTES);
     plan.cluster = cluster;
     launch_clusters(narrow_kernel<S>, cluster > 1 ? n_blocks : MIN(n_blocks, count_resident(p, S::ROWS)),
                     cluster, S::THREADS, shared_bytes, stream, describe_stages<S>(p, plan));
 }
 
-template <dtype TYPE, dtype INPUT> static auto shape_among(int rows)
+using launcher = void (*)(const product &, cudaStream_t);
+
+template <dtype TYPE, dtype INPUT> static launcher shape_among(int rows, int channels)
 {
     constexpr int TWO_UNLESS_DEQUANTIZED = dequantizes(TYPE, INPUT) ? 1 : 2;
-    if constexpr (dequantizes(TYPE, INPUT))
+    if constexpr (dequantizes(TYPE, INPUT)) {
         if (rows == 8)
             return launch_shape<stage_shape<TYPE, INPUT, 8, 4, 1>>;
+        if (channels == 3 * GROUP_CHANNELS)
+            return launch_shape<stage_shape<TYPE, INPUT, 64, 1, 3>>;
+    }
     return rows <= 16   ? launch_shape<stage_shape<TYPE, INPUT, 16, 2, 1>>
            : rows == 32 ? launch_shape<stage_shape<TYPE, INPUT, 32, 2, 1>>
            : rows == 64
@@ -247,10 +275,10 @@ template <dtype TYPE, dtype INPUT> static auto shape_among(int rows)
 void launch_narrow(const product &p, int tile_rows, cudaStream_t stream)
 {
     dtype type = p.weights.format.element;
-    auto shape = type == DTYPE_BF16            ? shape_among<DTYPE_BF16, DTYPE_BF16>(tile_rows)
-                 : type == DTYPE_E4M3          ? shape_among<DTYPE_E4M3, DTYPE_E4M3>(tile_rows)
-                 : type == DTYPE_U4            ? shape_among<DTYPE_U4, DTYPE_BF16>(tile_rows)
-                 : p.weights.format.fp8_inputs ? shape_among<DTYPE_E2M1, DTYPE_E4M3>(tile_rows)
-                                               : shape_among<DTYPE_E2M1, DTYPE_BF16>(tile_rows);
-    shape(p, stream);
+    auto shape = type == DTYPE_BF16            ? shape_among<DTYPE_BF16, DTYPE_BF16>
+                 : type == DTYPE_E4M3          ? shape_among<DTYPE_E4M3, DTYPE_E4M3>
+                 : type == DTYPE_U4            ? shape_among<DTYPE_U4, DTYPE_BF16>
+                 : p.weights.format.fp8_inputs ? shape_among<DTYPE_E2M1, DTYPE_E4M3>
+                                               : shape_among<DTYPE_E2M1, DTYPE_BF16>;
+    shape(tile_rows, narrow_channels(p, tile_rows))(p, stream);
 }

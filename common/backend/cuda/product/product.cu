@@ -47,12 +47,23 @@ int cuda_tile_rows(const matrix *gated, int n_slots, int n_matrices)
                                              : 128;
 }
 
-/* cuBLASLt cannot activate as it writes. */
+/* cuBLASLt cannot activate as it writes, but has more shapes of tile. So we win where wide tiles fill their
+ * waves, and where a product is so short that one more launch tells. */
+static bool wins_by_activating(const matrix &m, int n_rows)
+{
+    constexpr int64_t SHORT_ITEMS = 8 << 20;
+    int n_processors = cuda_attribute(cudaDevAttrMultiProcessorCount);
+    int64_t n_tiles = (int64_t)CEIL_DIV(n_rows, WIDE_ROWS) * CEIL_DIV(m.n_out, WIDE_CHANNELS),
+            room = ROUND_UP(n_tiles, n_processors) * WIDE_ROWS * WIDE_CHANNELS;
+    bool is_short = (int64_t)m.n_out * m.n_in <= SHORT_ITEMS && n_tiles <= n_processors;
+    return is_short || 10 * (int64_t)n_rows * m.n_out >= 9 * room;
+}
+
 bool cuda_product_is_fastest(const matmul_op *op)
 {
     const matrix &m = *op->weights;
     return m.format.element != DTYPE_BF16 || (op->n_rows <= MIN_TILE_ROWS && device_has_warp_groups()) ||
-           (op->activated && is_staged(m) && wide_takes(m, true));
+           (op->activated && is_staged(m) && wide_takes(m, true) && wins_by_activating(m, op->n_rows));
 }
 
 static bool may_be_half_wide(const product &p)
@@ -67,14 +78,14 @@ static int cycles_of(const product &p, int tile_rows)
     constexpr struct {
         int wide, half_empty, narrow_128, narrow_64, narrow_32;
     } OF_BF16 = {1100, 680, 600, 410, 270}, OF_FP8 = {1300, 1050, 1200, 640, 270},
-      OF_FP4 = {2300, 1600, 1200, 640, 300}, OF_DEQUANTIZED = {2400, 1730, 1220, 700, 420};
+      OF_FP4 = {2300, 1600, 1200, 640, 300}, OF_DEQUANTIZED = {2350, 1630, 1300, 500, 340};
     const auto &of = is_dequantized(p.weights)                ? OF_DEQUANTIZED
                      : p.weights.format.element == DTYPE_E2M1 ? OF_FP4
                      : p.weights.format.element == DTYPE_E4M3 ? OF_FP8
                                                               : OF_BF16;
     return tile_rows == WIDE  ? (p.op.n_rows <= WIDE_ROWS / 2 ? of.half_empty : of.wide)
            : tile_rows == 128 ? (may_be_half_wide(p) ? 760 : of.narrow_128)
-           : tile_rows == 64  ? of.narrow_64
+           : tile_rows == 64  ? (narrow_channels(p, 64) > 128 ? 1400 : of.narrow_64)
                               : of.narrow_32;
 }
 

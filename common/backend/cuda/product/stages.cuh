@@ -25,7 +25,8 @@ struct stage_shape {
     static constexpr int ROWS = ROWS_, PANELS = PANELS_, GROUPS = GROUPS_,
                          THREADS = (1 + GROUPS + WIDENS_) * GROUP_THREADS;
     static constexpr bool OWN_INPUTS = OWN_INPUTS_, WIDENS = WIDENS_, CODED = INPUT != DTYPE_BF16;
-    static constexpr bool MAY_SPLIT = dequantizes(TYPE, INPUT);
+    static constexpr bool DEQUANTIZES = dequantizes(TYPE, INPUT), MAY_SPLIT = DEQUANTIZES && GROUPS < 3;
+    static constexpr int MOST_CHANNELS = GROUPS == 2 ? WIDE_CHANNELS : GROUPS * 64;
     static constexpr int LOADERS = OWN_INPUTS ? GROUP_THREADS - WARP : GROUP_THREADS;
     static constexpr int INPUT_PANELS = PANELS * columns_in_line(TYPE) / columns_in_line(INPUT);
     static constexpr int INPUT_BYTES = OWN_INPUTS ? 0 : INPUT_PANELS * ROWS * LINE_BYTES;
@@ -181,34 +182,39 @@ DEVICE void copy_box(arrival &filled, void *to, const CUtensorMap &map, int line
 /* One loader's pieces of listed rows. It has one warp's speed, so a copy is kept to one instruction. */
 template <typename S> struct row_gatherer {
     static constexpr int PASS = GROUP_THREADS / 8, PASSES = CEIL_DIV(S::ROWS, PASS);
-    const char *pieces[PASSES];
-    int line = threadIdx.x / 8, n_rows, n_panels_left;
+    const uint4 *column;      /* this loader's piece of the first row */
+    uint32_t rows_at[PASSES]; /* in pieces */
+    uint32_t place = kept(piece_offset(threadIdx.x / 8, threadIdx.x % 8));
+    int n_rows_on, n_panels_left; /* The rows count from this loader's first. */
 
     __device__ row_gatherer(const staged_product &job, const row_tile &rows)
-        : n_rows(rows.n_rows), n_panels_left(job.plan.n_input_panels)
+        : n_rows_on(kept(rows.n_rows - threadIdx.x / 8)), n_panels_left(job.plan.n_input_panels)
     {
         const product &p = job.p;
-        const char *in = S::CODED ? (const char *)p.op.coded_in.codes : (const char *)p.op.in;
-        int64_t row_bytes = S::CODED ? p.op.coded_in.stride : p.op.in_stride * sizeof(bf16);
+        column = (S::CODED ? (const uint4 *)p.op.coded_in.codes : (const uint4 *)p.op.in) + threadIdx.x % 8;
+        int row_pieces = (S::CODED ? p.op.coded_in.stride : p.op.in_stride * (int)sizeof(bf16)) / 16;
         if (!p.groups.in_rows)
             return;
         int listed[PASSES];
         unrolled<PASSES>([&](int i) {
-            listed[i] = __ldcg(&p.groups.in_rows[rows.first + min(line + i * PASS, n_rows - 1)]);
+            listed[i] =
+                __ldcg(&p.groups.in_rows[rows.first + min((int)threadIdx.x / 8 + i * PASS, rows.n_rows - 1)]);
         });
-        unrolled<PASSES>(
-            [&](int i) { pieces[i] = in + input_of(p, listed[i]) * row_bytes + threadIdx.x % 8 * 16; });
+        unrolled<PASSES>([&](int i) { rows_at[i] = kept(input_of(p, listed[i]) * row_pieces); });
     }
 
     __device__ void copy_next(uint32_t to)
     {
-        to += piece_offset(line, threadIdx.x % 8);
-        unrolled<S::INPUT_PANELS, PASSES>([&](int panel, int i) {
-            if (line + i * PASS < n_rows)
-                copy_async(to + (panel * S::ROWS + i * PASS) * LINE_BYTES, pieces[i] + panel * LINE_BYTES,
-                           panel == 0 || panel < n_panels_left);
+        unrolled<PASSES>([&](int i) {
+            const uint4 *from;
+            asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(from) : "r"(rows_at[i]), "l"(column));
+            if (i * PASS < n_rows_on)
+                unrolled<S::INPUT_PANELS>([&](int panel) {
+                    copy_async(to + place + (panel * S::ROWS + i * PASS) * LINE_BYTES, from + panel * 8,
+                               panel == 0 || panel < n_panels_left);
+                });
         });
-        unrolled<PASSES>([&](int i) { pieces[i] += S::INPUT_PANELS * LINE_BYTES; });
+        column += S::INPUT_PANELS * 8;
         n_panels_left -= S::INPUT_PANELS;
     }
 };
@@ -221,7 +227,7 @@ template <typename S> DEVICE void load_stages(const staged_product &job, stage_r
     bool has_waited = S::OWN_INPUTS || p.groups.just_listed, gathered = p.groups.in_rows != nullptr;
     step_range steps = own_steps<S>(plan);
     each_tile<S>(job, ring, [&](const product_tile &tile) {
-        unit_loader<S::TYPE, S::INPUT, S::PANELS> units(p, tile, thread);
+        unit_loader<S::TYPE, S::INPUT, S::PANELS, S::MOST_CHANNELS> units(p, tile, thread);
         int first_line = weight_row(p, tile, 0) / rows_in_line(S::TYPE), n_early = 0;
         auto copy_weights = [&](const stage_ring &to, int step) {
             if (thread == S::LOADERS - WARP) { /* in a warp that has least else to copy */
@@ -268,7 +274,9 @@ template <typename S, typename Multiply, typename Widen = int>
 DEVICE void run_stages(const staged_product &job, Multiply multiply, [[maybe_unused]] Widen widen = {})
 {
     extern __shared__ __align__(1024) char staged_memory[];
-    stage_ring ring = {job.plan, staged_memory};
+    /* The compiler would otherwise find its address again at each use, from a slow special register. */
+    stage_ring ring = {job.plan,
+                       static_cast<char *>(__cvta_shared_to_generic(agreed(shared_address(staged_memory))))};
     if (S::OWN_INPUTS && job.p.starts_next)
         let_next_start();
     if (threadIdx.x < job.plan.n_stages) {

@@ -148,11 +148,11 @@ template <typename T> struct tile_sums {
                 uint32_t a[1][LINE_STEPS][4];
                 packed_half<T::TYPE> packed;
                 int unit = p.layout.bytes_of_unit;
+                packed_places<T::TYPE> places(p.runs, T::PANELS * unit, channels_from(first_channel));
                 unrolled<2>([&](int half) {
-                    packed.read(p.runs, stage + panel * T::LINES * LINE_BYTES,
-                                stage + T::UNITS_AT + panel * unit, T::PANELS * unit,
-                                channels_from(first_channel), half);
-                    packed.dequantize(p.runs, a[0]);
+                    packed.read(places, shared_address(stage) + panel * T::LINES * LINE_BYTES,
+                                shared_address(stage) + T::UNITS_AT + panel * unit, half);
+                    packed.dequantize(p.runs, half, a[0]);
                     add_bf16(a, stage, 2 * panel + half);
                 });
             } else {

@@ -100,8 +100,7 @@ template <typename Source> struct row_writer {
         write_nibbles([&](int column, int lane) {
             uint32_t word = 0;
             unrolled<4, 2>([&](int pair, int half) {
-                word |= place_code(m.format.element, code(column + 8 * pair + 2 * lane + half), pair)
-                        << 16 * half;
+                word |= place_code(m.format.element, code(column + 8 * pair + 2 * lane + half), pair, half);
             });
             return word;
         });
@@ -184,7 +183,7 @@ template <typename Source> struct row_writer {
         write_dequantized_codes([&](int column) { return nibble(column); });
         int n_columns = has_bare_scales(m.format) ? RUN_COLUMNS : E4M3_BLOCK * 4 / unit_row_bytes(m.format);
         for (int column = threadIdx.x * n_columns; column < n_cols; column += THREADS * n_columns) {
-            bf16 scale = bf16_from_float(source.scale(column));
+            bf16 scale = bf16_from_float(source.scale(column) * U4_DIVISOR);
             if (has_bare_scales(m.format))
                 item_at<bf16>(column) = scale;
             else
