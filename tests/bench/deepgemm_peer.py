@@ -56,7 +56,7 @@ def experts(n_experts: int, n_chosen: int, width: int, inner: int) -> dict[int, 
         room, (_, n_out, n_in) = deep_gemm.align(int(max(map(max, counts))), BLOCK), stack[0].shape
         x, out = inputs(n_experts, room, n_in), outputs(n_experts, room, n_out)
         expected = deep_gemm.ceil_div(int(counts[0].sum()), n_experts)
-        return [partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, x, stack, out, each, expected) for each in counts]
+        return [partial(deep_gemm.fp8_m_grouped_gemm_nt_masked, x, stack, out, each, expected) for each in counts]
 
     def contiguous(counts: list[torch.Tensor], stack: Coded) -> list[Callable]:
         calls, (_, n_out, n_in) = [], stack[0].shape
