@@ -5,22 +5,19 @@ BATON_BUILD names the build folder.
 """
 
 import argparse
-import mmap
-import os
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
 from cluster import Cluster, free_port, launch, wait_for
+from speed.disk_rate import evict, read_seconds
 
 STARTS, IDLE_S = 5, 10
-READERS, PIECE_BYTES = 8, 4 << 20
 
 
 def cpu_seconds(parent: int) -> float:
@@ -42,33 +39,6 @@ def ready_seconds(flags: list[str]) -> float:
     with timed_start(flags) as (cluster, seconds):
         cluster.process.terminate()
         cluster.process.wait()  # for its workers, whose memory the next start needs
-    return seconds
-
-
-def evict(files: list[Path]) -> None:
-    """From the page cache."""
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read_seconds(files: list[Path]) -> float:
-    """The disk's own time: direct reads on several threads, into memory that is already there."""
-
-    def read(own: list[tuple[int, int]]) -> None:
-        with mmap.mmap(-1, PIECE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as memory:
-            for fd, offset in own:
-                os.preadv(fd, [memory], offset)
-
-    fds = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in files]
-    pieces = [(fd, offset) for fd in fds for offset in range(0, os.fstat(fd).st_size, PIECE_BYTES)]
-    begin = time.perf_counter()
-    with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(read, [pieces[i::READERS] for i in range(READERS)]))
-    seconds = time.perf_counter() - begin
-    for fd in fds:
-        os.close(fd)
     return seconds
 
 

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--sessions", metavar="FILE", type=Path, help="recorded turns for `agents`, as for baton bench")
     parser.add_argument("--gguf", metavar="FILE", help="the default model in 16 bits, for llama-cpp-python")
     parser.add_argument("--checkpoint", metavar="DIR", type=Path, help="where `ready` keeps its 16 GB between runs")
-    parser.add_argument("--cold", action="store_true", help="`ready` drops the checkpoint from the page cache first")
+    parser.add_argument("--cold", action="store_true", help="`ready` also loads from the disk itself, beside its rate")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="also draw throughput against time per token")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(groups | parts):

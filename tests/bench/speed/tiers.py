@@ -1,16 +1,14 @@
 """The prefix cache below the pool: how soon a prompt comes back, and what keeping it costs."""
 
-import mmap
-import os
 import statistics
 import tempfile
 import time
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import table
 from cluster import PAGE, Cluster, wait_for
+from disk_rate import read_seconds
 from gpu import serving
 from shapes import QWEN3
 from stalls import LONG_TOKENS, SHORT_TOKENS, WARM_TOKENS, Streams
@@ -18,7 +16,6 @@ from timing import first_tokens_seconds
 
 ONE_PROMPT = f"--prefill 0 --kv-tokens {LONG_TOKENS + 5 * 1024}"
 N_CONVERSATIONS, CONVERSATION_TOKENS, TURN_TOKENS = 24, 20000, 200
-READERS = 8
 
 
 def tier(cluster: Cluster, name: str) -> dict:
@@ -41,22 +38,6 @@ def host(_: Namespace) -> None:
     table.speed(f"{QWEN3.name}: first token of {LONG_TOKENS:,} from host memory", warm, "Cold", without, 10)
     table.speed("That prompt cold, while host memory grows and is written", cold, "Without it", without, 0.98)
     table.speed("The longest gap in a stream while it is loaded", gap, "Limit", 0.05, 1)
-
-
-def read_seconds(files: list[Path]) -> float:
-    """The disk's own time: direct reads on several threads, into memory that is already there."""
-
-    def read(own: list[Path], memory: mmap.mmap) -> None:
-        for file in own:
-            with open(os.open(file, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as opened:
-                opened.readinto(memory)
-
-    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-    memories = [mmap.mmap(-1, files[0].stat().st_size, flags) for _ in range(READERS)]
-    begin = time.perf_counter()
-    with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(read, [files[i::READERS] for i in range(READERS)], memories))
-    return time.perf_counter() - begin
 
 
 def disk(_: Namespace) -> None:
