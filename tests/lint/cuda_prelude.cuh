@@ -39,7 +39,8 @@ template <typename A, typename B> __host__ __device__ auto max(A a, B b)
     return a > b ? a + B() : b + A();
 }
 
-__device__ float __expf(float), __frcp_rn(float), __fdividef(float, float), __fmul_rn(float, float);
+__device__ float __expf(float), __frcp_rn(float), __frcp_rd(float), __fdividef(float, float),
+    __fmul_rn(float, float), __fmul_rd(float, float);
 __device__ float __uint_as_float(unsigned);
 __device__ unsigned __float_as_uint(float);
 __device__ unsigned long long __float2ull_rn(float);
@@ -55,6 +56,8 @@ __device__ unsigned __ballot_sync(unsigned, int), __byte_perm(unsigned, unsigned
     __reduce_max_sync(unsigned, unsigned), atomicInc(unsigned *, unsigned);
 __device__ size_t __cvta_generic_to_shared(const void *);
 __device__ void *__cvta_shared_to_generic(size_t);
+__device__ unsigned __funnelshift_l(unsigned, unsigned, unsigned),
+    __funnelshift_r(unsigned, unsigned, unsigned);
 template <typename T> __device__ T __ldcg(const T *);
 template <typename T> __device__ T __ldcs(const T *);
 template <typename T> __device__ void __stcg(T *, T);

@@ -72,11 +72,20 @@ static block_name name_in_expert(const workspace *ws, int expert, const char *pa
     return name_in_experts(ws, rest);
 }
 
+static int count_route_parts(int width)
+{
+    enum { PART_ALIGN = 64, LEAST_COLUMNS = 128 };
+    int n_parts = MAX_ROUTE_PARTS;
+    while (n_parts > 1 && (width % (n_parts * PART_ALIGN) || width < n_parts * LEAST_COLUMNS))
+        n_parts--;
+    return n_parts;
+}
+
 /* A matrix for each part of the columns, with the gate of the shared expert after those of the others. */
 static linear load_gate(const workspace *ws)
 {
     const moe_config *c = &ws->config->moe;
-    int width = ws->config->width, n_parts = width % (MAX_ROUTE_PARTS * E4M3_BLOCK) ? 1 : MAX_ROUTE_PARTS;
+    int width = ws->config->width, n_parts = count_route_parts(width);
     int n_logits = c->n_experts + (c->gated_shared_width > 0), n_in = width / n_parts;
     matrix *stack = weights_matrix(ws->weights, n_parts, n_logits, n_in);
     float *rows = xcalloc((size_t)n_logits * width, sizeof *rows),

@@ -128,9 +128,11 @@ DEVICE candidate draw_in_segment(const float (&own)[LANE_TOKENS], int segment, f
         return sample_noise(stream, c.token) - (largest - c.logit) / temperature;
     };
     float bounds[LANE_TOKENS], highest = -INFINITY;
+    float coolness =
+        __frcp_rd(temperature); /* Rounded down, it still gives upper bounds, with no division. */
     candidate favourite = {-INFINITY, 0};
     unrolled<LANE_TOKENS>([&](int i) {
-        bounds[i] = noise_bound(stream, token_at(segment, i)) - (largest - own[i]) / temperature;
+        bounds[i] = noise_bound(stream, token_at(segment, i)) - __fmul_rd(largest - own[i], coolness);
         if (bounds[i] > highest)
             highest = bounds[i], favourite = {own[i], token_at(segment, i)};
     });
