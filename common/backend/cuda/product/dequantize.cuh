@@ -74,10 +74,12 @@ DEVICE uint32_t both_halves(uint32_t pair, int half)
     return spread;
 }
 
-/* Where a lane finds its two channels' codes in a panel, and their scales among a block's units. */
-template <dtype TYPE> struct packed_places {
-    static constexpr int WORDS = TYPE == DTYPE_U4 ? 2 : 1; /* of scales, for half a block */
-    uint32_t codes[2][2], scales[2][2][WORDS];             /* [half, side] */
+/* Where a lane finds its two channels' codes in a panel, and their scales among a block's units. ONE_WORD
+ * promises that a row has no more there, as in the commonest U4, which then takes fewer instructions. */
+template <dtype TYPE, bool ONE_WORD = false> struct packed_places {
+    static_assert(TYPE == DTYPE_U4 || !ONE_WORD);
+    static constexpr int WORDS = TYPE == DTYPE_U4 && !ONE_WORD ? 2 : 1; /* of scales, for half a block */
+    uint32_t codes[2][2], scales[2][2][WORDS];                          /* [half, side] */
 
     /* They stay in registers, since the products are bound by how many instructions they take. */
     __device__ packed_places(const run_finder &finder, int unit_stride, lane_channels channels)
@@ -88,20 +90,20 @@ template <dtype TYPE> struct packed_places {
             unrolled<WORDS>([&](int run) {
                 scales[half][side][run] =
                     kept(channel / GROUP_ROWS * unit_stride + channel % GROUP_ROWS * finder.row_bytes +
-                         finder.word_at[2 * half + run]);
+                         (ONE_WORD ? 0 : finder.word_at[2 * half + run]));
             });
         });
     }
 };
 
 /* A lane's share of half a block of two channels. */
-template <dtype TYPE> struct packed_half {
-    static constexpr int WORDS = packed_places<TYPE>::WORDS;
+template <dtype TYPE, bool ONE_WORD = false> struct packed_half {
+    static constexpr int WORDS = packed_places<TYPE, ONE_WORD>::WORDS;
     uint2 codes[2];
     uint32_t scales[2][WORDS];
 
-    __device__ __forceinline__ void read(const packed_places<TYPE> &places, uint32_t panel, uint32_t units,
-                                         int half)
+    __device__ __forceinline__ void read(const packed_places<TYPE, ONE_WORD> &places, uint32_t panel,
+                                         uint32_t units, int half)
     {
         /* The loads then add the warp's part of each address for free. */
         panel = kept(panel), units = kept(units);
@@ -122,9 +124,10 @@ template <dtype TYPE> struct packed_half {
         constexpr uint32_t EVEN_RAISES = 0x7f007f00, ODD_RAISES = 0x7d007d00;
         constexpr uint32_t LEAST_SCALES = ((254 - MAX_EXPONENT) << 7) * 0x10001;
         unrolled<2, 2>([&](int run, int side) {
-            uint32_t two =
-                look_up_bytes(scales[side][run % WORDS], TYPE == DTYPE_U4 ? u4_offset(U4_DEFAULT_ZERO) : 0,
-                              finder.selectors[2 * half + run]);
+            uint32_t two = scales[side][run % WORDS];
+            if (!ONE_WORD)
+                two = look_up_bytes(two, TYPE == DTYPE_U4 ? u4_offset(U4_DEFAULT_ZERO) : 0,
+                                    finder.selectors[2 * half + run]);
             unrolled<4>([&](int j) {
                 uint32_t pair = pair_of<TYPE>(run ? codes[side].y : codes[side].x, j);
                 a[2 * run + j / 2][j % 2 * 2 + side] =

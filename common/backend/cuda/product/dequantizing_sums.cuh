@@ -5,7 +5,7 @@
 #include "backend/cuda/product/stages.cuh"
 
 /* With M = 2, a lane also has the channels half a wide tile after its own. */
-template <typename S, int M, int N>
+template <typename S, bool ONE_WORD = false, int M, int N>
 DEVICE void add_dequantized(float (&totals)[M][N][4], const staged_product &job, stage_ring &ring,
                             lane_channels own, int n_steps)
 {
@@ -15,8 +15,8 @@ DEVICE void add_dequantized(float (&totals)[M][N][4], const staged_product &job,
     constexpr int HALVES = 2 * S::PANELS * M, PANEL_BYTES = S::GROUPS * M * 64 / 2 * LINE_BYTES;
     const run_finder &finder = job.p.runs;
     int unit = job.p.layout.bytes_of_unit, before = -1;
-    packed_places<S::TYPE> places(finder, S::PANELS * unit, own);
-    packed_half<S::TYPE> packed[2];
+    packed_places<S::TYPE, ONE_WORD> places(finder, S::PANELS * unit, own);
+    packed_half<S::TYPE, ONE_WORD> packed[2];
     uint32_t weights[2][LINE_STEPS][4];
     auto read = [&](int i) {
         int block = i / M / 2, later = i % M * WIDE_CHANNELS / 2;

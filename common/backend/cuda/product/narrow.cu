@@ -110,8 +110,11 @@ template <typename S> struct narrow_sums {
         step_range steps = own_steps<S>(job.plan);
         for (int step = steps.first; step < steps.end; step += job.plan.part_steps) {
             float sums[1][N][4] = {};
-            add_dequantized<S>(sums, job, ring, channels_from(16 * warp),
-                               min(job.plan.part_steps, steps.end - step));
+            int n_steps = min(job.plan.part_steps, steps.end - step);
+            if (S::TYPE == DTYPE_U4 && job.p.runs.row_bytes == sizeof(uint32_t))
+                add_dequantized<S, S::TYPE == DTYPE_U4>(sums, job, ring, channels_from(16 * warp), n_steps);
+            else
+                add_dequantized<S>(sums, job, ring, channels_from(16 * warp), n_steps);
             unrolled<N, 4>([&](int n, int i) { totals[n][i] += sums[0][n][i]; });
             if (!S::MAY_SPLIT)
                 return;

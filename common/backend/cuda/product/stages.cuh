@@ -296,6 +296,8 @@ DEVICE void run_stages(const staged_product &job, Multiply multiply, [[maybe_unu
     if (warp < GROUP_THREADS / WARP) {
         if constexpr (S::GROUPS == 2)
             use_registers<S::TYPE != DTYPE_BF16 ? 56 : 72>();
+        else if constexpr (S::DEQUANTIZES && S::ROWS == 64)
+            use_registers<56, 4>();
         if (warp < S::LOADERS / WARP)
             load_stages<S>(job, ring);
         else
@@ -303,6 +305,8 @@ DEVICE void run_stages(const staged_product &job, Multiply multiply, [[maybe_unu
     } else if (!S::WIDENS || warp < (1 + S::GROUPS) * GROUP_THREADS / WARP) {
         if constexpr (S::GROUPS == 2)
             use_registers<S::WIDENS ? 208 : S::TYPE != DTYPE_BF16 ? 224 : 216>();
+        else if constexpr (S::DEQUANTIZES && S::ROWS == 64) /* A processor has four groups in all. */
+            use_registers<S::GROUPS == 1 ? 200 : 152, 4>();
         multiply(ring);
     } else if constexpr (S::WIDENS) {
         use_registers<40>();
