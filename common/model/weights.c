@@ -244,6 +244,11 @@ const int32_t *weights_ids(weights *w, const char *name, int n_rows, int n_cols,
     return on_device;
 }
 
+float *weights_room_to_read(const weights *w, size_t count)
+{
+    return xcalloc(loading(w) ? count : 0, sizeof(float));
+}
+
 bool weights_read_rows(weights *w, const char *name, cut rows, int n_cols, float *out)
 {
     stored_matrix found;

@@ -69,6 +69,9 @@ const int32_t *weights_ids(weights *w, const char *name, int n_rows, int n_cols,
 /* Any other tensor that is kept in F32; `n_rows` is 0 for a vector. */
 const float *weights_floats(weights *w, const char *name, int n_rows, int n_cols);
 
+/* Zeros to read into, which the caller frees. A pass that only measures reads nothing, and gets none. */
+float *weights_room_to_read(const weights *w, size_t count);
+
 /* Writes a tensor to host memory as F32. False if there is nothing to load, or after a failure. */
 bool weights_read(weights *w, const char *name, int n_rows, int n_cols, float *out);
 

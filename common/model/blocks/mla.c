@@ -127,7 +127,7 @@ static expansion load_expansion(const workspace *ws, int nope)
     expansion e = {.expand = weights_matrix(ws->weights, 1, n_rows, rank)};
     e.keys = weights_matrix(ws->weights, n_heads, rank, nope);
     e.values = weights_matrix(ws->weights, n_heads, c->v_dim, rank);
-    float *published = xcalloc((size_t)n_rows * rank, sizeof *published);
+    float *published = weights_room_to_read(ws->weights, (size_t)n_rows * rank);
     float *transposed = xcalloc((size_t)rank * nope, sizeof *transposed);
     if (weights_read_rows(ws->weights, "self_attn.kv_b_proj.weight", own, rank, published)) {
         backend *b = ws->backend;

@@ -88,12 +88,12 @@ static linear load_gate(const workspace *ws)
     int width = ws->config->width, n_parts = count_route_parts(width);
     int n_logits = c->n_experts + (c->gated_shared_width > 0), n_in = width / n_parts;
     matrix *stack = weights_matrix(ws->weights, n_parts, n_logits, n_in);
-    float *rows = xcalloc((size_t)n_logits * width, sizeof *rows),
-          *part = xcalloc((size_t)n_logits * n_in, sizeof *part);
+    float *rows = weights_room_to_read(ws->weights, (size_t)n_logits * width),
+          *part = weights_room_to_read(ws->weights, (size_t)n_logits * n_in);
     bool loading = weights_read(ws->weights, name_in_router(ws, "weight").text, c->n_experts, width, rows);
     if (c->gated_shared_width)
         weights_read(ws->weights, "mlp.shared_expert_gate.weight", 1, width,
-                     rows + (size_t)c->n_experts * width);
+                     loading ? rows + (size_t)c->n_experts * width : NULL);
     for (int index = 0; index < n_parts && loading; index++) {
         for (size_t row = 0; row < (size_t)n_logits; row++)
             memcpy(part + row * n_in, rows + row * width + index * n_in, n_in * sizeof *part);
