@@ -19,6 +19,17 @@ static void check_events(const buf *stream)
             CHECK(fuzz_is_json((text_span){line + strlen(DATA), (size_t)(end - line) - strlen(DATA)}));
 }
 
+/* A reply is written a slice at a time, as its client reads. */
+static void read_slices(reply *r, buf *out)
+{
+    do {
+        buf slice = {0};
+        reply_write(r, &slice);
+        buf_append(out, buf_text(&slice), slice.length);
+        buf_free(&slice);
+    } while (reply_has_more(r));
+}
+
 static void say(reply *r, const api_request *request, size_t choice, const token_vec *tokens, buf *out)
 {
     static int32_t top_tokens[64];
@@ -33,7 +44,8 @@ static void say(reply *r, const api_request *request, size_t choice, const token
         output.tokens = &tokens->items[output.first_index];
         if (output.first_index + 1 == tokens->count || output.first_index + 1 == request->sampling.max_tokens)
             output.finish = choice % 2 ? WIRE__FINISH__FINISH_LENGTH : WIRE__FINISH__FINISH_STOP;
-        ended = reply_add(r, choice, &output, out);
+        ended = reply_add(r, choice, &output, NULL);
+        read_slices(r, out);
         CHECK(ended || !output.finish);
     }
 }
