@@ -41,7 +41,7 @@ def host(_: Namespace) -> None:
 
 
 def disk(_: Namespace) -> None:
-    """After a restart. TMPDIR chooses the disk."""
+    """After a restart. TMPDIR chooses the disk. One that is slower than computing is given up."""
     prompts = QWEN3.prompts(1, LONG_TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         flags, n_pages = f"{ONE_PROMPT} --disk-cache {folder}", (LONG_TOKENS - 1) // PAGE
@@ -50,12 +50,15 @@ def disk(_: Namespace) -> None:
             wait_for(lambda: tier(cluster, "disk_cache")["used"] == n_pages, "the writes")
         with serving(QWEN3, flags) as cluster:
             first_tokens_seconds(cluster, QWEN3.prompts(1, SHORT_TOKENS))
-            seconds = first_tokens_seconds(cluster, prompts)
-            wait_for(lambda: tier(cluster, "disk_cache")["loaded"] == n_pages, "a report of the reads")
+            begin = time.perf_counter()
+            n_cached = cluster.ask({"prompt": prompts[0]}, max_tokens=1).cached
+            seconds = time.perf_counter() - begin
         files = list(Path(folder).glob("*/*/*"))
         own = read_seconds(files)
         other = f"Reading its files at {sum(file.stat().st_size for file in files) / own / 1e9:.1f} GB/s"
-    table.speed(f"{QWEN3.name}: first token of {LONG_TOKENS:,} from disk", seconds, other, own, 0.8)
+    table.speed(
+        f"{QWEN3.name}: first token of {LONG_TOKENS:,}, {n_cached:,} of them from disk", seconds, other, own, 0.8
+    )
 
 
 def turns(_: Namespace) -> None:
