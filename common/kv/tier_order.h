@@ -14,8 +14,9 @@ typedef enum {
     ORDER_CLEAR, /* the disk */
 } order_kind;
 
-/* Each lane carries out its orders one after another, and never waits for another lane. */
-enum { N_READ_LANES = 4 };
+/* Each lane carries out its orders one after another, and never waits for another lane. A lane checks what
+ * it has read, so a fast disk needs many. */
+enum { N_READ_LANES = 8 };
 typedef enum {
     LANE_GROW,
     LANE_SAVE,

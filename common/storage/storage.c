@@ -18,7 +18,7 @@
 enum {
     GROWTH_BYTES = 32 << 20, /* Pinning so many fits in the shortest step. */
     COPY_BYTES = 32 << 20,   /* A step's own small copies may wait behind so many. */
-    DISK_COPY_BYTES = 8 << 20,
+    DISK_COPY_BYTES = 4 << 20,
     CHANGES_AT_ONCE = 8192,
     COMPLAINT_INTERVAL_MS = 60000,
     OPEN_PATIENCE_S = 5,

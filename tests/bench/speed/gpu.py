@@ -34,7 +34,8 @@ def reference(name: str) -> Any:
 def describe() -> str:
     found = reference("ceilings")
     products = f"{found['flops'] / 1e12:.0f} TFLOP/s in BF16, {found['fp8_flops'] / 1e12:.0f} for FP8 weights"
-    return f"{found['gpu']}: copy {found['bytes_per_s'] / 1e9:.0f} GB/s; products at {products}"
+    copies = f"copy {found['bytes_per_s'] / 1e9:.0f} GB/s, from the host {found['upload_bytes_per_s'] / 1e9:.0f}"
+    return f"{found['gpu']}: {copies}; products at {products}"
 
 
 @contextmanager

@@ -34,10 +34,11 @@ def noise(*size: int) -> torch.Tensor:
 def ceilings() -> dict:
     """Products run for long enough to reach the power limit. A GPU without FP8 is held to its BF16 rate."""
     source, square = noise(1 << 30), noise(8192, 8192)
-    target = torch.empty_like(source)
+    target, pinned = torch.empty_like(source), torch.empty(1 << 28, dtype=source.dtype, pin_memory=True)
     found = {
         "gpu": torch.cuda.get_device_name(),
         "bytes_per_s": 2 * source.nbytes / seconds_each(lambda: target.copy_(source), 20),
+        "upload_bytes_per_s": pinned.nbytes / seconds_each(lambda: target[: len(pinned)].copy_(pinned), 4),
         "flops": 2 * 8192**3 / seconds_each(lambda: square @ square.T, 200),
     }
     if torch.cuda.get_device_capability() < (8, 9):

@@ -41,24 +41,29 @@ def host(_: Namespace) -> None:
 
 
 def disk(_: Namespace) -> None:
-    """After a restart. TMPDIR chooses the disk. One that is slower than computing is given up."""
+    """After a restart. TMPDIR chooses the disk. One that is slower than computing is given up, so in a second run
+    tiny chunks slow the computing."""
     prompts = QWEN3.prompts(1, LONG_TOKENS)
+
+    def restarted(more_flags: str) -> tuple[float, int]:
+        with serving(QWEN3, f"{flags} {more_flags}") as cluster:
+            first_tokens_seconds(cluster, QWEN3.prompts(1, SHORT_TOKENS))
+            begin = time.perf_counter()
+            n_cached = cluster.ask({"prompt": prompts[0]}, max_tokens=1).cached
+            return time.perf_counter() - begin, n_cached
+
     with tempfile.TemporaryDirectory() as folder:
         flags, n_pages = f"{ONE_PROMPT} --disk-cache {folder}", (LONG_TOKENS - 1) // PAGE
         with serving(QWEN3, flags) as cluster:
             first_tokens_seconds(cluster, prompts)
             wait_for(lambda: tier(cluster, "disk_cache")["used"] == n_pages, "the writes")
-        with serving(QWEN3, flags) as cluster:
-            first_tokens_seconds(cluster, QWEN3.prompts(1, SHORT_TOKENS))
-            begin = time.perf_counter()
-            n_cached = cluster.ask({"prompt": prompts[0]}, max_tokens=1).cached
-            seconds = time.perf_counter() - begin
+        runs = {"": restarted(""), ", with prefill slowed": restarted("--chunk-tokens 32")}
         files = list(Path(folder).glob("*/*/*"))
         own = read_seconds(files)
         other = f"Reading its files at {sum(file.stat().st_size for file in files) / own / 1e9:.1f} GB/s"
-    table.speed(
-        f"{QWEN3.name}: first token of {LONG_TOKENS:,}, {n_cached:,} of them from disk", seconds, other, own, 0.8
-    )
+    for how, (seconds, n_cached) in runs.items():
+        what = f"{QWEN3.name}: first token of {LONG_TOKENS:,}, {n_cached:,} of them from disk{how}"
+        table.speed(what, seconds, other, own, 0.8)
 
 
 def turns(_: Namespace) -> None:
