@@ -54,7 +54,7 @@ template <typename Shape> struct grouped_writer : grouped_work {
             int ticket = exchange.ticket = (int)seen - (n_blocks - n_mergers);
             if (ticket >= 0 && ticket < n_mergers - 1) {
                 while (seen < n_blocks)
-                    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+                    seen = load_acquiring(count);
                 atomicInc(count, last);
             }
         }

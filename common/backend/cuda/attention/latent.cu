@@ -48,6 +48,7 @@ struct split_factors {
 template <typename Keys> struct latent_memory {
     char rotary_queries[ROWS * LINE_BYTES];
     typename Keys::feed::memory feed;
+    arrival queries_read, weighed[Keys::feed::STAGES]; /* racecheck loses track of a bar.arrive */
     float rescales[Keys::feed::STAGES][ROWS];
     split_factors factors[2][ROWS]; /* of even and odd splits */
     float2 total_stats[ROWS];
@@ -168,7 +169,7 @@ template <typename Keys> struct scorer {
         });
         pin(q);
         publish_to_groups();
-        arrive(QUERIES_READ, THREADS);
+        b.shared.queries_read.arrive();
     }
 
     /* Operands cannot be in the lowest 24 registers, which leaves room for all steps but one. So the first
@@ -184,9 +185,9 @@ template <typename Keys> struct scorer {
         group_mma<false, ADDS>(scores, copy, keys);
     }
 
-    DEVICE void pass_weights(unsigned tile)
+    __device__ void pass_weights(unsigned tile) const
     {
-        arrive(WEIGHED + tile % Keys::feed::STAGES, THREADS);
+        b.shared.weighed[tile % b.STAGES].arrive();
     }
 
     __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], unsigned tile, bool holds_weights)
@@ -412,13 +413,13 @@ template <typename Keys> struct adder {
         const portion &work = b.shared.range.work;
         auto feed = b.keys.open(b.p, b.shared.range, b.shared.feed);
         feed.start();
-        meet(QUERIES_READ, THREADS);
+        b.shared.queries_read.await(0);
         feed.fill_last_stage();
         for (int split = work.first_split, tile = 0; split < work.end_split; split++) {
             unrolled<PARTS * PIECES, 4>([&](int piece, int i) { sums_of(piece, i / 2)[i % 2] = 0; });
             int end = b.end_tile(split);
             do {
-                meet(WEIGHED + (unsigned)tile % b.STAGES, THREADS);
+                b.shared.weighed[(unsigned)tile % b.STAGES].await((unsigned)tile / b.STAGES);
                 add(tile);
                 feed.refill(tile);
             } while (++tile < end);
@@ -486,6 +487,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
         clear_padding(p.op);
         if (threadIdx.x == 0) {
             block.shared.by_heads = by_heads;
+            block.shared.queries_read.open(GROUP_THREADS);
+            unrolled<block.STAGES>([&](int stage) { block.shared.weighed[stage].open(GROUP_THREADS); });
             block.shared.feed.open();
         }
         if (!(p.row_parts ? take_piece(p, plan, block.shared) : take_portion(p, block.shared)))

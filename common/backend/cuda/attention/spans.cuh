@@ -26,7 +26,7 @@ struct span_relay {
     __device__ void await_turn(int *n_folded) const
     {
         for (int seen = 0; seen != lap;)
-            asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(n_folded) : "memory");
+            seen = (int)load_acquiring(n_folded);
     }
 
     __device__ void end_turn(int *n_folded) const

@@ -80,6 +80,14 @@ DEVICE void await_inputs()
 #endif
 }
 
+/* What another block has released is visible after it. */
+DEVICE uint32_t load_acquiring(const void *word)
+{
+    uint32_t seen;
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+    return seen;
+}
+
 /* Tells the compiler that a warp agrees on a value. */
 DEVICE uint32_t agreed(uint32_t value)
 {
