@@ -8,7 +8,7 @@ constexpr int COMBINE_THREADS = 64, N_PRODUCTS = 2;
 
 struct sort_job {
     const int32_t *ids;
-    int32_t *counts, *picks, *n_claimed;
+    int32_t *counts, *picks, *slots, *n_claimed;
     row_tile *tiles;
     int n_picks, n_tiles, tile_rows, first_expert, n_held;
     int32_t *cleared; /* NULL, or the ids again */
@@ -62,9 +62,11 @@ static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
     counts[expert] = first + before;
     int tile = block_prefix(CEIL_DIV(count, job.tile_rows), tile_totals, n_used_tiles);
     unrolled<THREAD_PICKS>([&](int i) {
-        if (own.experts[i] >= 0)
-            job.picks[counts[own.experts[i]] + own.places[i]] = own.pick(i);
-        if (own.experts[i] >= 0 && job.cleared)
+        if (own.experts[i] < 0)
+            return;
+        int slot = counts[own.experts[i]] + own.places[i];
+        job.picks[slot] = own.pick(i), job.slots[own.pick(i)] = slot;
+        if (job.cleared)
             job.cleared[own.pick(i)] = 0;
     });
     if (blockIdx.x > 0)
@@ -77,10 +79,10 @@ static __global__ void __launch_bounds__(SORT_THREADS) sort_kernel(sort_job job)
         job.tiles[tile] = {};
 }
 
-/* Without `results`, a pick of a held expert has the row of its own number in `by_pick`. */
+/* Without `results`, a pick of a held expert has its slot's row of `by_slot`. */
 struct combine_job : moe_combine_op {
-    const bf16 *by_pick;
-    const int32_t *ids;
+    const bf16 *by_slot;
+    const int32_t *ids, *slots; /* the latter NULL if picks were not sorted */
     int first_expert, n_held;
 
     __device__ const char *result_of(int pick) const
@@ -88,7 +90,8 @@ struct combine_job : moe_combine_op {
         if (results)
             return reinterpret_cast<const char *const volatile *>(results)[pick];
         bool is_held = held_expert(__ldcg(&ids[pick]), first_expert, n_held) >= 0;
-        return is_held ? reinterpret_cast<const char *>(by_pick + (int64_t)pick * width) : nullptr;
+        int64_t slot = slots ? __ldcg(&slots[pick]) : pick;
+        return is_held ? reinterpret_cast<const char *>(by_slot + slot * width) : nullptr;
     }
 };
 
@@ -152,6 +155,7 @@ static __global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
     row_combiner combiner(op);
     norm.in = combined, norm.in_stride = 0;
     norm_row(norm, blockIdx.x, [&] {
+        let_next_start();
         await_inputs();
         if (norm.residual && (int)threadIdx.x * 8 < norm.width)
             asm volatile("prefetch.global.L1 [%0];" ::"l"(norm.residual + combiner.row * norm.width +
@@ -169,7 +173,7 @@ static void launch_combine(const combine_job &job, cudaStream_t stream)
 
 void cuda_moe_combine(const moe_combine_op *op, cudaStream_t stream)
 {
-    launch_combine({*op, nullptr, nullptr, 0, 0}, stream);
+    launch_combine({*op, nullptr, nullptr, nullptr, 0, 0}, stream);
 }
 
 /* The most that any routing can need: an expert's first tile takes at least one pick, and each further one
@@ -191,7 +195,7 @@ bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
     s->n_experts = l->n_experts;
     return allocate(s->tiles, count_tiles(n_picks, MAX_EXPERTS, MIN_TILE_ROWS)) &&
            allocate(s->counts, CEIL_DIV(n_picks, BLOCK_PICKS) * SORT_THREADS) &&
-           allocate(s->n_claimed, N_PRODUCTS) && allocate(s->picks, n_picks) &&
+           allocate(s->n_claimed, N_PRODUCTS) && allocate(s->picks, n_picks) && allocate(s->slots, n_picks) &&
            allocate(s->hidden, (size_t)n_picks * l->expert_width) &&
            (l->max_guests || allocate(s->results, (size_t)n_picks * l->width)) &&
            cuda_coded_rows_grow(&s->coded_in, l->max_guests ? l->max_guests : l->max_rows, 1, l->width) &&
@@ -200,8 +204,9 @@ bool cuda_expert_scratch_alloc(expert_scratch *s, const backend_limits *l)
 
 void cuda_expert_scratch_free(const expert_scratch *s)
 {
-    void *parts[] = {s->tiles,  s->counts,  s->picks,          s->n_claimed,
-                     s->hidden, s->results, s->coded_in.codes, s->coded_hidden.codes};
+    void *parts[] = {s->tiles,   s->counts,         s->picks,
+                     s->slots,   s->n_claimed,      s->hidden,
+                     s->results, s->coded_in.codes, s->coded_hidden.codes};
     for (void *part : parts)
         cudaFree(part);
 }
@@ -229,9 +234,9 @@ static row_groups sort_picks(const moe_experts_op *op, int n_likely_picks, int n
     groups.tile_rows = cuda_tile_rows(op->gate_up, n_likely_picks, n_experts);
     groups.mean_rows = n_likely_picks / n_experts;
     groups.n_tiles = count_tiles(n_picks, n_held, groups.tile_rows);
-    sort_job job = {op->ids,          scratch->counts, scratch->picks, scratch->n_claimed,
-                    scratch->tiles,   n_picks,         groups.n_tiles, groups.tile_rows,
-                    op->first_expert, n_held,          cleared};
+    sort_job job = {op->ids,        scratch->counts, scratch->picks, scratch->slots,   scratch->n_claimed,
+                    scratch->tiles, n_picks,         groups.n_tiles, groups.tile_rows, op->first_expert,
+                    n_held,         cleared};
     if (n_blocks > 1)
         launch(count_kernel, n_blocks, SORT_THREADS, 0, stream, job);
     launch(sort_kernel, n_blocks, SORT_THREADS, 0, stream, job);
@@ -252,9 +257,9 @@ static row_groups group_picks(const moe_experts_op *op, const expert_scratch *sc
     return groups;
 }
 
-/* Leaves a row of `results` for each pick. */
+/* `result_rows` are as row_groups' `out_rows`. */
 static void multiply_picks(const moe_experts_op *op, row_groups groups, bf16 *results,
-                           const expert_scratch *scratch, cudaStream_t stream)
+                           const int32_t *result_rows, const expert_scratch *scratch, cudaStream_t stream)
 {
     groups.slots_per_input = op->n_chosen;
     groups.just_listed = true;
@@ -271,7 +276,7 @@ static void multiply_picks(const moe_experts_op *op, row_groups groups, bf16 *re
     if (cuda_product(&gate_up, &groups, &scratch->coded_in, stream))
         down.coded_in = scratch->coded_hidden;
 
-    groups.out_rows = groups.in_rows;
+    groups.out_rows = result_rows;
     groups.in_rows = nullptr;
     groups.slots_per_input = 1;
     groups.just_listed = false;
@@ -287,14 +292,15 @@ void cuda_moe_guests(const moe_guests_op *op, const expert_scratch *scratch, cud
         return;
     multiply_picks(
         e, sort_picks(e, op->n_likely_picks, e->down->count, const_cast<int32_t *>(e->ids), scratch, stream),
-        e->out, scratch, stream);
+        e->out, scratch->picks, scratch, stream);
 }
 
 void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, cudaStream_t stream)
 {
     if (op->n_rows == 0)
         return;
-    multiply_picks(op, group_picks(op, scratch, stream), scratch->results, scratch, stream);
+    row_groups groups = group_picks(op, scratch, stream);
+    multiply_picks(op, groups, scratch->results, nullptr, scratch, stream);
     moe_combine_op sum = {};
     sum.weights = op->weights;
     sum.shared = op->shared;
@@ -303,7 +309,8 @@ void cuda_moe_experts(const moe_experts_op *op, const expert_scratch *scratch, c
     sum.n_rows = op->n_rows;
     sum.n_chosen = op->n_chosen;
     sum.width = op->down->n_out;
-    combine_job job = {sum, scratch->results, op->ids, op->first_expert, op->down->count};
+    const int32_t *slots = groups.tiles ? scratch->slots : nullptr;
+    combine_job job = {sum, scratch->results, op->ids, slots, op->first_expert, op->down->count};
     if (op->norm)
         launch(combine_norm_kernel, job.n_rows, norm_threads(job.width), job.width * sizeof(bf16), stream,
                job, *op->norm);

@@ -17,9 +17,10 @@ typedef struct {
     row_tile *tiles;
     int32_t *counts;    /* [blocks of picks, MAX_EXPERTS] */
     int32_t *picks;     /* of each slot */
+    int32_t *slots;     /* of each pick */
     int32_t *n_claimed; /* tiles, by each product */
     bf16 *hidden;       /* [n_slots, expert width] */
-    bf16 *results;      /* [n_picks, width]; not in a group */
+    bf16 *results;      /* [n_slots, width]; not in a group */
     coded_rows coded_in, coded_hidden;
     int n_experts; /* that picks are spread over, those held elsewhere included */
 } expert_scratch;

@@ -6,7 +6,11 @@
 #include "backend/cuda/product/stages.cuh"
 
 constexpr int HALF_CHANNELS = WIDE_CHANNELS / 2, HALF_PIECES = HALF_CHANNELS / 8, WARP_ROWS = 16;
-constexpr int OUTPUT_BYTES = 2 * GROUP_THREADS / WARP * WARP_ROWS * LINE_BYTES;
+
+/* A warp's output leaves through panels of its own. With two, it fills one while the copy engine sends the
+ * other. Widened weights leave room for only one. */
+template <dtype TYPE> constexpr int OUTPUT_PANELS = TYPE == DTYPE_E2M1 ? 1 : 2;
+template <dtype TYPE> constexpr int OUTPUT_BYTES = (WIDE_ROWS * LINE_BYTES) * OUTPUT_PANELS<TYPE>;
 
 template <dtype TYPE>
 using wide_shape =
@@ -21,7 +25,8 @@ struct alignas(1024) widened_weights {
 
     DEVICE widened_weights &of(const stage_ring &ring)
     {
-        return *reinterpret_cast<widened_weights *>(ring.memory + ring.plan.extra_at + OUTPUT_BYTES);
+        return *reinterpret_cast<widened_weights *>(ring.memory + ring.plan.extra_at +
+                                                    OUTPUT_BYTES<DTYPE_E2M1>);
     }
 
     /* The nth of the block's halves. */
@@ -46,10 +51,23 @@ struct alignas(1024) widened_weights {
     return 2 * (ring.round * ring.plan.n_stages + ring.index);
 }
 
+struct output_rows {
+    bf16 *first;
+    int width, stride;
+};
+
+static __host__ __device__ output_rows output_of(const product &p)
+{
+    int n_out = p.weights.n_out;
+    return p.op.activated ? output_rows{p.op.activated, n_out / 2, n_out / 2}
+                          : output_rows{(bf16 *)p.op.out, n_out, p.op.out_stride};
+}
+
 template <dtype TYPE, int HALVES> struct wide_sums {
     static constexpr int CHANNELS = HALVES * HALF_CHANNELS, PIECES = HALVES * HALF_PIECES;
     static constexpr bool WIDENS = wide_shape<TYPE>::WIDENS;
     const staged_product &job;
+    const CUtensorMap &outputs;
     stage_ring ring;
     int warp = warp_index() - GROUP_THREADS / WARP, lane = threadIdx.x % WARP;
     int own_row; /* where the warp's row lane % 16 goes, or -1 */
@@ -147,6 +165,7 @@ template <dtype TYPE, int HALVES> struct wide_sums {
     {
         const product &p = job.p;
         int row = max(weight_row(p, tile, lane * 8), 0);
+        await_lines();
         unrolled<2, 2>([&](int kind, int i) {
             const float *terms = kind ? p.groups.biases : p.layout.row_scales;
             float usual = kind ? -0.0f : 1,
@@ -172,38 +191,63 @@ template <dtype TYPE, int HALVES> struct wide_sums {
         __syncwarp();
     }
 
-    __device__ char *lines() const
+    __device__ char *lines(int panel = 0) const
     {
-        return ring.memory + job.plan.extra_at + warp * WARP_ROWS * LINE_BYTES;
+        constexpr int PANELS = OUTPUT_PANELS<TYPE>;
+        return ring.memory + job.plan.extra_at + (warp * PANELS + panel % PANELS) * WARP_ROWS * LINE_BYTES;
+    }
+
+    /* Those of the next panel. */
+    __device__ void await_lines() const
+    {
+        store_wait<OUTPUT_PANELS<TYPE> - 1>();
+        __syncwarp();
     }
 
     /* The first `n_bytes` of each of the warp's lines leave shared memory. */
-    __device__ __forceinline__ void send_lines(void *out, int64_t row_bytes, int n_bytes) const
+    __device__ __forceinline__ void send_lines(int panel, void *out, int64_t row_bytes, int n_bytes) const
     {
         __syncwarp();
         unrolled<4>([&](int i) {
             int line = 4 * i + lane / 8, row = __shfl_sync(ALL_LANES, own_row, line);
             if (row >= 0 && lane % 8 * 16 < n_bytes)
                 reinterpret_cast<uint4 *>((char *)out + row * row_bytes)[lane % 8] =
-                    *reinterpret_cast<const uint4 *>(lines() + piece_offset(line, lane % 8));
+                    *reinterpret_cast<const uint4 *>(lines(panel) + piece_offset(line, lane % 8));
         });
         __syncwarp();
     }
 
-    /* `pair(piece, side)` gives two BF16 values of the lane's upper or lower row. */
+    /* `pair(piece, side)` gives two BF16 values of the lane's upper or lower row. The copy engine takes a
+     * whole run of rows, so that the warp can go on to its next tile. */
     template <int N_PIECES, typename Pair>
-    __device__ __forceinline__ void write(bf16 *out, int stride, int n_columns, Pair pair) const
+    __device__ __forceinline__ void write(const product_tile &tile, int column, Pair pair) const
     {
+        const product &p = job.p;
+        output_rows out = output_of(p);
+        int head = head_of(p, tile.rows);
+        bool is_run =
+            OUTPUT_PANELS<TYPE> > 1 && !p.groups.out_rows && tile.rows.n_rows >= (warp + 1) * WARP_ROWS;
         unrolled<N_PIECES / 8>([&](int panel) {
+            await_lines();
             unrolled<4>([&](int i) {
                 int piece = panel * 8 + 2 * i;
                 asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                                 shared_address(lines()) + piece_offset(lane % 16, 2 * i + lane / 16)),
+                                 shared_address(lines(panel)) + piece_offset(lane % 16, 2 * i + lane / 16)),
                              "r"(pair(piece, 0)), "r"(pair(piece, 1)), "r"(pair(piece + 1, 0)),
                              "r"(pair(piece + 1, 1))
                              : "memory");
             });
-            send_lines(out + panel * LINE_ITEMS, stride * sizeof(bf16), (n_columns - panel * LINE_ITEMS) * 2);
+            int first = column + panel * LINE_ITEMS;
+            if (is_run) {
+                publish_to_groups();
+                __syncwarp();
+                if (lane == 0)
+                    store_box(outputs, first, own_row, head, lines(panel));
+            } else {
+                send_lines(panel, out.first + head * p.op.out_step + first, out.stride * sizeof(bf16),
+                           (out.width - first) * 2);
+            }
+            store_commit();
         });
     }
 
@@ -231,7 +275,7 @@ template <dtype TYPE, int HALVES> struct wide_sums {
             if (row >= 0 && lane % 4 == 0)
                 scale_at(to, row, column) = scale;
         });
-        send_lines(to.codes + column, to.stride, LINE_BYTES);
+        send_lines(0, to.codes + column, to.stride, LINE_BYTES);
     }
 
     __device__ __forceinline__ void compute(const product_tile &tile)
@@ -244,7 +288,7 @@ template <dtype TYPE, int HALVES> struct wide_sums {
             }
             return;
         }
-        int slot = warp * WARP_ROWS + lane % WARP_ROWS, width = p.weights.n_out >> halving(p);
+        int slot = warp * WARP_ROWS + lane % WARP_ROWS;
         int column = tile.across * (CHANNELS >> halving(p));
         own_row = slot < tile.rows.n_rows ? output_row(p, tile.rows, slot) : -1;
         bool finishes = p.layout.row_scales || p.groups.biases;
@@ -260,19 +304,18 @@ template <dtype TYPE, int HALVES> struct wide_sums {
             if (p.op.coded_activated.codes)
                 return write_codes(p.op.coded_activated, column);
             if (p.op.activated)
-                return write<HALF_PIECES>(p.op.activated + column, width, width - column,
+                return write<HALF_PIECES>(tile, column,
                                           [&](int piece, int side) { return activated_pair(piece, side); });
         }
-        write<PIECES>((bf16 *)p.op.out + head_of(p, tile.rows) * p.op.out_step + column, p.op.out_stride,
-                      width - column, [&](int piece, int side) {
-                          return pack_bf16(totals[piece][2 * side], totals[piece][2 * side + 1]);
-                      });
+        write<PIECES>(tile, column, [&](int piece, int side) {
+            return pack_bf16(totals[piece][2 * side], totals[piece][2 * side + 1]);
+        });
     }
 };
 
 template <dtype TYPE, int HALVES>
 static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
-    wide_kernel(const __grid_constant__ staged_product job)
+    wide_kernel(const __grid_constant__ staged_product job, const __grid_constant__ CUtensorMap outputs)
 {
     using S = wide_shape<TYPE>;
     if constexpr (HAS_WARP_GROUPS) {
@@ -280,8 +323,9 @@ static __global__ void __launch_bounds__(wide_shape<TYPE>::THREADS, 1)
         if (S::WIDENS && threadIdx.x == 0)
             widened_weights::of({job.plan, staged_memory}).queue.open(GROUP_THREADS / WARP);
         auto multiply = [&](stage_ring ring) {
-            wide_sums<TYPE, HALVES> sums = {job, ring};
+            wide_sums<TYPE, HALVES> sums = {job, outputs, ring};
             each_tile<S>(job, ring, [&](const product_tile &tile) { sums.compute(tile); });
+            store_wait<0>();
         };
         run_stages<S>(job, multiply, [&](stage_ring ring) {
             each_tile<S>(job, ring, [&](const product_tile &) {
@@ -302,13 +346,24 @@ bool wide_takes(const matrix &m, bool gated)
     return !m.has_offset_blocks && (!gated || m.n_out % WIDE_CHANNELS == 0);
 }
 
+/* [head, row, column] */
+static CUtensorMap describe_outputs(const product &p)
+{
+    output_rows out = output_of(p);
+    cuuint64_t n_heads = count_heads(p), sizes[] = {(cuuint64_t)out.width, INT32_MAX, n_heads};
+    cuuint64_t strides[] = {out.stride * sizeof(bf16),
+                            (n_heads > 1 ? p.op.out_step : out.stride) * sizeof(bf16)};
+    cuuint32_t box[] = {LINE_ITEMS, WARP_ROWS, 1};
+    return describe_tensor(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, out.first, sizes, strides, box);
+}
+
 template <dtype TYPE, int HALVES = 2> static void launch_type(const product &p, cudaStream_t stream)
 {
     using S = wide_shape<TYPE>;
     stage_plan plan = plan_stages<S>(p, HALVES * HALF_CHANNELS, WHOLE_SHARED_BYTES,
-                                     OUTPUT_BYTES + (S::WIDENS ? sizeof(widened_weights) : 0));
+                                     OUTPUT_BYTES<TYPE> + (S::WIDENS ? sizeof(widened_weights) : 0));
     launch(wide_kernel<TYPE, HALVES>, MIN(plan.n_tiles, cuda_attribute(cudaDevAttrMultiProcessorCount)),
-           S::THREADS, WHOLE_SHARED_BYTES, stream, describe_stages<S>(p, plan));
+           S::THREADS, WHOLE_SHARED_BYTES, stream, describe_stages<S>(p, plan), describe_outputs(p));
 }
 
 void launch_wide(const product &p, cudaStream_t stream)

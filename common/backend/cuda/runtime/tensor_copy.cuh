@@ -43,6 +43,26 @@ template <bool READ_ONCE> DEVICE uint64_t cache_policy()
     return policy;
 }
 
+/* One thread sends a box from shared memory, after `publish_to_groups` in those that wrote it. */
+DEVICE void store_box(const CUtensorMap &map, int x, int y, int z, const void *from)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(x),
+        "r"(y), "r"(z), "r"(shared_address(from))
+        : "memory");
+}
+
+DEVICE void store_commit()
+{
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/* Until all but this thread's last PENDING commits have left shared memory. */
+template <int PENDING> DEVICE void store_wait()
+{
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
 /* In shared memory. It counts the threads and bytes that arrive, in rounds. Round -1 is over from the start.
  */
 struct arrival {
