@@ -210,7 +210,7 @@ static bool reserve(disk_cache *d, uint64_t bytes, error *err)
            (fits || FAIL(err, "%s has no room for a page within its size", d->root));
 }
 
-/* Only now can others find the file, so only now does it count as a change. */
+/* Only now can others see a change, so only now does it count. */
 static void settle(disk_cache *d, uint64_t unused_bytes)
 {
     disk_usage usage;
@@ -269,38 +269,33 @@ bool disk_cache_touch(const disk_cache *d, const digest *key)
     char *path = disk_entry_path(d->root, &entry);
     struct timespec times[2] = {{.tv_nsec = UTIME_OMIT}};
     clock_gettime(CLOCK_REALTIME, &times[1]);
-    bool ok = utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW) == 0;
+    uint64_t bytes;
+    bool ok = disk_file_status(AT_FDCWD, path, &bytes, &entry.used_ns) &&
+              utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW) == 0;
     free(path);
     return ok;
 }
 
-/* Without a key, all that a scan finds. */
-static bool erase(disk_cache *d, const digest *key, error *err)
+bool disk_cache_erase(disk_cache *d, const digest *key, error *err)
 {
     pthread_mutex_lock(&d->lock);
-    if (!key)
-        scan(d);
     disk_usage usage;
     int fd = disk_usage_lock(d->root, &usage, err);
     if (fd >= 0) {
-        if (key)
-            remove_entry(d, &usage, entry_of(d, key), false);
-        for (disk_entry entry; !key && disk_catalog_take_oldest(&d->catalog, &entry);) {
-            remove_entry(d, &usage, entry, false);
-            announce(d, &entry, false);
-        }
+        remove_entry(d, &usage, entry_of(d, key), false);
         disk_usage_unlock(fd, &usage);
     }
     pthread_mutex_unlock(&d->lock);
     return fd >= 0;
 }
 
-bool disk_cache_erase(disk_cache *d, const digest *key, error *err)
-{
-    return erase(d, key, err);
-}
-
+/* The first step waits for no lock, so neither a frozen worker nor a long scan holds it up. */
 bool disk_cache_clear(disk_cache *d, error *err)
 {
-    return erase(d, NULL, err);
+    bool ok = disk_catalog_set_aside(d->root, err);
+    pthread_mutex_lock(&d->lock);
+    scan(d);
+    settle(d, 0);
+    pthread_mutex_unlock(&d->lock);
+    return ok;
 }

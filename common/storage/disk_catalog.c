@@ -1,13 +1,17 @@
 #include "storage/disk_catalog.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/random.h"
+
+#define FLUSHED_SUFFIX ".flushed"
 
 static const int64_t NS_PER_S = 1000000000, ABANDONED_S = 600;
 static const char DIGITS[] = "0123456789abcdef";
@@ -49,12 +53,16 @@ static digest parse_key(const char *hex)
     return key;
 }
 
+static bool starts_with_key(const char *name)
+{
+    return strspn(name, DIGITS) == 2 * sizeof(digest);
+}
+
 static void scan_file(disk_catalog *c, int folder_fd, uint64_t share, const char *name)
 {
     disk_entry entry = {.share = share};
     uint64_t bytes;
-    if (strspn(name, DIGITS) != 2 * sizeof entry.key ||
-        !disk_file_status(folder_fd, name, &bytes, &entry.used_ns))
+    if (!starts_with_key(name) || !disk_file_status(folder_fd, name, &bytes, &entry.used_ns))
         return;
     const char *suffix = strrchr(name, '.');
     if (!name[2 * sizeof entry.key]) {
@@ -69,9 +77,17 @@ static void scan_file(disk_catalog *c, int folder_fd, uint64_t share, const char
     }
 }
 
+/* Whether it is a number of 16 digits, and then just that. */
+static bool is_folder_name(const char *name, const char *suffix)
+{
+    size_t n_digits = strspn(name, DIGITS);
+    return n_digits == 2 * sizeof(uint64_t) && strcmp(name + n_digits, suffix) == 0;
+}
+
 static void scan_share(disk_catalog *c, int root_fd, const char *name)
 {
-    if (strlen(name) != 2 * sizeof(uint64_t) || name[strspn(name, DIGITS)])
+    bool is_flushed = is_folder_name(name, FLUSHED_SUFFIX);
+    if (!is_flushed && !is_folder_name(name, ""))
         return;
     int fd = openat(root_fd, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (fd < 0)
@@ -80,8 +96,13 @@ static void scan_share(disk_catalog *c, int root_fd, const char *name)
     CHECK(folder);
     uint64_t share = strtoull(name, NULL, 16);
     for (const struct dirent *item; (item = readdir(folder));)
-        scan_file(c, fd, share, item->d_name);
+        if (!is_flushed)
+            scan_file(c, fd, share, item->d_name);
+        else if (starts_with_key(item->d_name))
+            unlinkat(fd, item->d_name, 0);
     closedir(folder);
+    if (is_flushed)
+        unlinkat(root_fd, name, AT_REMOVEDIR);
 }
 
 static int by_age(const void *left, const void *right)
@@ -102,6 +123,23 @@ disk_catalog disk_catalog_scan(const char *root)
     if (c.entries.count)
         qsort(c.entries.items, c.entries.count, sizeof *c.entries.items, by_age);
     return c;
+}
+
+bool disk_catalog_set_aside(const char *root, error *err)
+{
+    DIR *folder = opendir(root);
+    if (!folder)
+        return errno == ENOENT || FAIL(err, "cannot flush %s: %s", root, strerror(errno));
+    bool ok = true;
+    for (const struct dirent *item; (item = readdir(folder));) {
+        char *aside = xformat("%016" PRIx64 FLUSHED_SUFFIX, random_id());
+        if (is_folder_name(item->d_name, "") && renameat(dirfd(folder), item->d_name, dirfd(folder), aside) &&
+            errno != ENOENT)
+            ok = FAIL(err, "cannot flush %s/%s: %s", root, item->d_name, strerror(errno));
+        free(aside);
+    }
+    closedir(folder);
+    return ok;
 }
 
 void disk_catalog_add(disk_catalog *c, disk_entry newest)

@@ -1,7 +1,8 @@
 /* The page files in a cache folder, of every model, oldest first: ROOT/SHARE/KEY, both in hexadecimal.
- * Nothing else there is counted or deleted, but for the remains of unfinished writes. */
+ * Nothing else there is counted or deleted, but for the remains of unfinished writes and flushes. */
 #pragma once
 
+#include "base/error.h"
 #include "base/sha256.h"
 #include "base/vec.h"
 
@@ -24,6 +25,9 @@ char *disk_share_path(const char *root, uint64_t share);
 char *disk_entry_path(const char *root, const disk_entry *entry);
 
 disk_catalog disk_catalog_scan(const char *root);
+
+/* Renames every share's folder, so that its pages are gone at once and for good. Any scan deletes them. */
+bool disk_catalog_set_aside(const char *root, error *err);
 
 void disk_catalog_add(disk_catalog *c, disk_entry newest);
 bool disk_catalog_take_oldest(disk_catalog *c, disk_entry *out);

@@ -56,7 +56,7 @@ struct storage {
     mailbox *changes; /* the leader's */
     lane lanes[N_LANES];
     int n_lanes, epoll_fd;
-    atomic_bool is_closing; /* Orders that are left are dropped. */
+    atomic_bool is_closing; /* Orders that are left are dropped, but for a flush. */
 };
 
 static bool is_keeper(const storage *s)
@@ -89,7 +89,8 @@ static bool carry_out_item(const storage *s, order_kind kind, const order_item *
 
 static int carry_out(const storage *s, const tier_order *order, error *err)
 {
-    if (s->is_closing || (!is_keeper(s) && order->kind != ORDER_GROW && order->kind != ORDER_LOAD))
+    if ((s->is_closing && order->kind != ORDER_CLEAR) ||
+        (!is_keeper(s) && order->kind != ORDER_GROW && order->kind != ORDER_LOAD))
         return order->n_items;
     if (order->kind == ORDER_SAVE || order->kind == ORDER_LOAD)
         return host_slots_copy(s->host, order, err) ? order->n_items : 0;
@@ -279,8 +280,8 @@ void storage_log(const storage *s)
     if (s)
         log_info("host memory caches up to %d tokens", s->config.n_host_pages * PAGE_TOKENS);
     if (s && s->disk)
-        log_info("%s caches up to %.1f GB", s->config.disk_folder,
-                 (double)disk_cache_limit_bytes(s->disk) / 1e9);
+        log_info("%s caches up to %d tokens, within %.1f GB", s->config.disk_folder,
+                 s->n_disk_pages * PAGE_TOKENS, (double)disk_cache_limit_bytes(s->disk) / 1e9);
 }
 
 tiers *storage_create_tiers(storage *s, page_pool *pool)

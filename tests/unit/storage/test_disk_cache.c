@@ -1,3 +1,4 @@
+#include <glob.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -6,6 +7,7 @@
 #include "base/macros.h"
 #include "storage/disk_cache.h"
 #include "storage/disk_catalog.h"
+#include "storage/disk_usage.h"
 #include "tests/unit/scratch.h"
 
 enum { PAGE_BYTES = 6000, FILE_BYTES = 3 * PAGE_FILE_BLOCK, ROOM = 4 };
@@ -115,9 +117,10 @@ static void a_file_that_is_torn_damaged_or_anothers_is_a_miss(void **state)
     assert_true(truncate(path, FILE_BYTES - PAGE_FILE_BLOCK) == 0 && !has(d, 1));
     assert_true(unlink(path) == 0 && !has(d, 1));
     assert_true(mkfifo(path, 0600) == 0 && !has(d, 1));
-    assert_ok(disk_cache_erase(d, KEY(1), &err), err);
     put(d, 1);
     assert_true(has(d, 1));
+    assert_ok(disk_cache_erase(d, KEY(1), &err), err);
+    assert_false(has(d, 1));
     free(path);
     disk_cache_close(d);
 }
@@ -205,6 +208,37 @@ static void files_are_private_and_others_in_the_folder_are_left_alone(void **sta
     free(root);
 }
 
+static size_t count_folders(const char *root)
+{
+    char *pattern = xformat("%s/*/", root);
+    glob_t found = {0};
+    glob(pattern, 0, NULL, &found);
+    size_t count = found.gl_pathc;
+    globfree(&found);
+    free(pattern);
+    return count;
+}
+
+static void a_flush_holds_beside_a_frozen_worker_and_when_it_is_cut_short(void **state)
+{
+    char *root = xformat("%s/baton-kv", (char *)*state);
+    disk_cache *d = open_cache(*state, 1, NULL);
+    put(d, 1);
+    disk_usage usage;
+    int frozen_fd = disk_usage_lock(root, &usage, &err);
+    assert_ok(frozen_fd >= 0 && disk_cache_clear(d, &err), err);
+    disk_usage_unlock(frozen_fd, &usage);
+    assert_true(!has(d, 1) && count_folders(root) == 0);
+
+    put(d, 2);
+    assert_ok(disk_catalog_set_aside(root, &err), err);
+    disk_cache_close(d);
+    d = open_cache(*state, 1, NULL);
+    assert_true(!has(d, 2) && count_folders(root) == 1);
+    disk_cache_close(d);
+    free(root);
+}
+
 static void it_recovers_from_a_full_disk_a_damaged_count_and_a_deleted_folder(void **state)
 {
     disk_cache *d = open_cache(*state, 1, NULL);
@@ -232,6 +266,7 @@ int main(void)
         scratch_test(workers_of_any_model_share_one_size_and_the_least_recently_used_go),
         scratch_test(a_worker_hears_what_others_of_its_kind_add_and_remove),
         scratch_test(files_are_private_and_others_in_the_folder_are_left_alone),
+        scratch_test(a_flush_holds_beside_a_frozen_worker_and_when_it_is_cut_short),
         scratch_test(it_recovers_from_a_full_disk_a_damaged_count_and_a_deleted_folder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
