@@ -72,7 +72,7 @@ static fetch_verdict begin(role *r, sequence *seq, int n_spare_pages, digest_vec
 fetch_verdict fetching_begin(role *r, sequence *seq, int n_spare_pages)
 {
     const tiers *t = r->setup.tiers;
-    if (!t || !(tiers_report(t, TIER_HOST).n_most || seq->offer.lender))
+    if (!t || !(tiers_report(t, TIER_HOST).n_most || seq->offer.lender || tiers_use_pool(t)))
         return FETCH_NEEDLESS;
     digest_vec keys = {0};
     fetch_verdict verdict = begin(r, seq, n_spare_pages, &keys);

@@ -144,6 +144,17 @@ static double fetched_ms(const sources *s, const digest_vec *keys)
     return MAX(now_ms + MAX(host_ms, disk_ms), lent_from_ms + peer_ms);
 }
 
+/* A worker learns that its disk is slow from a hedged read, and routers from the worker. */
+static void measure_disk(node *n, const sequence *seq)
+{
+    for (int i = 0; i < seq->n_keys && !(tiers_report(n->tiers, TIER_DISK).page_ms > 0); i++) {
+        if (tiers_locate(n->tiers, &seq->keys[i]) == TIER_DISK) {
+            fetch_read_ahead(n->tiers, &(digest_vec){.items = &seq->keys[i], .count = 1});
+            settle_tiers(n);
+        }
+    }
+}
+
 /* Brings the prompt's hit into the pool, and returns when that would end. */
 static double fetch_hit(node *n, const sequence *seq, const Wire__Offer *offer)
 {
@@ -154,6 +165,8 @@ static double fetch_hit(node *n, const sequence *seq, const Wire__Offer *offer)
                  .lender = offer ? (queue_node *)w->nodes.items[offer->lender - 1] : NULL};
     digest_vec keys = {0};
     settle_tiers(n); /* They learn the time. */
+    if (!disk_is_quicker)
+        measure_disk(n, seq);
     sequence_list_hit(seq, n->pool, (key_finder){.has = is_in_reach, .place = &s}, &keys);
     double end_ms = fetched_ms(&s, &keys);
     fetch *f = fetch_begin(n->tiers, &keys, s.farthest, &(fetch_peer){.context = &s, .bring = borrow});

@@ -172,6 +172,22 @@ static void workers_that_take_turns_borrow_unless_computing_is_quicker(void **st
     trace_free(&t);
 }
 
+static void a_burst_waits_for_pages_that_are_being_borrowed(void **state)
+{
+    (void)state;
+    enum { N_IN_BURST = 8 };
+    trace t = {0};
+    add(&t, 0, 1, 24, 1);
+    for (int i = 0; i < N_IN_BURST; i++)
+        add(&t, 10000 + 10 * i, 1, 24, 1);
+    sim_settings settings = REAL;
+    settings.n_prefill = 2;
+    settings.placement = PLACEMENT_ROUND_ROBIN;
+    settings.page_ms = 5;
+    assert_int_equal(run(settings, &t).n_cached_tokens, N_IN_BURST * 47 * 64);
+    trace_free(&t);
+}
+
 /* Conversations that grow by a little at most turns and by much at some, at 5 requests a second for each
  * worker. */
 static trace chats(uint64_t seed, int n_workers)
@@ -216,6 +232,21 @@ static void cost_beats_both_baselines_at_several_sizes_when_lengths_vary(void **
     }
 }
 
+static void a_disk_that_is_slower_than_computing_does_not_mislead_placement(void **state)
+{
+    (void)state;
+    trace t = chats(1, 8);
+    sim_settings settings = QUEUE;
+    settings.n_prefill = 8;
+    settings.prefill_rate = 4000;
+    settings.kv_tokens = 8192;
+    double without_s = run(settings, &t).ttft_s.mean;
+    settings.disk_tokens = 1 << 20;
+    settings.disk_page_ms = 100;
+    assert_true(run(settings, &t).ttft_s.mean < 1.05 * without_s);
+    trace_free(&t);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -227,7 +258,9 @@ int main(void)
         cmocka_unit_test(replies_that_outgrow_the_pool_are_preempted_and_all_end),
         cmocka_unit_test(an_evicted_prompt_comes_back_at_the_rate_of_its_tier),
         cmocka_unit_test(workers_that_take_turns_borrow_unless_computing_is_quicker),
+        cmocka_unit_test(a_burst_waits_for_pages_that_are_being_borrowed),
         cmocka_unit_test(cost_beats_both_baselines_at_several_sizes_when_lengths_vary),
+        cmocka_unit_test(a_disk_that_is_slower_than_computing_does_not_mislead_placement),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
