@@ -11,8 +11,9 @@
 typedef struct page_state {
     TAILQ_ENTRY(page_state) by_age; /* while cached */
     uint32_t n_references;
-    uint32_t n_uses; /* times that it was found, since it was published */
-    bool published, pinned;
+    uint32_t n_uses;       /* times that it was found, since it was published */
+    uint32_t reused_epoch; /* when the news last said so */
+    bool published, is_quiet, pinned;
     bool is_cold, was_cold; /* given by page_pool_next_cold: since its release, and since it was published */
     digest key;
 } page_state;
@@ -113,7 +114,7 @@ static void unpublish(page_pool *pool, page_state *page)
 {
     idmap_remove(&pool->by_key, page_key_short(&page->key));
     page->published = page->was_cold = false;
-    page->n_uses = 0;
+    page->n_uses = page->reused_epoch = 0;
     record(pool, page);
 }
 
@@ -218,6 +219,7 @@ static void publish(page_pool *pool, int32_t page, const digest *key, bool is_wa
         return;
     CHECK(!state->published);
     state->published = true;
+    state->is_quiet = !is_wanted;
     state->key = *key;
     idmap_put(&pool->by_key, page_key_short(key), state);
     record(pool, state);
@@ -270,8 +272,18 @@ void page_pool_hold(page_pool *pool, int32_t page)
     held_page(pool, page)->n_references++;
 }
 
+static void note_reuse(const page_pool *pool, page_state *page)
+{
+    if (!pool->news || !page->n_uses || page->reused_epoch == pool->news->epoch)
+        return;
+    page->reused_epoch = pool->news->epoch;
+    vec_push(&pool->news->reused, page->key);
+}
+
 static void release(page_pool *pool, page_state *page, bool is_wanted)
 {
+    if (is_wanted)
+        note_reuse(pool, page);
     if (--page->n_references > 0)
         return;
     if (is_wanted)
@@ -393,16 +405,21 @@ static int by_use(const void *left, const void *right)
     return (a->age > b->age) - (a->age < b->age);
 }
 
+static bool is_worth_listing(const page_state *page)
+{
+    return page->published && !key_is_private(&page->key) && (!page->is_quiet || page->n_uses);
+}
+
 void page_pool_list_most_used(const page_pool *pool, digest_vec *keys)
 {
     VEC(listed_page) listed = {0};
     vec_reserve(&listed, 1);
     for (const page_state *page = pool->pages; page < pool->pages + pool->n_pages; page++)
-        if (page->published && !key_is_private(&page->key) && page->n_references)
+        if (is_worth_listing(page) && page->n_references)
             vec_push(&listed, (listed_page){.page = page});
     size_t age = pool->n_cached;
     for (const page_state *page = TAILQ_FIRST(&pool->cached); page; page = TAILQ_NEXT(page, by_age))
-        if (page->published && !key_is_private(&page->key))
+        if (is_worth_listing(page))
             vec_push(&listed, (listed_page){.page = page, .age = age--});
     qsort(listed.items, listed.count, sizeof *listed.items, by_use);
     for (size_t i = 0; i < listed.count; i++)

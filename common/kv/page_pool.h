@@ -115,12 +115,14 @@ void page_pool_list(const page_pool *pool, short_key_vec *keys);
 typedef VEC(digest) digest_vec;
 
 /* Appends the keys of the pages that prompts can share: the most often found first, and of equals the last to
- * be evicted. So a prompt's head comes before its tail. */
+ * be evicted. So a prompt's head comes before its tail. A quiet page counts once it has been found. */
 void page_pool_list_most_used(const page_pool *pool, digest_vec *keys);
 
 /* What the lower tiers need to know. */
 typedef struct {
     digest_vec published, withdrawn;
+    digest_vec reused; /* found and released again; each at most once in an epoch */
+    uint32_t epoch;    /* the reader's to advance; while it is 0, none is listed */
 } page_news;
 
 /* From now on, appends to `news`. */

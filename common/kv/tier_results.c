@@ -17,6 +17,7 @@ void tiers_on_disk_change(tiers *t, const digest *key, bool is_there)
         CHECK(page_pool_take(t->disk, 1, &slot));
         page_pool_publish(t->disk, slot, key);
         page_pool_release(t->disk, slot);
+        t->n_added_in_epoch++;
     }
 }
 

@@ -12,6 +12,10 @@ enum {
     MAX_TOUCHES = 1 << 14,
 };
 
+/* A page that stays in use has its file touched once in an epoch. That is a small part of the disk's
+ * turnover, and a time too, since other models may be filling it. */
+enum { EPOCHS_IN_TURNOVER = 16, EPOCH_MS = 60000 };
+
 static size_t queue_length(const key_queue *q)
 {
     return q->keys.count - q->n_taken;
@@ -43,6 +47,7 @@ tiers *tiers_create(const tiers_setup *setup)
                  .pool = setup->pool,
                  .host = page_pool_create_tier(TIER_HOST, setup->n_host_pages),
                  .disk = page_pool_create_tier(TIER_DISK, setup->n_disk_pages),
+                 .news.epoch = setup->n_disk_pages > 0,
                  .writes_through = setup->n_host_pages / 2 >= page_pool_counts(setup->pool).total};
     for (lane *l = t->lanes; l < t->lanes + N_LANES; l++)
         TAILQ_INIT(&l->jobs);
@@ -67,6 +72,7 @@ void tiers_free(tiers *t)
     page_pool_free(t->disk);
     vec_free(&t->news.published);
     vec_free(&t->news.withdrawn);
+    vec_free(&t->news.reused);
     vec_free(&t->unsaved.keys);
     vec_free(&t->unwritten.keys);
     idmap_free(&t->filling);
@@ -207,6 +213,26 @@ static bool belongs_on_disk(const tiers *t, const digest *key)
     return t->setup.n_disk_pages && !key_is_private(key);
 }
 
+static void keep_on_disk(tiers *t, const digest *key, bool touches_file)
+{
+    if (!belongs_on_disk(t, key))
+        return;
+    if (!touch(t->disk, key))
+        queue_push(t, &t->unwritten, key);
+    else if (touches_file && t->n_jobs[ORDER_TOUCH] < MAX_TOUCHES)
+        tiers_add_job(t, ORDER_TOUCH, (order_item){.key = *key});
+}
+
+static void advance_epoch(tiers *t)
+{
+    if (!t->setup.n_disk_pages ||
+        (t->n_added_in_epoch * EPOCHS_IN_TURNOVER <= t->setup.n_disk_pages && t->now_ms < t->epoch_end_ms))
+        return;
+    t->news.epoch++;
+    t->n_added_in_epoch = 0;
+    t->epoch_end_ms = t->now_ms + EPOCH_MS;
+}
+
 void tiers_read_news(tiers *t)
 {
     for (size_t i = 0; i < t->news.withdrawn.count; i++)
@@ -219,7 +245,9 @@ void tiers_read_news(tiers *t)
     for (size_t i = 0; i < published->count; i++)
         if (belongs_on_disk(t, &published->items[i]) && !page_pool_has(t->disk, &published->items[i]))
             queue_push(t, &t->unwritten, &published->items[i]);
-    t->news.withdrawn.count = t->news.published.count = 0;
+    for (size_t i = 0; i < t->news.reused.count; i++)
+        keep_on_disk(t, &t->news.reused.items[i], true);
+    t->news.withdrawn.count = t->news.published.count = t->news.reused.count = 0;
 }
 
 /* They come in the pool's order of eviction, so the lower tiers also lose a prompt's tail before its head. */
@@ -229,12 +257,7 @@ static void note_cold_pages(tiers *t)
     for (const digest *key; (key = page_pool_next_cold(t->pool, t->setup.n_host_pages / 2, &is_first));) {
         if (!touch(t->host, key))
             queue_push(t, &t->unsaved, key);
-        if (!belongs_on_disk(t, key))
-            continue;
-        if (!touch(t->disk, key))
-            queue_push(t, &t->unwritten, key);
-        else if (is_first && t->n_jobs[ORDER_TOUCH] < MAX_TOUCHES)
-            tiers_add_job(t, ORDER_TOUCH, (order_item){.key = *key});
+        keep_on_disk(t, key, is_first);
     }
 }
 
@@ -293,6 +316,7 @@ void tiers_tend(tiers *t, int64_t now_ms)
         return;
     t->now_ms = now_ms;
     watch_disk(t);
+    advance_epoch(t);
     tiers_read_news(t);
     note_cold_pages(t);
     queue_drain(t, &t->unsaved, start_save);

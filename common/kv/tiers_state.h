@@ -40,6 +40,7 @@ struct tiers {
     page_pool *pool, *host, *disk;
     bool writes_through;
     page_news news;
+    int64_t n_added_in_epoch, epoch_end_ms; /* The first counts the disk's pages. */
     key_queue unsaved, unwritten;
 
     lane lanes[N_LANES];

@@ -1,6 +1,8 @@
 /* Both sides of handing on a cache. The heir borrows a little at a time, so that its requests keep their
  * pages and the most used ones have come if time runs out. */
+#include "base/idmap.h"
 #include "base/macros.h"
+#include "kv/page_key.h"
 #include "schedule/peers_state.h"
 
 enum { MAX_BEQUEST_PAGES = 1 << 15, LOANS_AT_ONCE = 2, MAX_INHERITANCES = 64 };
@@ -25,12 +27,42 @@ static void send_bequest(const role *r, uint32_t link, uint64_t testator, const 
     r->setup.io.send(r->setup.io.links, link, &message);
 }
 
+static bool move_key(idmap *from, digest key, digest_vec *to)
+{
+    if (!idmap_remove(from, page_key_short(&key)))
+        return false;
+    vec_push(to, key);
+    return true;
+}
+
+/* A page is followed by its snapshot and its part of a window, however seldom those were used. Wherever the
+ * heir stops, what it has then gives hits. */
+static void list_bequest(const page_pool *pool, digest_vec *keys)
+{
+    digest_vec ranked = {0};
+    idmap unlisted = {0};
+    page_pool_list_most_used(pool, &ranked);
+    for (size_t i = 0; i < ranked.count; i++)
+        idmap_put(&unlisted, page_key_short(&ranked.items[i]), &ranked.items[i]);
+    for (size_t i = 0; i < ranked.count && keys->count < MAX_BEQUEST_PAGES; i++) {
+        const digest *key = &ranked.items[i];
+        if (!move_key(&unlisted, *key, keys))
+            continue;
+        for (int part = 0; move_key(&unlisted, page_key_part(key, part), keys);)
+            part++;
+        for (int part = -1; move_key(&unlisted, page_key_part(key, part), keys);)
+            part--;
+    }
+    keys->count = MIN(keys->count, MAX_BEQUEST_PAGES);
+    idmap_free(&unlisted);
+    vec_free(&ranked);
+}
+
 static void bequeath(role *r)
 {
     peers *p = &r->peers;
     digest_vec keys = {0};
-    page_pool_list_most_used(r->setup.pool, &keys);
-    keys.count = MIN(keys.count, MAX_BEQUEST_PAGES);
+    list_bequest(r->setup.pool, &keys);
     p->bequest = keys.count && p->known_links ? BEQUEST_OPEN : BEQUEST_SETTLED;
     if (p->bequest == BEQUEST_OPEN) {
         p->bequest_link = __builtin_ctzll(p->known_links);

@@ -212,11 +212,11 @@ page_vec sequence_list_pages(const sequence *seq, int first_page, int end_page)
  * copy of what they share, which attention then reads once. */
 static void publish_page(sequence *seq, page_pool *pool, int index)
 {
-    int32_t *own = &seq->pages.items[index];
-    page_pool_publish(pool, *own, &seq->keys[index]);
-    int32_t published = page_pool_find(pool, &seq->keys[index]);
-    if (published == NO_PAGE)
+    int32_t *own = &seq->pages.items[index], published = page_pool_find(pool, &seq->keys[index]);
+    if (published == NO_PAGE) {
+        page_pool_publish(pool, *own, &seq->keys[index]);
         return;
+    }
     page_pool_release(pool, *own);
     *own = published;
 }

@@ -28,3 +28,14 @@ def test_a_peer_lends_its_prefix_and_hands_on_the_rest_when_it_drains(model: str
         inherited = cluster.ask(request | private)
         assert inherited == cold and inherited.cached == N_PAGES * PAGE
         cluster.wait_until_clean()
+
+
+@pytest.mark.parametrize("model", ["families/qwen3-next", "families/gpt-oss"])
+def test_an_heir_with_room_for_only_some_prompts_gets_their_snapshots_and_windows(model: str) -> None:
+    requests = [sampled(seed, N_PAGES * PAGE + 9, 1) for seed in range(24)]
+    with start(f"{TWO_IN_TURN} --kv-tokens 4096", model=DATA / model) as cluster:
+        *_, latest, of_heir = [cluster.ask(request) for request in requests]
+        os.kill(pids_of(cluster)[latest.decode], signal.SIGTERM)
+        wait_for(lambda: cluster.json("/cluster")["departed_workers"], "the worker to leave")
+        inherited = cluster.ask(requests[-2])
+        assert inherited == latest and inherited.decode == of_heir.decode and inherited.cached == N_PAGES * PAGE

@@ -15,7 +15,7 @@ static struct {
     int pages[POOL_PAGES], slots[MOST], files[MOST];
     VEC(tier_order) orders[N_LANES];
     bool disk_hangs, file_hangs, memory_is_short;
-    int n_slots, n_loads;
+    int n_slots, n_loads, n_touches;
     int64_t now_ms;
     digest_vec asked; /* of the peer */
     page_vec targets;
@@ -48,6 +48,9 @@ static bool carry_out(order_kind kind, const order_item *item)
         return (*file = rig.slots[item->slot]);
     case ORDER_READ:
         return (rig.slots[item->slot] = *file);
+    case ORDER_TOUCH:
+        rig.n_touches += item->key.bytes[1] == 1;
+        return true;
     case ORDER_ERASE:
         *file = 0;
         return true;
@@ -226,6 +229,24 @@ static void pages_pass_through_one_slot_to_the_disk_and_back(void **state)
     assert_int_equal(locate(first_of(2) - 1), N_TIERS);
 }
 
+static void a_prefix_that_never_leaves_the_pool_keeps_its_files(void **state)
+{
+    (void)state;
+    open_rig(2, 4 * PROMPT_PAGES);
+    compute(0, 1);
+    fetch *holder = begin(0, &NO_PEER);
+    for (int prompt = 1; prompt < 12; prompt++) {
+        compute(prompt, prompt + 1);
+        for (int use = 0; use < 5; use++)
+            finish(begin(0, &NO_PEER), 0);
+    }
+    fetch_end(holder);
+    assert_int_equal(rig.n_touches, 11);
+    page_pool_clear(rig.pool);
+    for (int number = first_of(0); number < first_of(1); number++)
+        assert_int_equal(locate(number), TIER_DISK);
+}
+
 static void a_hung_disk_is_given_up_and_keeps_neither_the_pool_nor_host_memory(void **state)
 {
     (void)state;
@@ -391,6 +412,7 @@ int main(void)
         TEST(host_memory_no_larger_than_the_pool_still_adds_to_it),
         TEST(a_full_tier_loses_a_prompts_tail_before_its_head),
         TEST(pages_pass_through_one_slot_to_the_disk_and_back),
+        TEST(a_prefix_that_never_leaves_the_pool_keeps_its_files),
         TEST(a_hung_disk_is_given_up_and_keeps_neither_the_pool_nor_host_memory),
         TEST(one_hung_read_is_given_up_while_others_are_answered),
         TEST(an_order_after_a_long_rest_is_not_taken_for_a_hang),
