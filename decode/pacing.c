@@ -56,13 +56,27 @@ typedef struct {
     double max_ms;
 } step_room;
 
+static int deepest_of(const sequence_vec *waiting)
+{
+    int deepest = 0;
+    for (size_t i = 0; i < waiting->count; i++)
+        deepest = MAX(deepest, waiting->items[i]->n_computed);
+    return deepest;
+}
+
+/* The rows that take as long as expanding their prefix does. Fewer would hardly shorten the step. */
+static int rows_to_match_prefix(const step_limits *limits, const sequence_vec *prompts)
+{
+    double deepest = deepest_of(prompts);
+    return (int)(limits->prefix_rows * deepest / (deepest + BASE_DEPTH));
+}
+
 /* As if all lay as deep as the deepest sequence that waits. */
 static int rows_that_fit(const pace *paces, const step_limits *limits, const sequence_vec *waiting,
                          step_room room)
 {
-    int deepest = 0, least = least_rows(limits), tile_rows = MIN(TILE_ROWS, CEIL_DIV(least, 2));
-    for (size_t i = 0; i < waiting->count; i++)
-        deepest = MAX(deepest, waiting->items[i]->n_computed);
+    int deepest = deepest_of(waiting), least = least_rows(limits),
+        tile_rows = MIN(TILE_ROWS, CEIL_DIV(least, 2));
     double n_rows = MIN(room.n_free, room.max_ms / expect_row_ms(paces, deepest));
     n_rows = MAX(least, room.max_ms / expect_row_ms(paces, deepest + n_rows / 2) - room.n_taken);
     return n_rows >= room.n_free ? room.n_free : (int)n_rows - (room.n_taken + (int)n_rows) % tile_rows;
@@ -97,7 +111,8 @@ void pacing_plan(pacer *p, role *r, step *s, sequence_vec *prompts, const sequen
                       .n_free = chunks.n_tokens,
                       .max_ms = replaying->count ? max_ms / 2 : max_ms};
     if (p->is_pacing)
-        chunks.n_tokens = rows_that_fit(p->prompts, limits, prompts, room);
+        chunks.n_tokens = MAX(rows_that_fit(p->prompts, limits, prompts, room),
+                              MIN(rows_to_match_prefix(limits, prompts), room.n_free));
     if (chunks.whole_pages)
         chunks.n_tokens = MAX(PAGE_TOKENS, chunks.n_tokens - chunks.n_tokens % PAGE_TOKENS);
     chunking_plan(s, prompts, setup->pool, chunks);

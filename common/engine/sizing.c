@@ -24,6 +24,14 @@ typedef struct {
 static const device_defaults CPU_DEFAULTS = {256, 128, 512, 128, (size_t)128 << 20};
 static const device_defaults GPU_DEFAULTS = {4096, 256, 1024, 768, (size_t)1536 << 20};
 
+/* With an indexer, long prefixes are not expanded. */
+static int count_prefix_rows(const model_config *c)
+{
+    return c->indexer.n_heads
+               ? 0
+               : c->kv_rank * (c->qk_dim - 2 * c->rope.n_pairs + c->v_dim) / (c->qk_dim + c->v_dim);
+}
+
 static step_limits choose_limits(const sizing_case *c, const options *flags, const device_defaults *defaults,
                                  const drafter_spec *drafter)
 {
@@ -31,6 +39,7 @@ static step_limits choose_limits(const sizing_case *c, const options *flags, con
         .max_context = flags->max_context ? flags->max_context : c->config->max_context,
         .max_prompt_tokens = flags->chunk_tokens,
         .reads_next_token = drafter->type && drafter->type->reads_next_token,
+        .prefix_rows = count_prefix_rows(c->config),
         .block_rows = drafter->block_rows,
         .takes_images = c->config->vision.n_layers > 0,
         .whole_pages = model_needs_whole_pages(c->config),

@@ -24,6 +24,8 @@ typedef struct {
                              them */
     int max_replay_rows;  /* on top of those */
     int max_context, n_state_pages;
+    int prefix_rows; /* MLA expands a prefix anew for each chunk, which costs as much as so many rows
+                        attending */
     sliding_rule sliding;
     bool takes_images;
     bool whole_pages;           /* chunks start on pages, and max_prompt_tokens is a multiple of them */

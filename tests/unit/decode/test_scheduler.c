@@ -94,7 +94,7 @@ static double device_ms(const rig *r)
         n_replayed_keys += (replay.first_position + replay.n_tokens / 2.0) * replay.n_tokens / MAX_GROUP_ROWS;
     }
     return MAX(r->floor_ms, 0.021 * n_rows) + 1e-6 * terms[TERM_ATTENDED] + 5e-5 * terms[TERM_CONTEXT] +
-           2e-5 * n_replayed_keys;
+           2e-5 * n_replayed_keys + 1e-6 * r->role->setup.limits.prefix_rows * terms[TERM_PREFIX];
 }
 
 static void run_step(rig *r)
@@ -142,6 +142,20 @@ static void a_stream_keeps_going_beside_a_long_prompt_at_little_cost(void **stat
     double paced_ms = long_prompt_ms(&paced, true), whole_ms = long_prompt_ms(&whole, false);
     assert_true(paced.longest_ms <= MAX_STALL_MS && whole.longest_ms > 4 * MAX_STALL_MS);
     assert_true(paced_ms < 1.05 * whole_ms);
+    close_rig(&paced);
+    close_rig(&whole);
+}
+
+static void a_prefix_that_takes_longer_than_the_limit_leaves_half_of_each_step_to_new_tokens(void **state)
+{
+    (void)state;
+    enum { PREFIX_ROWS = 3000 };
+    rig paced, whole;
+    open_rig(&paced, N_PAGES);
+    open_rig(&whole, N_PAGES);
+    paced.role->setup.limits.prefix_rows = whole.role->setup.limits.prefix_rows = PREFIX_ROWS;
+    assert_true(long_prompt_ms(&paced, true) < 1.3 * long_prompt_ms(&whole, false));
+    assert_true(paced.longest_ms < 2.5e-6 * PREFIX_ROWS * LONG_PROMPT);
     close_rig(&paced);
     close_rig(&whole);
 }
@@ -282,6 +296,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_keeps_going_beside_a_long_prompt_at_little_cost),
+        cmocka_unit_test(a_prefix_that_takes_longer_than_the_limit_leaves_half_of_each_step_to_new_tokens),
         cmocka_unit_test(the_streams_of_other_owners_in_its_group_count_too),
         cmocka_unit_test(a_pause_of_the_device_shrinks_only_the_next_few_steps),
         cmocka_unit_test(streams_that_are_slower_than_the_limit_leave_room_for_prompts),
