@@ -72,7 +72,7 @@ int plan_prefill_workers(const options *o, const machine *m)
     if (o->n_prefill >= 0)
         return o->n_prefill;
     int n_ranks = o->n_decode * ranks_of(o, 0) + ranks_of(o, o->n_decode);
-    return is_on_cpu(o, m) || (plan_spreads(o) && n_ranks <= m->n_gpus);
+    return o->split != SPLIT_NEVER && (is_on_cpu(o, m) || (plan_spreads(o) && n_ranks <= m->n_gpus));
 }
 
 worker_plan plan_worker(const options *o, const machine *m, int index)

@@ -176,7 +176,7 @@ static bool run_model(options o, error *err)
     char *drafter = NULL;
     bool ok = fit_to_model(&o, err) && pull_drafter(&o, &drafter, err);
     int n_prefill = plan_prefill_workers(&o, &m);
-    if (o.n_prefill < 0 && !n_prefill)
+    if (o.n_prefill < 0 && !n_prefill && o.split != SPLIT_NEVER && m.n_gpus)
         log_info(
             "starting unsplit, since a prefill worker would have to share a GPU; --prefill 1 splits anyway");
     o.n_prefill = n_prefill;

@@ -65,6 +65,8 @@ static void by_default_it_splits_only_on_a_cpu_or_with_gpus_for_each_worker(void
         machine m = {.n_gpus = CASES[i].n_gpus};
         o.tp = CASES[i].tp, o.prefill_tp = CASES[i].prefill_tp;
         assert_int_equal(plan_prefill_workers(&o, &m), CASES[i].wanted);
+        o.split = SPLIT_NEVER;
+        assert_int_equal(plan_prefill_workers(&o, &m), 0);
         o.n_prefill = 3;
         assert_int_equal(plan_prefill_workers(&o, &m), 3);
     }
