@@ -20,6 +20,7 @@ static void send_bequest(const role *r, uint32_t link, uint64_t testator, const 
 {
     Wire__Bequest body = WIRE__BEQUEST__INIT;
     body.testator = testator;
+    body.heir_left = r->draining && !keys->count;
     body.keys = (ProtobufCBinaryData){keys->count * sizeof(digest), (uint8_t *)keys->items};
     Wire__ToRouter message = WIRE__TO_ROUTER__INIT;
     message.body_case = WIRE__TO_ROUTER__BODY_BEQUEST;
@@ -66,7 +67,7 @@ static void bequeath(role *r)
     p->bequest = keys.count && p->known_links ? BEQUEST_OPEN : BEQUEST_SETTLED;
     if (p->bequest == BEQUEST_OPEN) {
         p->bequest_link = __builtin_ctzll(p->known_links);
-        p->bequest_end_ms = p->now_ms + BEQUEST_MS;
+        p->bequest_end_ms = p->bequest_end_ms ? p->bequest_end_ms : p->now_ms + BEQUEST_MS;
         send_bequest(r, p->bequest_link, 0, &keys);
     }
     vec_free(&keys);
@@ -80,7 +81,9 @@ static void settle(peers *p)
 
 void bequest_on_message(role *r, const Wire__Bequest *bequest, uint32_t link)
 {
-    if (!bequest->keys.len) {
+    if (bequest->heir_left && r->peers.bequest == BEQUEST_OPEN) {
+        r->peers.bequest = BEQUEST_UNMADE;
+    } else if (!bequest->keys.len) {
         settle(&r->peers);
     } else if (r->peers.inheritances.count == MAX_INHERITANCES) {
         send_bequest(r, link, bequest->testator, &(digest_vec){0});

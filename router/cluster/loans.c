@@ -65,21 +65,22 @@ static void on_ended(const cluster *c, worker *borrower, const Wire__LoanEnded *
                  worker_role_name(borrower), borrower->id, ended->lender, pause_s, ended->failure);
 }
 
-static void send_bequest(cluster *c, worker *to, uint64_t testator, ProtobufCBinaryData keys)
+static void send_bequest(cluster *c, worker *to, uint64_t testator, ProtobufCBinaryData keys, bool heir_left)
 {
     Wire__Bequest body = WIRE__BEQUEST__INIT;
     body.testator = testator;
     body.keys = keys;
+    body.heir_left = heir_left;
     Wire__ToWorker message = WIRE__TO_WORKER__INIT;
     message.body_case = WIRE__TO_WORKER__BODY_BEQUEST;
     message.bequest = &body;
     cluster_send(c, to, &message);
 }
 
-static void dismiss(cluster *c, worker *testator)
+static void dismiss(cluster *c, worker *testator, bool heir_left)
 {
     testator->heir = 0;
-    send_bequest(c, testator, testator->id, (ProtobufCBinaryData){0});
+    send_bequest(c, testator, testator->id, (ProtobufCBinaryData){0}, heir_left);
 }
 
 /* A worker that has just started has the most, so in a rollout it takes the place of the one that leaves. */
@@ -113,16 +114,18 @@ static void on_bequest(cluster *c, worker *from, const Wire__Bequest *bequest)
 {
     if (!bequest->keys.len) {
         worker *testator = find_peer(c, from, bequest->testator);
+        if (testator && bequest->heir_left) /* Its Status may not have said so yet. */
+            pair_failed(&from->failed_lenders, testator->id, "it is draining", c->now_ms);
         if (testator)
-            dismiss(c, testator);
+            dismiss(c, testator, bequest->heir_left);
         return;
     }
     worker *heir = choose_heir(c, from);
     if (heir) {
         from->heir = heir->id;
-        send_bequest(c, heir, from->id, bequest->keys);
+        send_bequest(c, heir, from->id, bequest->keys, false);
     } else {
-        dismiss(c, from);
+        dismiss(c, from, false);
     }
 }
 
@@ -150,6 +153,6 @@ void loans_leave(cluster *c, const worker *lost)
             continue;
         send_refusal(c, w, lost->id, 0);
         if (w->heir == lost->id)
-            dismiss(c, w);
+            dismiss(c, w, true);
     }
 }

@@ -37,5 +37,21 @@ def test_an_heir_with_room_for_only_some_prompts_gets_their_snapshots_and_window
         *_, latest, of_heir = [cluster.ask(request) for request in requests]
         os.kill(pids_of(cluster)[latest.decode], signal.SIGTERM)
         wait_for(lambda: cluster.json("/cluster")["departed_workers"], "the worker to leave")
+        wait_for(lambda: cluster.is_ready(2), "its successor")
+        wait_for(lambda: cluster.ask(sampled(0, 5, 1)).decode != of_heir.decode, "the heir's turn")
         inherited = cluster.ask(requests[-2])
         assert inherited == latest and inherited.decode == of_heir.decode and inherited.cached == N_PAGES * PAGE
+
+
+def test_a_cache_goes_to_another_heir_if_the_first_dies() -> None:
+    request = sampled(1, N_PAGES * PAGE + 9, 1)
+    with start("--prefill 0 --decode 3 --placement round-robin --threads 1") as cluster:
+        cold, _, busy = cluster.ask(request), cluster.ask(sampled(2, 5, 1)), cluster.ask(sampled(3, 4 * PAGE, 1))
+        wait_for(lambda: sum(worker["pages"]["cached"] > 0 for worker in cluster.workers()) == 2, "the reports")
+        pids = pids_of(cluster)
+        (roomiest,) = (pid for worker, pid in pids.items() if worker not in (cold.decode, busy.decode))
+        os.kill(roomiest, signal.SIGSTOP)
+        os.kill(pids[cold.decode], signal.SIGTERM)
+        wait_for(lambda: cluster.is_ready(2), "the drain")
+        os.kill(roomiest, signal.SIGKILL)
+        wait_for(lambda: any(worker["peer_pages"]["borrowed"] == N_PAGES for worker in cluster.workers()), "an heir")
