@@ -222,6 +222,33 @@ static void settle(disk_cache *d, uint64_t unused_bytes)
     disk_usage_unlock(fd, &usage);
 }
 
+static bool remove_oldest(disk_cache *d)
+{
+    disk_usage usage;
+    error ignored;
+    int fd = disk_usage_lock(d->root, &usage, &ignored);
+    if (fd < 0)
+        return false;
+    uint64_t before_bytes = usage.used_bytes;
+    for (disk_entry oldest;
+         usage.used_bytes == before_bytes && disk_catalog_take_oldest(&d->catalog, &oldest);)
+        remove_entry(d, &usage, oldest, true);
+    disk_usage_unlock(fd, &usage);
+    return usage.used_bytes < before_bytes;
+}
+
+/* The file system may fill before the cache does. */
+static bool write_part(disk_cache *d, const char *part, const digest *key, const void *page, error *err)
+{
+    while (!page_file_write(part, &d->config.kind, key, page, err)) {
+        bool is_full = errno == ENOSPC || errno == EDQUOT;
+        unlink(part);
+        if (!is_full || !remove_oldest(d))
+            return false;
+    }
+    return true;
+}
+
 /* A file appears whole or not at all. It is not synced, since its checksum catches what a crash tears. */
 static bool write_new(disk_cache *d, const digest *key, const void *page, error *err)
 {
@@ -231,7 +258,7 @@ static bool write_new(disk_cache *d, const digest *key, const void *page, error 
     disk_entry entry = entry_of(d, key);
     char *path = disk_entry_path(d->root, &entry);
     char *part = xformat("%s.%016" PRIx64 UNFINISHED_SUFFIX, path, random_id());
-    bool ok = page_file_write(part, &d->config.kind, key, page, err) &&
+    bool ok = write_part(d, part, key, page, err) &&
               (rename(part, path) == 0 || FAIL(err, "cannot create %s: %s", path, strerror(errno)));
     if (ok)
         disk_catalog_add(&d->catalog, entry_of(d, key));

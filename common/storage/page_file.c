@@ -54,13 +54,14 @@ bool page_file_write(const char *path, const page_file_kind *kind, const digest 
     size_t bytes = page_file_bytes(kind);
     struct iovec parts[] = {{&head, sizeof head}, {(void *)page, bytes - sizeof head}};
     int fd = open_direct(path, O_WRONLY | O_CREAT | O_EXCL);
-    if (fd < 0)
-        return FAIL(err, "cannot create %s: %s", path, strerror(errno));
-    ssize_t n_written = writev(fd, parts, COUNT_OF(parts));
+    ssize_t n_written = fd < 0 ? -1 : writev(fd, parts, COUNT_OF(parts));
     int cause = n_written < 0 ? errno : (size_t)n_written < bytes ? ENOSPC : 0;
-    if (close(fd) && !cause)
+    if (fd >= 0 && close(fd) && !cause)
         cause = errno;
-    return !cause || FAIL(err, "cannot write %s: %s", path, strerror(cause));
+    if (cause)
+        error_set(err, "cannot write %s: %s", path, strerror(cause));
+    errno = cause;
+    return !cause;
 }
 
 bool page_file_read(const char *path, const page_file_kind *kind, const digest *key, void *page)

@@ -17,7 +17,8 @@ typedef struct {
 
 size_t page_file_bytes(const page_file_kind *kind);
 
-/* `page` is aligned to a block, and has room for whole blocks. The file is new, and only its user's. */
+/* `page` is aligned to a block, and has room for whole blocks. The file is new, and only its user's. A
+ * failure sets errno too. */
 bool page_file_write(const char *path, const page_file_kind *kind, const digest *key, const void *page,
                      error *err);
 

@@ -178,6 +178,10 @@ static bool adopt_disk(storage *s, error *err)
     if (c->disk_bytes && c->disk_bytes < page_bytes)
         return FAIL(err, "--disk-cache-mib is less than one page, which takes %.1f MiB",
                     (double)page_bytes / (1 << 20));
+    if (disk_cache_limit_bytes(s->disk) < page_bytes)
+        log_warn(
+            "%s has no free space, so this worker will store nothing there; --disk-cache-mib sets a size",
+            c->disk_folder);
     return (s->watcher = disk_watcher_start(s->disk, err)) != NULL;
 }
 

@@ -1,5 +1,7 @@
 #include <glob.h>
+#include <sched.h>
 #include <signal.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -257,6 +259,21 @@ static void it_recovers_from_a_full_disk_a_damaged_count_and_a_deleted_folder(vo
     disk_cache_close(d);
 }
 
+static void the_oldest_files_make_way_on_a_file_system_that_is_smaller_than_the_cache(void **state)
+{
+    if (unshare(CLONE_NEWNS) || mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) ||
+        mount("tmpfs", *state, "tmpfs", 0, "size=32k")) {
+        print_message("skipped: it may not mount a file system\n");
+        skip();
+    }
+    disk_cache *d = open_cache(*state, 1, NULL);
+    for (int number = 0; number < 2 * ROOM; number++)
+        put(d, number);
+    assert_true(has(d, 2 * ROOM - 1) && has(d, 2 * ROOM - 2) && !has(d, 2 * ROOM - 3));
+    disk_cache_close(d);
+    assert_int_equal(umount(*state), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -268,6 +285,7 @@ int main(void)
         scratch_test(files_are_private_and_others_in_the_folder_are_left_alone),
         scratch_test(a_flush_holds_beside_a_frozen_worker_and_when_it_is_cut_short),
         scratch_test(it_recovers_from_a_full_disk_a_damaged_count_and_a_deleted_folder),
+        scratch_test(the_oldest_files_make_way_on_a_file_system_that_is_smaller_than_the_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
