@@ -305,6 +305,9 @@ static void watch_disk(tiers *t)
     t->has_read = false;
     bool is_hung = read_silence_ms(t) > DISK_PATIENCE_MS || silence_ms(t, LANE_WRITE) > WRITE_PATIENCE_MS;
     t->reports[TIER_DISK].n_failures += is_hung && !t->disk_is_hung;
+    /* The reads that a hang held up say nothing of the rate. */
+    if ((t->disk_is_hung && !is_hung) || t->now_ms - t->measured_ms > RATE_LIFE_MS)
+        t->reports[TIER_DISK].page_ms = 0;
     t->disk_is_hung = is_hung;
     if (is_hung)
         fetch_give_up_disk(t);
@@ -407,8 +410,6 @@ tier_report tiers_report(const tiers *t, cache_tier tier)
     report.n_pages = counts.total - counts.free;
     report.n_most = tier == TIER_HOST ? t->setup.n_host_pages : t->setup.n_disk_pages;
     report.is_hung = tier == TIER_DISK && t->disk_is_hung;
-    if (tier == TIER_DISK && t->now_ms - t->measured_ms > RATE_LIFE_MS)
-        report.page_ms = 0;
     return report;
 }
 

@@ -9,16 +9,18 @@
 /* Estimates of a few milliseconds are mostly noise, and reading leaves the device to other work. */
 static const double DISK_SLACK_MS = 50;
 
-/* Until prefill has been timed. It is slow for a GPU, and only keeps a worker from resting for a bad disk. */
+/* Until a first chunk has been timed. */
 static const double GUESSED_TOKEN_MS = 0.25;
 
 static double compute_ms(const role *r, int first_position, int end_position)
 {
     Wire__Rates rates = WIRE__RATES__INIT;
-    if (r->setup.timing)
-        step_timing_get_rates(r->setup.timing, r->setup.limits.max_prompt_tokens, &rates);
+    const step_timing *timing = r->setup.timing;
+    if (timing)
+        step_timing_get_rates(timing, r->setup.limits.max_prompt_tokens, &rates);
+    double rough_ms = timing && timing->n_prompt_steps ? timing->least_token_ms : GUESSED_TOKEN_MS;
     prompt_work work = prompt_work_between(first_position, end_position);
-    return (rates.token_ms > 0 ? rates.token_ms : GUESSED_TOKEN_MS) * (double)work.tokens +
+    return (rates.token_ms > 0 ? rates.token_ms : rough_ms) * (double)work.tokens +
            rates.attended_ms * (double)work.attended;
 }
 
@@ -81,11 +83,13 @@ static void ask_disk(role *r, sequence *seq)
     vec_free(&keys);
 }
 
+/* Giving up keeps the pages that have come, unless a hit needs a snapshot or a window after them. */
 static bool is_let_down(const role *r, const sequence *seq)
 {
-    int n_unread = fetch_count_unread(seq->hedge.fetch);
-    return n_unread && (tiers_disk_is_late(r->setup.tiers) ||
-                        !disk_is_quicker(r, n_unread, seq->n_computed, seq->hedge.n_far));
+    int n_unread = fetch_count_unread(seq->hedge.fetch), n_far = seq->hedge.n_far;
+    bool resumes_anywhere = !seq->state.n_pages && !seq->sliding.rule.n_parts;
+    int n_kept = MAX(seq->n_computed, resumes_anywhere ? n_far - n_unread * PAGE_TOKENS : 0);
+    return n_unread && (tiers_disk_is_late(r->setup.tiers) || !disk_is_quicker(r, n_unread, n_kept, n_far));
 }
 
 static void jump_ahead(role *r, sequence *seq, bool is_done)

@@ -1,5 +1,7 @@
 #include "schedule/step_timing.h"
 
+#include <math.h>
+
 #include "base/macros.h"
 #include "engine/step_images.h"
 #include "kv/prompt_work.h"
@@ -46,6 +48,9 @@ void step_timing_observe(step_timing *timing, const step *s)
         return;
     double terms[N_STEP_TERMS];
     step_timing_terms(s, terms);
+    if (terms[TERM_TOKEN] > 0)
+        timing->least_token_ms = MIN(s->elapsed_ms / terms[TERM_TOKEN],
+                                     timing->n_prompt_steps ? timing->least_token_ms : INFINITY);
     running_fit fit = {.n_terms = N_STEP_TERMS,
                        .first_shrunk = N_STEP_TERMS,
                        .products = timing->products,

@@ -21,6 +21,8 @@ enum {
 typedef struct {
     double products[N_STEP_TERMS * N_STEP_TERMS], moments[N_STEP_TERMS]; /* as in running_fit */
     double unit_ms[N_STEP_TERMS];
+    double
+        least_token_ms; /* of any step, for each of its prompt tokens; a rough rate until the fit has one */
     uint64_t n_prompt_steps, n_reply_steps, n_sharing_steps;
 } step_timing;
 

@@ -50,6 +50,7 @@ static struct {
     VEC(answer) answers;
     double now_ms, lane_free_ms[N_LANES];
     step step;
+    step_timing timing;
     outcome outcome;
     bool is_received; /* the decode worker has left the prompt to another */
 } rig;
@@ -129,7 +130,6 @@ static void send_last(owner_transfer *t, uint64_t id, const int32_t *pages, int 
 /* Its pool holds the prompt once, with room for a chunk's window or a snapshot. */
 static void open_rig(const worker_kind *kind, disk_kind disk)
 {
-    static const step_timing UNTIMED;
     memset(&rig, 0, sizeof rig);
     rig.disk = disk;
     page_pool *pool =
@@ -161,7 +161,7 @@ static void open_rig(const worker_kind *kind, disk_kind disk)
                    .max_groups = 4,
                    .max_drawing_rows = 4,
                    .max_context = 2 * N_PROMPT},
-        .timing = &UNTIMED,
+        .timing = &rig.timing,
     });
     for (size_t i = 0; i < files.count && disk.page_ms > 0; i++)
         tiers_on_disk_change(below, &files.items[i], true);
@@ -224,11 +224,13 @@ static void take_turn(void)
         return;
     }
     rig.outcome.n_computed += step_count_tokens(&rig.step.chunks);
-    rig.now_ms += TOKEN_MS * (step_count_tokens(&rig.step.chunks) + step_decode_rows(&rig.step));
+    rig.now_ms += rig.step.elapsed_ms =
+        TOKEN_MS * (step_count_tokens(&rig.step.chunks) + step_decode_rows(&rig.step));
     for (size_t i = 0; i < rig.step.groups.count; i++) {
         rig.step.groups.items[i].sampled = SAMPLED;
         rig.step.groups.items[i].scores = SCORES;
     }
+    step_timing_observe(&rig.timing, &rig.step);
     rig.role->type->commit(rig.role, &rig.step);
 }
 
@@ -285,7 +287,8 @@ static void a_disk_that_is_slower_than_computing_delays_nothing(void **state)
     (void)state;
     for (const worker_kind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {
         outcome slow = run_again(kind, (disk_kind){.page_ms = 40, .n_answers = INT32_MAX}, UINT32_MAX);
-        assert_true(slow.prompt_ms <= COLD_MS);
+        disk_kind nearly = {.page_ms = 1.3 * PAGE_TOKENS * TOKEN_MS, .n_answers = INT32_MAX};
+        assert_true(slow.prompt_ms <= COLD_MS && run_again(kind, nearly, UINT32_MAX).prompt_ms <= COLD_MS);
     }
 }
 

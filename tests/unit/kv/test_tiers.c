@@ -16,8 +16,8 @@ static struct {
     VEC(tier_order) orders[N_LANES];
     bool disk_hangs, file_hangs, memory_is_short;
     int n_slots, n_loads, n_touches;
-    int64_t now_ms;
-    digest_vec asked; /* of the peer */
+    int64_t now_ms, read_ms; /* the latter beyond the usual */
+    digest_vec asked;        /* of the peer */
     page_vec targets;
 } rig;
 
@@ -72,7 +72,9 @@ static void settle(void)
                 continue;
             tier_order order = rig.orders[lane].items[0];
             vec_remove(&rig.orders[lane], 0);
-            order_result result = {.lane = lane, .busy_ms = order.n_items};
+            order_result result = {.lane = lane,
+                                   .busy_ms =
+                                       order.n_items + (order.kind == ORDER_READ ? (double)rig.read_ms : 0)};
             while (result.n_done < order.n_items && carry_out(order.kind, &order.items[result.n_done]))
                 result.n_done++;
             tiers_on_result(rig.tiers, &result);
@@ -286,6 +288,28 @@ static void one_hung_read_is_given_up_while_others_are_answered(void **state)
     assert_false(tiers_report(rig.tiers, TIER_DISK).is_hung);
 }
 
+static void a_rate_is_forgotten_after_a_hang_and_after_a_rest(void **state)
+{
+    (void)state;
+    open_rig(32, MOST);
+    compute(0, 16);
+    rig.disk_hangs = true;
+    fetch *stuck = begin(0, &NO_PEER);
+    settle();
+    rig.now_ms += rig.read_ms = 20000;
+    finish(stuck, 0);
+    rig.disk_hangs = false;
+    settle();
+    assert_true(tiers_report(rig.tiers, TIER_DISK).page_ms == 0);
+    for (int prompt = 1; prompt < 3; prompt++) {
+        rig.read_ms = prompt == 1 ? 400 : 0;
+        rig.now_ms += 61000;
+        settle();
+        finish(begin(prompt, &NO_PEER), prompt);
+    }
+    assert_float_equal(tiers_report(rig.tiers, TIER_DISK).page_ms * N_READ_LANES, 1, 1e-6);
+}
+
 static void an_order_after_a_long_rest_is_not_taken_for_a_hang(void **state)
 {
     (void)state;
@@ -415,6 +439,7 @@ int main(void)
         TEST(a_prefix_that_never_leaves_the_pool_keeps_its_files),
         TEST(a_hung_disk_is_given_up_and_keeps_neither_the_pool_nor_host_memory),
         TEST(one_hung_read_is_given_up_while_others_are_answered),
+        TEST(a_rate_is_forgotten_after_a_hang_and_after_a_rest),
         TEST(an_order_after_a_long_rest_is_not_taken_for_a_hang),
         TEST(without_memory_a_fetch_from_the_disk_fails_at_once),
         TEST(a_withdrawn_key_and_a_flush_reach_every_tier_and_copies_under_way),
