@@ -21,6 +21,13 @@ int fetching_list_hit(const role *r, const sequence *seq, cache_tier farthest, d
     return sequence_list_hit(seq, r->setup.pool, (key_finder){.has = is_within, .place = &within}, keys);
 }
 
+void fetching_find_branch(const role *r, sequence *seq)
+{
+    reach within = {.tiers = r->setup.tiers, .farthest = TIER_DISK};
+    if (within.tiers)
+        sequence_find_branch(seq, (key_finder){.has = is_within, .place = &within});
+}
+
 /* The router has seen at the lender all that a hit of this length needs. */
 static int list_offered_hit(const role *r, const sequence *seq, digest_vec *keys)
 {

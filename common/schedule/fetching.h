@@ -10,6 +10,9 @@ typedef enum { FETCH_NEEDLESS, FETCH_BEGUN, FETCH_LACKS_PAGES } fetch_verdict;
 /* As sequence_list_hit, with the tiers up to `farthest`. It replaces the keys. */
 int fetching_list_hit(const role *r, const sequence *seq, cache_tier farthest, digest_vec *keys);
 
+/* sequence_find_branch, over all the worker's tiers. */
+void fetching_find_branch(const role *r, sequence *seq);
+
 /* For a sequence that waits. It must leave `n_spare_pages` available. */
 fetch_verdict fetching_begin(role *r, sequence *seq, int n_spare_pages);
 

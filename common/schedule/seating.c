@@ -35,6 +35,7 @@ static int spare_pages(const round_state *s)
 
 static bool seat(const round_state *s, sequence *seq, int n_spare_pages)
 {
+    fetching_find_branch(s->role, seq);
     if (!s->rules->try_seat(s->role, seq, n_spare_pages))
         return false;
     hedging_begin(s->role, seq, s->now_ms);

@@ -120,6 +120,12 @@ int sequence_list_hit(const sequence *seq, const page_pool *pool, key_finder in,
     return n_pages * PAGE_TOKENS;
 }
 
+void sequence_find_branch(sequence *seq, key_finder in)
+{
+    if (seq->state.n_pages || seq->sliding.rule.n_parts)
+        seq->state.branch = count_cached_pages(seq, in);
+}
+
 bool sequence_admit(sequence *seq, page_pool *pool, int n_spare)
 {
     int n_tokens = (int)seq->tokens.count, n_state = seq->state.n_pages;

@@ -108,6 +108,10 @@ int sequence_count_cached(const sequence *seq, const page_pool *pool);
  * `in` has. Returns that hit's tokens. */
 int sequence_list_hit(const sequence *seq, const page_pool *pool, key_finder in, digest_vec *keys);
 
+/* Before it is seated. It will leave a snapshot or a window where it parts from what `in` has, though the
+ * pool may have lost those pages. */
+void sequence_find_branch(sequence *seq, key_finder in);
+
 /* Takes cached pages, and fresh ones for the rest of its tokens and its state, if that leaves `n_spare`
  * available. Else it takes nothing. One that is `imported` needs no snapshot. */
 bool sequence_admit(sequence *seq, page_pool *pool, int n_spare);

@@ -108,3 +108,15 @@ def test_a_preempted_reply_waits_in_host_memory(model: Path) -> None:
             return Scrape(cluster)("baton_tier_loaded_pages_total")
 
         wait_for(some_came_back, "a reply from host memory")
+
+
+@pytest.mark.parametrize("model", ["families/qwen3-next", "families/gpt-oss"])
+def test_a_shared_prefix_that_leaves_the_pool_between_uses_hits_from_its_third(model: str) -> None:
+    def prompt(prefix_seed: int, seed: int) -> list[int]:
+        shared = random.Random(prefix_seed).choices(range(3, 100), k=N_PAGES * PAGE + 9)
+        return shared + random.Random(-seed).choices(range(3, 100), k=2 * PAGE)
+
+    with start("--prefill 0 --threads 2 --kv-tokens 1024 --host-cache-mib 256", model=DATA / model) as cluster:
+        for use in range(3):
+            shared, *_ = ask_all(cluster, [prompt(other and 10 * use + other, use + 1) for other in range(7)])
+        assert cached_pages([shared]) == [N_PAGES]
