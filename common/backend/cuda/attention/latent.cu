@@ -187,9 +187,7 @@ template <typename Keys> struct scorer {
 
     __device__ void pass_weights(unsigned tile) const
     {
-        __syncwarp();
-        if (thread_now() % WARP == 0)
-            b.shared.weighed[tile % b.STAGES].arrive();
+        b.shared.weighed[tile % b.STAGES].arrive();
     }
 
     __device__ __forceinline__ void score(float (&scores)[KEYS / 8][4], unsigned tile, bool holds_weights)
@@ -300,14 +298,6 @@ template <typename Keys> struct adder {
     __device__ float *sums_of(int piece, int half)
     {
         return &sums[piece / PIECES][piece % PIECES][2 * half];
-    }
-
-    /* One warp polls, which measures quicker than all eight. */
-    __device__ __forceinline__ void await_weights(unsigned tile) const
-    {
-        if (thread_now() < WARP)
-            b.shared.weighed[tile % b.STAGES].await(tile / b.STAGES);
-        meet(WEIGHED, ADDERS);
     }
 
     __device__ __forceinline__ void add(unsigned tile)
@@ -429,7 +419,7 @@ template <typename Keys> struct adder {
             unrolled<PARTS * PIECES, 4>([&](int piece, int i) { sums_of(piece, i / 2)[i % 2] = 0; });
             int end = b.end_tile(split);
             do {
-                await_weights(tile);
+                b.shared.weighed[(unsigned)tile % b.STAGES].await((unsigned)tile / b.STAGES);
                 add(tile);
                 feed.refill(tile);
             } while (++tile < end);
@@ -498,8 +488,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
         if (threadIdx.x == 0) {
             block.shared.by_heads = by_heads;
             block.shared.queries_read.open(GROUP_THREADS);
-            unrolled<block.STAGES>(
-                [&](int stage) { block.shared.weighed[stage].open(GROUP_THREADS / WARP); });
+            unrolled<block.STAGES>([&](int stage) { block.shared.weighed[stage].open(GROUP_THREADS); });
             block.shared.feed.open();
         }
         if (!(p.row_parts ? take_piece(p, plan, block.shared) : take_portion(p, block.shared)))

@@ -11,7 +11,7 @@
 constexpr int THREADS = GROUP_THREADS + ADDERS;
 constexpr int TILE_BYTES = (LATENT_PANELS + 1) * PANEL_BYTES; /* Weights replace the rotary panel. */
 
-enum { SCORED = 1, ADDED, WEIGHED }; /* barriers */
+enum { SCORED = 1, ADDED }; /* barriers */
 
 /* What a block is to do, in shared memory. */
 struct key_range {
