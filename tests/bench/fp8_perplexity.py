@@ -4,6 +4,7 @@ It needs torch, transformers, safetensors and pytest. The scored text is Python'
 """
 
 import argparse
+import functools
 import json
 import os
 import pydoc
@@ -28,8 +29,8 @@ SCORED_TOKENS, BLOCK, LARGEST_CODE = 32768, 128, 448
 CALIBRATION_MODULES = (
     "argparse asyncio collections decimal difflib email.message logging pathlib tarfile turtle".split()
 )
-CALIBRATION_WINDOW, CALIBRATION_TOKENS = 1024, 8192
-DAMPING = 0.1  # It is high, since there are no more tokens than the widest matrix has columns.
+CALIBRATION_WINDOW, CALIBRATION_TOKENS = 1024, 32768
+DAMPING = 0.05
 
 
 def block_scales(weight: torch.Tensor) -> torch.Tensor:
@@ -42,13 +43,22 @@ def nearest(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return (values / scales).clamp(-LARGEST_CODE, LARGEST_CODE).to(torch.float8_e4m3fn).float() * scales
 
 
-def with_feedback(weight: torch.Tensor, scales: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
-    """GPTQ in its LDL form: the busiest columns are rounded first, and the others make up for their errors."""
-    order = inputs.square().sum(0).argsort()
-    moments = inputs[:, order].T @ inputs[:, order]
+@functools.lru_cache(maxsize=1)  # Q, K and V read one tensor, and so do the gate and the up projection.
+def factored_moments(inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The columns from idlest to busiest, and the L of their second moments in that order."""
+    rows = inputs.flatten(0, 1)
+    order = rows.square().sum(0).argsort()
+    rows, moments = rows[:, order], torch.zeros(len(order), len(order))
+    for first in range(0, len(order), 4 * BLOCK):  # Cholesky reads the lower triangle alone.
+        moments[first:, first : first + 4 * BLOCK] = rows[:, first:].T @ rows[:, first : first + 4 * BLOCK]
     moments.diagonal().add_(DAMPING * moments.diagonal().median())
     factor = torch.linalg.cholesky(moments.double())
-    factor = (factor / factor.diagonal()).float()
+    return order, (factor / factor.diagonal()).float()
+
+
+def with_feedback(weight: torch.Tensor, scales: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    """GPTQ in its LDL form: the busiest columns are rounded first, and the others make up for their errors."""
+    order, factor = factored_moments(inputs)
     columns, scales = weight.T[order].contiguous(), scales.T[order].contiguous()
     rounded, errors = torch.empty_like(columns), torch.zeros_like(columns)
     for end in range(len(columns), 0, -BLOCK):
@@ -76,8 +86,7 @@ def quantise(source: Path, rounding: str) -> dict[str, torch.Tensor]:
     def round_layer(layer: torch.nn.Linear, arguments: tuple[torch.Tensor]) -> None:
         weight, by_block = layer.weight, block_scales(layer.weight)
         scales = by_block.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: len(weight), : weight.shape[1]]
-        inputs = arguments[0].flatten(0, 1)
-        weight.copy_(with_feedback(weight, scales, inputs) if rounding == "gptq" else nearest(weight, scales))
+        weight.copy_(with_feedback(weight, scales, arguments[0]) if rounding == "gptq" else nearest(weight, scales))
         tensors[names[layer]] = (weight / scales).to(torch.float8_e4m3fn)
         tensors[f"{names[layer]}_scale_inv"] = by_block
 
