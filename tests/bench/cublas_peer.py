@@ -19,8 +19,8 @@ def codes(*size: int) -> torch.Tensor:
 
 def product_us(n_out: int, n_in: int, rows: int) -> float:
     weights = [codes(n_out, n_in).T for _ in range(CACHE_BYTES // (n_out * n_in) + 1)]
-    scales = torch.ones(n_in // BLOCK, rows, device="cuda").T, torch.ones(n_out // BLOCK, n_in // BLOCK, device="cuda").T
-    x = codes(rows, n_in)
+    x, n_blocks = codes(rows, n_in), n_in // BLOCK
+    scales = torch.ones(n_blocks, rows, device="cuda").T, torch.ones(n_out // BLOCK, n_blocks, device="cuda").T
     return microseconds([partial(torch._scaled_mm, x, w, *scales, out_dtype=torch.bfloat16) for w in weights])
 
 
