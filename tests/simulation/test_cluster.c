@@ -92,8 +92,10 @@ static void begin_seed(uint64_t seed)
     seed_kind kind = seed % N_KINDS;
     world = (sim_world){.random = seed, .stormy = kind == STORM, .leans_on_disk = seed % 4 == 0};
     world.n_drafts = (int)below(MAX_DRAFTS + 1);
-    world.n_state_pages = below(3) ? 0 : 1 + (int)below(3);
-    if (below(3) == 0)
+    /* Hedged reads are rare, and hardest with state and windows. */
+    uint32_t odds = world.leans_on_disk ? 2 : 1;
+    world.n_state_pages = below(3) < odds ? 1 + (int)below(3) : 0;
+    if (below(3) < odds)
         world.sliding = (sliding_rule){.n_parts = 1 + (int)below(3), .reach = (int)below(3)};
     world.n_tenants = 1 + (int)below(3);
     toy_class usual = {.weights = *TOY_WEIGHTS, .kernels = 'u'}, prefills = usual;
