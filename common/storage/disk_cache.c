@@ -144,12 +144,17 @@ static void remove_entry(disk_cache *d, disk_usage *usage, disk_entry entry, boo
     free(path);
 }
 
-static bool make_room(disk_cache *d, disk_usage *usage, uint64_t bytes)
+static bool shrink_to(disk_cache *d, disk_usage *usage, uint64_t most_bytes)
 {
-    uint64_t most_bytes = d->config.limit_bytes - MIN(d->config.limit_bytes, bytes);
     for (disk_entry oldest; usage->used_bytes > most_bytes && disk_catalog_take_oldest(&d->catalog, &oldest);)
         remove_entry(d, usage, oldest, true);
-    return usage->used_bytes <= most_bytes && bytes <= d->config.limit_bytes;
+    return usage->used_bytes <= most_bytes;
+}
+
+static bool make_room(disk_cache *d, disk_usage *usage, uint64_t bytes)
+{
+    uint64_t limit_bytes = d->config.limit_bytes;
+    return shrink_to(d, usage, limit_bytes - MIN(limit_bytes, bytes)) && bytes <= limit_bytes;
 }
 
 /* Others go on writing meanwhile. What they add may be counted twice, until the scan that it causes. */
@@ -229,12 +234,9 @@ static bool remove_oldest(disk_cache *d)
     int fd = disk_usage_lock(d->root, &usage, &ignored);
     if (fd < 0)
         return false;
-    uint64_t before_bytes = usage.used_bytes;
-    for (disk_entry oldest;
-         usage.used_bytes == before_bytes && disk_catalog_take_oldest(&d->catalog, &oldest);)
-        remove_entry(d, &usage, oldest, true);
+    bool has_shrunk = usage.used_bytes && shrink_to(d, &usage, usage.used_bytes - 1);
     disk_usage_unlock(fd, &usage);
-    return usage.used_bytes < before_bytes;
+    return has_shrunk;
 }
 
 /* The file system may fill before the cache does. */
